@@ -1,0 +1,1 @@
+"""The gate that sorts records into rows and bad records."""

@@ -1,0 +1,1 @@
+"""The run: reading, staging, checkpoints and commits."""

@@ -1,0 +1,1 @@
+"""What the stages share: settings, errors, loads, bad records and reports."""

@@ -1,0 +1,25 @@
+"""Expected failures. Each message gives the place, the cause and the next step, and is shown without a traceback."""
+
+
+class TapgateError(Exception):
+    exit_code = 1
+
+
+class ConfigError(TapgateError):
+    """The user must change a setting or the command line."""
+
+    exit_code = 2
+
+
+class SourceError(TapgateError):
+    """The source failed or its output ended early. What came before its last STATE still commits."""
+
+
+class DestinationError(TapgateError):
+    """The destination refused a read or a load, and nothing of that load is stored."""
+
+
+class ContractError(TapgateError):
+    """A contract stopped the run, or failed it after the commit."""
+
+    exit_code = 3

@@ -1,0 +1,105 @@
+"""Loading settings, resolved: every override is already applied."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from decimal import Decimal
+from enum import StrEnum
+from typing import Literal
+
+from tapgate.schema.types import Type
+
+Write = Literal["merge", "append", "replace"]
+Replication = Literal["full_table", "incremental", "log_based"]
+
+
+class Mode(StrEnum):
+    """From the most lenient to the strictest."""
+
+    EVOLVE = "evolve"
+    TRIM = "freeze-and-trim"
+    DISCARD = "freeze-and-discard"
+    RAISE = "freeze-and-raise"
+
+
+@dataclass(frozen=True)
+class MaxBad:
+    amount: Decimal
+    percent: bool = False
+
+    def exceeded(self, bad: int, read: int) -> bool:
+        return bad * 100 > self.amount * read if self.percent else bad > self.amount
+
+    def __str__(self) -> str:
+        return f"{self.amount:f}%" if self.percent else f"{self.amount:f}"
+
+
+@dataclass(frozen=True)
+class Contract:
+    tables: Mode = Mode.EVOLVE
+    columns: Mode = Mode.EVOLVE
+    types: Mode = Mode.EVOLVE
+    rules: Mode = Mode.EVOLVE
+    max_bad: MaxBad | None = None
+
+    @property
+    def modes(self) -> dict[str, Mode]:
+        return {"tables": self.tables, "columns": self.columns, "types": self.types, "rules": self.rules}
+
+    @property
+    def can_stop(self) -> bool:
+        return Mode.RAISE in self.modes.values()
+
+
+@dataclass(frozen=True)
+class StreamSettings:
+    """None stands for "not set by the user", where the default depends on the stream."""
+
+    contract: Contract = Contract()
+    write: Write | None = None
+    keys: tuple[str, ...] | None = None
+    deletes: Literal["soft", "hard"] = "soft"
+    missing_fields: Literal["clear", "keep"] | None = None
+    numbers: Literal["double", "decimal"] = "double"
+    cast: bool = True
+    text_widths: bool = False
+    columns: Mapping[str, Type] = field(default_factory=dict)  # by dotted source path
+    exclude: tuple[str, ...] = ()  # dotted source paths
+    table: str | None = None
+    replication: Replication | None = None
+    replication_key: str | None = None
+
+    @property
+    def replaces(self) -> bool:
+        return self.write == "replace" or (self.write is None and self.replication == "full_table")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    rows: int = 1_000_000
+    seconds: float = 300
+
+
+@dataclass(frozen=True)
+class Limits:
+    message_bytes: int = 128 * 2**20
+    depth: int = 100
+    columns: int = 1_500
+
+
+# Python's stack bounds how deep a record can be walked.
+MAX_DEPTH = 200
+
+
+@dataclass(frozen=True)
+class LoadSettings:
+    defaults: StreamSettings = field(default_factory=StreamSettings)
+    streams: Mapping[str, StreamSettings] = field(default_factory=dict)
+    checkpoint: Checkpoint = Checkpoint()
+    limits: Limits = Limits()
+
+    def of(self, stream: str) -> StreamSettings:
+        return self.streams.get(stream, self.defaults)
+
+    @property
+    def can_stop(self) -> bool:
+        return any(each.contract.can_stop for each in (self.defaults, *self.streams.values()))
