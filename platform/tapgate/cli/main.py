@@ -1,0 +1,151 @@
+"""The command line. Each command imports what it needs when it runs, so that `load` starts fast."""
+
+import os
+import signal
+import sys
+from pathlib import Path
+from typing import NoReturn
+
+import click
+
+from tapgate.cli.text import INTERRUPTED, show_error
+from tapgate.model.errors import TapgateError
+
+_FILE = click.Path(path_type=Path)
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(package_name="tapgate", message="tapgate %(version)s")
+def tapgate() -> None:
+    """Run Singer taps as Dagster assets, under a data contract.
+
+    Start with `tapgate init shop --demo`, then `tapgate sync` in that folder.
+
+    Exit codes: 0 done, 1 failed, 2 wrong usage or configuration, 3 stopped or failed by a contract.
+    """
+
+
+@tapgate.command()
+@click.argument("folder", metavar="DIR", type=_FILE)
+@click.option("--demo", is_flag=True, help="Write a small shop that runs at once, with no network or server.")
+def init(folder: Path, demo: bool) -> None:
+    """Write a new project. Never overwrites a file."""
+    from tapgate.cli.init import write_project
+
+    write_project(folder, demo)
+
+
+@tapgate.command()
+@click.argument("source", required=False)
+def discover(source: str | None) -> None:
+    """Ask taps for their streams and list them."""
+    from tapgate.cli.runs import discover_sources
+
+    sys.exit(discover_sources(source))
+
+
+@tapgate.command()
+@click.argument("targets", metavar="[SOURCE[/STREAM]]...", nargs=-1)
+@click.option(
+    "--contract",
+    metavar="MODE|KEY=VALUE",
+    multiple=True,
+    help="Override the contract for this run, as in `freeze-and-raise` or `columns=evolve,max_bad=1%`.",
+)
+@click.option("--full-refresh", is_flag=True, help="Ignore bookmarks, and rebuild the tables if the run succeeds.")
+def sync(targets: tuple[str, ...], contract: tuple[str, ...], full_refresh: bool) -> None:
+    """Load sources, as recorded Dagster runs."""
+    from tapgate.cli.runs import sync_sources
+
+    sys.exit(sync_sources(targets, contract, full_refresh))
+
+
+@tapgate.command()
+@click.option("--port", type=click.IntRange(1, 65535), default=3000, show_default=True, help="The port on 127.0.0.1.")
+def ui(port: int) -> None:
+    """Serve Dagster's web UI and run the schedules."""
+    from tapgate.cli.ui import serve
+
+    serve(port)
+
+
+@tapgate.command()
+@click.option("--to", metavar="URL", help="The destination, such as duckdb:///warehouse.duckdb.")
+@click.option("--dataset", metavar="NAME", help="The schema that the tables go into.")
+@click.option("--source", metavar="NAME", help="Whose tables and state these are.  [default: the dataset's name]")
+@click.option("--config", metavar="FILE", type=_FILE, help="Loading settings, as JSON or YAML.")
+def load(to: str | None, dataset: str | None, source: str | None, config: Path | None) -> None:
+    """Be a Singer target: messages in, committed state out."""
+    from tapgate.cli.load import load_stdin
+
+    sys.exit(load_stdin(to, dataset, source, config))
+
+
+@click.command(context_settings=tapgate.context_settings)
+@click.version_option(package_name="tapgate", message="target-tapgate %(version)s")
+@click.option("-c", "--config", metavar="FILE", type=_FILE, required=True, help="`to`, `dataset` and loading settings.")
+def target_tapgate(config: Path) -> None:
+    """A Singer target: messages on stdin, each committed state on stdout."""
+    from tapgate.cli.load import load_stdin
+
+    sys.exit(load_stdin(None, None, None, config))
+
+
+@tapgate.group()
+def state() -> None:
+    """Show, set or reset a source's bookmarks."""
+
+
+@state.command("show")
+@click.argument("source")
+def state_show(source: str) -> None:
+    """Print the state as JSON."""
+    from tapgate.cli.state import show
+
+    show(source)
+
+
+@state.command("set")
+@click.argument("source")
+@click.argument("value", metavar="[JSON|FILE]", default="-")
+def state_set(source: str, value: str) -> None:
+    """Replace the state with JSON: given here, in a file or on stdin."""
+    from tapgate.cli.state import replace
+
+    replace(source, value)
+
+
+@state.command("reset")
+@click.argument("targets", metavar="SOURCE[/STREAM]...", nargs=-1, required=True)
+def state_reset(targets: tuple[str, ...]) -> None:
+    """Forget bookmarks, so that the next sync reads everything. Rows stay."""
+    from tapgate.cli.state import reset
+
+    reset(targets)
+
+
+def main() -> NoReturn:
+    _run(tapgate)
+
+
+def target() -> NoReturn:
+    _run(target_tapgate)
+
+
+def _run(command: click.Command) -> NoReturn:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        sys.exit(command.main(standalone_mode=False) or 0)
+    except click.ClickException as error:
+        error.show()
+        sys.exit(error.exit_code)
+    except (click.Abort, KeyboardInterrupt):
+        click.echo("Interrupted. What was committed stays, and the next run goes on from there.", err=True)
+        sys.exit(INTERRUPTED)
+    except TapgateError as error:
+        show_error(error)
+        sys.exit(error.exit_code)
+    except OSError as error:
+        place = f"{os.fsdecode(error.filename)}: " if isinstance(error.filename, str | bytes | Path) else ""
+        show_error(TapgateError(f"{place}{error.strerror or error}. Check permissions and free space, and run again."))
+        sys.exit(1)

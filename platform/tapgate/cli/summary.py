@@ -1,0 +1,69 @@
+"""The report that ends a sync or a load."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+from tapgate.cli.text import counted, one_line, table
+from tapgate.model.report import RunReport, StreamReport
+
+_CHANGES_SHOWN = 10
+
+# Heading, count, and whether the column is shown when all its counts are zero.
+_COUNTS: list[tuple[str, Callable[[StreamReport], int], bool]] = [
+    ("read", lambda stream: stream.read, True),
+    ("written", lambda stream: stream.written, True),
+    ("superseded", lambda stream: stream.superseded, False),
+    ("trimmed", lambda stream: stream.trimmed, False),
+    ("cancelled", lambda stream: stream.cancelled, False),
+    ("kept aside", lambda stream: stream.kept_aside, True),
+    ("schema changes", lambda stream: len(stream.changes), True),
+]
+
+
+def summary(report: RunReport, label: str, dataset: str) -> str:
+    streams = list(report.streams.values())
+    sections = [
+        [one_line(f"{report.source} -> {label}, dataset {dataset} ({report.seconds:.1f} s)")],
+        _counts(streams) if streams else ["No streams were loaded."],
+        list(_changes(streams)),
+        _breaches(streams),
+        list(_bad_records(report, dataset)),
+    ]
+    return "\n\n".join("\n".join(section) for section in sections if section)
+
+
+def _counts(streams: Sequence[StreamReport]) -> list[str]:
+    shown = [(heading, count) for heading, count, always in _COUNTS if always or any(map(count, streams))]
+    rows = [[each.stream, *(f"{count(each):,}" for _, count in shown), f"{each.seconds:.1f} s"] for each in streams]
+    return table([["stream", *(heading for heading, _ in shown), "time"], *rows])
+
+
+def _changes(streams: Sequence[StreamReport]) -> Iterator[str]:
+    changes = [f"{each.stream}: {change}" for each in streams for change in each.changes]
+    if changes:
+        yield "Schema changes"
+    yield from (f"  {one_line(change)}" for change in changes[:_CHANGES_SHOWN])
+    if len(changes) > _CHANGES_SHOWN:
+        yield f"  and {len(changes) - _CHANGES_SHOWN:,} more"
+
+
+def _breaches(streams: Sequence[StreamReport]) -> list[str]:
+    rows = [
+        [each.stream, breach.field or "(record)", ": ".join(filter(None, breach[1:])), f"{count:,}"]
+        for each in streams
+        for breach, count in each.breaches.most_common()
+    ]
+    if not rows:
+        return []
+    lines = table([["stream", "field", "broke", "times"], *rows], left=(0, 1, 2))
+    return ["Contract violations", *(f"  {line}" for line in lines)]
+
+
+def _bad_records(report: RunReport, dataset: str) -> Iterator[str]:
+    if report.stray:
+        yield f"{counted(report.stray, 'line')} of no stream (malformed or past a limit) kept aside."
+    if report.stopped:
+        yield "The contract stopped the run: tables and state are as they were before it."
+    if bad := report.stray + sum(each.bad for each in report.streams.values()) or int(report.stopped):
+        schema = dataset if dataset.isidentifier() else '"{}"'.format(dataset.replace('"', '""'))
+        yield f"{counted(bad, 'bad record')} stored. To see {'it' if bad == 1 else 'them'}, and why:"
+        yield one_line(f"  select stream, field, message, record from {schema}._tapgate_bad_records")

@@ -1,0 +1,141 @@
+"""YAML or JSON read into plain values, with the line of each."""
+
+import codecs
+import json
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from tapgate.model.errors import ConfigError
+from tapgate.schema.values import parse_json
+
+Place = tuple[str | int, ...]
+
+# Only what JSON would also read as a number is one, so `007`, `1:30`, `no` and dates stay text.
+_NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+][0-9]+)?")
+_WORDS = {"true": True, "True": True, "TRUE": True, "false": False, "False": False, "FALSE": False}
+_NULLS = {"", "~", "null", "Null", "NULL"}
+_UNTAGGED = "untagged"
+_TEXT_TAG = "tag:yaml.org,2002:str"
+_QUOTE_ADVICE = "Put quotes around a value that starts with one of * ! & % @ or holds ${...} or ': '"
+
+
+@dataclass
+class Document:
+    origin: str
+    data: Any = None
+    lines: dict[Place, int] = field(default_factory=dict)
+
+    def where(self, place: Place) -> str:
+        """File, line and dotted key. A place that the file lacks has the line of what encloses it."""
+        known = next((place[:end] for end in range(len(place), 0, -1) if place[:end] in self.lines), None)
+        start = f"{self.origin}:{self.lines[known]}" if known else self.origin
+        return f"{start}: {'.'.join(map(str, place))}" if place else start
+
+    def error(self, place: Place, message: str) -> ConfigError:
+        return ConfigError(f"{self.where(place)}: {message}")
+
+
+class _Composer(yaml.SafeLoader):
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> str:
+        return _UNTAGGED
+
+
+def read_document(path: Path) -> Document:
+    """Errors never quote the file, whose lines may hold secrets."""
+    document = Document(str(path))
+    text = _read_text(path)
+    is_json = _is_json(text)
+    try:
+        # JSON may be indented with tabs, which YAML forbids; no JSON string holds a raw one.
+        root = yaml.compose(text.replace("\t", " ") if is_json else text, _Composer)
+        document.data = {} if root is None else _Builder(document, is_json).value(root, ())
+    except yaml.MarkedYAMLError as error:
+        line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
+        problem = re.sub(r"(alias|handle|anchor) ['\"].*", r"\1", error.problem or "")
+        advice = "Indent with spaces" if "'\\t'" in problem else f"Check indentation and brackets. {_QUOTE_ADVICE}"
+        raise ConfigError(f"{path}{line}: not valid YAML: {problem}. {advice}.") from None
+    except yaml.YAMLError:
+        raise ConfigError(f"{path}: holds a control character. Remove it, or save the file as UTF-8.") from None
+    except RecursionError:
+        raise ConfigError(f"{path}: nests without end. Remove the alias that refers to its own anchor.") from None
+    return document
+
+
+def _read_text(path: Path) -> str:
+    try:
+        raw = path.read_bytes()
+        return raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+    except OSError as error:
+        raise ConfigError(f"{path}: cannot be read: {error.strerror}. Check the path.") from None
+    except UnicodeDecodeError as error:
+        line = error.object[: error.start].count(b"\n") + 1
+        raise ConfigError(f"{path}:{line}: is not UTF-8 text. Save the file as UTF-8.") from None
+
+
+def _is_json(text: str) -> bool:
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
+@dataclass
+class _Builder:
+    document: Document
+    is_json: bool
+
+    def value(self, node: yaml.Node, place: Place) -> Any:
+        self.document.lines.setdefault(place, node.start_mark.line + 1)
+        if node.tag == _TEXT_TAG and isinstance(node, yaml.ScalarNode):
+            return _text(node)
+        if node.tag != _UNTAGGED:
+            raise self.document.error(place, f"YAML tags are not supported. {_QUOTE_ADVICE}.")
+        if isinstance(node, yaml.MappingNode):
+            return self._mapping(node, place)
+        if isinstance(node, yaml.SequenceNode):
+            return [self.value(item, (*place, index)) for index, item in enumerate(node.value)]
+        assert isinstance(node, yaml.ScalarNode)
+        return _text(node) if node.style else self._plain(node.value)
+
+    def _plain(self, text: str) -> Any:
+        if text in _NULLS:
+            return None
+        if self.is_json or _NUMBER.fullmatch(text):
+            return parse_json(text)
+        return _WORDS.get(text, text)
+
+    def _mapping(self, node: yaml.MappingNode, place: Place) -> dict[str, Any]:
+        own: dict[str, Any] = {}
+        merged: list[yaml.Node] = []
+        for key_node, value_node in node.value:
+            line = key_node.start_mark.line + 1
+            if not isinstance(key_node, yaml.ScalarNode):
+                raise ConfigError(f"{self.document.origin}:{line}: a key must be text. {_QUOTE_ADVICE}.")
+            key = _text(key_node)
+            if key == "<<" and not key_node.style:
+                merged += value_node.value if isinstance(value_node, yaml.SequenceNode) else [value_node]
+                continue
+            first = self.document.lines.get((*place, key))
+            self.document.lines[(*place, key)] = line
+            if key in own:
+                raise self.document.error((*place, key), f"is already set on line {first}. Keep one of the two.")
+            own[key] = self.value(value_node, (*place, key))
+        for other in merged:
+            lines = dict(self.document.lines)
+            inherited = self.value(other, place)
+            if not isinstance(inherited, dict):
+                raise self.document.error(place, "`<<` takes a mapping or a list of mappings.")
+            self.document.lines.update(lines)
+            own = inherited | own
+        return own
+
+
+def _text(node: yaml.ScalarNode) -> str:
+    """JSON spells a character past U+FFFF as two escapes, which YAML leaves apart."""
+    text: str = node.value
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")

@@ -1,0 +1,80 @@
+"""Checks a document against a model, in errors that give the line and never the value."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+from typing import Any, ClassVar, TypeVar
+
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic_core import ErrorDetails, PydanticCustomError
+
+from tapgate.model.errors import ConfigError
+from tapgate.project.document import Document
+
+_EXPECTED = {
+    "missing": "is required. Add it",
+    "model_type": "must be a mapping of keys to values",
+    "dict_type": "must be a mapping of keys to values",
+    "list_type": "must be a list, such as [a, b]",
+    "string_type": "must be text. Put quotes around it",
+    "bool_type": "must be true or false",
+    "int_type": "must be a whole number",
+    "string_too_short": "must not be empty",
+    "too_short": "must not be empty",
+}
+
+
+def nearest(word: str, choices: Iterable[str]) -> str:
+    """The sentence that follows "there is no such thing"."""
+    valid = list(choices)
+    close = get_close_matches(word.lower(), valid, n=1, cutoff=0.5)
+    listed = f"Choose from: {', '.join(valid)}."
+    return f"Did you mean `{close[0]}`? {listed}" if close else listed
+
+
+def key_error(key: str, message: str) -> PydanticCustomError:
+    """An error that a model raises about one of its keys, so that it gets that key's line."""
+    return PydanticCustomError("key", "{message}", {"key": key, "message": message})
+
+
+class Section(BaseModel):
+    """A mapping with fixed keys."""
+
+    model_config = ConfigDict(strict=True, frozen=True, defer_build=True, hide_input_in_errors=True)
+
+    unsupported: ClassVar[frozenset[str]] = frozenset()  # refused by name, as ignoring them would do harm
+
+    @classmethod
+    def spelt_out(cls, given: Any) -> Any:
+        """Turns the section's short forms into its mapping."""
+        return given
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_keys(cls, given: Any) -> Any:
+        given = {} if given is None else cls.spelt_out(given)
+        for key in given if isinstance(given, dict) else ():
+            if key in cls.unsupported:
+                raise key_error(key, "is not supported by this version of Tapgate. Remove it.")
+            if key not in cls.model_fields:
+                raise key_error(key, f"unknown key. {nearest(key, cls.model_fields)}")
+        return given
+
+
+SectionT = TypeVar("SectionT", bound=Section)
+
+
+def validate(model: type[SectionT], document: Document) -> SectionT:
+    try:
+        return model.model_validate(document.data)
+    except ValidationError as error:
+        problems = [_describe(each, document) for each in error.errors(include_input=False)]
+    raise ConfigError("\n".join(problems))
+
+
+def _describe(problem: ErrorDetails, document: Document) -> str:
+    place = tuple(part for part in problem["loc"] if part != "[key]")
+    if problem["type"] == "key":
+        place = (*place, problem["ctx"]["key"])
+    message = problem["msg"].removeprefix("Value error, ").replace("Input should be", "must be")
+    message = _EXPECTED.get(problem["type"], message)
+    return f"{document.where(place)}: {message.removesuffix('.')}."
