@@ -1,0 +1,215 @@
+"""A tap's catalog. It is kept whole, so that keys we do not know reach the tap again."""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+from tapgate.model.errors import ConfigError, SourceError
+from tapgate.schema.values import dump_json, excerpt, parse_json
+from tapgate.singer.metadata import Breadcrumb, Metadata
+
+_STRING_OR_TRAILING_COMMA = re.compile(r'("(?:[^"\\]++|\\.)*+")|,(?=\s*[}\]])')
+
+# Before metadata existed these stood on the stream itself, and some taps still write only there.
+_LEGACY_STREAM_KEYS = {
+    "replication_method": "replication-method",
+    "replication_key": "replication-key",
+    "forced_replication_method": "forced-replication-method",
+    "key_properties": "table-key-properties",
+    "is_view": "is-view",
+    "row_count": "row-count",
+    "database_name": "database-name",
+    "selected": "selected",
+}
+_LEGACY_SCHEMA_KEYS = ("selected", "inclusion", "selected-by-default")
+
+
+@dataclass(frozen=True)
+class CatalogStream:
+    id: str
+    name: str
+    entry: Mapping[str, Any]  # as the tap wrote it
+
+    @property
+    def schema(self) -> dict[str, Any]:
+        return self.entry.get("schema") or {}
+
+    @property
+    def table_name(self) -> str | None:
+        name = self.entry.get("table_name")
+        return name if isinstance(name, str) else None
+
+    @property
+    def keys(self) -> tuple[str, ...]:
+        own = self.metadata()
+        if own.is_view:
+            return own.view_key_properties or own.table_key_properties or ()
+        return own.table_key_properties or own.view_key_properties or ()
+
+    def metadata(self, breadcrumb: Breadcrumb = ()) -> Metadata:
+        """Of the stream itself, or of a node such as `("properties", "lines", "items", "properties", "sku")`."""
+        return self.nodes.get(breadcrumb) or Metadata({})
+
+    @cached_property
+    def nodes(self) -> dict[Breadcrumb, Metadata]:
+        """Every node that the catalog says something of. The `metadata` list wins over the legacy places."""
+        found: dict[Breadcrumb, dict[str, Any]] = {(): {}}
+
+        def add(breadcrumb: Breadcrumb, values: Mapping[str, Any]) -> None:
+            node = found.setdefault(breadcrumb, {})
+            for key, value in values.items():
+                if value is not None and value != "" and (value != [] or key not in node):
+                    node[key] = value
+
+        add((), {key: self.entry.get(legacy) for legacy, key in _LEGACY_STREAM_KEYS.items()})
+        for breadcrumb, node in schema_nodes(self.schema):
+            if legacy_values := {key: node[key] for key in _LEGACY_SCHEMA_KEYS if key in node}:
+                add(breadcrumb, legacy_values)
+        for item in self.entry.get("metadata") or ():
+            add(breadcrumb_of(item), item.get("metadata") or {})
+        return {breadcrumb: Metadata(values) for breadcrumb, values in found.items()}
+
+
+@dataclass(frozen=True)
+class Catalog:
+    document: Mapping[str, Any]
+    streams: dict[str, CatalogStream]
+
+    @classmethod
+    def parse(cls, text: str, origin: str) -> Self:
+        """Raises `SourceError`. `origin` says in messages where the text came from."""
+        try:
+            document = parse_edited_json(text)
+            return cls(document, _streams(document))
+        except ValueError as error:
+            raise SourceError(
+                f"{origin}: {error}. A catalog is one JSON object with a list of `streams`. "
+                "Correct it in a file, and name that file as the source's `catalog`."
+            ) from None
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        """A user's own file. Raises `ConfigError`."""
+        try:
+            document = read_edited_json(path)
+            return cls(document, _streams(document))
+        except OSError as error:
+            cause = f"cannot read the catalog ({error.strerror})"
+        except ValueError as error:
+            cause = str(error)
+        raise ConfigError(f"{path}: {cause}. Correct this, or remove the source's `catalog` to use discovery.")
+
+    def to_json(self) -> str:
+        return dump_json(self.document)
+
+    @cached_property
+    def content_hash(self) -> str:
+        """The same for catalogs that differ only in order or in row counts."""
+        streams = {id: _lasting_content(stream) for id, stream in self.streams.items()}
+        return hashlib.sha256(dump_json(_in_order({**self.document, "streams": streams})).encode()).hexdigest()
+
+
+def parse_edited_json(text: str) -> Any:
+    """JSON as people edit it, with a BOM or trailing commas. Raises `ValueError` with the line and the cause."""
+    text = text.removeprefix("\ufeff")
+    if not text.strip():
+        raise ValueError("it is empty")
+    try:
+        try:
+            return parse_json(text)
+        except json.JSONDecodeError:
+            return parse_json(_STRING_OR_TRAILING_COMMA.sub(lambda match: match[1] or " ", text))
+    except json.JSONDecodeError as error:
+        raise ValueError(f"line {error.lineno}, column {error.colno} is not valid JSON ({error.msg})") from None
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
+
+
+def read_edited_json(path: Path) -> Any:
+    """Raises `OSError` or `ValueError`."""
+    data = path.read_bytes()
+    try:
+        return parse_edited_json(data.decode(json.detect_encoding(data)))  # PowerShell's `>` writes UTF-16
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise ValueError(f"line {line} is not {error.encoding.upper()} text") from None
+
+
+def breadcrumb_of(item: Mapping[str, Any]) -> Breadcrumb:
+    return tuple(map(str, item.get("breadcrumb") or ()))
+
+
+def schema_nodes(schema: Any, breadcrumb: Breadcrumb = ()) -> Iterator[tuple[Breadcrumb, dict[str, Any]]]:
+    """The schema and all that lies under its `properties` and `items`."""
+    if not isinstance(schema, dict):
+        return
+    yield breadcrumb, schema
+    if isinstance(properties := schema.get("properties"), dict):
+        for name, child in properties.items():
+            yield from schema_nodes(child, (*breadcrumb, "properties", name))
+    yield from schema_nodes(schema.get("items"), (*breadcrumb, "items"))
+
+
+def _streams(document: Any) -> dict[str, CatalogStream]:
+    if not isinstance(document, dict) or not isinstance(document.get("streams"), list):
+        raise ValueError("it has no list of `streams`")
+    streams: dict[str, CatalogStream] = {}
+    for position, entry in enumerate(document["streams"], 1):
+        stream = _stream(entry, position)
+        if stream.id in streams:
+            raise ValueError(f"two streams have the tap_stream_id {excerpt(stream.id)}, and each needs its own")
+        streams[stream.id] = stream
+    return streams
+
+
+def _stream(entry: Any, position: int) -> CatalogStream:
+    if not isinstance(entry, dict):
+        raise ValueError(f"stream {position} is not an object")
+    id = entry.get("tap_stream_id") or entry.get("stream")
+    name = entry.get("stream") or id
+    if not id or not isinstance(id, str) or not isinstance(name, str):
+        raise ValueError(f"stream {position} needs text as its `tap_stream_id` and `stream`")
+    if not isinstance(entry.get("schema") or {}, dict):
+        raise ValueError(f"the `schema` of stream {excerpt(id)} is not an object")
+    items = entry.get("metadata") or []
+    if not isinstance(items, list) or not all(map(_is_metadata_item, items)):
+        shape = '{"breadcrumb": [...], "metadata": {...}}'
+        raise ValueError(f"the `metadata` of stream {excerpt(id)} is not a list of {shape}")
+    stream = CatalogStream(id, name, entry)
+    own = stream.metadata()
+    if own.replication_method is None and (method := own.values.get("replication-method")):
+        raise ValueError(
+            f"stream {excerpt(id)} has the replication method {excerpt(method)}, "
+            "which is not FULL_TABLE, INCREMENTAL or LOG_BASED"
+        )
+    return stream
+
+
+def _is_metadata_item(item: Any) -> bool:
+    return (
+        isinstance(item, dict)
+        and isinstance(item.get("breadcrumb") or [], list)
+        and isinstance(item.get("metadata") or {}, dict)
+    )
+
+
+def _lasting_content(stream: CatalogStream) -> dict[str, Any]:
+    metadata = {
+        dump_json(breadcrumb): {key: value for key, value in node.values.items() if key != "row-count"}
+        for breadcrumb, node in stream.nodes.items()
+    }
+    return {key: value for key, value in stream.entry.items() if key != "row_count"} | {"metadata": metadata}
+
+
+def _in_order(value: Any, key: str = "") -> Any:
+    if isinstance(value, dict):
+        return {name: _in_order(value[name], name) for name in sorted(value)}
+    if isinstance(value, list):
+        items = [_in_order(item) for item in value]
+        return sorted(items, key=dump_json) if key in ("type", "required") else items  # taps build these from sets
+    return value

@@ -1,0 +1,240 @@
+"""Which streams and fields a run takes, and how each stream is replicated."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from difflib import get_close_matches
+from fnmatch import fnmatchcase
+from typing import Any
+
+from tapgate.model.errors import ConfigError
+from tapgate.model.settings import LoadSettings, Replication, StreamSettings
+from tapgate.schema.values import dump_json
+from tapgate.singer.catalog import Catalog, CatalogStream
+from tapgate.singer.metadata import FieldPath, field_path
+from tapgate.singer.selection_catalog import EntryWriter
+from tapgate.singer.selection_fields import closed_field_names, find_field
+
+_MOST_NAMES_LISTED = 30
+
+
+@dataclass(frozen=True)
+class SelectedStream:
+    id: str
+    name: str
+    schema: dict[str, Any]  # the catalog's, deselected fields included
+    keys: tuple[str, ...]  # the user's, else the catalog's
+    replication: Replication | None  # None: neither the user nor the catalog says
+    replication_key: str | None
+    deselected: frozenset[FieldPath]  # to drop even if the tap sends them; the schema may not declare them
+
+
+@dataclass(frozen=True)
+class Selection:
+    catalog: Catalog
+    streams: dict[str, SelectedStream]
+
+    def tap_catalog(self, ids: Collection[str]) -> str:
+        """The catalog to give the tap. Other streams stay in it, deselected, as a child may need its parent."""
+        chosen = {id: self.streams[id] for id in ids}
+        entries = []
+        for stream in self.catalog.streams.values():
+            writer = EntryWriter(stream)
+            writer.select_stream(stream.id in chosen)
+            if selected := chosen.get(stream.id):
+                writer.select_fields(selected.deselected)
+                writer.set_replication(selected.replication, selected.replication_key)
+                if stream.metadata().is_view:
+                    writer.set_view_keys(selected.keys)
+            entries.append(writer.entry())
+        return dump_json({**self.catalog.document, "streams": entries})
+
+
+def select(catalog: Catalog, patterns: Sequence[str] | None, settings: LoadSettings) -> Selection:
+    """Raises `ConfigError` where the patterns or the settings do not fit the catalog."""
+    for id in settings.streams:
+        if id not in catalog.streams:
+            raise ConfigError(
+                f"streams.{id}: the catalog has no such stream. {_choices('streams', catalog.streams, id)} "
+                "Use one of these names, or run `tapgate discover` if the stream is new."
+            )
+    streams = {stream.id: _selected(stream, settings) for stream in _chosen_streams(catalog, patterns)}
+    for dotted in settings.defaults.exclude:
+        _check_found_somewhere(catalog, dotted)
+    return Selection(catalog, streams)
+
+
+def _chosen_streams(catalog: Catalog, patterns: Sequence[str] | None) -> list[CatalogStream]:
+    usable = [stream for stream in catalog.streams.values() if stream.metadata().inclusion != "unsupported"]
+    if not usable:
+        raise ConfigError(
+            "The catalog has no stream that the tap can read. "
+            "Check the source's `config` and what its account may see, then run `tapgate discover`."
+        )
+    ids = [stream.id for stream in usable]
+    wanted = [pattern for pattern in patterns or () if not pattern.startswith("!")]
+    unwanted = [pattern[1:] for pattern in patterns or () if pattern.startswith("!")]
+    for pattern in wanted:
+        if not any(_matches(id, [pattern]) for id in ids):
+            unsupported = any(_matches(id, [pattern]) for id in catalog.streams)
+            cause = "only streams that the tap marks as unsupported" if unsupported else "no stream"
+            raise ConfigError(
+                f"select: `{pattern}` matches {cause}. {_choices('streams', ids, pattern)} "
+                "Correct the pattern, or run `tapgate discover` if the stream is new."
+            )
+    chosen = [stream for stream in usable if _matches(stream.id, wanted)] if wanted else _default_streams(usable)
+    chosen = [stream for stream in chosen if not _matches(stream.id, unwanted)]
+    if not chosen or (patterns is not None and not patterns):
+        raise ConfigError(
+            f"select: {dump_json(list(patterns or ()))} leaves no stream. {_choices('streams', ids)} "
+            "Select at least one."
+        )
+    return chosen
+
+
+def _matches(id: str, patterns: Sequence[str]) -> bool:
+    return any(id == pattern or fnmatchcase(id, pattern) for pattern in patterns)
+
+
+def _default_streams(streams: list[CatalogStream]) -> list[CatalogStream]:
+    if any(stream.metadata().wanted for stream in streams):
+        return [each for each in streams if each.metadata().wanted or each.metadata().inclusion == "automatic"]
+    # Some taps discover every stream as `selected: false`, which is nobody's choice.
+    return [stream for stream in streams if stream.metadata().selected is None] or streams
+
+
+def _selected(stream: CatalogStream, settings: LoadSettings) -> SelectedStream:
+    own = settings.of(stream.id)
+    for key in own.keys or ():
+        _check_top_level_field(stream, "keys", key)
+    keys = stream.keys if own.keys is None else own.keys
+    replication = _replication(stream, own)
+    replication_key = _replication_key(stream, own, replication)
+    needed = {(key,): "a key" for key in keys}
+    if replication_key is not None:
+        needed.setdefault((replication_key,), "the replication key")
+    deselected = _deselected_by_catalog(stream) - needed.keys()
+    for dotted in own.exclude:
+        deselected |= _excluded(stream, dotted, needed, must_exist=dotted not in settings.defaults.exclude)
+    return SelectedStream(
+        stream.id, stream.name, stream.schema, keys, replication, replication_key, frozenset(deselected)
+    )
+
+
+def _catalog_replication(stream: CatalogStream) -> Replication | None:
+    metadata = stream.metadata()
+    implied: Replication | None = "incremental" if metadata.replication_key else None
+    return metadata.forced_replication_method or metadata.replication_method or implied
+
+
+def _replication(stream: CatalogStream, settings: StreamSettings) -> Replication | None:
+    forced = stream.metadata().forced_replication_method
+    asked = settings.replication or ("incremental" if settings.replication_key else None)
+    if forced and asked and asked != forced:
+        setting = "replication" if settings.replication else "replication_key"
+        raise ConfigError(
+            f"Stream `{stream.id}`: the tap forces {forced} replication (forced-replication-method), "
+            f"so it cannot be {asked}. Remove the stream's `{setting}`."
+        )
+    replication = asked or _catalog_replication(stream)
+    if settings.write == "replace" and replication in ("incremental", "log_based"):
+        way_out = "Use `write: merge` or `write: append`" + ("" if forced else ", or set `replication: full_table`")
+        raise ConfigError(
+            f"Stream `{stream.id}`: `write: replace` would swap the whole table for the few rows that "
+            f"{replication} replication sends. {way_out}."
+        )
+    return replication
+
+
+def _replication_key(stream: CatalogStream, settings: StreamSettings, replication: Replication | None) -> str | None:
+    metadata = stream.metadata()
+    is_catalogs_method = replication == _catalog_replication(stream)
+    if replication != "incremental":
+        return metadata.replication_key if is_catalogs_method else None
+    valid = metadata.valid_replication_keys
+    key = settings.replication_key or metadata.replication_key
+    if key is None:
+        if valid and len(valid) == 1:
+            return valid[0]
+        if is_catalogs_method:
+            return None  # the tap keeps its place in its own way
+        candidates = (closed_field_names(stream.schema) or ()) if valid is None else valid
+        raise ConfigError(
+            f"Stream `{stream.id}`: incremental replication needs a key. {_choices('possible keys', candidates)} "
+            "Set the stream's `replication_key`, or remove its `replication`."
+        )
+    is_users = key != metadata.replication_key
+    if valid is not None and key not in valid and (valid or is_users):
+        raise ConfigError(
+            f"Stream `{stream.id}`: the tap does not allow `{key}` as the replication key. "
+            f"{_choices('valid replication keys', valid, key)} Change or remove the stream's `replication_key`."
+        )
+    if valid is None and is_users:
+        _check_top_level_field(stream, "replication_key", key)
+    return key
+
+
+def _check_top_level_field(stream: CatalogStream, setting: str, name: str) -> None:
+    names = closed_field_names(stream.schema)
+    if names is not None and name not in names:
+        raise _no_such_field(stream, setting, name, names)
+    if stream.metadata(("properties", name)).inclusion == "unsupported":
+        raise ConfigError(
+            f"Stream `{stream.id}`: `{setting}` names `{name}`, which the tap marks as unsupported and never sends. "
+            "Choose another field."
+        )
+
+
+def _deselected_by_catalog(stream: CatalogStream) -> set[FieldPath]:
+    return {
+        path
+        for breadcrumb, node in stream.nodes.items()
+        if (path := field_path(breadcrumb))
+        and (node.inclusion == "unsupported" or (node.wanted is False and node.inclusion != "automatic"))
+    }
+
+
+def _excluded(stream: CatalogStream, dotted: str, needed: dict[FieldPath, str], *, must_exist: bool) -> set[FieldPath]:
+    search = find_field(stream.schema, dotted)
+    if must_exist and not search.possible:
+        raise _no_such_field(stream, "exclude", dotted, search.alternatives)
+    paths = {path for breadcrumb in search.declared if (path := field_path(breadcrumb))} | search.undeclared
+    role = next((needed[path] for path in paths if path in needed), None)
+    if role is None and any(stream.metadata(each).inclusion == "automatic" for each in search.declared):
+        role = "a field that the tap always sends (inclusion: automatic)"
+    if role is not None:
+        raise ConfigError(
+            f"Stream `{stream.id}`: `exclude` names `{dotted}`, which is {role}. Take it out of the stream's `exclude`."
+        )
+    return paths
+
+
+def _check_found_somewhere(catalog: Catalog, dotted: str) -> None:
+    alternatives = []
+    for stream in catalog.streams.values():
+        search = find_field(stream.schema, dotted)
+        if search.possible:
+            return
+        alternatives += search.alternatives
+    raise ConfigError(
+        f"exclude: no stream has the field `{dotted}`. {_choices('fields', alternatives, dotted)} "
+        "Correct the name, or run `tapgate discover` if the field is new."
+    )
+
+
+def _no_such_field(stream: CatalogStream, setting: str, name: str, names: Collection[str]) -> ConfigError:
+    return ConfigError(
+        f"Stream `{stream.id}`: `{setting}` names `{name}`, which is not in the catalog. "
+        f"{_choices('fields', names, name)} Correct the name, or run `tapgate discover` if the field is new."
+    )
+
+
+def _choices(noun: str, names: Collection[str], given: str = "") -> str:
+    unique = list(dict.fromkeys(names))
+    if not unique:
+        return f"The catalog lists no {noun} there."
+    listed = ", ".join(unique[:_MOST_NAMES_LISTED])
+    more = f" and {len(unique) - _MOST_NAMES_LISTED:,} more" if len(unique) > _MOST_NAMES_LISTED else ""
+    by_lower_case = {name.lower(): name for name in unique}
+    nearest = get_close_matches(given.lower(), by_lower_case, n=1, cutoff=0.5)
+    hint = f"Did you mean `{by_lower_case[nearest[0]]}`? " if nearest else ""
+    return f"{hint}The {noun} are: {listed}{more}."

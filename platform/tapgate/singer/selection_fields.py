@@ -1,0 +1,106 @@
+"""Finds the fields that a dotted name from the settings stands for."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+from urllib.parse import unquote
+
+from tapgate.singer.metadata import Breadcrumb, FieldPath
+
+_MOST_DOTS = 8  # an undeclared name can be split in 2**dots ways
+
+
+@dataclass
+class FieldSearch:
+    declared: set[Breadcrumb] = field(default_factory=set)
+    undeclared: set[FieldPath] = field(default_factory=set)  # where it would be, if the tap sent it anyway
+    possible: bool = False  # it is declared, or lies in an object that takes any field
+    alternatives: list[str] = field(default_factory=list)  # the dotted names that stand where it was not found
+
+
+def find_field(schema: dict[str, Any], dotted: str) -> FieldSearch:
+    """A dot may part two names or belong to one, so every reading counts."""
+    search = FieldSearch()
+
+    def descend(node: Any, rest: str, breadcrumb: Breadcrumb, path: FieldPath) -> None:
+        children, is_open = _children(node, schema)
+        matched = False
+        for steps, child in children:
+            name = steps[-1]
+            if rest == name:
+                search.declared.add(breadcrumb + steps)
+                search.possible = matched = True
+            elif rest.startswith(f"{name}."):
+                matched = True
+                descend(child, rest[len(name) + 1 :], breadcrumb + steps, (*path, name))
+        if not matched:
+            search.possible |= is_open
+            search.undeclared.update(path + reading for reading in _readings(rest))
+            search.alternatives += [".".join((*path, steps[-1])) for steps, _ in children]
+
+    descend(schema, dotted, (), ())
+    return search
+
+
+def closed_field_names(schema: dict[str, Any]) -> list[str] | None:
+    """The top-level fields, or None where records may have any."""
+    children, is_open = _children(schema, schema)
+    return None if is_open else list(dict.fromkeys(steps[-1] for steps, _ in children))
+
+
+def _readings(dotted: str) -> list[FieldPath]:
+    first, *others = parts = dotted.split(".")
+    if len(others) > _MOST_DOTS:
+        return [(dotted,), tuple(parts)]
+    readings: list[FieldPath] = [(first,)]
+    for part in others:
+        readings = [each for path in readings for each in ((*path, part), (*path[:-1], f"{path[-1]}.{part}"))]
+    return readings
+
+
+def _children(node: Any, root: dict[str, Any]) -> tuple[list[tuple[Breadcrumb, Any]], bool]:
+    """A node's properties, and whether it may hold others. Listing properties closes it unless it says otherwise."""
+    children: list[tuple[Breadcrumb, Any]] = []
+    invites_others = may_be_object = False
+    for steps, shape in _shapes(node, root, (), set()):
+        if isinstance(properties := shape.get("properties"), dict):
+            children += [((*steps, "properties", name), child) for name, child in properties.items()]
+        invites_others |= shape.get("additionalProperties") not in (None, False) or "patternProperties" in shape
+        may_be_object |= _may_be_object(shape)
+    return children, invites_others or (may_be_object and not children)
+
+
+def _may_be_object(shape: dict[str, Any]) -> bool:
+    types = shape.get("type")
+    if not isinstance(types, str | list):
+        return not shape.keys() & {"$ref", "anyOf", "oneOf", "allOf", "items"}
+    return "object" in types or ("array" in types and "items" not in shape)
+
+
+def _shapes(
+    node: Any, root: dict[str, Any], steps: Breadcrumb, seen: set[int]
+) -> Iterator[tuple[Breadcrumb, dict[str, Any]]]:
+    """The node, its branches, what it refers to and, for a list, its items."""
+    if node is True:
+        yield steps, {}
+    elif isinstance(node, list):
+        for branch in node:
+            yield from _shapes(branch, root, steps, seen)
+    elif isinstance(node, dict) and id(node) not in seen:
+        seen.add(id(node))
+        yield steps, node
+        if isinstance(reference := node.get("$ref"), str):
+            yield from _shapes(_referred(reference, root), root, steps, seen)
+        for keyword in ("anyOf", "oneOf", "allOf"):
+            yield from _shapes(node.get(keyword), root, steps, seen)
+        yield from _shapes(node.get("items"), root, (*steps, "items"), seen)
+
+
+def _referred(reference: str, root: dict[str, Any]) -> Any:
+    """What cannot be resolved here may be anything."""
+    if reference != "#" and not reference.startswith("#/"):
+        return True
+    node: Any = root
+    for step in reference.split("/")[1:]:
+        node = node.get(unquote(step).replace("~1", "/").replace("~0", "~"), True) if isinstance(node, dict) else True
+    return node

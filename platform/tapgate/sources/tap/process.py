@@ -1,0 +1,133 @@
+"""A child process under a warden, whose output is read in blocks and whose silence is timed."""
+
+import contextlib
+import fcntl
+import os
+import selectors
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Self
+
+from tapgate.sources.tap.log import StderrLog
+
+BLOCK_BYTES = 128 * 1024
+_PIPE_BYTES = 1024 * 1024
+_LINGER_SECONDS = 2  # how long to wait for output that the process's children still write after its exit
+_WARDEN_SECONDS = 10
+_LONGEST_WAIT = 3600  # select() cannot take any number
+_WARDEN = Path(__file__).with_name("warden.py")
+
+
+class Process:
+    """A context manager. On leaving it, the process and all that it started are gone."""
+
+    def __init__(
+        self, command: Sequence[str], *, cwd: Path, env: Mapping[str, str], private_folder: Path, log: StderrLog
+    ) -> None:
+        self.log = log
+        self.stalled = False
+        self._exit_code: int | None = None
+        self._start_error: str | None = None
+        self._lifeline, wardens_end = socket.socketpair()
+        with wardens_end:
+            self._warden = subprocess.Popen(
+                [sys.executable, "-I", "-S", _WARDEN, str(wardens_end.fileno()), private_folder, *command],
+                cwd=cwd,
+                env=env,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                pass_fds=[wardens_end.fileno()],
+                start_new_session=True,
+            )
+        assert self._warden.stdout and self._warden.stderr
+        self._stdout = self._warden.stdout
+        if sys.platform == "linux":
+            with contextlib.suppress(OSError):  # the system may allow less
+                fcntl.fcntl(self._stdout, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+        log.follow(self._warden.stderr)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stdout.close()  # frees a process that is blocked on a write
+        self._stop()
+        self._lifeline.close()
+
+    def blocks(self, stall_seconds: float) -> Iterator[bytes]:
+        """All of stdout. Only time spent waiting here counts as silence, so a slow consumer causes no stall."""
+        stdout = self._stdout.fileno()
+        running = True
+        patience = stall_seconds
+        with selectors.DefaultSelector() as selector:
+            selector.register(stdout, selectors.EVENT_READ)
+            selector.register(self._lifeline, selectors.EVENT_READ)
+            while selector.get_map():
+                started = time.monotonic()
+                ready = [key.fd for key, _ in selector.select(min(patience, _LONGEST_WAIT))]
+                patience -= time.monotonic() - started
+                if running and self._lifeline.fileno() in ready:
+                    self._read_outcome()
+                    selector.unregister(self._lifeline)
+                    running, patience = False, _LINGER_SECONDS
+                if stdout in ready:
+                    if block := os.read(stdout, BLOCK_BYTES):
+                        patience = stall_seconds if running else patience
+                        yield block
+                    else:
+                        selector.unregister(stdout)
+                elif patience <= 0:
+                    self.stalled = running
+                    break
+        self._stop()
+
+    @property
+    def failure(self) -> str | None:
+        """How it ended, in words, if not well. Known once `blocks` is exhausted."""
+        if self.stalled:
+            return "stalled"
+        if self._start_error is not None:
+            return f"could not be started ({self._start_error})"
+        if self._exit_code is None:
+            return "was killed"
+        if self._exit_code < 0:
+            return f"was killed by signal {-self._exit_code} ({signal.strsignal(-self._exit_code)})"
+        return f"failed with exit code {self._exit_code}" if self._exit_code else None
+
+    @property
+    def started(self) -> bool:
+        return self._start_error is None
+
+    @property
+    def killed(self) -> bool:
+        return self.started and not self.stalled and (self._exit_code is None or self._exit_code < 0)
+
+    def _read_outcome(self) -> None:
+        with contextlib.suppress(ConnectionError):
+            match self._lifeline.recv(64).split():
+                case [b"exit", code]:
+                    self._exit_code = int(code)
+                case [b"errno", number]:
+                    self._start_error = os.strerror(int(number))
+
+    def _stop(self) -> None:
+        if self._warden.returncode is not None:
+            return
+        try:
+            with contextlib.suppress(OSError):
+                self._lifeline.settimeout(_WARDEN_SECONDS)
+                self._lifeline.send(b".")
+                while self._lifeline.recv(64):  # it ends with the warden
+                    pass
+        finally:
+            # In case the warden itself was killed. Until it is waited for, no other group can have its id.
+            with contextlib.suppress(OSError):
+                os.killpg(self._warden.pid, signal.SIGKILL)
+            self._warden.wait()
+            self.log.finish()

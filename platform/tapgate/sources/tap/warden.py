@@ -1,0 +1,94 @@
+"""Stands between Tapgate and a tap, so that nothing the tap started outlives the run, even after a `kill -9`.
+
+Run as a script in a session of its own: `warden.py SOCKET_FD PRIVATE_FOLDER COMMAND...`. It writes `exit CODE` or
+`errno NUMBER` to the socket. A byte from the socket means stop; its end means that Tapgate died.
+"""
+
+import contextlib
+import ctypes
+import os
+import select
+import shutil
+import signal
+import sys
+import threading
+import time
+from pathlib import Path
+
+_GRACE_SECONDS = 3
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+def main(lifeline: int, private_folder: str, command: list[str]) -> None:
+    parent = os.getppid()
+    os.set_inheritable(lifeline, False)
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, lambda *_: None)  # not SIG_IGN, which the tap would inherit
+    if sys.platform == "linux":  # adopt orphans, to reach those that left the process group
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    try:
+        tap = os.posix_spawn(command[0], command, os.environ, setsigdef=(signal.SIGPIPE, signal.SIGXFSZ))
+    except OSError as error:
+        _report(lifeline, f"errno {error.errno}")
+        return
+    nowhere = os.open(os.devnull, os.O_WRONLY)
+    os.dup2(nowhere, 1)  # the pipes must end when the tap closes them
+    os.dup2(nowhere, 2)
+    reaper = threading.Thread(target=_reap, args=(tap, lifeline), daemon=True)
+    reaper.start()
+    if not _asked_to_stop(lifeline, parent):
+        shutil.rmtree(private_folder, ignore_errors=True)
+    _end_descendants(reaper)
+
+
+def _report(lifeline: int, message: str) -> None:
+    with contextlib.suppress(OSError):
+        os.write(lifeline, message.encode())
+
+
+def _reap(tap: int, lifeline: int) -> None:
+    """Returns when no child is left."""
+    with contextlib.suppress(ChildProcessError):
+        while True:
+            pid, status = os.wait()
+            if pid == tap:
+                _report(lifeline, f"exit {os.waitstatus_to_exitcode(status)}")
+
+
+def _asked_to_stop(lifeline: int, parent: int) -> bool:
+    """Waits for the word to stop, or for Tapgate's death."""
+    poller = select.poll()
+    poller.register(lifeline, select.POLLIN)
+    while os.getppid() == parent:  # a fork of Tapgate may hold the socket open
+        if poller.poll(1000):
+            with contextlib.suppress(OSError):
+                return bool(os.read(lifeline, 1))
+            break
+    return False
+
+
+def _end_descendants(reaper: threading.Thread) -> None:
+    os.killpg(0, signal.SIGTERM)
+    _signal_children(signal.SIGTERM, outside_group_only=True)
+    reaper.join(_GRACE_SECONDS)
+    deadline = time.monotonic() + _GRACE_SECONDS
+    while reaper.is_alive() and time.monotonic() < deadline and _signal_children(signal.SIGKILL):
+        reaper.join(0.02)  # each death hands us that process's children
+    os.killpg(0, signal.SIGKILL)
+
+
+def _signal_children(number: int, *, outside_group_only: bool = False) -> bool:
+    """Whether there were any. Only Linux lists them."""
+    children = []
+    for listing in Path("/proc/self/task").glob("*/children"):
+        with contextlib.suppress(OSError):
+            children += [int(pid) for pid in listing.read_text().split()]
+    for pid in children:
+        with contextlib.suppress(OSError):
+            if not outside_group_only or os.getpgid(pid) != os.getpgrp():
+                os.kill(pid, number)
+    return bool(children)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), sys.argv[2], sys.argv[3:])
