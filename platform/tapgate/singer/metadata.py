@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from tapgate.model.settings import Replication
+from tapgate.schema.types import FieldPath
 
 Breadcrumb = tuple[str, ...]
-FieldPath = tuple[str, ...]  # property names from the record down; lists are passed through
 Inclusion = Literal["automatic", "available", "unsupported"]
 
 _INCLUSIONS: dict[str, Inclusion] = {"automatic": "automatic", "available": "available", "unsupported": "unsupported"}

@@ -8,9 +8,10 @@ from typing import Any
 
 from tapgate.model.errors import ConfigError
 from tapgate.model.settings import LoadSettings, Replication, StreamSettings
+from tapgate.schema.types import FieldPath
 from tapgate.schema.values import dump_json
 from tapgate.singer.catalog import Catalog, CatalogStream
-from tapgate.singer.metadata import FieldPath, field_path
+from tapgate.singer.metadata import field_path
 from tapgate.singer.selection_catalog import EntryWriter
 from tapgate.singer.selection_fields import closed_field_names, find_field
 
@@ -109,7 +110,7 @@ def _selected(stream: CatalogStream, settings: LoadSettings) -> SelectedStream:
     keys = stream.keys if own.keys is None else own.keys
     replication = _replication(stream, own)
     replication_key = _replication_key(stream, own, replication)
-    needed = {(key,): "a key" for key in keys}
+    needed: dict[FieldPath, str] = {(key,): "a key" for key in keys}
     if replication_key is not None:
         needed.setdefault((replication_key,), "the replication key")
     deselected = _deselected_by_catalog(stream) - needed.keys()

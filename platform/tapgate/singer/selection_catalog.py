@@ -3,9 +3,10 @@
 from typing import Any
 
 from tapgate.model.settings import Replication
+from tapgate.schema.types import FieldPath
 from tapgate.schema.values import dump_json, parse_json
 from tapgate.singer.catalog import CatalogStream, breadcrumb_of, schema_nodes
-from tapgate.singer.metadata import Breadcrumb, FieldPath, field_path
+from tapgate.singer.metadata import Breadcrumb, field_path
 
 
 class EntryWriter:

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import unquote
 
-from tapgate.singer.metadata import Breadcrumb, FieldPath
+from tapgate.schema.types import FieldPath
+from tapgate.singer.metadata import Breadcrumb
 
 _MOST_DOTS = 8  # an undeclared name can be split in 2**dots ways
 

@@ -1,0 +1,74 @@
+"""A CSV file as records."""
+
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import chain, islice, repeat
+
+from tapgate.formats.csv_cells import CellType, read_cell
+from tapgate.formats.csv_conventions import settle_conventions
+from tapgate.formats.csv_layout import Layout, find_layout
+from tapgate.formats.csv_rows import split_rows
+from tapgate.formats.text import BadRow, Row, TextFile, shown
+
+
+@dataclass(frozen=True)
+class CsvOptions:
+    """None: find it out from the file."""
+
+    delimiter: str | None = None
+    header_line: int | None = None
+    decimal_mark: str | None = None
+    date_order: str | None = None
+
+
+@dataclass(frozen=True)
+class CsvFile:
+    text: TextFile
+    options: CsvOptions
+    layout: Layout
+
+    @classmethod
+    def open(cls, text: TextFile, options: CsvOptions, known_names: Collection[str]) -> "CsvFile | None":
+        """None for an empty file. Raises `UnreadableFile`."""
+        layout = find_layout(text, known_names, options.delimiter, options.header_line)
+        return layout and cls(text, options, layout)
+
+    def text_rows(self) -> Iterator[Row | BadRow]:
+        """Each record maps column names to cells as they were written."""
+        layout, header = self.layout, self.layout.header
+        names, unnamed = layout.names, layout.names[layout.named_width :]
+        # Blank lines stand in for the title and the header, so that lines keep their numbers.
+        lines = chain(repeat("\n", header.last_line), islice(self.text.lines(), header.last_line, None))
+        for row, raw in split_rows(lines, layout.delimiter, padded=layout.padded):
+            if isinstance(row, BadRow):
+                yield row
+                continue
+            cells = row.record
+            if len(cells) not in layout.widths or (len(cells) > len(names) and cells[-1].strip()):
+                cause = f"the header has {layout.named_width} cells and this row has {len(cells)}"
+                yield BadRow(row.line, row.last_line, cause, shown(raw))
+            elif len(cells) > 1 and cells[1:] == header.record[1:] and cells[0].lstrip("\ufeff") == header.record[0]:
+                yield BadRow(row.line, row.last_line, "it repeats the header", shown(raw))
+            else:
+                record = dict(zip(names, cells, strict=False))
+                for name in unnamed:
+                    if not record.get(name, "").strip():
+                        record.pop(name, None)
+                yield Row(row.line, row.last_line, record)
+
+    def typed_rows(self, types: Mapping[str, CellType]) -> Iterator[Row | BadRow]:
+        """Columns that `types` lacks stay text. Raises `UnreadableFile` at once, never after the first row."""
+        types = {name: type_ for name, type_ in types.items() if name in self.layout.names}
+        given = {"decimal_mark": self.options.decimal_mark, "date_order": self.options.date_order}
+        good_rows = (row for row in self.text_rows() if isinstance(row, Row))
+        conventions = settle_conventions(good_rows, types, given, self.layout.delimiter)
+        return self._read([(name, type_, conventions.get(name)) for name, type_ in types.items()])
+
+    def _read(self, columns: list[tuple[str, CellType, str | None]]) -> Iterator[Row | BadRow]:
+        for row in self.text_rows():
+            if isinstance(row, Row):
+                record = row.record
+                for name, type_, convention in columns:
+                    if name in record:
+                        record[name] = read_cell(record[name], type_, convention)
+            yield row

@@ -1,0 +1,117 @@
+"""Finds a stream's files, and tells what has happened to each since it was last read."""
+
+import contextlib
+import glob
+import gzip
+import hashlib
+import os
+import re
+import tempfile
+import time
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+import msgspec
+
+from tapgate.formats.text import UnreadableFile
+
+_CHUNK_BYTES = 1024 * 1024
+_IN_MEMORY_BYTES = 32 * 1024 * 1024
+_CLOCK_TICK_NS = 2 * 10**9  # the coarsest that file systems have
+
+
+class Mark(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What the state keeps of a file that was read. Size and digest are of its content once unzipped."""
+
+    size: int
+    sha256: str
+    stamp: str | None = None  # while it stays the same, the file need not be opened
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """A private copy, so that a file which changes meanwhile is still read and marked as one and the same."""
+
+    data: IO[bytes]
+    mark: Mark
+    known_bytes: int  # how much of its start was read before
+
+
+def matching_files(pattern: str) -> list[str]:
+    """In the order of their names, with numbers by value: `2.csv` comes before `10.csv`."""
+    pattern = str(Path(pattern).expanduser())
+    if os.path.lexists(pattern):
+        found = [pattern]
+    else:
+        any_case = re.sub(r"(?:\.[A-Za-z]+)+$", lambda suffix: "".join(map(_either_case, suffix[0])), pattern)
+        found = glob.glob(any_case, recursive=True)  # noqa: PTH207  Path.glob takes no absolute pattern
+    files = {os.path.normpath(path) for path in found if not Path(path).is_dir()}
+    return sorted((path for path in files if not Path(path).name.startswith("~$")), key=_natural_order)
+
+
+def is_untouched(path: str, mark: Mark) -> bool:
+    try:
+        return mark.stamp is not None and mark.stamp == _stamp(Path(path).stat())
+    except OSError:
+        return False
+
+
+@contextlib.contextmanager
+def take_snapshot(path: str, earlier: Mark | None = None, most_bytes: int | None = None) -> Iterator[Snapshot]:
+    """With `most_bytes`, it ends at about that size. Raises `UnreadableFile`."""
+    with tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES) as copy:
+        try:
+            snapshot = _copy(Path(path), copy, earlier, most_bytes)
+        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+            raise UnreadableFile(f"its gzip data is damaged or cut short ({error}). Copy the file again") from None
+        except OSError as error:
+            raise UnreadableFile(
+                f"{error.strerror or error}. Check that it can be read, and that {tempfile.gettempdir()} has room"
+            ) from None
+        yield snapshot
+
+
+def _copy(path: Path, copy: IO[bytes], earlier: Mark | None, most_bytes: int | None) -> Snapshot:
+    status = path.stat()
+    stamp = _stamp(status) if time.time_ns() - status.st_ctime_ns > _CLOCK_TICK_NS else None
+    if not path.is_file():
+        raise UnreadableFile("it is not an ordinary file. Narrow the stream's `path`")
+    digest = hashlib.sha256()
+    size = known_bytes = 0
+    earlier_size = earlier.size if earlier else 0
+    with path.open("rb") as file:
+        content = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
+        while chunk := content.read(min(_CHUNK_BYTES, earlier_size - size) if size < earlier_size else _CHUNK_BYTES):
+            copy.write(chunk)
+            digest.update(chunk)
+            size += len(chunk)
+            if earlier and size == earlier.size and digest.hexdigest() == earlier.sha256:
+                known_bytes = size
+            if most_bytes is not None and size >= most_bytes:
+                copy.truncate(size - len(chunk) + _whole_lines(chunk))
+                break
+    return Snapshot(copy, Mark(size, digest.hexdigest(), stamp), known_bytes)
+
+
+def _whole_lines(chunk: bytes) -> int:
+    """The length up to the last line end, taking with it the rest of that character in UTF-16 or UTF-32."""
+    end = max(chunk.rfind(b"\n"), chunk.rfind(b"\r")) + 1
+    while end % 4 and chunk[end : end + 1] == b"\0":
+        end += 1
+    return end
+
+
+def _stamp(status: os.stat_result) -> str:
+    # A program can set a file's mtime back, but not its ctime.
+    return f"{status.st_size}-{status.st_mtime_ns}-{status.st_ctime_ns}"
+
+
+def _either_case(char: str) -> str:
+    return f"[{char.lower()}{char.upper()}]" if char.isalpha() else char
+
+
+def _natural_order(path: str) -> tuple[list[str | int], str]:
+    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]+)", path))], path
