@@ -1,0 +1,40 @@
+# Each target sets up .venv first. That needs Python 3.11 or later and nothing else.
+IS_RECENT := import sys; sys.exit(sys.version_info < (3, 11))
+PYTHON ?= $(shell for p in python3 python3.13 python3.12 python3.11; do $$p -c '$(IS_RECENT)' 2>/dev/null && echo $$p && break; done)
+BIN := $(CURDIR)/.venv/bin
+READY := .venv/.ready
+
+.PHONY: setup demo test lint bench pins
+
+setup: $(READY)
+
+$(READY): pyproject.toml requirements-dev.txt
+	@test -x .venv/bin/python || test -n "$(PYTHON)" || { echo "Tapgate needs Python 3.11 or later. Install it, or name it: make PYTHON=/path/to/python"; exit 1; }
+	test -x .venv/bin/uv || { $(PYTHON) -m venv .venv && .venv/bin/python -m pip install --quiet --disable-pip-version-check --constraint requirements-dev.txt uv; }
+	.venv/bin/uv pip install --quiet --compile-bytecode --python .venv --requirements requirements-dev.txt --editable .
+	touch $@
+
+demo: $(READY)
+	rm -rf build/demo
+	@.venv/bin/tapgate init build/demo --demo > /dev/null
+	cd build/demo && "$(BIN)/tapgate" sync
+	@printf '\nTo see the assets and their checks: cd build/demo && ../../.venv/bin/tapgate ui\n'
+
+test: $(READY)
+	.venv/bin/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+
+lint: $(READY)
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+	@# import-linter sees one folder of a package, so it gets a copy with the three roots in one.
+	rm -rf build/imports && mkdir -p build/imports && cp -R platform/tapgate resources/tapgate assets/tapgate build/imports
+	PYTHONPATH=build/imports .venv/bin/lint-imports --no-cache
+	.venv/bin/python -c 'import sys, tapgate; sys.exit("dagster" in sys.modules and "`import tapgate` loads Dagster")'
+
+bench: $(READY)
+	.venv/bin/python benchmarks/run.py
+
+# Keeps the versions that still fit; delete the file first to move them all.
+pins:
+	.venv/bin/uv pip compile --quiet pyproject.toml --group dev --python-version 3.11 --no-header --no-annotate --output-file requirements-dev.txt
