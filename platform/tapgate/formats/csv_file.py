@@ -31,7 +31,7 @@ class CsvFile:
     def open(cls, text: TextFile, options: CsvOptions, known_names: Collection[str]) -> "CsvFile | None":
         """None for an empty file. Raises `UnreadableFile`."""
         layout = find_layout(text, known_names, options.delimiter, options.header_line)
-        return layout and cls(text, options, layout)
+        return None if layout is None else cls(text, options, layout)
 
     def text_rows(self) -> Iterator[Row | BadRow]:
         """Each record maps column names to cells as they were written."""

@@ -70,8 +70,8 @@ class StreamSync:
     full_table: bool
     output: Output
 
-    def run(self) -> int:
-        """Returns how many files could not be read."""
+    def run(self) -> list[str]:
+        """Returns a message for each file that could not be read."""
         name = self.stream.name
         marks = self.output.marks(name, forget=self.full_table)
         schema = self._selected_schema()
@@ -79,7 +79,7 @@ class StreamSync:
         paths = matching_files(self.stream.path)
         if not paths:
             log.warning("Stream %s: no file matches %s. Check its `path`.", name, self.stream.path)
-        unreadable = 0
+        unreadable = []
         for path in paths:
             earlier = marks.get(printable(path))
             if earlier and is_untouched(path, earlier):
@@ -90,8 +90,7 @@ class StreamSync:
                     if not is_same:
                         self._send_file(path, snapshot, earlier)
             except UnreadableFile as error:
-                log.error("%s was not read: %s.", path, error)
-                unreadable += 1
+                unreadable.append(f"{path} was not read: {error}.")
                 continue
             marks[printable(path)] = snapshot.mark
             if not is_same:

@@ -57,7 +57,7 @@ def _catalog_entry(stream: FileStream) -> dict[str, Any]:
 
 def _sync(streams: list[FileStream], catalog: Catalog | None, state: dict[str, Any], out: IO[bytes]) -> None:
     output = Output(out, state)
-    unreadable = 0
+    unreadable: list[str] = []
     for stream, entry in _selected(streams, catalog):
         deselected = {
             breadcrumb[1]
@@ -69,8 +69,10 @@ def _sync(streams: list[FileStream], catalog: Catalog | None, state: dict[str, A
             schema = entry.schema if entry.schema.get("properties") else infer_schema(stream)
         full_table = entry.metadata().replication_method == "full_table"
         unreadable += StreamSync(stream, schema, deselected, full_table, output).run()
+    for message in unreadable:  # last, where whoever runs the tap looks for the cause
+        log.error("%s", message)
     if unreadable:
-        raise SourceError(f"Files that could not be read: {unreadable}. The next run tries them again.")
+        raise SourceError(f"Files that could not be read: {len(unreadable)}. The next run tries them again.")
 
 
 def _selected(streams: list[FileStream], catalog: Catalog | None) -> list[tuple[FileStream, CatalogStream]]:

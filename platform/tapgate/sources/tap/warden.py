@@ -68,26 +68,28 @@ def _asked_to_stop(lifeline: int, parent: int) -> bool:
 
 
 def _end_descendants(reaper: threading.Thread) -> None:
+    """Each death hands us that process's children, so they are looked for again and again."""
     os.killpg(0, signal.SIGTERM)
-    _signal_children(signal.SIGTERM, outside_group_only=True)
-    reaper.join(_GRACE_SECONDS)
-    deadline = time.monotonic() + _GRACE_SECONDS
-    while reaper.is_alive() and time.monotonic() < deadline and _signal_children(signal.SIGKILL):
-        reaper.join(0.02)  # each death hands us that process's children
+    for number in (signal.SIGTERM, signal.SIGKILL):
+        signalled: set[int] = set()
+        deadline = time.monotonic() + _GRACE_SECONDS
+        while reaper.is_alive() and time.monotonic() < deadline:
+            for pid in _children() - signalled:
+                signalled.add(pid)
+                with contextlib.suppress(OSError):
+                    if number == signal.SIGKILL or os.getpgid(pid) != os.getpgrp():  # the group has had its SIGTERM
+                        os.kill(pid, number)
+            reaper.join(0.02)
     os.killpg(0, signal.SIGKILL)
 
 
-def _signal_children(number: int, *, outside_group_only: bool = False) -> bool:
-    """Whether there were any. Only Linux lists them."""
-    children = []
+def _children() -> set[int]:
+    """Only Linux lists them."""
+    children: set[int] = set()
     for listing in Path("/proc/self/task").glob("*/children"):
         with contextlib.suppress(OSError):
-            children += [int(pid) for pid in listing.read_text().split()]
-    for pid in children:
-        with contextlib.suppress(OSError):
-            if not outside_group_only or os.getpgid(pid) != os.getpgrp():
-                os.kill(pid, number)
-    return bool(children)
+            children.update(map(int, listing.read_text().split()))
+    return children
 
 
 if __name__ == "__main__":
