@@ -6,5 +6,5 @@ nux:
 
 # Runs of one source exclude each other by OS locks, so they need no queue.
 run_coordinator:
-  module: dagster
+  module: dagster.core.run_coordinator
   class: DefaultRunCoordinator

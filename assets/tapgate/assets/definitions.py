@@ -1,0 +1,47 @@
+"""From `tapgate.yaml` to Definitions."""
+
+import os
+from pathlib import Path
+
+import dagster as dg
+
+from tapgate.assets.jobs import source_definitions, source_schedule
+from tapgate.assets.witness import Witness
+from tapgate.project.project import PROJECT_FILE, Project, read_project
+from tapgate.resources.duckdb import io_manager_for
+
+
+def load_definitions(path: str | os.PathLike[str]) -> dg.Definitions:
+    """The assets, checks, jobs and schedules of the `tapgate.yaml` at `path`, or in that folder.
+
+    Each destination is an IO manager under its own name. Loading runs no tap, opens no destination and reads no secret.
+    """
+    given = Path(path)
+    return project_definitions(read_project(given / PROJECT_FILE if given.is_dir() else given))
+
+
+def project_definitions(project: Project) -> dg.Definitions:
+    return dg.Definitions.merge(
+        *(source_definitions(source, Witness()) for source in project.sources.values()),
+        dg.Definitions(
+            schedules=[source_schedule(source) for source in project.sources.values()],
+            resources={name: io_manager_for(store) for name, store in project.stores.items()},
+        ),
+    )
+
+
+def awaited_streams(project: Project, definitions: dg.Definitions) -> list[dg.AssetSpec]:
+    """Stand-ins for streams that the user's assets read but no catalog has yet; Dagster refuses a missing input."""
+    assets = [each for each in definitions.assets or () if isinstance(each, dg.AssetsDefinition)]
+    defined = {key for each in assets for key in each.keys}
+    defined |= {each.key for each in definitions.assets or () if isinstance(each, dg.AssetSpec | dg.SourceAsset)}
+    missing = {key for each in assets for key in each.dependency_keys} - defined
+    return [
+        dg.AssetSpec(
+            key,
+            group_name=source.name,
+            description=f"Not a selected stream so far. Materialize `{source.name}/_catalog`, or check `select`.",
+        ).with_io_manager_key(source.destination_name)
+        for key in sorted(missing)
+        if len(key.path) == 2 and (source := project.sources.get(key.path[0]))
+    ]

@@ -1,0 +1,24 @@
+"""The project's `dagster_home/`, where Dagster records runs."""
+
+from pathlib import Path
+
+CONFIG = """\
+telemetry:
+  enabled: false
+
+nux:
+  enabled: false
+
+# Runs of one source exclude each other by OS locks, so they need no queue.
+run_coordinator:
+  module: dagster.core.run_coordinator
+  class: DefaultRunCoordinator
+"""
+
+
+def ensure_dagster_home(project_folder: Path) -> Path:
+    home = project_folder / "dagster_home"
+    home.mkdir(exist_ok=True)
+    if not (home / "dagster.yaml").exists():
+        (home / "dagster.yaml").write_text(CONFIG, encoding="utf-8")
+    return home

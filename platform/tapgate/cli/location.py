@@ -1,0 +1,40 @@
+"""The code location that `tapgate ui` serves: the project's sources, and its own `definitions.py` if it has one."""
+
+import importlib.util
+import os
+import sys
+from pathlib import Path
+
+import dagster as dg
+
+from tapgate.assets.definitions import awaited_streams, project_definitions
+from tapgate.assets.keys import catalog_key
+from tapgate.cli.ui import OWN_DEFINITIONS, PROJECT_VARIABLE
+from tapgate.project.project import Project, read_project
+
+
+def _own_definitions(file: Path) -> dg.Definitions:
+    spec = importlib.util.spec_from_file_location(file.stem, file)
+    assert spec and spec.loader
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    sys.path.append(str(file.parent))
+    spec.loader.exec_module(module)
+    given = getattr(module, "defs", None)
+    return given if isinstance(given, dg.Definitions) else dg.load_definitions_from_module(module)
+
+
+def _has_sources(definitions: dg.Definitions, project: Project) -> bool:
+    keys = {key for each in definitions.assets or () if isinstance(each, dg.AssetsDefinition) for key in each.keys}
+    return any(catalog_key(source) in keys for source in project.sources.values())
+
+
+def _definitions(project: Project) -> dg.Definitions:
+    os.chdir(project.folder)  # relative paths in the user's assets mean what they do in tapgate.yaml
+    file = project.folder / OWN_DEFINITIONS
+    definitions = _own_definitions(file) if file.exists() else dg.Definitions()
+    if not _has_sources(definitions, project):
+        definitions = dg.Definitions.merge(project_definitions(project), definitions)
+    return dg.Definitions.merge(definitions, dg.Definitions(assets=awaited_streams(project, definitions)))
+
+
+defs = _definitions(read_project(Path(os.environ[PROJECT_VARIABLE])))

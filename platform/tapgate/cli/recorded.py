@@ -1,0 +1,69 @@
+"""Executes a job in this process, recorded in the project's Dagster instance."""
+
+import uuid
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import dagster as dg
+
+from tapgate.assets.witness import Witness
+from tapgate.cli.dagster_home import ensure_dagster_home
+from tapgate.cli.progress import watching
+from tapgate.cli.ui import LOCATION, REPOSITORY
+from tapgate.model.errors import TapgateError
+from tapgate.project.project import Project
+
+# Capturing would take over this terminal's stdout and stderr. The tap's stderr is in the event log anyway.
+_NO_CAPTURE = {
+    "compute_logs": {"module": "dagster._core.storage.noop_compute_log_manager", "class": "NoOpComputeLogManager"}
+}
+# The command prints its own report, and the event log takes every level regardless.
+_QUIET = {"loggers": {"console": {"config": {"log_level": "CRITICAL"}}}}
+
+
+@contextmanager
+def open_instance(project: Project) -> Iterator[dg.DagsterInstance]:
+    home = ensure_dagster_home(project.folder)
+    with dg.DagsterInstance.local_temp(str(home), overrides=_NO_CAPTURE) as instance:
+        yield instance
+
+
+@dataclass(frozen=True)
+class Request:
+    title: str
+    job: Callable[[Witness], dg.JobDefinition]
+    config: Mapping[str, Any] | None = None
+    assets: Sequence[dg.AssetKey] | None = None
+
+
+def execute(instance: dg.DagsterInstance, request: Request) -> Witness:
+    """The witness holds the run's report and its error. Raises KeyboardInterrupt once a cancelled run has ended."""
+    run_id = str(uuid.uuid4())
+    with watching(request.title) as observer:
+        witness = Witness(observer)
+        try:
+            result = request.job(witness).execute_in_process(
+                run_config={**(request.config or {}), **_QUIET},
+                instance=instance,
+                raise_on_error=False,
+                asset_selection=request.assets,
+                run_id=run_id,
+                # The UI lists a job's runs by this tag.
+                tags={".dagster/repository": f"{REPOSITORY}@{LOCATION}"},
+            )
+        except dg.DagsterExecutionInterruptedError:
+            raise KeyboardInterrupt from None
+    if not result.success and witness.error is None:
+        witness.error = _unexpected(result)
+    return witness
+
+
+def _unexpected(result: dg.ExecuteInProcessResult) -> TapgateError:
+    errors = [getattr(event.event_specific_data, "error", None) for event in result.all_events if event.is_failure]
+    error = next(filter(None, errors), None)
+    if error is None or error.cls_name in ("KeyboardInterrupt", dg.DagsterExecutionInterruptedError.__name__):
+        raise KeyboardInterrupt
+    cause = (error.cause or error).message.strip()
+    return TapgateError(f"Run {result.run_id} failed unexpectedly: {cause}\n`tapgate ui` shows its log and trace.")

@@ -1,0 +1,67 @@
+"""`tapgate state`."""
+
+import json
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+
+from tapgate.cli.progress import watching
+from tapgate.cli.targets import streams_by_source
+from tapgate.cli.text import say
+from tapgate.loading.stored import read_state, reset_state, set_state
+from tapgate.model.errors import ConfigError, TapgateError
+from tapgate.project.project import find_project
+from tapgate.project.source import Source
+from tapgate.schema.values import dump_json, parse_json
+
+
+def show(name: str) -> None:
+    source = find_project().source(name)
+    with watching("Reading the state") as observer:
+        state = read_state(source.store.open(source.dataset, observer), name)
+    sys.stdout.buffer.write(f"{state or '{}'}\n".encode())
+
+
+def replace(name: str, given: str) -> None:
+    source = find_project().source(name)
+    state = _read_state(given)
+    _require_idle(source)
+    with watching("Setting the state") as observer:
+        set_state(source.store.open(source.dataset, observer), name, state)
+    say(f"The state of {name} is set.", sys.stderr)
+
+
+def reset(targets: Iterable[str]) -> None:
+    project = find_project()
+    for name, streams in streams_by_source(project, targets).items():
+        source = project.sources[name]
+        _require_idle(source)
+        catalog = source.known_catalog(allow_stale=True)
+        if streams and catalog is not None and catalog.streams:
+            streams = [source.stream_id(stream, catalog) for stream in streams]
+        with watching("Resetting the state") as observer:
+            reset_state(source.store.open(source.dataset, observer), name, streams)
+        say(f"The next sync of {name} reads {', '.join(streams or ['every stream'])} from the start.", sys.stderr)
+
+
+def _require_idle(source: Source) -> None:
+    if source.is_syncing():
+        raise TapgateError(f"Source {source.name} is syncing. Change its state when that run has ended.")
+
+
+def _read_state(given: str) -> str:
+    inline = given.lstrip().startswith(("{", "["))
+    origin = "The state" if inline else "stdin" if given == "-" else given
+    if given == "-" and sys.stdin.isatty():
+        raise ConfigError("No state was given. Pass JSON or a file's name, or pipe the JSON in.")
+    try:
+        if not inline:
+            given = (sys.stdin.buffer.read() if given == "-" else Path(given).read_bytes()).decode("utf-8-sig")
+        state = parse_json(given)
+    except OSError as error:
+        raise ConfigError(f"{origin} cannot be read: {error.strerror}. Pass a JSON object or a file of one.") from None
+    except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise ConfigError(f"{origin} is not JSON: {error}. `tapgate state show` prints the form it takes.") from None
+    if not isinstance(state, dict):
+        raise ConfigError(f"{origin} must be a JSON object. `tapgate state show` prints the form it takes.")
+    return dump_json(state)

@@ -1,0 +1,85 @@
+"""The shape of `tapgate.yaml`."""
+
+import re
+import shlex
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from tapgate.project.options import LoadOptions, Seconds, Text
+from tapgate.project.validation import Section, key_error, nearest
+from tapgate.schema.names import Naming
+
+
+def _usable_name(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", name):
+        example = Naming(ascii_only=True).normal(name).lstrip("_0123456789") or "shop"
+        raise ValueError(f"a name is a letter followed by letters, digits and underscores. Rename it, as in {example}")
+    return name
+
+
+def _splittable(command: str) -> str:
+    try:
+        words = shlex.split(command)
+    except ValueError:
+        raise ValueError("has a quote or a backslash that is not closed") from None
+    if not words:
+        raise ValueError("must name the tap's program")
+    return command
+
+
+def _literal(text: str) -> str:
+    if "${" in text:
+        raise ValueError("takes no ${VAR}: variables are read only in `config`, `dataset` and a destination's `url`")
+    return text
+
+
+Name = Annotated[str, AfterValidator(_usable_name)]
+LiteralText = Annotated[Text, AfterValidator(_literal)]
+
+
+class TapOptions(Section):
+    command: Annotated[Text, AfterValidator(_splittable)]
+    package: LiteralText | None = None
+    python: LiteralText | None = None
+    catalog_flag: Literal["catalog", "properties", "none"] = "catalog"
+    stall_seconds: Seconds = 3600
+
+    @model_validator(mode="after")
+    def _python_needs_package(self) -> Self:
+        if self.python and not self.package:
+            raise key_error("python", "chooses the Python that `package` is installed with. Add `package`.")
+        return self
+
+
+class SourceOptions(LoadOptions):
+    unsupported = LoadOptions.unsupported | {"database", "files", "kafka", "on_drift", "freshness"}
+
+    tap: TapOptions
+    config: dict[str, Any] | None = None
+    catalog: LiteralText | None = None
+    destination: Text | None = None
+    dataset: Text | None = None
+    select: Annotated[list[LiteralText], Field(min_length=1)] | None = None
+    schedule: LiteralText | None = None
+
+
+class DestinationOptions(Section):
+    url: Text
+
+
+class ProjectOptions(Section):
+    destinations: Annotated[dict[Name, DestinationOptions], Field(min_length=1)]
+    sources: Annotated[dict[Name, SourceOptions], BeforeValidator(lambda given: {} if given is None else given)]
+
+    def destination_of(self, source: str) -> str:
+        return self.sources[source].destination or next(iter(self.destinations))
+
+    def misdirected(self, source: str) -> str | None:
+        """What is wrong with the source's `destination`, if anything."""
+        given = self.sources[source].destination
+        if given is None and len(self.destinations) > 1:
+            return f"is required where there are several. Choose from: {', '.join(self.destinations)}."
+        if given is not None and given not in self.destinations:
+            return f"there is no such destination. {nearest(given, self.destinations)}"
+        return None

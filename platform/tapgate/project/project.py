@@ -1,0 +1,62 @@
+"""Finds and reads a project."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from tapgate.model.errors import ConfigError
+from tapgate.project.document import read_document
+from tapgate.project.file import ProjectOptions
+from tapgate.project.source import Source
+from tapgate.project.store import Store
+from tapgate.project.validation import nearest, validate
+
+PROJECT_FILE = "tapgate.yaml"
+
+
+@dataclass(frozen=True)
+class Project:
+    file: Path
+    stores: dict[str, Store]
+    sources: dict[str, Source]
+
+    @property
+    def folder(self) -> Path:
+        return self.file.parent
+
+    def source(self, name: str) -> Source:
+        if name not in self.all_sources():
+            raise ConfigError(f"{self.file} has no source `{name}`. {nearest(name, self.sources)}")
+        return self.sources[name]
+
+    def all_sources(self) -> dict[str, Source]:
+        if not self.sources:
+            raise ConfigError(f"{self.file} has no sources yet. Add one under `sources`.")
+        return self.sources
+
+
+def read_project(file: Path) -> Project:
+    file = file.absolute()
+    document = read_document(file)
+    options = validate(ProjectOptions, document)
+    stores = {
+        name: Store(each.url, file.parent, document.where(("destinations", name, "url")))
+        for name, each in options.destinations.items()
+    }
+    sources = {}
+    for name, source in options.sources.items():
+        if problem := options.misdirected(name):
+            raise document.error(("sources", name, "destination"), problem)
+        destination = options.destination_of(name)
+        sources[name] = Source(name, file.parent, destination, stores[destination], source, document)
+    return Project(file, stores, sources)
+
+
+def find_project() -> Project:
+    """The project of the current folder, or of the nearest one above it."""
+    here = Path.cwd()
+    for folder in (here, *here.parents):
+        if (folder / PROJECT_FILE).is_file():
+            return read_project(folder / PROJECT_FILE)
+    raise ConfigError(
+        f"There is no {PROJECT_FILE} in {here} or above it. Go to a project's folder, or make one: `tapgate init DIR`."
+    )

@@ -1,0 +1,131 @@
+"""One source of a project: its catalog, its selection and its runs."""
+
+import hashlib
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tapgate.destinations.interface import Destination
+from tapgate.loading.sync import is_syncing, sync_tap
+from tapgate.model.errors import ConfigError
+from tapgate.model.observer import Observer
+from tapgate.model.report import RunReport
+from tapgate.project.catalog_cache import CatalogCache
+from tapgate.project.document import Document
+from tapgate.project.environment import Environment
+from tapgate.project.file import SourceOptions
+from tapgate.project.options import ContractOptions
+from tapgate.project.store import Store
+from tapgate.project.validation import nearest
+from tapgate.schema.names import Naming
+from tapgate.schema.values import dump_json
+from tapgate.singer.catalog import Catalog
+from tapgate.singer.selection import Selection, select
+from tapgate.sources.tap import Tap
+
+WORK_FOLDER = ".tapgate"
+CATALOG_ASSET = "_catalog"
+
+
+def asset_names(streams: Iterable[str], taken: Iterable[str] = ()) -> dict[str, str]:
+    """The last part of each stream's asset key. Give every stream of the catalog, so that `select` changes no name."""
+    return Naming(max_bytes=120, ascii_only=True).assign(streams, {CATALOG_ASSET, *taken})
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    folder: Path
+    destination_name: str
+    store: Store
+    options: SourceOptions = field(repr=False)
+    document: Document = field(repr=False)
+
+    @property
+    def dataset(self) -> str:
+        return self.options.dataset or self.name
+
+    @property
+    def catalog_file(self) -> Path:
+        """The user's own catalog, else the cache."""
+        if self.options.catalog:
+            return self.folder / Path(self.options.catalog).expanduser()
+        return self.folder / WORK_FOLDER / "catalogs" / f"{self.name}.cache"
+
+    def where(self, *keys: str) -> str:
+        return self.document.where(("sources", self.name, *keys))
+
+    def known_catalog(self, allow_stale: bool = False) -> Catalog | None:
+        """Runs no tap and reads no variable. None where discovery is needed."""
+        return Catalog.read(self.catalog_file) if self.options.catalog else self._cache().read(allow_stale)
+
+    def discover(self, observer: Observer) -> Catalog:
+        if self.options.catalog:
+            return Catalog.read(self.catalog_file)
+        catalog = self.tap().discover(observer)
+        self._cache().write(catalog)
+        return catalog
+
+    def select(self, catalog: Catalog) -> Selection:
+        try:
+            return select(catalog, self.options.select, self.options.settings())
+        except ConfigError as error:
+            lacking = [name for name in self.options.streams or () if name not in catalog.streams]
+            place = self.where("streams", lacking[0]) if lacking else self.where()
+            advice = "" if self.options.catalog else f"\nIf the source has changed, run `tapgate discover {self.name}`."
+            raise ConfigError(f"{place}: {error}{advice}") from None
+
+    def stream_id(self, name: str, catalog: Catalog) -> str:
+        """The id of a stream that the user names by id or by asset."""
+        by_asset = {asset: stream for stream, asset in asset_names(catalog.streams).items()}
+        if name not in catalog.streams and name not in by_asset:
+            raise ConfigError(f"Source {self.name} has no stream `{name}`. {nearest(name, catalog.streams)}")
+        return name if name in catalog.streams else by_asset[name]
+
+    def tap(self) -> Tap:
+        environment = Environment(self.folder)
+        config = environment.fill(self.options.config or {}, self.where("config"))
+        tap = self.options.tap
+        return Tap(
+            command=tap.command,
+            config=config,
+            folder=self.folder,
+            work_folder=self.folder / WORK_FOLDER,
+            package=tap.package,
+            python=tap.python,
+            catalog_flag=tap.catalog_flag,
+            stall_seconds=tap.stall_seconds,
+            secrets=tuple(environment.secrets),
+        )
+
+    def sync(
+        self,
+        destination: Destination,
+        observer: Observer,
+        streams: Collection[str] | None = None,
+        contract: ContractOptions | None = None,
+        full_refresh: bool = False,
+    ) -> RunReport:
+        """Discovers first where the catalog is missing or stale."""
+        if (contract_file := self.folder / "contracts" / f"{self.name}.yaml").exists():
+            raise ConfigError(
+                f"{contract_file}: contract files are not supported by this version of Tapgate, so it would not be "
+                "enforced. Move the file away, and set `contract` in tapgate.yaml."
+            )
+        catalog = self.known_catalog()
+        selection = self.select(self.discover(observer) if catalog is None else catalog)
+        if unselected := [stream for stream in streams or () if stream not in selection.streams]:
+            raise ConfigError(
+                f"{self.where('select')}: {', '.join(unselected)} is not among the selected streams "
+                f"({', '.join(selection.streams)}). Add it to `select`, or sync one of those."
+            )
+        settings = self.options.settings(contract)
+        return sync_tap(self.tap(), selection, destination, self.name, settings, observer, streams, full_refresh)
+
+    def is_syncing(self) -> bool:
+        return is_syncing(self.folder / WORK_FOLDER, self.name)
+
+    def _cache(self) -> CatalogCache:
+        tap = self.options.tap
+        inputs = dump_json([tap.command, tap.package, tap.python, tap.catalog_flag, self.options.config])
+        return CatalogCache(self.catalog_file, hashlib.sha256(inputs.encode()).hexdigest())

@@ -1,0 +1,25 @@
+"""A destination as it is configured, before its variables are read."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tapgate.destinations import open_destination
+from tapgate.destinations.interface import Destination
+from tapgate.model.errors import ConfigError
+from tapgate.model.observer import Observer
+from tapgate.project.environment import Environment
+
+
+@dataclass(frozen=True)
+class Store:
+    url: str = field(repr=False)
+    folder: Path
+    where: str
+
+    def open(self, dataset: str, observer: Observer | None = None) -> Destination:
+        environment = Environment(self.folder)
+        url, dataset = environment.fill(self.url, self.where), environment.fill(dataset, "dataset")
+        try:
+            return open_destination(url, dataset, self.folder, observer)
+        except ConfigError as error:
+            raise ConfigError(f"{self.where}: {error}") from None

@@ -1,0 +1,59 @@
+"""Reports as Dagster metadata."""
+
+import re
+from typing import Any
+
+import dagster as dg
+
+from tapgate.model.report import StreamReport
+
+# Set on a stream's asset, so that the IO manager finds its table.
+SOURCE, STREAM, DATASET = "tapgate/source", "tapgate/stream", "tapgate/dataset"
+
+
+def markdown_text(text: str) -> str:
+    """The text escaped, so that no part of it renders as a link, an image or markup."""
+    return re.sub(r"([!-/:-@\[-`{-~])", r"\\\1", " ".join(text.split()))
+
+
+def counts(report: StreamReport) -> dict[str, int]:
+    return {
+        "read": report.read,
+        "written": report.written,
+        "superseded": report.superseded,
+        "kept_aside": report.kept_aside,
+        "trimmed": report.trimmed,
+        "cancelled": report.cancelled,
+    }
+
+
+def load_metadata(report: StreamReport, dataset: str) -> dict[str, Any]:
+    columns = [
+        dg.TableColumn(
+            column.name,
+            column.type,
+            description=column.description and markdown_text(column.description),
+            constraints=dg.TableColumnConstraints(nullable=column.nullable),
+        )
+        for column in report.columns
+    ]
+    metadata = {
+        "dagster/row_count": report.table_rows,
+        "dagster/table_name": report.table and f"{dataset}.{report.table}",
+        "dagster/column_schema": dg.TableSchema(columns) if columns else None,
+        **{name: count for name, count in counts(report).items() if count or name not in ("trimmed", "cancelled")},
+        "bookmark": report.bookmark,  # as text: the UI would round a long number in JSON
+        "schema_changes": len(report.changes),
+        "schema_change_list": _listed("change", report.changes),
+        "warnings": _listed("warning", report.warnings),
+        "seconds": round(report.seconds, 3),
+    }
+    return {name: value for name, value in metadata.items() if value is not None}
+
+
+def _listed(heading: str, lines: list[str]) -> dg.TableMetadataValue | None:
+    if not lines:
+        return None
+    return dg.MetadataValue.table(
+        [dg.TableRecord({heading: line}) for line in lines], dg.TableSchema([dg.TableColumn(heading)])
+    )

@@ -1,0 +1,69 @@
+"""Carries what a run says into Dagster's log."""
+
+import logging
+import threading
+import time
+from collections.abc import Mapping
+from typing import Self
+
+from tapgate.model.observer import Observer
+
+_FLUSH_SECONDS = 0.5
+_PROGRESS_SECONDS = 15
+_EVENT_CHARACTERS = 40_000  # Dagster's UI cuts longer ones
+
+
+class RunLog(Observer):
+    """Lines are gathered into few events, since each costs milliseconds and some taps print a line for every record."""
+
+    def __init__(self, log: logging.Logger, also: Observer | None = None) -> None:
+        self._log = log
+        self._also = also or Observer()
+        self._lines: list[str] = []
+        self._characters = 0
+        self._lock = threading.RLock()
+        self._closed = threading.Event()
+        self._flusher = threading.Thread(target=self._flush_often, name="tapgate-run-log", daemon=True)
+        self._progress_at = time.monotonic()
+
+    def __enter__(self) -> Self:
+        self._flusher.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._closed.set()
+        self._flusher.join()
+        self._flush()
+
+    def info(self, message: str) -> None:
+        self._also.info(message)
+        self._add(message)
+
+    def warning(self, message: str) -> None:
+        self._also.warning(message)
+        with self._lock:
+            self._flush()
+            self._log.warning(message)
+
+    def progress(self, read: Mapping[str, int]) -> None:
+        self._also.progress(read)
+        if time.monotonic() - self._progress_at >= _PROGRESS_SECONDS:
+            self._progress_at = time.monotonic()
+            self._add("Records read: " + ", ".join(f"{stream} {count:,}" for stream, count in read.items()))
+
+    def _add(self, line: str) -> None:
+        with self._lock:
+            if self._characters + len(line) > _EVENT_CHARACTERS:
+                self._flush()
+            self._lines.append(line)
+            self._characters += len(line) + 1
+
+    def _flush(self) -> None:
+        with self._lock:
+            lines, self._lines, self._characters = self._lines, [], 0
+            if lines:
+                self._log.info("\n".join(lines))
+
+    def _flush_often(self) -> None:
+        while not self._closed.wait(_FLUSH_SECONDS):
+            self._flush()
