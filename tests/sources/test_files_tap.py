@@ -154,6 +154,13 @@ def test_inference_takes_a_type_only_where_nothing_is_lost(inbox):
     assert stream.keys == ("id",)
 
 
+def test_local_spellings_are_inferred_once_their_convention_is_named(inbox):
+    inbox.write("a.csv", "price;on\n1.234,5;03.04.2024\n")
+    assert inbox.run().records == [{"price": "1.234,5", "on": "03.04.2024"}]
+    inbox.settings |= {"decimal_mark": ",", "date_order": "dmy"}
+    assert inbox.run().records == [{"price": Decimal("1234.5"), "on": "2024-04-03"}]
+
+
 def test_deselected_fields_are_not_sent_even_in_a_bad_row(inbox):
     inbox.write("a.csv", "n,password\n1,hunter22\n2,hunter22,x\n")
     inbox.write("b.jsonl", '{"n": 3, "password": "hunter22"}\n')

@@ -6,7 +6,8 @@ from collections.abc import Iterable
 from itertools import islice
 from typing import Any
 
-from tapgate.formats.csv_cells import is_iso_date
+from tapgate.formats.csv_cells import date_readings, is_iso_date, number_readings
+from tapgate.formats.csv_file import CsvOptions
 from tapgate.formats.json_lines import read_json_lines
 from tapgate.formats.text import BadRow, Row, TextFile, UnreadableFile
 from tapgate.schema.scalars import MISFIT, is_double, read_timestamp
@@ -57,7 +58,7 @@ def _sample_csv(stream: FileStream, text: TextFile, kinds: dict[str, set[str]]) 
         for name, cell in record.items():
             found = kinds.setdefault(name, set())
             if "string" not in found and (value := cell.strip()):
-                found.add(_cell_kind(value))
+                found.add(_cell_kind(value, stream.csv))
 
 
 def _sample_json_lines(_: FileStream, text: TextFile, kinds: dict[str, set[str]]) -> None:
@@ -76,7 +77,12 @@ def _sample(rows: Iterable[Row | BadRow]) -> Iterable[Any]:
     return (row.record for row in islice(rows, SAMPLED_ROWS) if isinstance(row, Row))
 
 
-def _cell_kind(text: str) -> str:
+def _cell_kind(text: str, options: CsvOptions) -> str:
+    """A local spelling counts only where the user has named its convention."""
+    if options.decimal_mark and options.decimal_mark in text:
+        text = number_readings(text).get(options.decimal_mark, text)
+    if options.date_order:
+        text = date_readings(text).get(options.date_order, text)
     if _INTEGER.fullmatch(text):
         return _value_kind(int(text))
     if _FRACTION.fullmatch(text):
