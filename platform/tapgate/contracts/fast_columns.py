@@ -1,0 +1,232 @@
+"""Scalar columns of the fast path.
+
+msgspec proves what it can while it parses, by `annotation`. `pack` turns the parsed values into Arrow while they are
+still in the processor's cache, and `finish` converts a whole array, naming the rows that it cannot prove clean.
+"""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from decimal import Decimal
+from functools import reduce
+from typing import Annotated, Any, Literal
+
+import msgspec
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tapgate.contracts.expectations import Expectations, UndecidableError
+from tapgate.contracts.fitting import Finding, Fitter, Found
+from tapgate.contracts.keywords import BOUNDS
+from tapgate.schema import types as t
+from tapgate.schema.arrow import arrow_type
+from tapgate.schema.scalars import MISFIT, fraction_digits
+from tapgate.schema.values import encode_json, is_deeper, is_unicode, parse_json
+
+_ABSENT = "~"  # where a field is kept as raw JSON, this stands for a missing one
+
+# Spellings that Arrow is sure to read as the plain path does. Rarer ones, such as 29 February, go value by value.
+_DAY = (
+    r"(?:[1-8]\d{3}|9[0-8]\d\d)-"
+    r"(?:(?:0[1-9]|1[0-2])-(?:0[1-9]|1\d|2[0-8])|(?:0[13-9]|1[0-2])-(?:29|30)|(?:0[13578]|1[02])-31)"
+)
+_CLOCK = r"[T ](?:[01]\d|2[0-3]):[0-5]\d:[0-5]\d(?:\.\d{1,6})?"
+_ZONE = r"(?:Z|[+-](?:[01]\d|2[0-3])(?::?[0-5]\d)?)"
+_DOUBLE_OF_17_DIGITS = "|".join(rf"[1-9]\d{{{whole - 1}}}\.\d{{1,{17 - whole}}}" for whole in range(1, 17))
+_DOUBLE = rf"0|-?[1-9]\d{{0,14}}|-?(?:0\.0{{0,20}}\d{{1,17}}|{_DOUBLE_OF_17_DIGITS})(?:[eE][+-]?\d\d?)?"
+
+Finished = tuple[pa.Array, set[int]]
+
+
+class Column:
+    annotation: Any
+    missing: Any = None  # what a missing field is parsed as
+
+    def pack(self, values: Sequence[Any]) -> pa.Array:
+        raise NotImplementedError
+
+    def finish(self, packed: pa.Array) -> Finished:
+        return packed, set()
+
+
+class Judge:
+    """The plain path's verdict on one value: what is stored for it, or MISFIT unless it is simply clean."""
+
+    def __init__(self, fit: Fitter, expected: Expectations, nullable: bool, provisional: bool, levels: int) -> None:
+        self.nullable = nullable
+        self._fit = fit
+        self._expected = expected
+        self._harmless = (Found.UNKNOWN_NULL,) if provisional else (Found.UNKNOWN_NULL, Found.BIG_INTEGER)
+        self._levels = levels
+
+    def __call__(self, value: Any) -> Any:
+        if value is None:
+            return None if self.nullable else MISFIT
+        findings: list[Finding] = []
+        stored = self._fit(value, (), findings)
+        clean = all(finding.what in self._harmless for finding in findings) and (stored is not None or self.nullable)
+        return stored if clean and self._expected.accept(value) else MISFIT
+
+    def raw(self, text: str) -> Any:
+        if text == _ABSENT:
+            return None
+        try:
+            value = parse_json(text)
+            if "\\ud" in text or "\\uD" in text:
+                encode_json(value)
+            if text.count("{") + text.count("[") > self._levels and is_deeper(value, self._levels):
+                return MISFIT
+            return self(value)
+        except (ValueError, RecursionError):
+            return MISFIT
+
+
+class NativeColumn(Column):
+    """Integers, booleans and text, proved entirely by msgspec."""
+
+    def __init__(self, type_: t.Type, annotation: Any, nullable: bool) -> None:
+        self.annotation = annotation | None if nullable else annotation
+        self._arrow_type = arrow_type(type_)
+
+    def pack(self, values: Sequence[Any]) -> pa.Array:
+        return pa.array(values, self._arrow_type, from_pandas=False)
+
+
+def integer_annotation(expected: Expectations, magnitude: int) -> Any:
+    low, high = max(t.INT64_MIN, -magnitude), min(t.INT64_MAX, magnitude)
+    limits = expected.limits(*BOUNDS, "enum")
+    for keyword, limit in limits:
+        bound = 0 if keyword == "enum" else max(Decimal(-(2**64)), min(limit, Decimal(2**64)))
+        match keyword:
+            case "minimum" | "exclusiveMinimum":
+                low = max(low, math.ceil(bound) if keyword == "minimum" else math.floor(bound) + 1)
+            case "maximum" | "exclusiveMaximum":
+                high = min(high, math.floor(bound) if keyword == "maximum" else math.ceil(bound) - 1)
+    if low > high:
+        raise UndecidableError
+    return (
+        _choice_of(limits, expected, lambda value: type(value) is int and low <= value <= high)
+        or Annotated[int, msgspec.Meta(ge=low, le=high)]
+    )
+
+
+def text_annotation(expected: Expectations, width: int | None) -> Any:
+    limits = expected.limits("minLength", "maxLength", "pattern", "enum")
+    shortest = max((limit for keyword, limit in limits if keyword == "minLength"), default=None)
+    widths = [limit for keyword, limit in limits if keyword == "maxLength"] + ([width] if width else [])
+    longest = min(widths, default=None)
+    patterns = {limit.pattern for keyword, limit in limits if keyword == "pattern"}
+    if len(patterns) > 1:
+        raise UndecidableError
+    meta = msgspec.Meta(min_length=shortest, max_length=longest, pattern=next(iter(patterns), None))
+
+    def fits(value: Any) -> bool:
+        return type(value) is str and is_unicode(value) and (width is None or len(value) <= width)
+
+    return _choice_of(limits, expected, fits) or Annotated[str, meta]
+
+
+def _choice_of(limits: list[tuple[str, Any]], expected: Expectations, fits: Callable[[Any], bool]) -> Any:
+    enum = next((limit for keyword, limit in limits if keyword == "enum"), None)
+    if enum is None:
+        return None
+    allowed = tuple(value for value in enum if fits(value) and expected.accept(value))
+    if not allowed:
+        raise UndecidableError
+    return operator.getitem(Literal, allowed)
+
+
+class JudgedColumn(Column):
+    """JSON columns, and any other whose values must each go before the judge."""
+
+    annotation = msgspec.Raw
+    missing = msgspec.Raw(_ABSENT.encode())
+
+    def __init__(self, type_: t.Type, judge: Judge) -> None:
+        self._arrow_type = arrow_type(type_)
+        self._judge = judge
+
+    def pack(self, values: Sequence[Any]) -> pa.Array:
+        # Raw values come from single lines, so none holds a newline.
+        texts = pc.split_pattern(pa.array([b"\n".join(values)], pa.binary()), "\n").flatten().view(pa.string())
+        return texts if values else texts[:0]
+
+    def finish(self, packed: pa.Array) -> Finished:
+        stored = [self._judge.raw(text) for text in packed.to_pylist()]
+        doubtful = {row for row, value in enumerate(stored) if value is MISFIT}
+        return pa.array([None if value is MISFIT else value for value in stored], self._arrow_type), doubtful
+
+
+class NumberColumn(JudgedColumn):
+    """Doubles and decimals, read from their digits."""
+
+    def __init__(self, type_: t.Double | t.Numeric, judge: Judge, expected: Expectations, cast: bool) -> None:
+        super().__init__(type_, judge)
+        self._bounds = [(keyword, limit) for keyword, limit in expected.limits(*BOUNDS, "multipleOf")]
+        pattern = _DOUBLE
+        if isinstance(type_, t.Numeric):
+            whole, scale = type_.precision - type_.scale, type_.scale
+            for keyword, step in self._bounds:
+                if keyword == "multipleOf" and step != Decimal(f"1e-{fraction_digits(step)}"):
+                    raise UndecidableError
+                scale = min(scale, fraction_digits(step)) if keyword == "multipleOf" else scale
+            digits = rf"(?:0|[1-9]\d{{0,{whole - 1}}})" if whole else "0"
+            pattern = rf"-?{digits}(?:\.\d{{1,{scale}}})?" if scale else f"-?{digits}"
+            self._bounds = [(keyword, limit) for keyword, limit in self._bounds if keyword in BOUNDS]
+            cast = cast or type_.takes_text
+        else:
+            expected.limits(*BOUNDS)
+        self._quoted = cast
+        self._pattern = f'^(?:{pattern}|"(?:{pattern})")$' if cast else f"^(?:{pattern})$"
+        self._nulls = pa.array([_ABSENT, "null"] if judge.nullable else [_ABSENT], pa.string())
+
+    def finish(self, packed: pa.Array) -> Finished:
+        proved = pc.match_substring_regex(packed, self._pattern)
+        digits = _where(proved, pc.ascii_trim(packed, '"') if self._quoted else packed)
+        if self._bounds:
+            proved = pc.fill_null(self._well_inside(digits.cast(pa.float64())), False)
+        left = pc.and_not(pc.invert(proved), pc.is_in(packed, self._nulls))
+        return _judge_rest(digits.cast(self._arrow_type), packed, left, self._judge.raw)
+
+    def _well_inside(self, doubles: pa.Array) -> pa.Array:
+        """Rounding keeps order, so a double strictly inside the rounded bounds is inside the exact ones."""
+        sides = ((pc.greater if "inimum" in keyword else pc.less, float(limit)) for keyword, limit in self._bounds)
+        return reduce(pc.and_, (compare(doubles, bound) for compare, bound in sides))
+
+
+class TemporalColumn(Column):
+    def __init__(self, type_: t.Type, judge: Judge) -> None:
+        self.annotation = str | None if judge.nullable else str
+        self._arrow_type = arrow_type(type_)
+        self._judge = judge
+        self._spellings = {
+            t.Timestamp: [(_DAY + _CLOCK + _ZONE, self._arrow_type), (f"{_DAY}(?:{_CLOCK})?", pa.timestamp("us"))],
+            t.Date: [(_DAY, self._arrow_type)],
+        }.get(type(type_), [])
+
+    def pack(self, values: Sequence[Any]) -> pa.Array:
+        return pa.array(values, pa.string(), from_pandas=False)
+
+    def finish(self, packed: pa.Array) -> Finished:
+        result = pa.nulls(len(packed), self._arrow_type)
+        for pattern, read_as in self._spellings:
+            if result.null_count > packed.null_count:
+                spelt_so = pc.match_substring_regex(packed, f"^{pattern}$")
+                read = _where(spelt_so, packed).cast(read_as).cast(self._arrow_type)
+                result = read if result.null_count == len(result) else pc.coalesce(result, read)
+        if result.null_count == packed.null_count:
+            return result, set()
+        return _judge_rest(result, packed, pc.and_(result.is_null(), packed.is_valid()), self._judge)
+
+
+def _where(mask: pa.Array, values: pa.Array) -> pa.Array:
+    return pc.if_else(mask, values, pa.scalar(None, values.type)) if mask.false_count else values
+
+
+def _judge_rest(result: pa.Array, packed: pa.Array, left: pa.Array, judge: Callable[[str], Any]) -> Finished:
+    if not left.true_count:
+        return result, set()
+    stored = [judge(text) for text in packed.filter(left).to_pylist()]
+    doubtful = {row for row, value in zip(pc.indices_nonzero(left).to_pylist(), stored, strict=True) if value is MISFIT}
+    judged = pa.array([None if value is MISFIT else value for value in stored], result.type)
+    return pc.replace_with_mask(result, left, judged), doubtful

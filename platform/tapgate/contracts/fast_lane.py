@@ -1,0 +1,89 @@
+"""The fast path: a stream's RECORD lines straight to Arrow, for the records that it can prove clean."""
+
+from typing import Annotated, Any, Literal, NamedTuple
+
+import msgspec
+import pyarrow as pa
+import pyarrow.compute as pc
+from msgspec.structs import astuple
+
+from tapgate.contracts.expectations import Expectations, UndecidableError
+from tapgate.contracts.fast_columns import Judge, TemporalColumn
+from tapgate.contracts.fast_nesting import ColumnChooser, can_match
+from tapgate.contracts.fitting import fitter_for
+from tapgate.contracts.gate import Gate
+from tapgate.model.load import EXTRACTED_AT, PRESENT, SEQUENCE, VERSION
+from tapgate.schema import types as t
+
+_Version = Annotated[int, msgspec.Meta(ge=t.INT64_MIN, le=t.INT64_MAX)]
+
+
+class Proved(NamedTuple):
+    rows: pa.RecordBatch  # in order of arrival
+    doubtful: list[int]  # sequence numbers of the records that must take the plain path after all
+
+
+def basis_of(gate: Gate) -> tuple[Any, ...]:
+    """All that a lane is built from: it is out of date once this changes."""
+    shape = gate.shape
+    return shape.table.row, shape.table.keys, shape.declared, shape.rules, shape.provisional, gate.null_fields
+
+
+def lane_for(stream: str, gate: Gate) -> "FastLane | None":
+    try:
+        return FastLane(stream, gate) if gate.table_allowed and can_match(stream) else None
+    except UndecidableError:
+        return None
+
+
+class FastLane:
+    def __init__(self, stream: str, gate: Gate) -> None:
+        self._partial = gate.merges and gate.shape.plan.keeps_missing
+        self._record = ColumnChooser(gate).record(complete=self._partial)
+        judge = Judge(fitter_for(t.Timestamp(), False, False), Expectations((), ()), True, False, 0)
+        self._extracted = TemporalColumn(t.Timestamp(), judge)
+        self.message_type = msgspec.defstruct(
+            "Record",
+            [
+                ("type", Literal["RECORD"]),
+                ("record", self._record.annotation),
+                ("version", _Version | None, None),
+                ("time_extracted", str | None, None),
+            ],
+            tag_field="stream",
+            tag=stream,
+            gc=False,
+        )
+        self.messages: list[Any] = []  # parsed as `message_type`, with their numbers in `sequence`
+        self.sequence: list[int] = []
+        self._packed: list[pa.Array] = []
+        self._packed_count = 0
+
+    def __len__(self) -> int:
+        return self._packed_count + len(self.messages)
+
+    def pack(self) -> None:
+        _, records, versions, times = zip(*map(astuple, self.messages), strict=True)
+        numbers = (pa.array(values, pa.int64(), from_pandas=False) for values in (versions, self.sequence))
+        parts = [self._record.pack(records), self._extracted.pack(times), *numbers]
+        self._packed.append(pa.StructArray.from_arrays(parts, ["record", EXTRACTED_AT, VERSION, SEQUENCE]))
+        self._packed_count += len(self.messages)
+        self.messages.clear()
+        self.sequence.clear()
+
+    def take(self) -> Proved:
+        """Empties the lane, which must not be empty."""
+        if self.messages:
+            self.pack()
+        records, times, versions, sequence = pa.concat_arrays(self._packed).flatten()
+        self._packed, self._packed_count = [], 0
+        records, doubtful = self._record.finish(records)
+        times, doubtful_times = self._extracted.finish(times)
+        names = [*self._record.names, EXTRACTED_AT, VERSION, SEQUENCE]
+        rows = pa.RecordBatch.from_arrays([*records.flatten(), times, versions, sequence], names)
+        if self._partial:
+            rows = rows.append_column(PRESENT, pa.repeat(pa.scalar(self._record.names), len(rows)))
+        if not (doubtful := doubtful | doubtful_times):
+            return Proved(rows, [])
+        numbers = sequence.take(sorted(doubtful))
+        return Proved(rows.filter(pc.invert(pc.is_in(sequence, numbers))), numbers.to_pylist())

@@ -1,0 +1,177 @@
+"""Structs and lists on the fast path, and the choice of a column for each field."""
+
+import re
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from itertools import accumulate, chain
+from typing import Annotated, Any
+
+import msgspec
+import pyarrow as pa
+import pyarrow.compute as pc
+from msgspec.structs import astuple
+
+from tapgate.contracts.expectations import Expectations, UndecidableError
+from tapgate.contracts.fast_columns import (
+    Column,
+    Finished,
+    Judge,
+    JudgedColumn,
+    NativeColumn,
+    NumberColumn,
+    TemporalColumn,
+    integer_annotation,
+    text_annotation,
+)
+from tapgate.contracts.fitting import EXACT_IN_A_DOUBLE, fitter_for
+from tapgate.contracts.gate import Gate
+from tapgate.model.load import DELETED_AT
+from tapgate.schema import types as t
+from tapgate.schema.values import is_unicode
+
+_NEEDS_ESCAPE = re.compile(r'["\\\x00-\x1f]')
+
+
+def can_match(name: str) -> bool:
+    """msgspec cannot match a name that JSON spells with an escape."""
+    return is_unicode(name) and not _NEEDS_ESCAPE.search(name)
+
+
+class StructColumn(Column):
+    def __init__(
+        self,
+        columns: dict[str, tuple[str, Column]],
+        others: dict[str, Any],
+        required: Collection[str],
+        nullable: bool,
+    ) -> None:
+        """`columns` gives each source field its name and column; `others` the annotation of those not stored."""
+        fields = [(source, column.annotation, column.missing) for source, (_, column) in columns.items()]
+        fields += [(source, annotation, None) for source, annotation in others.items()]
+        parsed = msgspec.defstruct(
+            "Fields",
+            [
+                (f"f{index}", annotation) if source in required else (f"f{index}", annotation, missing)
+                for index, (source, annotation, missing) in enumerate(fields)
+            ],
+            rename={f"f{index}": source for index, (source, _, _) in enumerate(fields)},
+            kw_only=True,
+            forbid_unknown_fields=True,
+            gc=False,
+        )
+        self.annotation = parsed | None if nullable else parsed
+        self.names = [name for name, _ in columns.values()]
+        self._columns = [column for _, column in columns.values()]
+        self._blank = tuple(missing for _, _, missing in fields)
+
+    def pack(self, values: Sequence[Any]) -> pa.Array:
+        rows = [self._blank if value is None else astuple(value) for value in values]
+        by_field = zip(*rows, strict=True) if rows else [()] * len(self._columns)
+        children = [column.pack(field) for column, field in zip(self._columns, by_field, strict=False)]
+        return pa.StructArray.from_arrays(children, self.names, mask=_null_mask(values))
+
+    def finish(self, packed: pa.Array) -> Finished:
+        finished = [column.finish(packed.field(index)) for index, column in enumerate(self._columns)]
+        children = [array for array, _ in finished]
+        struct = pa.StructArray.from_arrays(children, self.names, mask=packed.is_null() if packed.null_count else None)
+        return struct, set().union(*(doubtful for _, doubtful in finished))
+
+
+class ListColumn(Column):
+    def __init__(self, item: Column, limits: list[tuple[str, int]], nullable: bool) -> None:
+        shortest = max((limit for keyword, limit in limits if keyword == "minItems"), default=None)
+        longest = min((limit for keyword, limit in limits if keyword == "maxItems"), default=None)
+        items: Any = list[item.annotation]  # type: ignore[name-defined]
+        annotation: Any = Annotated[items, msgspec.Meta(min_length=shortest, max_length=longest)]
+        self.annotation = annotation | None if nullable else annotation
+        self._item = item
+
+    def pack(self, values: Sequence[Any]) -> pa.Array:
+        lists = [value or () for value in values]
+        offsets = pa.array(list(accumulate(map(len, lists), initial=0)), pa.int32())
+        items = self._item.pack(list(chain.from_iterable(lists)))
+        return pa.ListArray.from_arrays(offsets, items, mask=_null_mask(values))
+
+    def finish(self, packed: pa.Array) -> Finished:
+        items, doubtful = self._item.finish(packed.values)
+        lists = pa.ListArray.from_arrays(packed.offsets, items, mask=packed.is_null() if packed.null_count else None)
+        return lists, set(pc.list_parent_indices(packed).take(list(doubtful)).to_pylist()) if doubtful else set()
+
+
+def _null_mask(values: Sequence[Any]) -> pa.Array | None:
+    mask = [value is None for value in values]
+    return pa.array(mask, pa.bool_()) if any(mask) else None
+
+
+class ColumnChooser:
+    """Picks the fastest column that can prove a field clean under the gate's present table and rules."""
+
+    def __init__(self, gate: Gate) -> None:
+        self._gate = gate
+        self._shape = gate.shape
+        self._cast = gate.shape.plan.settings.cast
+
+    def record(self, complete: bool) -> StructColumn:
+        """`complete` leaves records that lack a field of their SCHEMA to the plain path."""
+        shape = self._shape
+        row, required = shape.table.row, set(shape.keys)
+        if complete:
+            sent = (shape.declared or row).base_fields()
+            row = t.Struct(tuple(field for field in row.fields if field.source in sent or field.source in required))
+            required |= row.base_fields().keys()
+        expected = Expectations.of_record(shape.rules).for_column(row)
+        return self._struct(row, expected, required, nullable=False, level=1)
+
+    def _struct(
+        self, struct: t.Struct, expected: Expectations, required: set[str], nullable: bool, level: int
+    ) -> StructColumn:
+        expected.limits()
+        path = expected.path
+        required = required | expected.required()
+        excluded = {each[-1] for each in self._shape.excluded if each[:-1] == path}
+        columns = {}
+        for source, field in struct.base_fields().items():
+            if source not in excluded and can_match(source):
+                of_field = expected.of_field(source)
+                takes_null = of_field.accept(None) and (bool(path) or source not in self._shape.keys)
+                columns[source] = (field.name, self._column(field.type, of_field, takes_null, level + 1))
+
+        unstored = expected.declared_names() | {each[-1] for each in self._gate.null_fields if each[:-1] == path}
+        unstored -= struct.base_fields().keys() | (set() if path else self._shape.table.row.base_fields().keys())
+        nulls = {name for name in unstored | (set() if path else {DELETED_AT}) if expected.of_field(name).accept(None)}
+        nulls -= set() if path else set(self._shape.keys)
+        others = dict.fromkeys(sorted(nulls)) | dict.fromkeys(sorted(excluded), msgspec.Raw)
+        others = {name: annotation for name, annotation in others.items() if can_match(name)}
+        if not columns or not required <= columns.keys() | others.keys():
+            raise UndecidableError
+        return StructColumn(columns, others, required, nullable)
+
+    def _column(self, type_: t.Type, expected: Expectations, nullable: bool, level: int) -> Column:
+        path = expected.path
+        provisional = any(each[: len(path)] == path for each in self._shape.provisional)
+        fit = fitter_for(type_, self._cast, use_variants=False)
+        judge = Judge(fit, expected, nullable, provisional, levels=self._gate.limits.depth - level + 1)
+        with suppress(UndecidableError):
+            flat = expected.for_column(type_)
+            match type_:
+                case t.Struct() | t.List() if level > self._gate.limits.depth:
+                    pass
+                case t.Struct():
+                    return self._struct(type_, flat, set(), nullable, level)
+                case t.List():
+                    item = self._column(type_.item, flat.of_items(), True, level + 1)
+                    return ListColumn(item, flat.limits("minItems", "maxItems"), nullable)
+                case t.Integer():
+                    magnitude = EXACT_IN_A_DOUBLE if provisional else -t.INT64_MIN
+                    return NativeColumn(type_, integer_annotation(flat, magnitude), nullable)
+                case t.Text() if not type_.takes_numbers:
+                    return NativeColumn(type_, text_annotation(flat, type_.width), nullable)
+                case t.Boolean() if not flat.limits():
+                    return NativeColumn(type_, bool, nullable)
+                case t.Double() | t.Numeric():
+                    return NumberColumn(type_, judge, flat, self._cast)
+                case t.Timestamp() | t.Date() | t.Time() if not flat.limits():
+                    return TemporalColumn(type_, judge)
+        if any(len(each) > len(path) and each[: len(path)] == path for each in self._shape.excluded):
+            return NativeColumn(type_, None, False)  # only the plain path drops fields inside such a value
+        return JudgedColumn(type_, judge)

@@ -1,0 +1,263 @@
+"""The plain path: one record in, a row or a bad record out. This defines what every faster way must do."""
+
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+from msgspec.structs import replace
+
+from tapgate.contracts.fitting import Finding, Fitter, Found, fitter_for
+from tapgate.contracts.paths import half_surrogates, with_null, without
+from tapgate.contracts.rules import is_ours
+from tapgate.contracts.shape import Shape
+from tapgate.model.bad_records import Action, ValuePath, Violation, dotted
+from tapgate.model.load import DELETED_AT, PRESENT
+from tapgate.model.settings import Limits, Mode
+from tapgate.schema import types as t
+from tapgate.schema.scalars import MISFIT, read_timestamp, variant_for
+from tapgate.schema.union import walk
+from tapgate.schema.values import dump_json, encode_json, excerpt, is_deeper
+
+_STRICTNESS = {mode: rank for rank, mode in enumerate(Mode)}
+_PRECEDENCE = ("key", "unloadable", "limit", "tables", "columns", "types", "rules")
+_ACTIONS: dict[Mode, Action] = {Mode.TRIM: "trimmed", Mode.DISCARD: "discarded", Mode.RAISE: "raised"}
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+
+
+@dataclass(slots=True)
+class Verdict:
+    row: dict[str, Any] | None  # by column name; None when the record is not loaded
+    violations: list[Violation] = field(default_factory=list)  # the deciding one first
+    action: Action | None = None  # set for a bad record, with `key` and `text`
+    key: str | None = None
+    text: str = ""
+
+
+@dataclass(slots=True)
+class _Attempt:
+    """A record fitted into the row type that it would leave behind."""
+
+    row: dict[str, Any]
+    findings: list[Finding]
+    row_type: t.Struct
+    provisional: frozenset[t.FieldPath]
+
+
+class Gate:
+    def __init__(self, shape: Shape, limits: Limits, table_allowed: bool, warn: Callable[[str], None]) -> None:
+        self.shape = shape
+        self.limits = limits
+        self.table_allowed = table_allowed
+        self.null_fields: frozenset[t.FieldPath] = frozenset()  # seen without a column, holding null
+        self._settings = shape.plan.settings
+        self._contract = self._settings.contract
+        self._warn = warn
+        self._noted: set[tuple[Any, ...]] = set()
+        self._fitter: tuple[t.Struct, Fitter] | None = None
+
+    @property
+    def merges(self) -> bool:
+        return bool(self.shape.keys) and self._settings.write != "append"
+
+    def sort(self, record: dict[str, Any]) -> Verdict:
+        if self.shape.excluded:
+            record = without(record, self.shape.excluded)
+        values = dict(record)
+        deleted_at = values.pop(DELETED_AT, None)
+        is_delete = deleted_at not in (None, "")
+        if is_delete and self.merges and self._settings.deletes == "hard":
+            values = {key: values[key] for key in self.shape.keys if key in values}
+
+        violations = list(self._unstorable(values))
+        unstorable = {violation.path[0] for violation in violations}
+        values = {name: value for name, value in values.items() if name not in unstorable} if unstorable else values
+        attempt = self._fit(values)
+        key_violations = list(self._key_violations(values, attempt, unstorable))
+        judged = unstorable | {violation.path[0] for violation in key_violations}
+        others = (*self._column_violations(attempt), *self._rule_violations(values, is_delete))
+        violations += key_violations + [each for each in others if not (each.path and each.path[0] in judged)]
+        if not self.table_allowed:
+            message = f"the table {self.shape.table.name} is new"
+            violations.append(Violation("tables", (), message, _at_least_discard(self._contract.tables)))
+
+        has_key = not key_violations and unstorable.isdisjoint(self.shape.keys)
+        if is_delete and has_key and self.table_allowed:
+            values, violations = self._spare_delete(values, violations)
+            attempt = self._fit(values) if violations else attempt
+        elif _mode(violations) is Mode.TRIM:
+            values, violations = self._trim_rules(values, violations)
+            attempt = self._fit(values)
+
+        verdict = Verdict(None, sorted(violations, key=_rank))
+        mode = _mode(violations)
+        if mode is not Mode.EVOLVE:
+            verdict.action, verdict.text = _ACTIONS[mode], dump_json(record)
+            verdict.key = self._key_text(attempt) if has_key else None
+        if mode in (Mode.EVOLVE, Mode.TRIM):
+            verdict.row = self._accept(attempt, partial=is_delete or self.shape.plan.keeps_missing)
+            if is_delete:
+                verdict.row[DELETED_AT] = self._delete_time(deleted_at)
+        return verdict
+
+    def _unstorable(self, values: dict[str, Any]) -> Iterator[Violation]:
+        try:
+            text = encode_json(values)
+            may_be_deep = text.count(b"{") + text.count(b"[") > self.limits.depth
+        except UnicodeEncodeError:
+            may_be_deep = True
+            for path in half_surrogates(values):
+                yield Violation("unloadable", path, "the text holds half a surrogate pair, which is not Unicode")
+        for name, value in values.items() if may_be_deep else ():
+            if is_deeper(value, self.limits.depth - 1):
+                yield Violation("limit", (name,), f"nested past the {self.limits.depth} levels of `limits.depth`")
+
+    def _fit(self, values: dict[str, Any]) -> _Attempt:
+        row_type, provisional = self.shape.table.row, self.shape.provisional
+        while True:
+            if not self._fitter or self._fitter[0] is not row_type:
+                self._fitter = row_type, fitter_for(row_type, self._settings.cast, self._contract.types is Mode.EVOLVE)
+            findings: list[Finding] = []
+            row = self._fitter[1](values, (), findings)
+            grown, provisional = (
+                self.shape.grown(row_type, provisional, findings) if findings else (row_type, provisional)
+            )
+            if grown is row_type or grown == row_type:
+                return _Attempt(row, findings, row_type, provisional)
+            row_type = grown
+
+    def _key_violations(self, values: dict[str, Any], attempt: _Attempt, skip: set[Any]) -> Iterator[Violation]:
+        # Rounding would make two keys one.
+        unfit = {each.path for each in attempt.findings if each.what is not Found.BIG_INTEGER}
+        for key in self.shape.keys:
+            value = values.get(key)
+            if key in skip:
+                continue
+            if value is None:
+                yield Violation("key", (key,), f"the key is {'null' if key in values else 'missing'}")
+            elif (key,) in unfit or value == "":
+                column = attempt.row_type.base_fields().get(key)
+                if (key,) in unfit or column is None or attempt.row[column.name] is None:
+                    kind = f"{t.describe(column.type)} column" if column else "table"
+                    yield Violation("key", (key,), f"the key {excerpt(value)} does not fit its {kind}")
+
+    def _column_violations(self, attempt: _Attempt) -> Iterator[Violation]:
+        for finding in attempt.findings:
+            if finding.what is Found.UNKNOWN:
+                allowed, value = self.shape.may_add(finding.field_path), excerpt(finding.value)
+                violation = Violation("columns", finding.path, f"{value} is in a new field", self._contract.columns)
+            elif finding.what is Found.MISFIT and finding.column:
+                allowed, value = self.shape.may_vary(finding.field_path), excerpt(finding.value)
+                message = f"{value} does not fit its {t.describe(finding.column)} column"
+                violation = Violation("types", finding.path, message, self._contract.types)
+            else:
+                continue
+            if allowed:
+                message = f"{value} needs a column past the {self.limits.columns:,} of `limits.columns`"
+                violation = Violation("limit", finding.path, message)
+            yield violation
+
+    def _rule_violations(self, values: dict[str, Any], is_delete: bool) -> list[Violation]:
+        violations: dict[tuple[ValuePath, str], Violation] = {}
+        for rules in self.shape.rules:
+            try:
+                broken = rules.broken(values)
+            except RecursionError:
+                return [Violation("limit", (), "nested too deeply to check; lower `limits.depth`")]
+            for path, keyword, message in broken:
+                # A delete need not repeat its row, nor fill it.
+                if not (is_ours(path) or (is_delete and (not path or values.get(str(path[0])) is None))):
+                    violations.setdefault(
+                        (path, keyword), Violation("rules", path, message, self._contract.rules, keyword)
+                    )
+        return list(violations.values())
+
+    def _trim_rules(
+        self, values: dict[str, Any], violations: list[Violation]
+    ) -> tuple[dict[str, Any], list[Violation]]:
+        """Null for each value that breaks a rule; where null breaks one too, the record is kept aside."""
+        broken = [each for each in violations if each.reason == "rules" and each.mode is Mode.TRIM]
+        trimmed = values
+        for violation in broken:
+            trimmed = with_null(trimmed, violation.path) if violation.path else trimmed
+        stuck = {each.path for each in self._rule_violations(trimmed, False)} if broken else set()
+        stuck |= {(key,) for key in self.shape.keys if trimmed.get(key) is None}
+        if not stuck:
+            return trimmed, violations
+        deciding = [each for each in broken if each.path in stuck] or broken
+        return values, [each._replace(mode=Mode.DISCARD) if each in deciding else each for each in violations]
+
+    def _spare_delete(
+        self, values: dict[str, Any], violations: list[Violation]
+    ) -> tuple[dict[str, Any], list[Violation]]:
+        """Only its key keeps a delete aside. Other fields that the contract refuses are left out of it."""
+        refused = [each for each in violations if each.mode is not Mode.EVOLVE and each.path]
+        if any(each.path[0] in self.shape.keys for each in refused):
+            on_key = [each for each in refused if each.path[0] in self.shape.keys]
+            return values, [each._replace(mode=_at_least_discard(each.mode)) for each in on_key]
+        left_out = {each.path[0] for each in refused}
+        kept = {name: value for name, value in values.items() if name not in left_out}
+        return kept, [each if each.mode is Mode.EVOLVE else each._replace(mode=Mode.TRIM) for each in violations]
+
+    def _accept(self, attempt: _Attempt, partial: bool) -> dict[str, Any]:
+        shape = self.shape
+        if attempt.row_type is not shape.table.row or not shape.table.loaded:
+            shape.table = replace(shape.table, row=attempt.row_type, loaded=True)
+        shape.provisional = attempt.provisional
+        for finding in attempt.findings:
+            if finding.what is Found.UNKNOWN_NULL:
+                if finding.field_path not in self.null_fields and len(self.null_fields) < self.limits.columns:
+                    self.null_fields |= {finding.field_path}
+            elif finding.what in (Found.ROUNDED, Found.IN_VARIANT):
+                self._note(finding)
+        if partial and self.merges:
+            attempt.row[PRESENT] = list(attempt.row)
+        return attempt.row
+
+    def _note(self, finding: Finding) -> None:
+        path = finding.field_path
+        variant = variant_for(finding.value) if finding.what is Found.IN_VARIANT else None
+        if (path, variant) in self._noted:
+            return
+        self._noted.add((path, variant))
+        column = next(name for at, name, each in walk(self.shape.table.row) if (at, each.variant) == (path, variant))
+        if variant:
+            self._warn(f"values of {dotted(path)} that its column cannot hold are stored in {column}")
+        else:
+            self._warn(
+                f"the double column {column} rounded numbers that have more digits than it holds. To keep them, give "
+                "it a decimal type under `columns` or set `numbers: decimal`, then sync with --full-refresh"
+            )
+
+    def _delete_time(self, value: Any) -> int:
+        micros = read_timestamp(value)
+        if micros is not MISFIT:
+            return int(micros)
+        if (DELETED_AT,) not in self._noted:
+            self._noted.add((DELETED_AT,))
+            self._warn(f"{DELETED_AT} holds {excerpt(value)}, which is no time; such deletes get the time of the load")
+        return time.time_ns() // 1000
+
+    def _key_text(self, attempt: _Attempt) -> str | None:
+        """Spelt so that the destination can read each part back as its column's type."""
+        fields = attempt.row_type.base_fields()
+        key = {}
+        for column in (fields[name] for name in self.shape.keys):
+            value = attempt.row[column.name]
+            if isinstance(column.type, t.Timestamp):
+                value = _EPOCH + timedelta(microseconds=value)
+            key[column.name] = value if type(value) in (int, bool) else str(value)
+        return dump_json(key) if key else None
+
+
+def _mode(violations: list[Violation]) -> Mode:
+    return max((each.mode for each in violations), key=_STRICTNESS.__getitem__, default=Mode.EVOLVE)
+
+
+def _at_least_discard(mode: Mode) -> Mode:
+    return mode if mode is Mode.RAISE else Mode.DISCARD
+
+
+def _rank(violation: Violation) -> tuple[int, int]:
+    return -_STRICTNESS[violation.mode], _PRECEDENCE.index(violation.reason)

@@ -1,0 +1,53 @@
+"""Finding and changing values inside a record. The record itself is never changed."""
+
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from tapgate.model.bad_records import ValuePath
+from tapgate.schema.types import FieldPath
+from tapgate.schema.values import is_unicode
+
+_MAX_DOTS = 12
+
+
+def paths_spelt(dotted: str) -> Iterator[FieldPath]:
+    """Every path that a dotted name can mean, as a field's own name may hold dots."""
+    steps = dotted.split(".", _MAX_DOTS)
+    yield (dotted,)
+    for taken in range(1, len(steps)):
+        for rest in paths_spelt(".".join(steps[taken:])) if len(steps) <= _MAX_DOTS else [tuple(steps[taken:])]:
+            yield (".".join(steps[:taken]), *rest)
+
+
+def without(value: Any, paths: Collection[FieldPath]) -> Any:
+    """Drops those fields, through lists too."""
+    if type(value) is list:
+        return [without(item, paths) for item in value]
+    if type(value) is not dict:
+        return value
+    kept = dict(value)
+    inner: dict[str, list[FieldPath]] = {}
+    for path in paths:
+        if len(path) == 1:
+            kept.pop(path[0], None)
+        else:
+            inner.setdefault(path[0], []).append(path[1:])
+    return kept | {name: without(kept[name], rest) for name, rest in inner.items() if name in kept}
+
+
+def with_null(value: Any, path: ValuePath) -> Any:
+    if not path or type(value) not in (dict, list):
+        return None if not path else value
+    copy = value.copy()
+    copy[path[0]] = with_null(value.get(path[0]) if type(value) is dict else value[path[0]], path[1:])
+    return copy
+
+
+def half_surrogates(value: Any, path: ValuePath = ()) -> Iterator[ValuePath]:
+    if type(value) is str and not is_unicode(value):
+        yield path
+    for step, item in value.items() if type(value) is dict else enumerate(value) if type(value) is list else ():
+        if isinstance(step, str) and not is_unicode(step):
+            yield (*path, step)
+        else:
+            yield from half_surrogates(item, (*path, step))

@@ -1,0 +1,77 @@
+"""Opening a DuckDB file. A writer locks every other process out, so it is held only for one read or commit."""
+
+import os
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, nullcontext
+from pathlib import Path
+
+import duckdb
+from filelock import FileLock
+
+from tapgate.model.errors import DestinationError
+from tapgate.model.observer import Observer
+
+WAIT_SECONDS = 600
+_SETUP = "SET TimeZone = 'UTC'; SET autoinstall_known_extensions = false; SET enable_progress_bar = false"
+
+
+@contextmanager
+def connected(path: Path, observer: Observer, write: bool) -> Iterator[duckdb.DuckDBPyConnection]:
+    try:
+        if write:
+            path.parent.mkdir(parents=True, exist_ok=True)
+        # Our own runs queue on the lock file. A folder that cannot hold one has no writers.
+        with FileLock(f"{path}.lock") if write or os.access(path.parent, os.W_OK) else nullcontext():
+            if write and not has_content(path):
+                _create(path)
+            with closing(_wait_for(path, observer, write)) as connection:
+                connection.execute(_SETUP)
+                yield connection
+    except (duckdb.Error, OSError) as error:
+        cause = str(error).splitlines()[0].rstrip(".")
+        raise DestinationError(
+            f"DuckDB could not {'write' if write else 'read'} {path}: {cause}. "
+            "Mend that and run again; the run resumes from its last commit."
+        ) from error
+
+
+def has_content(path: Path) -> bool:
+    return os.path.exists(path) and path.stat().st_size > 0  # noqa: PTH110 (false, not an error, without rights)
+
+
+def _create(path: Path) -> None:
+    """Under another name first, so that a kill leaves no half-made file."""
+    unfinished = path.with_name(f"{path.name}.new")
+    unfinished.unlink(missing_ok=True)
+    duckdb.connect(unfinished).close()
+    unfinished.replace(path.resolve())
+
+
+def _wait_for(path: Path, observer: Observer, write: bool) -> duckdb.DuckDBPyConnection:
+    started = time.monotonic()
+    told = False
+    while True:
+        try:
+            return _connect(path, write)
+        except (duckdb.IOException, duckdb.ConnectionException) as error:
+            if isinstance(error, duckdb.IOException) and "lock" not in str(error).replace(str(path), "").split():
+                raise
+            waited = time.monotonic() - started
+            if waited > WAIT_SECONDS:
+                raise DestinationError(
+                    f"Another program has kept {path} open for {WAIT_SECONDS} s ({error}). Close it and run again."
+                ) from None
+            if waited > 1 and not told:
+                told = True
+                observer.warning(f"Waiting up to {WAIT_SECONDS} s for another program to close {path}: {error}")
+            time.sleep(min(0.05 + waited / 10, 1))
+
+
+def _connect(path: Path, write: bool) -> duckdb.DuckDBPyConnection:
+    try:
+        return duckdb.connect(path, read_only=not write)
+    except duckdb.ConnectionException:
+        if write:
+            raise
+        return duckdb.connect(path)  # this process has it open for writing, and modes cannot be mixed

@@ -1,0 +1,93 @@
+"""Arrow data as JSON records with a JSON Schema, so that it can take the path that every record takes."""
+
+import base64
+import math
+from collections.abc import Iterator
+from datetime import date, time
+from decimal import Decimal
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import types
+
+from tapgate.schema.values import Number, dump_json
+
+_BATCH_ROWS = 2048
+
+
+def json_schema_of(schema: pa.Schema) -> dict[str, Any]:
+    return {"type": "object", "properties": {field.name: _json_schema(field.type) for field in schema}}
+
+
+def json_records(data: pa.Table | pa.RecordBatch) -> Iterator[list[bytes]]:
+    """Each row as a JSON object. Raises ValueError where two columns share a name."""
+    names = data.schema.names
+    if len(set(names)) < len(names):
+        raise ValueError(f"two columns are named {next(name for name in names if names.count(name) > 1)!r}")
+    for start in range(0, data.num_rows, _BATCH_ROWS):
+        columns = [_spelt(column).to_pylist() for column in data.slice(start, _BATCH_ROWS).columns]
+        rows = zip(*([_json_value(value) for value in column] for column in columns), strict=True)
+        yield [dump_json(dict(zip(names, row, strict=True))).encode() for row in rows]
+
+
+def _is_list(type_: pa.DataType) -> bool:
+    return bool(types.is_list(type_) or types.is_large_list(type_) or types.is_fixed_size_list(type_))
+
+
+def _json_schema(type_: pa.DataType) -> dict[str, Any]:
+    def nullable(kind: str, **keywords: Any) -> dict[str, Any]:
+        return {"type": [kind, "null"], **keywords}
+
+    if types.is_dictionary(type_):
+        return _json_schema(type_.value_type)
+    if types.is_boolean(type_):
+        return nullable("boolean")
+    if types.is_uint64(type_) or (types.is_decimal(type_) and type_.scale <= 0):
+        return nullable("integer", maximum=10**38 - 1)
+    if types.is_integer(type_):
+        return nullable("integer")
+    if types.is_floating(type_):
+        return nullable("number")
+    if types.is_decimal(type_):
+        bound = 10 ** max(0, type_.precision - type_.scale)
+        return nullable(
+            "number", multipleOf=Number(f"1e-{type_.scale}"), exclusiveMinimum=-bound, exclusiveMaximum=bound
+        )
+    for is_kind, name in ((types.is_timestamp, "date-time"), (types.is_date, "date"), (types.is_time, "time")):
+        if is_kind(type_):
+            return nullable("string", format=name)
+    if types.is_struct(type_):
+        return nullable("object", properties={field.name: _json_schema(field.type) for field in type_})
+    if _is_list(type_):
+        return nullable("array", items=_json_schema(type_.value_type))
+    return {} if types.is_nested(type_) else nullable("string")
+
+
+def _spelt(column: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
+    """Times as text: Python's own types hold neither nanoseconds nor years past 9999."""
+    if types.is_timestamp(column.type):
+        return pc.binary_join_element_wise(column.cast(pa.timestamp(column.type.unit)).cast(pa.string()), "Z", "")
+    return column.cast(pa.string()) if types.is_date(column.type) or types.is_time(column.type) else column
+
+
+def _json_value(value: Any) -> Any:
+    match value:
+        case None | bool() | int() | str():
+            return value
+        case float():
+            spelt = (
+                repr(value) if math.isfinite(value) else repr(value).replace("inf", "Infinity").replace("nan", "NaN")
+            )
+            return Number(spelt)
+        case dict():
+            return {name: _json_value(item) for name, item in value.items()}
+        case list() | tuple():
+            return [_json_value(item) for item in value]
+        case bytes():
+            return base64.b64encode(value).decode()
+        case date() | time():
+            return value.isoformat()
+        case Decimal():
+            return Number(format(value, "f"))
+    return str(value)

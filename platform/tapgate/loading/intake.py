@@ -1,0 +1,313 @@
+"""Reading lines: each RECORD goes down its stream's fast lane if it can, and every other line the plain way.
+
+Work is gathered and then drained, in order of arrival, into the streams' loaders.
+"""
+
+import operator
+import time
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Callable, Iterable
+from functools import reduce
+from pathlib import Path
+from typing import Any, Protocol
+
+import msgspec
+import pyarrow as pa
+
+from tapgate.contracts.fast_lane import FastLane, basis_of, lane_for
+from tapgate.formats.batch_files import batch_blocks, local_path
+from tapgate.loading.roster import Roster
+from tapgate.loading.stream import StreamLoader
+from tapgate.model.bad_records import BadRecord, Violation
+from tapgate.model.errors import SourceError
+from tapgate.model.load import SEQUENCE
+from tapgate.model.observer import Observer
+from tapgate.model.settings import Limits
+from tapgate.schema.values import excerpt
+from tapgate.singer import messages
+from tapgate.singer.lines import LongLine, OpenEnd, split_lines
+
+PACK_RECORDS = 256  # few enough that they are still in the processor's cache
+DRAIN_BYTES = 16 * 2**20  # at the next STATE; twice as much without one
+DRAIN_PLAIN_RECORDS = 1000  # they may widen the table, and so let the next ones take the lane
+_PROGRESS_SECONDS = 0.25
+
+
+class Sink(Protocol):
+    def add_stray(self, record: BadRecord) -> None: ...
+
+    def seal(self, state: messages.State, loaders: Iterable[StreamLoader]) -> None:
+        """All that has been drained so far comes before this STATE."""
+
+    def is_checkpoint_due(self, records: int) -> bool: ...
+
+    def checkpoint(self) -> None: ...
+
+
+def _no_lane(line: bytes) -> Any:
+    raise ValueError
+
+
+class Intake:
+    def __init__(
+        self,
+        roster: Roster,
+        sink: Sink,
+        first_sequence: int,
+        limits: Limits,
+        folder: Path,
+        observer: Observer,
+        redact: Callable[[str], str],
+    ) -> None:
+        self.records = 0  # lines that are records or are kept as bad ones
+        self.left_out: Counter[str] = Counter()
+        self._roster = roster
+        self._sink = sink
+        self._limits = limits
+        self._folder = folder
+        self._observer = observer
+        self._redact = redact
+        self._start = first_sequence  # the number of `_lines[0]`
+        self._lines: list[bytes] = []
+        self._bytes = 0
+        self._plain: list[tuple[int, messages.Record | messages.Unreadable]] = []
+        self._state: tuple[int, messages.State] | None = None
+        self._lanes: dict[type, tuple[StreamLoader, FastLane]] = {}
+        self._bases: dict[StreamLoader, tuple[Any, ...]] = {}
+        self._names: dict[StreamLoader, str] = {}
+        self._unsealed: dict[StreamLoader, None] = {}
+        self._decode: Callable[[bytes], Any] = _no_lane
+        self._unknown_types: set[str] = set()
+        self._told_progress = 0.0
+
+    @property
+    def next_sequence(self) -> int:
+        return self._start + len(self._lines)
+
+    def read(self, blocks: Iterable[bytes]) -> None:
+        for part in split_lines(blocks, self._limits.message_bytes):
+            if isinstance(part, list):
+                self._take(part)
+            elif isinstance(part, LongLine):
+                self._defer(self._too_long(part, messages.stream_named_in(part.head)))
+            else:
+                self._take([self._whole_last_line(part)])
+
+    def _whole_last_line(self, end: OpenEnd) -> bytes:
+        message = self._too_long(end.line, None) if isinstance(end.line, LongLine) else messages.parse_message(end.line)
+        if isinstance(end.line, LongLine) or (isinstance(message, messages.Unreadable) and not message.is_json):
+            raise SourceError(
+                "The input is cut: its last line is not a whole message. What came before the last STATE is loaded. "
+                "Find out why the tap stopped, and run it again from that state."
+            )
+        return end.line
+
+    def _too_long(self, line: LongLine, stream: str | None) -> messages.Unreadable:
+        cause = (
+            f"a message of {line.length:,} bytes passes the {self._limits.message_bytes:,} of `limits.message_bytes`"
+        )
+        text = messages.as_text(line.head)
+        return messages.Unreadable(cause, text, stream, "limit", truncated=len(line.head) < line.length)
+
+    def _take(self, lines: list[bytes]) -> None:
+        """The hot loop: a clean record costs one call into msgspec and three appends."""
+        joined = b"".join(lines)
+        self._bytes += len(joined)
+        is_utf8 = joined.isascii() or _is_utf8(joined)  # msgspec does not check what it skips
+        decode = self._decode if is_utf8 else self._decode_checked
+        lanes, kept, sequence = self._lanes, self._lines, self.next_sequence
+        counted = sequence
+        for line in lines:
+            try:
+                message = decode(line)
+            except (ValueError, RecursionError):
+                self.records += sequence - counted
+                self._take_plain(line)
+                decode = self._decode if is_utf8 else self._decode_checked
+                kept, counted = self._lines, self.next_sequence
+                sequence = counted
+                continue
+            lane = lanes[type(message)][1]
+            lane.messages.append(message)
+            lane.sequence.append(sequence)
+            kept.append(line)
+            sequence += 1
+        self.records += sequence - counted
+        for _, lane in lanes.values():
+            if len(lane.messages) >= PACK_RECORDS:
+                lane.pack()
+        if self._bytes >= 2 * DRAIN_BYTES:
+            self.drain()
+        self._tell_progress()
+
+    def _decode_checked(self, line: bytes) -> Any:
+        line.decode()
+        return self._decode(line)
+
+    def _take_plain(self, line: bytes) -> None:
+        message = messages.parse_message(line)
+        match message:
+            case None:
+                pass
+            case messages.Unreadable():
+                self._defer(message)
+            case messages.UnknownType() if message.type not in self._unknown_types and len(self._unknown_types) < 20:
+                self._unknown_types.add(message.type)
+                self._observer.warning(f"Messages of the unknown type {excerpt(message.type)} are skipped.")
+            case messages.State():
+                self._take_state(message)
+            case messages.Record() | messages.Schema() | messages.ActivateVersion() | messages.Batch():
+                if loader := self._roster.loader(message.stream):
+                    self._names.setdefault(loader, message.stream)
+                    self._take_for(loader, message)
+                elif isinstance(message, messages.Record | messages.Batch):
+                    self.left_out[message.stream] += 1
+
+    def _take_for(self, loader: StreamLoader, message: messages.Message) -> None:
+        if isinstance(message, messages.Record):
+            self._defer(message)
+        elif isinstance(message, messages.Batch):
+            self._take_batch(message)
+        elif isinstance(message, messages.ActivateVersion):
+            self.drain()
+            loader.activate(message.version)
+            self._unsealed[loader] = None
+        elif isinstance(message, messages.Schema) and loader.is_new(message):
+            self.drain()
+            loader.touch()
+            loader.declare(message, self.next_sequence)
+            self._unsealed[loader] = None
+            self._renew_lanes([loader])
+
+    def _defer(self, message: messages.Record | messages.Unreadable) -> None:
+        self._plain.append((self.next_sequence, message))
+        self._lines.append(b"")
+        self.records += 1
+        if len(self._plain) >= DRAIN_PLAIN_RECORDS:
+            self.drain()
+
+    def _take_state(self, state: messages.State) -> None:
+        self._state = self.next_sequence, state
+        due = self._sink.is_checkpoint_due(self.records)
+        if due or self._bytes >= DRAIN_BYTES:
+            self.drain()
+        if due:
+            self._sink.checkpoint()
+            self._renew_lanes(self._names)
+
+    def _take_batch(self, batch: messages.Batch) -> None:
+        start = b'{"type":"RECORD","stream":' + msgspec.json.encode(batch.stream) + b',"record":'
+        for url in batch.manifest:
+            blocks = batch_blocks(local_path(url, self._folder), batch.format)
+            for part in split_lines(blocks, self._limits.message_bytes):
+                lines = part.line if isinstance(part, OpenEnd) else part
+                if isinstance(lines, LongLine):
+                    self._defer(self._too_long(lines, batch.stream))
+                    continue
+                wrapped = []
+                for line in [lines] if isinstance(lines, bytes) else lines:
+                    record = messages.bare_record(line, batch.stream)
+                    if isinstance(record, bytes):
+                        wrapped.append(start + record + b"}")
+                    elif record:
+                        self._take(wrapped)
+                        wrapped = []
+                        self._defer(record)
+                self._take(wrapped)
+
+    def drain(self, only_to_state: bool = False) -> None:
+        """Hands all that is gathered to the loaders, and seals what came before the last STATE."""
+        proved: dict[StreamLoader, pa.RecordBatch] = {}
+        plain, state = self._plain, self._state
+        for loader, lane in self._lanes.values():
+            if len(lane):
+                proved[loader], doubtful = lane.take()
+                plain += [(number, self._parsed_again(number)) for number in doubtful]
+        plain.sort(key=operator.itemgetter(0))
+        self._start, self._lines, self._bytes, self._plain, self._state = self.next_sequence, [], 0, [], None
+
+        touched: dict[StreamLoader, int] = {}
+        if state:
+            ends = {loader: _position(rows[SEQUENCE], state[0]) for loader, rows in proved.items()}
+            end = bisect_left(plain, state[0], key=operator.itemgetter(0))
+            touched |= self._hand_over({loader: rows[: ends[loader]] for loader, rows in proved.items()}, plain[:end])
+            self._sink.seal(state[1], self.take_unsealed())
+            proved, plain = {loader: rows[ends[loader] :] for loader, rows in proved.items()}, plain[end:]
+        if not only_to_state:
+            touched |= self._hand_over(proved, plain)
+            self._renew_lanes(touched)
+
+    def take_unsealed(self) -> list[StreamLoader]:
+        loaders, self._unsealed = list(self._unsealed), {}
+        return loaders
+
+    def _parsed_again(self, sequence: int) -> messages.Record | messages.Unreadable:
+        message = messages.parse_message(self._lines[sequence - self._start])
+        assert isinstance(message, messages.Record | messages.Unreadable)
+        return message
+
+    def _hand_over(
+        self, proved: dict[StreamLoader, pa.RecordBatch], plain: list[tuple[int, messages.Record | messages.Unreadable]]
+    ) -> dict[StreamLoader, int]:
+        read = {loader: len(rows) for loader, rows in proved.items() if len(rows)}
+        for sequence, message in plain:
+            loader = self._roster.known_loader(message.stream)
+            if loader:
+                read[loader] = read.get(loader, 0) + 1
+            if isinstance(message, messages.Record):
+                assert loader
+                loader.add_record(message, sequence)
+                continue
+            violation = Violation(message.reason, (), self._redact(message.cause))
+            stream, table = (loader.plan.id, loader.shape.table.name) if loader else (message.stream, None)
+            text = self._redact(message.text)
+            bad = BadRecord(sequence, "discarded", [violation], text, stream, table, truncated=message.truncated)
+            (loader.add_bad if loader else self._sink.add_stray)(bad)
+        for loader, count in read.items():
+            loader.stage(proved.get(loader), count)
+            loader.seen += count
+            loader.touch()
+            self._unsealed[loader] = None
+        return read
+
+    def _renew_lanes(self, loaders: Iterable[StreamLoader]) -> None:
+        """Lanes are empty here, as this follows a drain."""
+        stale = [each for each in loaders if each in self._names and self._bases.get(each) != basis_of(each.gate)]
+        if not stale:
+            return
+        for message_type in [key for key, (loader, _) in self._lanes.items() if loader in stale]:
+            del self._lanes[message_type]
+        for loader in stale:
+            self._bases[loader] = basis_of(loader.gate)
+            if lane := lane_for(self._names[loader], loader.gate):
+                self._lanes[lane.message_type] = loader, lane
+        # With one type msgspec would not insist on the `stream` field, so a second that takes nothing is added.
+        types = reduce(operator.or_, self._lanes, _NeverSent)
+        self._decode = msgspec.json.Decoder(types).decode if self._lanes else _no_lane
+
+    def _tell_progress(self) -> None:
+        if (now := time.monotonic()) - self._told_progress >= _PROGRESS_SECONDS:
+            self._told_progress = now
+            read = Counter({stream: loader.seen for stream, loader in self._roster.loaders.items()})
+            read.update({loader.plan.id: len(lane) for loader, lane in self._lanes.values()})
+            known = (self._roster.known_loader(message.stream) for _, message in self._plain)
+            read.update(loader.plan.id for loader in known if loader)
+            self._observer.progress(read)
+
+
+class _NeverSent(msgspec.Struct, tag_field="stream", tag=""):
+    def __post_init__(self) -> None:
+        raise ValueError
+
+
+def _position(sequence: pa.Array, number: int) -> int:
+    return bisect_left(range(len(sequence)), number, key=lambda row: sequence[row].as_py())
+
+
+def _is_utf8(data: bytes) -> bool:
+    try:
+        data.decode()
+    except UnicodeDecodeError:
+        return False
+    return True

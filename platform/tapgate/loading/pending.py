@@ -1,0 +1,36 @@
+"""What a stream has gathered and not yet committed."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from tapgate.loading.staging import Parcel
+from tapgate.model.report import Breach
+from tapgate.model.stored import Table
+
+
+@dataclass
+class Pending:
+    table: Table | None = None  # None while nothing has been gathered
+    rows: list[Parcel] = field(default_factory=list)
+    bad_records: list[Parcel] = field(default_factory=list)
+    read: int = 0
+    kept_aside: int = 0
+    trimmed: int = 0
+    breaches: Counter[Breach] = field(default_factory=Counter)
+    has_deletes: bool = False
+    has_partial_rows: bool = False
+    keyed_from: int | None = None
+    announced_version: int | None = None
+
+    def absorb(self, later: "Pending") -> None:
+        self.table = later.table
+        self.announced_version = later.announced_version
+        self.rows += later.rows
+        self.bad_records += later.bad_records
+        self.read += later.read
+        self.kept_aside += later.kept_aside
+        self.trimmed += later.trimmed
+        self.breaches.update(later.breaches)
+        self.has_deletes |= later.has_deletes
+        self.has_partial_rows |= later.has_partial_rows
+        self.keyed_from = self.keyed_from or later.keyed_from

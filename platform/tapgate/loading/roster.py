@@ -1,0 +1,129 @@
+"""The streams of a run: what messages and bookmarks call them, and which table each one gets."""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+
+from tapgate.contracts.shape import StreamPlan
+from tapgate.destinations.interface import Destination
+from tapgate.loading.staging import Staging
+from tapgate.loading.stream import StreamLoader
+from tapgate.model.errors import ConfigError
+from tapgate.model.settings import LoadSettings, Mode
+from tapgate.model.stored import StoredSource, Table
+from tapgate.schema.names import Naming
+
+
+@dataclass(frozen=True)
+class Lineup:
+    """What is known of the streams before a run starts. `tapgate load` knows nothing."""
+
+    plans: Mapping[str, StreamPlan] = field(default_factory=dict)  # the streams of this run, by id
+    aliases: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # other names that a tap may use for an id
+    left_out: Collection[str] = ()  # ids in the catalog that are not part of this run
+    selected: Collection[str] = ()  # all that the source selects
+    full_refresh: bool = False
+
+    @property
+    def is_partial(self) -> bool:
+        return any(stream not in self.plans for stream in self.selected)
+
+    def ids_named(self, name: str) -> tuple[str, ...]:
+        """The catalog streams that a message or bookmark may mean, those of this run if there are any."""
+        ids = (name,) if name in self.plans or name in self.left_out else self.aliases.get(name, ())
+        if name in self.left_out and any(stream in self.plans for stream in self.aliases.get(name, ())):
+            ids = self.aliases[name]
+        return tuple(stream for stream in ids if stream in self.plans) or ids
+
+
+def chosen_table(settings: LoadSettings, stream: str, naming: Naming) -> str | None:
+    table = settings.of(stream).table
+    return None if table is None else naming.distinct(table, ())
+
+
+def starts_anew(stored: StoredSource, settings: LoadSettings, stream: str, naming: Naming) -> bool:
+    """Whether the table that holds the stream's earlier rows is gone, or is no longer its table."""
+    table = stored.tables.get(stream)
+    return stream in stored.dropped or bool(table and chosen_table(settings, stream, naming) not in (None, table.name))
+
+
+class Roster:
+    def __init__(
+        self,
+        source: str,
+        lineup: Lineup,
+        settings: LoadSettings,
+        stored: StoredSource,
+        destination: Destination,
+        staging: Staging,
+        warn: Callable[[str], None],
+    ) -> None:
+        self.lineup = lineup
+        self.loaders: dict[str, StreamLoader] = {}
+        self._source = source
+        self._settings = settings
+        self._stored = stored
+        self._destination = destination
+        self._naming = destination.naming
+        self._staging = staging
+        self._warn = warn
+        self._by_name: dict[str, StreamLoader | None] = {}
+        self._streams_by_table = {table.name: stream for stream, table in stored.tables.items()}
+        chosen = {chosen_table(settings, stream, self._naming) for stream in settings.streams}
+        self._reserved = {name for name in chosen if name}
+        new = [stream for stream in lineup.selected if stream not in stored.tables and not settings.of(stream).table]
+        self._planned_names = self._naming.assign(new, self._reserved | self._streams_by_table.keys())
+        self._reserved.update(self._planned_names.values())
+        for plan in lineup.plans.values():
+            self._open(plan)
+
+    def loader(self, name: str) -> StreamLoader | None:
+        """The loader for the `stream` of a message; None for a stream that is not part of the run."""
+        if name not in self._by_name:
+            ids = self.lineup.ids_named(name)
+            if len(ids) > 1 and ids[0] in self.loaders:
+                raise ConfigError(
+                    f"The tap calls each of the streams {', '.join(ids)} {name!r} in its messages, so their records "
+                    "cannot be told apart. Select each of them in a source of its own."
+                )
+            plan = StreamPlan(name, self._settings.of(name))
+            self._by_name[name] = self.loaders.get(ids[0]) if ids else self._open(plan)
+        return self._by_name[name]
+
+    def known_loader(self, name: str | None) -> StreamLoader | None:
+        """As `loader`, but a name out of an unreadable line starts no stream."""
+        ids = self.lineup.ids_named(name) or (name,) if name else ()
+        return self.loaders.get(ids[0]) if len(ids) == 1 else None
+
+    def _open(self, plan: StreamPlan) -> StreamLoader:
+        stream, stored = plan.id, self._stored
+        anew = starts_anew(stored, self._settings, stream, self._naming)
+        before = None if anew else stored.tables.get(stream)
+        table = before or Table(self._new_table(stream), stream)
+        is_expected = before or anew or not stored.facts.settled or stream in stored.facts.expected
+        loader = self.loaders[stream] = StreamLoader(
+            plan,
+            table,
+            before,
+            table_allowed=bool(is_expected) or plan.settings.contract.tables is Mode.EVOLVE,
+            rebuild=self.lineup.full_refresh,
+            naming=self._naming,
+            limits=self._settings.limits,
+            staging=self._staging,
+            warn=self._warn,
+        )
+        if anew:
+            was = "was dropped" if stream in stored.dropped else f"{stored.tables[stream].name} is left as it is"
+            loader.warn(f"its table {was}; {table.name} starts empty")
+        return loader
+
+    def _new_table(self, stream: str) -> str:
+        name = chosen_table(self._settings, stream, self._naming) or self._planned_names.get(stream)
+        name = name or self._naming.distinct(stream, self._reserved | self._streams_by_table.keys())
+        place = f"Stream {stream!r}: the table {self._destination.dataset}.{name}"
+        if (other := self._streams_by_table.setdefault(name, stream)) != stream:
+            raise ConfigError(f"{place} is also that of the stream {other!r}. Give one of them another `table`.")
+        if name in self._stored.owners:
+            owner = self._stored.owners[name]
+            cause = f"belongs to the source {owner!r}" if owner else "exists and is not one that Tapgate loads"
+            raise ConfigError(f"{place} {cause}. Give {self._source} another dataset, or the stream another `table`.")
+        return name

@@ -1,0 +1,236 @@
+"""A run: one source's messages, from the stored state to the last commit."""
+
+import time
+from collections.abc import Callable, Iterable
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from tapgate.destinations.interface import Destination
+from tapgate.loading import committing
+from tapgate.loading.bookmarks import BLOCKED, UNCHANGED, Bookkeeper, dump_state, parse_state
+from tapgate.loading.committing import Moment
+from tapgate.loading.intake import Intake
+from tapgate.loading.roster import Lineup, Roster
+from tapgate.loading.staging import Parcel, Staging
+from tapgate.loading.stream import ContractStop, StreamLoader
+from tapgate.model.bad_records import STAGED_BAD_RECORDS, BadRecord, bad_record_batch
+from tapgate.model.errors import ContractError, SourceError, TapgateError
+from tapgate.model.load import Load, new_load_id
+from tapgate.model.observer import Observer
+from tapgate.model.report import Breach, RunReport
+from tapgate.model.settings import LoadSettings
+from tapgate.model.stored import SourceFacts, StoredSource
+from tapgate.singer.messages import State
+
+_STRAYS_A_BATCH = 1000
+
+
+@dataclass(frozen=True)
+class RunPlan:
+    source: str
+    destination: Destination
+    settings: LoadSettings
+    observer: Observer
+    lineup: Lineup = field(default_factory=Lineup)
+    folder: Path = Path()  # where the relative paths of a BATCH start
+    redact: Callable[[str], str] = str
+
+
+class Run:
+    def __init__(self, plan: RunPlan, stored: StoredSource) -> None:
+        self._plan = plan
+        self._stored = stored
+        self._id = new_load_id()
+        self._report = RunReport(plan.source)
+        self._staging = Staging()
+        self._roster = Roster(
+            plan.source, plan.lineup, plan.settings, stored, plan.destination, self._staging, self._warn
+        )
+        self._books = Bookkeeper(plan.source, self._roster, plan.settings, parse_state(stored.state))
+        self._intake = Intake(
+            self._roster, self, stored.next_sequence, plan.settings.limits, plan.folder, plan.observer, plan.redact
+        )
+        self._acknowledge: Callable[[str], None] = lambda _: None
+        self._revision = stored.revision
+        self._state: State | None = None  # the last one sealed
+        self._state_is_new = False
+        self._strays: list[BadRecord] = []
+        self._open_strays: list[Parcel] = []
+        self._sealed_strays: list[Parcel] = []
+        self._started = time.monotonic()
+        self._last_checkpoint = (0, self._started)
+
+    def execute(self, blocks: Iterable[bytes], acknowledge: Callable[[str], None]) -> RunReport:
+        self._acknowledge = acknowledge
+        with closing(self._staging):
+            try:
+                try:
+                    self._read_and_commit(blocks)
+                except ContractStop as stop:
+                    self._stop(stop.record)
+            except TapgateError as error:
+                self._report.error = type(error)(self._plan.redact(str(error)))
+        return self._finish_report()
+
+    def _read_and_commit(self, blocks: Iterable[bytes]) -> None:
+        try:
+            self._intake.read(blocks)
+        except SourceError:
+            self._intake.drain(only_to_state=True)
+            self._commit(Moment.CHECKPOINT)
+            raise
+        self._intake.drain()
+        self._seal(self._roster.loaders.values())
+        failures = self._too_many_bad()
+        self._commit(Moment.TOO_MANY_BAD if failures else Moment.SUCCESS)
+        if failures:
+            raise ContractError(
+                f"{' '.join(failures)} The good rows are loaded, but no table was swapped and no version activated. "
+                f"See {self._plan.destination.dataset}._tapgate_bad_records, then mend the source or raise `max_bad`."
+            )
+
+    def add_stray(self, record: BadRecord) -> None:
+        self._strays.append(record)
+        if len(self._strays) >= _STRAYS_A_BATCH or len(record.record) > 2**16:
+            self._stage_strays()
+
+    def _stage_strays(self) -> None:
+        if self._strays:
+            self._open_strays.append(self._staging.keep(bad_record_batch(self._strays)))
+            self._strays = []
+
+    def seal(self, state: State, loaders: Iterable[StreamLoader]) -> None:
+        self._state, self._state_is_new = state, True
+        self._seal(loaders)
+
+    def _seal(self, loaders: Iterable[StreamLoader]) -> None:
+        for loader in loaders:
+            loader.seal()
+        self._stage_strays()
+        self._sealed_strays += self._open_strays
+        self._open_strays = []
+
+    def is_checkpoint_due(self, records: int) -> bool:
+        every, (records_then, then) = self._plan.settings.checkpoint, self._last_checkpoint
+        is_due = records - records_then >= every.rows or time.monotonic() - then >= every.seconds
+        return is_due and not self._plan.settings.can_stop
+
+    def checkpoint(self) -> None:
+        self._commit(Moment.CHECKPOINT)
+        self._last_checkpoint = (self._intake.records, time.monotonic())
+
+    def _too_many_bad(self) -> list[str]:
+        failures = []
+        read = strays = self._report.stray + sum(parcel.num_rows for parcel in self._sealed_strays)
+        for stream, loader in self._roster.loaders.items():
+            report, sealed = loader.report, loader.sealed
+            its_bad, its_read = report.bad + sealed.kept_aside + sealed.trimmed, report.read + sealed.read
+            read += its_read
+            if (limit := report.contract.max_bad) and limit.exceeded(its_bad, its_read):
+                report.failure = (
+                    f"Stream {stream!r}: {its_bad:,} of {its_read:,} records are bad, past `max_bad: {limit}`."
+                )
+                failures.append(report.failure)
+        if (limit := self._plan.settings.defaults.contract.max_bad) and limit.exceeded(strays, read):
+            failures.append(f"{strays:,} of {read:,} lines are not messages, past `max_bad: {limit}`.")
+        return failures
+
+    def _commit(self, moment: Moment) -> None:
+        loaders = self._roster.loaders
+        waiting = {stream for stream, loader in loaders.items() if loader.held and moment is not Moment.SUCCESS}
+        state = self._state_to_commit(moment, waiting)
+        ready = list(loaders.values())
+        if moment is Moment.CHECKPOINT:
+            ready = [loader for loader in ready if loader.sealed.table and not loader.held]
+            if state is BLOCKED or (state is UNCHANGED and not ready and not self._sealed_strays):
+                return
+        moves = state is not BLOCKED and state is not UNCHANGED
+        parts = {loader: committing.table_load(loader, moment, self._staging) for loader in ready}
+        bad = [*self._sealed_strays, *(parcel for loader in ready for parcel in loader.sealed.bad_records)]
+        tallies = {loader.plan.id: committing.tally(loader, moment, self._plan.redact) for loader in ready}
+        load = Load(
+            self._plan.source,
+            self._revision,
+            dump_state(state if moves else self._books.committed),
+            self._facts(moment, made_tables=any(parts.values())),
+            self._intake.next_sequence,
+            self._id,
+            self._stored.next_sequence,
+            [part for part in parts.values() if part],
+            self._staging.rows(bad, STAGED_BAD_RECORDS),
+            tallies,
+        )
+        counts = self._plan.destination.commit(load)
+
+        self._revision += 1
+        self._report.load_ids.append(load.id)
+        self._report.stray += sum(parcel.num_rows for parcel in self._sealed_strays)
+        self._sealed_strays = []
+        for loader, part in parts.items():
+            committing.settle(loader, tallies[loader.plan.id], part, counts.get(loader.plan.id))
+        if not any(loader.sealed.rows or loader.sealed.bad_records for loader in loaders.values()):
+            self._staging.close()
+        if moves:
+            is_news = self._state_is_new or state != self._books.committed
+            self._books.committed, self._state_is_new = state, False
+            if is_news and self._state:
+                self._acknowledge(load.state or "null")
+
+    def _state_to_commit(self, moment: Moment, waiting: set[str]) -> Any:
+        if self._state:
+            state = self._books.committable(self._state.value, waiting, complete=moment is not Moment.CHECKPOINT)
+            return UNCHANGED if state == self._books.committed and not self._state_is_new else state
+        return BLOCKED if moment is Moment.CHECKPOINT else self._books.at_end_without_state(waiting)
+
+    def _facts(self, moment: Moment, made_tables: bool) -> SourceFacts:
+        facts, lineup = self._stored.facts, self._plan.lineup
+        if moment is not Moment.SUCCESS or facts.settled or not made_tables:
+            return facts
+        expected = tuple(stream for stream in lineup.selected if stream not in lineup.plans)
+        return msgspec.structs.replace(facts, settled=True, expected=expected)
+
+    def _stop(self, record: BadRecord) -> None:
+        # Numbered before the run, which leaves no trace, so that any later write of its key supersedes it.
+        batch = bad_record_batch([replace(record, sequence=self._stored.next_sequence - 1)])
+        rows = self._staging.rows([batch], STAGED_BAD_RECORDS)
+        load = Load(self._plan.source, self._revision, None, self._stored.facts, 0, self._id, bad_records=rows)
+        self._plan.destination.keep_aside(load)
+
+        cause = record.violations[0]
+        report = self._roster.loaders[record.stream or ""].report
+        report.read = report.kept_aside = 1
+        report.breaches[Breach(self._plan.redact(cause.field), cause.reason, cause.keyword)] = 1
+        report.failure = self._plan.redact(f"Stream {record.stream!r} broke `{cause.reason}: {cause.mode}`: {cause}.")
+        self._report.stopped = True
+        self._report.load_ids.append(load.id)
+        raise ContractError(
+            f"{report.failure} The run stopped and loaded nothing; the record is in "
+            f"{self._plan.destination.dataset}._tapgate_bad_records. Mend it at the source, or choose another mode."
+        )
+
+    def _warn(self, message: str) -> None:
+        self._plan.observer.warning(self._plan.redact(message))
+
+    def _finish_report(self) -> RunReport:
+        bookmarks = self._books.by_stream()
+        for stream, loader in self._roster.loaders.items():
+            report = self._report.streams[stream] = loader.report
+            report.seconds += loader.reading_seconds
+            report.warnings = [self._plan.redact(warning) for warning in report.warnings]
+            report.bookmark = self._plan.redact(bookmarks[stream]) if stream in bookmarks else None
+            if table := loader.stored:
+                committing.describe_table(report, table)
+                before = self._stored.tables.get(stream)
+                report.changes = committing.schema_changes(
+                    before if before and before.name == table.name else None, table
+                )
+        for stream, count in self._intake.left_out.items():
+            self._plan.observer.info(
+                f"{stream}: not selected for this run, so {count:,} of the tap's messages were skipped"
+            )
+        self._report.seconds = time.monotonic() - self._started
+        return self._report

@@ -1,0 +1,173 @@
+"""One stream during a run: its messages go through the gate and are staged."""
+
+import time
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from msgspec.structs import replace
+
+from tapgate.contracts.gate import Gate
+from tapgate.contracts.shape import Shape, StreamPlan
+from tapgate.loading.pending import Pending
+from tapgate.loading.staging import Staging
+from tapgate.model.bad_records import BadRecord, Violation, bad_record_batch
+from tapgate.model.load import DELETED_AT, EXTRACTED_AT, PRESENT, SEQUENCE, VERSION, staged_schema
+from tapgate.model.report import Breach, StreamReport
+from tapgate.model.settings import Limits
+from tapgate.model.stored import Table
+from tapgate.schema.arrow import conform
+from tapgate.schema.names import Naming
+from tapgate.schema.scalars import MISFIT, read_timestamp
+from tapgate.schema.values import excerpt
+from tapgate.singer.messages import Record, Schema, read_version
+
+_MOST_BREACHES = 1000  # kinds counted apart in one load; fields named by data would have no end
+
+
+class ContractStop(Exception):
+    def __init__(self, record: BadRecord) -> None:
+        self.record = record
+
+
+class StreamLoader:
+    """Work gathers in `open`. A STATE moves it to `sealed`, and only that is ever committed."""
+
+    def __init__(
+        self,
+        plan: StreamPlan,
+        table: Table,
+        stored: Table | None,
+        *,
+        table_allowed: bool,
+        rebuild: bool,
+        naming: Naming,
+        limits: Limits,
+        staging: Staging,
+        warn: Callable[[str], None],
+    ) -> None:
+        self.plan = plan
+        self.stored = stored
+        self.rebuild = rebuild
+        self.report = StreamReport(plan.id, contract=plan.settings.contract)
+        self.open = Pending()
+        self.sealed = Pending()
+        self.seen = 0  # records, committed or not
+        self.spoke = False  # the tap sent a SCHEMA or a record, so an empty table is its answer
+        self.announced_version: int | None = None
+        self._staging = staging
+        self._warn = warn
+        self._started: float | None = None
+        self.reading_seconds = 0.0
+        self.shape = Shape(plan, table, naming, limits, self.warn, rebuild)
+        self.gate = Gate(self.shape, limits, table_allowed, self.warn)
+        self._schema: Schema | None = None
+        self._rows: list[dict[str, Any]] = []
+        self._bad: list[BadRecord] = []
+
+    @property
+    def held(self) -> bool:
+        """Its rows are swapped in at the end, so nothing of it commits before."""
+        return self.rebuild or self.plan.settings.replaces
+
+    def warn(self, message: str) -> None:
+        if message not in self.report.warnings:
+            self.report.warnings.append(message)
+            self._warn(f"{self.plan.id}: {message}")
+
+    def touch(self) -> None:
+        now = time.monotonic()
+        self._started = self._started or now
+        self.reading_seconds = now - self._started
+
+    def is_new(self, schema: Schema) -> bool:
+        return schema != self._schema
+
+    def declare(self, schema: Schema, sequence: int) -> None:
+        before = self.shape.table
+        self.shape.declare(schema.schema, schema.keys)
+        self._schema = schema
+        self.spoke = True
+        if before.loaded and before.keys is None and self.gate.merges:
+            self.open.keyed_from = sequence
+        settings = self.plan.settings
+        if self.plan.replication == "full_table" and not (self.shape.keys or settings.write or settings.replaces):
+            self.warn(
+                "the tap sends all its rows each time and it has no keys, so every run appends them again. "
+                "Set `write: replace` to keep one copy"
+            )
+
+    def activate(self, version: int) -> None:
+        table = self.shape.table
+        if table.active_version is not None and version < table.active_version:
+            self.warn(f"ACTIVATE_VERSION {version} is ignored, as the later version {table.active_version} is active")
+        elif self.announced_version is None or version > self.announced_version:
+            self.announced_version = version
+            self.shape.table = replace(table, pending_version=version)
+
+    def add_record(self, message: Record, sequence: int) -> None:
+        verdict = self.gate.sort(message.record)
+        version, extracted_at = read_version(message.version), self._extracted_at(message.time_extracted)
+        if version is None and message.version is not None:
+            self.warn("a RECORD's version is no 64-bit integer; such records count as having none")
+        if version is not None and version == self.shape.table.pending_version:
+            self.announced_version = version
+        if verdict.action:
+            name = self.shape.table.name
+            details = (verdict.text, self.plan.id, name, verdict.key, version, extracted_at)
+            self.add_bad(BadRecord(sequence, verdict.action, verdict.violations, *details))
+        else:
+            self._count(verdict.violations)
+        if (row := verdict.row) is not None:
+            row[SEQUENCE], row[VERSION], row[EXTRACTED_AT] = sequence, version, extracted_at
+            self.open.has_deletes |= DELETED_AT in row
+            self.open.has_partial_rows |= PRESENT in row
+            self._rows.append(row)
+
+    def add_bad(self, record: BadRecord) -> None:
+        if record.action == "raised":
+            raise ContractStop(record)
+        self._count(record.violations)
+        self._bad.append(record)
+        self.open.trimmed += record.action == "trimmed"
+        self.open.kept_aside += record.action == "discarded"
+
+    def _count(self, violations: Iterable[Violation]) -> None:
+        breaches = self.open.breaches
+        for breach in {Breach(each.field, each.reason, each.keyword) for each in violations}:
+            known = breach in breaches or len(breaches) < _MOST_BREACHES
+            breaches[breach if known else Breach("(other fields)", breach.reason, breach.keyword)] += 1
+
+    def _extracted_at(self, value: Any) -> int | None:
+        micros = None if value in (None, "") else read_timestamp(value)
+        if micros is MISFIT and not any(EXTRACTED_AT in warning for warning in self.report.warnings):
+            self.warn(f"time_extracted holds {excerpt(value)}, which is no time; such rows get null for {EXTRACTED_AT}")
+        return None if micros is MISFIT else micros
+
+    def stage(self, proved: pa.RecordBatch | None, read: int) -> None:
+        """Stages the fast path's rows with those that the plain path has gathered; `read` is the reader's count."""
+        self.open.read += read
+        self.spoke |= bool(read)
+        batches = []
+        if proved is not None and len(proved):
+            batches.append(proved)
+            table = self.shape.table
+            self.shape.table = table if table.loaded else replace(table, loaded=True)
+            self.open.has_partial_rows |= PRESENT in proved.schema.names
+            if table.pending_version is not None and pc.any(pc.equal(proved[VERSION], table.pending_version)).as_py():
+                self.announced_version = table.pending_version
+        if self._rows:
+            schema = staged_schema(self.shape.table.row)
+            batches.append(pa.RecordBatch.from_struct_array(pa.array(self._rows, pa.struct(schema))))
+            if len(batches) > 1 and not self.gate.merges:  # appended rows keep their order
+                batches = [pa.concat_batches([conform(batch, schema) for batch in batches]).sort_by(SEQUENCE)]
+        self.open.rows += map(self._staging.keep, batches)
+        if self._bad:
+            self.open.bad_records.append(self._staging.keep(bad_record_batch(self._bad)))
+        self._rows, self._bad = [], []
+
+    def seal(self) -> None:
+        self.open.table, self.open.announced_version = self.shape.table, self.announced_version
+        self.sealed.absorb(self.open)
+        self.open = Pending()

@@ -1,0 +1,137 @@
+"""Running a tap into a destination."""
+
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from filelock import FileLock, Timeout
+
+from tapgate.contracts.shape import StreamPlan
+from tapgate.destinations.interface import Destination
+from tapgate.loading.bookmarks import dump_state, parse_state, refuse_partial_run
+from tapgate.loading.roster import Lineup, starts_anew
+from tapgate.loading.run import Run, RunPlan
+from tapgate.model.errors import ConfigError
+from tapgate.model.observer import Observer
+from tapgate.model.report import RunReport
+from tapgate.model.settings import LoadSettings
+from tapgate.schema.names import Naming
+from tapgate.singer.selection import Selection
+from tapgate.singer.state import bookmarks_of, without_bookmarks
+from tapgate.sources.tap import Tap
+
+
+def sync_tap(
+    tap: Tap,
+    selection: Selection,
+    destination: Destination,
+    source: str,
+    settings: LoadSettings,
+    observer: Observer,
+    streams: Collection[str] | None = None,
+    full_refresh: bool = False,
+) -> RunReport:
+    log_based = tuple(id for id, stream in selection.streams.items() if stream.replication == "log_based")
+    lineup = _lineup(selection, settings, log_based, streams, full_refresh)
+    if any(id in lineup.plans for id in log_based):
+        _check_log_can_be_read_again(tap, source, settings, observer)
+    with source_lock(tap.work_folder, source, observer):
+        stored = destination.read_source(source)
+        state = parse_state(stored.state)
+        if lineup.is_partial and bookmarks_of(state) is None:
+            raise refuse_partial_run(source)
+        # The log moves on without a deselected stream, so its bookmark would hide a gap.
+        forgotten = {id for id in stored.facts.log_based if id not in selection.streams}
+        forgotten.update(id for id in lineup.plans if starts_anew(stored, settings, id, destination.naming))
+        state = _without(state, forgotten, lineup, source)
+        restarted = {id for id, plan in lineup.plans.items() if full_refresh or plan.settings.replaces}
+        tap_state = _without(state, restarted, lineup, source)
+
+        facts = msgspec.structs.replace(stored.facts, log_based=log_based)
+        plan = RunPlan(source, destination, settings, observer, lineup, tap.folder, tap.redact)
+        run = Run(plan, replace(stored, state=dump_state(state), facts=facts))
+        with tap.run(selection.tap_catalog(lineup.plans), dump_state(tap_state), observer) as running:
+            return run.execute(running.blocks(), running.acknowledge)
+
+
+def _lineup(
+    selection: Selection,
+    settings: LoadSettings,
+    log_based: Collection[str],
+    asked: Collection[str] | None,
+    full_refresh: bool,
+) -> Lineup:
+    ids = set(selection.streams if asked is None else asked)
+    if ids.intersection(log_based):
+        if full_refresh and not ids.issuperset(log_based):
+            raise ConfigError(f"Log-based streams share one position, so refresh all of them: {', '.join(log_based)}.")
+        ids.update(log_based)
+    plans = {
+        id: StreamPlan(id, settings.of(id), stream.keys, stream.deselected, stream.replication)
+        for id, stream in selection.streams.items()
+        if id in ids
+    }
+    aliases: dict[str, tuple[str, ...]] = {}
+    for id, entry in selection.catalog.streams.items():
+        schema_name = entry.metadata().schema_name
+        for name in {entry.name, *([f"{schema_name}-{entry.name}"] if schema_name else [])}:
+            aliases[name] = (*aliases.get(name, ()), id)
+    left_out = selection.catalog.streams.keys() - plans.keys()
+    return Lineup(plans, aliases, left_out, tuple(selection.streams), full_refresh)
+
+
+def _without(state: Any, ids: Collection[str], lineup: Lineup, source: str) -> Any:
+    """The state with which those streams start from the beginning."""
+    bookmarks = bookmarks_of(state)
+    if bookmarks is not None:
+        names = {name for name in bookmarks if any(id in ids for id in lineup.ids_named(name) or (name,))}
+        rest = without_bookmarks(state, names)
+        return None if ids and all(id in ids for id in lineup.selected) and not bookmarks_of(rest) else rest
+    affected = [id for id in lineup.plans if id in ids]
+    if affected and len(affected) < len(lineup.plans):
+        raise ConfigError(
+            f"{', '.join(affected)} must start without a bookmark, but the state of {source} is not kept by stream "
+            "(under `bookmarks`). Sync with --full-refresh, or move such streams to a source of their own."
+        )
+    return None if affected else state
+
+
+def _check_log_can_be_read_again(tap: Tap, source: str, settings: LoadSettings, observer: Observer) -> None:
+    if "meltanolabs-tap-postgres" not in (tap.package or "").lower().replace("_", "-"):
+        return
+    danger = "in log-based mode meltanolabs-tap-postgres confirms its slot itself, before Tapgate has committed"
+    if settings.can_stop:
+        raise ConfigError(f"{source}: {danger}, so `freeze-and-raise` would lose changes. Use `freeze-and-discard`.")
+    observer.warning(f"{source}: {danger}. After a failed run, sync with --full-refresh to be sure of every change.")
+
+
+def _lock(work_folder: Path, source: str) -> FileLock:
+    folder = work_folder / "locks"
+    folder.mkdir(parents=True, exist_ok=True)
+    return FileLock(folder / f"{Naming(max_bytes=200).distinct(source, ())}.lock")
+
+
+@contextmanager
+def source_lock(work_folder: Path, source: str, observer: Observer) -> Iterator[None]:
+    """An OS lock, which even a killed run gives up."""
+    lock = _lock(work_folder, source)
+    try:
+        lock.acquire(timeout=0.5)
+    except Timeout:
+        observer.warning(f"Waiting for another run of {source} to end.")
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def is_syncing(work_folder: Path, source: str) -> bool:
+    try:
+        with _lock(work_folder, source).acquire(blocking=False):
+            return False
+    except Timeout:
+        return True

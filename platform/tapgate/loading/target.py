@@ -1,0 +1,44 @@
+"""Being a Singer target."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import BinaryIO
+
+from tapgate.destinations.interface import Destination
+from tapgate.loading.run import Run, RunPlan
+from tapgate.model.errors import SourceError
+from tapgate.model.observer import Observer
+from tapgate.model.report import RunReport
+from tapgate.model.settings import LoadSettings
+
+_BLOCK_BYTES = 2**17
+_PIPE_BYTES = 2**20
+
+
+def load_messages(
+    input: BinaryIO,
+    destination: Destination,
+    source: str,
+    settings: LoadSettings,
+    observer: Observer,
+    acknowledge: Callable[[str], None],
+) -> RunReport:
+    run = Run(RunPlan(source, destination, settings, observer), destination.read_source(source))
+    report = run.execute(_blocks(input), acknowledge)
+    if unmet := [stream for stream in settings.streams if stream not in report.streams and not report.error]:
+        observer.warning(f"No message named {', '.join(map(repr, unmet))}, for which there are settings.")
+    return report
+
+
+def _blocks(input: BinaryIO) -> Iterator[bytes]:
+    with suppress(ImportError, AttributeError, OSError):  # only Linux, and only for a pipe
+        import fcntl
+
+        fcntl.fcntl(input.fileno(), fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+    read: Callable[[int], bytes] = getattr(input, "read1", input.read)
+    try:
+        while block := read(_BLOCK_BYTES):
+            yield block
+    except OSError as error:
+        raise SourceError(f"The input cannot be read: {os.strerror(error.errno or 0)}. Pipe a tap into it.") from None

@@ -1,0 +1,112 @@
+"""Bad records, as the gate makes them and as they are staged."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import pyarrow as pa
+
+from tapgate.model.settings import Mode
+from tapgate.schema import types as t
+from tapgate.schema.arrow import arrow_fields
+from tapgate.schema.values import dump_json, printable
+
+Reason = Literal["tables", "columns", "types", "rules", "key", "malformed", "unloadable", "limit"]
+Action = Literal["trimmed", "discarded", "raised"]
+
+# Names and list positions, from the top of a record to one value.
+ValuePath = tuple[str | int, ...]
+
+
+def dotted(path: ValuePath) -> str:
+    return printable(".".join(step for step in path if isinstance(step, str)))
+
+
+class Violation(NamedTuple):
+    reason: Reason
+    path: ValuePath
+    message: str
+    mode: Mode = Mode.DISCARD
+    keyword: str = ""
+
+    @property
+    def field(self) -> str:
+        return dotted(self.path)
+
+    def __str__(self) -> str:
+        return printable(f"{self.field}: {self.message}" if self.path else self.message)
+
+
+@dataclass(frozen=True)
+class BadRecord:
+    sequence: int
+    action: Action
+    violations: Sequence[Violation]  # the deciding one first
+    record: str
+    stream: str | None = None
+    table_name: str | None = None
+    key: str | None = None  # a JSON object, by column name
+    version: int | None = None
+    extracted_at: int | None = None
+    truncated: bool = False
+
+
+def _columns(**types: t.Type) -> t.Struct:
+    return t.Struct(tuple(t.Field(name, type_, name) for name, type_ in types.items()))
+
+
+_TEXT = t.Text()
+BAD_RECORD_ROW = _columns(
+    id=_TEXT,
+    load_id=_TEXT,
+    rejected_at=t.Timestamp(),
+    source=_TEXT,
+    stream=_TEXT,
+    table_name=_TEXT,
+    key=_TEXT,
+    field=_TEXT,
+    reason=_TEXT,
+    action=_TEXT,
+    message=_TEXT,
+    violations=_TEXT,
+    trace=_TEXT,
+    record=_TEXT,
+    truncated=t.Boolean(),
+    status=_TEXT,
+    _sdc_extracted_at=t.Timestamp(),
+    _tapgate_version=t.Integer(),
+    _tapgate_sequence=t.Integer(),
+)
+_SET_AT_COMMIT = ("id", "load_id", "rejected_at", "source", "status")
+STAGED_BAD_RECORDS = pa.schema(field for field in arrow_fields(BAD_RECORD_ROW) if field.name not in _SET_AT_COMMIT)
+
+
+def bad_record_batch(records: Sequence[BadRecord]) -> pa.RecordBatch:
+    rows = [
+        {
+            "stream": record.stream,
+            "table_name": record.table_name,
+            "key": record.key,
+            "field": record.violations[0].field or None,
+            "reason": record.violations[0].reason,
+            "action": record.action,
+            "message": str(record.violations[0]),
+            "violations": dump_json([_as_json(violation) for violation in record.violations]),
+            "record": record.record,
+            "truncated": record.truncated,
+            "_sdc_extracted_at": record.extracted_at,
+            "_tapgate_version": record.version,
+            "_tapgate_sequence": record.sequence,
+        }
+        for record in records
+    ]
+    return pa.RecordBatch.from_pylist(rows, schema=STAGED_BAD_RECORDS)
+
+
+def _as_json(violation: Violation) -> dict[str, str | None]:
+    return {
+        "field": violation.field or None,
+        "reason": violation.reason,
+        "keyword": violation.keyword or None,
+        "message": violation.message,
+    }

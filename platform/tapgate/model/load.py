@@ -1,0 +1,105 @@
+"""A load: all that one commit stores."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from typing import Any, Literal
+from uuid import uuid4
+
+import msgspec
+import pyarrow as pa
+
+from tapgate.model.stored import SourceFacts, Table
+from tapgate.schema import types as t
+from tapgate.schema.arrow import arrow_fields
+
+LOAD_ID = "_tapgate_load_id"
+SEQUENCE = "_tapgate_sequence"  # orders all of a source's records, across runs
+VERSION = "_tapgate_version"
+EXTRACTED_AT = "_sdc_extracted_at"
+DELETED_AT = "_sdc_deleted_at"
+PRESENT = "_tapgate_present"  # staging only: marks a partial row, and lists the columns that it sets
+
+STAGED_COLUMNS = (
+    t.Field(EXTRACTED_AT, t.Timestamp(), EXTRACTED_AT),
+    t.Field(DELETED_AT, t.Timestamp(), DELETED_AT),
+    t.Field(VERSION, t.Integer(), VERSION),
+    t.Field(SEQUENCE, t.Integer(), SEQUENCE),
+)
+OUR_COLUMNS = (*STAGED_COLUMNS, t.Field(LOAD_ID, t.Text(), LOAD_ID))
+
+
+def staged_schema(row: t.Struct) -> pa.Schema:
+    return pa.schema([*arrow_fields(t.Struct((*row.fields, *STAGED_COLUMNS))), (PRESENT, pa.list_(pa.string()))])
+
+
+def new_load_id() -> str:
+    """Sorts by time."""
+    return f"{datetime.now(UTC):%Y%m%dT%H%M%S%f}-{uuid4().hex[:8]}"
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Staged Arrow batches that can be read any number of times, one batch in memory at once."""
+
+    schema: pa.Schema
+    count: int
+    batches: Callable[[], Iterator[pa.RecordBatch]]
+
+    def __arrow_c_stream__(self, requested_schema: Any = None) -> Any:
+        return pa.RecordBatchReader.from_batches(self.schema, self.batches()).__arrow_c_stream__(requested_schema)
+
+
+@dataclass(frozen=True)
+class TableLoad:
+    table: Table  # as it will be
+    before: Table | None  # as it is stored
+    rows: Rows
+    merge: bool = False
+    hard_deletes: bool = False
+    has_deletes: bool = False
+    has_partial_rows: bool = False
+    swap: Literal["rows", "table"] | None = None
+    keyed_from: int | None = None  # the sequence number at which an inferred table got its keys
+    announced_version: int | None = None  # this run's rows without a version get it
+    activate: bool = False  # apply `announced_version`
+    forget_versions: bool = False  # so that any later activation retires the rows
+
+
+class Tally(msgspec.Struct, omit_defaults=True):
+    """One stream's part of a load, stored with it."""
+
+    read: int = 0
+    written: int = 0
+    superseded: int = 0
+    kept_aside: int = 0
+    trimmed: int = 0
+    cancelled: int = 0
+    breaches: list[tuple[str, str, str, int]] = []
+    failure: str | None = None
+
+
+@dataclass(frozen=True)
+class Written:
+    """What the destination counted for one table."""
+
+    written: int = 0  # how many more of the run's rows it holds, and keys that are gone after their hard delete
+    superseded: int = 0  # the run's records that a later one of this load replaced
+    table_rows: int = 0
+    seconds: float = 0.0
+
+
+@dataclass(frozen=True)
+class Load:
+    source: str
+    revision: int  # the commit lands only on the revision that the run read
+    state: str | None
+    facts: SourceFacts
+    next_sequence: int
+    run_id: str = field(default_factory=new_load_id)
+    run_sequence: int = 0  # the run's first sequence number
+    tables: Sequence[TableLoad] = ()
+    bad_records: Rows | None = None
+    tallies: dict[str, Tally] = field(default_factory=dict)  # by stream
+    id: str = field(default_factory=new_load_id)
+    time: datetime = field(default_factory=lambda: datetime.now(UTC))

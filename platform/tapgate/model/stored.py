@@ -1,0 +1,48 @@
+"""What a destination remembers of a source. The structs are stored as JSON, so their field names never change."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import msgspec
+
+from tapgate.schema.types import Struct
+
+FORMAT_VERSION = 1
+
+
+class Table(msgspec.Struct, frozen=True, omit_defaults=True):
+    name: str
+    stream: str
+    row: Struct = Struct()
+    keys: tuple[str, ...] | None = None  # source names; None until a SCHEMA or a setting gives them
+    keys_required: bool = True  # false where rows came before the keys were known
+    rules: tuple[str, ...] = ()  # JSON Schemas, all of which hold under frozen `rules`
+    contract: dict[str, str] = {}
+    settled: bool = False  # a run that loaded it has succeeded, so frozen `columns` hold
+    loaded: bool = False  # it has had rows
+    active_version: int | None = None
+    pending_version: int | None = None  # announced by a run that has not ended well
+
+    @property
+    def key_columns(self) -> list[str]:
+        """Empty until every key has its column."""
+        fields = self.row.base_fields()
+        keys = self.keys or ()
+        return [fields[key].name for key in keys] if all(key in fields for key in keys) else []
+
+
+class SourceFacts(msgspec.Struct, frozen=True, omit_defaults=True):
+    settled: bool = False  # a run has succeeded, so frozen `tables` hold
+    expected: tuple[str, ...] = ()  # selected then but not part of that run; their tables are not new
+    log_based: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class StoredSource:
+    revision: int = 0  # counts commits; 0 before the first
+    state: str | None = None  # JSON
+    next_sequence: int = 1
+    facts: SourceFacts = field(default_factory=SourceFacts)
+    tables: Mapping[str, Table] = field(default_factory=dict)  # by stream
+    owners: Mapping[str, str | None] = field(default_factory=dict)  # the dataset's tables; None: not made by Tapgate
+    dropped: frozenset[str] = frozenset()  # streams whose table someone has removed

@@ -1,0 +1,47 @@
+"""Arrow types for the type model."""
+
+import pyarrow as pa
+
+from tapgate.schema import types as t
+
+TIMESTAMP = pa.timestamp("us", "UTC")
+
+_PLAIN = {
+    t.Integer: pa.int64(),
+    t.Double: pa.float64(),
+    t.Boolean: pa.bool_(),
+    t.Text: pa.string(),
+    t.Json: pa.string(),
+    t.Date: pa.date32(),
+    t.Time: pa.time64("us"),
+    t.Timestamp: TIMESTAMP,
+}
+
+
+def arrow_type(type_: t.Type) -> pa.DataType:
+    match type_:
+        case t.Numeric():
+            return pa.decimal128(type_.precision, type_.scale)
+        case t.Struct():
+            return pa.struct(arrow_fields(type_))
+        case t.List():
+            return pa.list_(arrow_type(type_.item))
+    return _PLAIN[type(type_)]
+
+
+def arrow_fields(struct: t.Struct) -> list[pa.Field]:
+    return [pa.field(field.name, arrow_type(field.type)) for field in struct.fields]
+
+
+def conform(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
+    """A batch made under an earlier schema, with the fields added since then as nulls."""
+    if batch.schema == schema:
+        return batch
+    present = dict(zip(batch.schema.names, batch.columns, strict=True))
+    columns = []
+    for field in schema:
+        column = present.get(field.name)
+        if column is None:
+            column = pa.nulls(len(batch), field.type)
+        columns.append(column if column.type == field.type else column.cast(field.type))
+    return pa.RecordBatch.from_arrays(columns, schema=schema)

@@ -1,0 +1,207 @@
+"""Reading one JSON value as one scalar type. Nothing converts unless it loses nothing."""
+
+import math
+import re
+import sys
+from collections.abc import Callable
+from datetime import date, time
+from decimal import Context, Decimal
+from functools import partial
+from typing import Any
+
+from tapgate.schema import types as t
+from tapgate.schema.values import Number, parse_json
+
+# Takes a value that is not null and gives what Arrow stores for it, or MISFIT.
+Reader = Callable[[Any], Any]
+MISFIT: Any = object()
+
+NUMBER_TEXT = re.compile(r"-?(?:0|[1-9]\d*)(?:\.\d+)?(?:[eE][+-]?\d+)?|NaN|-?Infinity", re.ASCII)
+_INTEGER_TEXT = re.compile(r"-?(?:0|[1-9]\d*)(?:\.0+)?", re.ASCII)
+_DATE = r"(\d{4})-(\d\d)-(\d\d)"
+_CLOCK = r"([01]\d|2[0-3]):([0-5]\d)(?::([0-5]\d)(?:\.(\d{1,9}))?)?"
+_ZONE = r"(?: ?(?:[Zz]|UTC|([+-])([01]\d|2[0-3])(?::?([0-5]\d)(?::([0-5]\d))?)?))?"
+_TIMESTAMP = re.compile(f"{_DATE}(?:[Tt ]{_CLOCK}{_ZONE})?", re.ASCII)
+_TIME = re.compile(_CLOCK + _ZONE, re.ASCII)
+
+_MICROS = 1_000_000
+_EPOCH_DAY = date(1970, 1, 1).toordinal()
+_FIRST_SECOND = (date.min.toordinal() - _EPOCH_DAY) * 86_400
+_LAST_SECOND = (date.max.toordinal() - _EPOCH_DAY) * 86_400 + 86_399
+_DOUBLE_DIGITS = 17  # enough to spell any double
+_WIDE = Context(prec=2 * t.MAX_PRECISION)
+
+
+def reader_for(type_: t.Type, cast: bool) -> Reader:
+    match type_:
+        case t.Integer():
+            return partial(_read_integer, cast)
+        case t.Double():
+            return partial(_read_double, cast)
+        case t.Numeric():
+            return partial(_read_decimal, type_, cast or type_.takes_text)
+        case t.Boolean():
+            return partial(_read_boolean, cast)
+        case t.Text():
+            return partial(_read_text, cast, cast or type_.takes_numbers)
+        case t.Date():
+            return partial(_read_date, cast)
+        case t.Time():
+            return _read_time
+        case t.Timestamp():
+            return read_timestamp
+    raise TypeError(f"{t.describe(type_)} is not a scalar type")
+
+
+def exact(value: int | Number) -> Decimal:
+    return value.decimal() if isinstance(value, Number) else Decimal(value)
+
+
+def fraction_digits(number: Decimal) -> int:
+    """How many digits a finite number needs after the point."""
+    _, digits, exponent = number.as_tuple()
+    assert isinstance(exponent, int)
+    trailing_zeros = len(digits) - len(bytes(digits).rstrip(b"\0"))
+    return max(0, -exponent - trailing_zeros) if number else 0
+
+
+def shortest_form(number: Decimal) -> Decimal:
+    """What was meant by a long literal that is a double written out in full; any other number as it is."""
+    if number.is_finite() and len(number.as_tuple().digits) > _DOUBLE_DIGITS and fraction_digits(number):
+        double = float(number)
+        if Decimal(double) == number:
+            return Decimal(repr(double))
+    return number
+
+
+def is_double(value: int | Number) -> bool:
+    """Whether a double holds this number without loss."""
+    number = exact(value)
+    if not number.is_finite():
+        return True
+    double = float(number)
+    return math.isfinite(double) and number in (Decimal(repr(double)), Decimal(double))
+
+
+def is_rounded(value: Any, double: float) -> bool:
+    """Whether storing `double` for this value loses digits that a tap cannot have got from a double."""
+    if type(value) is int:
+        return value != double
+    if type(value) is not Number or (len(value.text) <= _DOUBLE_DIGITS and abs(double) >= sys.float_info.min):
+        return False
+    digits = len(bytes(value.decimal().as_tuple().digits).rstrip(b"\0"))
+    return (digits > _DOUBLE_DIGITS or abs(double) < sys.float_info.min) and not is_double(value)
+
+
+def variant_for(value: Any) -> str:
+    """The variant that holds a misfit."""
+    if type(value) is bool:
+        return "boolean"
+    if type(value) is int:
+        if t.INT64_MIN <= value <= t.INT64_MAX:
+            return "integer"
+        return "decimal" if abs(value) < 10**t.MAX_PRECISION else "string"
+    if type(value) is Number:
+        return "double" if is_double(value) else "string"
+    return "string" if type(value) is str else "json"
+
+
+def _read_integer(cast: bool, value: Any) -> Any:
+    if type(value) is int:
+        return value if t.INT64_MIN <= value <= t.INT64_MAX else MISFIT
+    if type(value) is str and cast and _INTEGER_TEXT.fullmatch(value):
+        value = Number(value)
+    if type(value) is not Number:
+        return MISFIT
+    number = value.decimal()
+    fits = number.is_finite() and t.INT64_MIN <= number <= t.INT64_MAX and not fraction_digits(number)
+    return int(number) if fits else MISFIT
+
+
+def _read_double(cast: bool, value: Any) -> Any:
+    if type(value) is int:
+        return float(value)
+    if type(value) is str and cast and NUMBER_TEXT.fullmatch(value):
+        number = parse_json(value)
+        double = _read_double(cast, number)
+        return MISFIT if double is MISFIT or is_rounded(number, double) else double
+    if type(value) is not Number:
+        return MISFIT
+    double = float(value.text)
+    out_of_range = (double == 0 or math.isinf(double)) and value.decimal() != Decimal(double)
+    return MISFIT if out_of_range else double
+
+
+def _read_decimal(column: t.Numeric, takes_text: bool, value: Any) -> Any:
+    if type(value) is str and takes_text and (NUMBER_TEXT if column.scale else _INTEGER_TEXT).fullmatch(value):
+        value = Number(value)
+    if type(value) is not int and type(value) is not Number:
+        return MISFIT
+    number = exact(value)
+    if not number.is_finite():
+        return MISFIT
+    if fraction_digits(number) > column.scale:
+        number = shortest_form(number)
+    if not number:
+        return Decimal(0)
+    if fraction_digits(number) > column.scale or number.adjusted() >= column.precision - column.scale:
+        return MISFIT
+    return number.quantize(Decimal(f"1e-{column.scale}"), context=_WIDE)
+
+
+def _read_boolean(cast: bool, value: Any) -> Any:
+    if type(value) is bool:
+        return value
+    return value == "true" if cast and value in ("true", "false") else MISFIT
+
+
+def _read_text(takes_booleans: bool, takes_numbers: bool, value: Any) -> Any:
+    if type(value) is str:
+        return value
+    if type(value) is bool:
+        return str(value).lower() if takes_booleans else MISFIT
+    return str(value) if takes_numbers and type(value) in (int, Number) else MISFIT
+
+
+def _offset_seconds(sign: str | None, hours: str | None, minutes: str | None, seconds: str | None) -> int:
+    total = int(hours or 0) * 3600 + int(minutes or 0) * 60 + int(seconds or 0)
+    return -total if sign == "-" else total
+
+
+def _micros(fraction: str | None) -> int:
+    return int(fraction[:6].ljust(6, "0")) if fraction else 0
+
+
+def read_timestamp(value: Any) -> Any:
+    """Microseconds since 1970 in UTC."""
+    found = _TIMESTAMP.fullmatch(value) if type(value) is str else None
+    if not found:
+        return MISFIT
+    year, month, day, hour, minute, second, fraction, *zone = found.groups()
+    try:
+        days = date(int(year), int(month), int(day)).toordinal() - _EPOCH_DAY
+    except ValueError:
+        return MISFIT
+    seconds = days * 86_400 + _offset_seconds(None, hour, minute, second) - _offset_seconds(*zone)
+    return seconds * _MICROS + _micros(fraction) if _FIRST_SECOND <= seconds <= _LAST_SECOND else MISFIT
+
+
+def _read_date(cast: bool, value: Any) -> Any:
+    found = _TIMESTAMP.fullmatch(value) if type(value) is str else None
+    if not found or (found[4] and not cast):
+        return MISFIT
+    # Midnight in UTC is how many taps spell a date; any other time would be lost.
+    if any(int(part or 0) for part in (*found.group(4, 5, 6, 7), *found.group(9, 10, 11))):
+        return MISFIT
+    try:
+        return date(int(found[1]), int(found[2]), int(found[3]))
+    except ValueError:
+        return MISFIT
+
+
+def _read_time(value: Any) -> Any:
+    found = _TIME.fullmatch(value) if type(value) is str else None
+    if not found:
+        return MISFIT
+    hour, minute, second, fraction, *zone = found.groups()
+    return MISFIT if _offset_seconds(*zone) else time(int(hour), int(minute), int(second or 0), _micros(fraction))

@@ -1,0 +1,158 @@
+"""Growing a table's row type. A field is never renamed, dropped or retyped; it may be added or grow wider."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from tapgate.schema import types as t
+from tapgate.schema.names import Naming
+
+OUR_COLUMNS = frozenset({"_sdc_extracted_at", "_sdc_deleted_at"})
+
+# The source path of a field and its variant.
+FieldId = tuple[t.FieldPath, str | None]
+
+
+@dataclass(frozen=True)
+class Growth:
+    """How new fields are named, and how many a struct may have."""
+
+    naming: Naming
+    max_fields: int
+    earlier_names: Mapping[FieldId, str] = field(default_factory=dict)  # of a table that is being rebuilt
+
+
+class Change(NamedTuple):
+    column: str  # dotted
+    before: t.Type | None
+    after: t.Type | None
+
+    def __str__(self) -> str:
+        if self.after is None:
+            return f"dropped {self.column}"
+        if self.before is None:
+            return f"added {self.column} {t.describe(self.after)}"
+        return f"changed {self.column} from {t.describe(self.before)} to {t.describe(self.after)}"
+
+
+def inner_struct(type_: t.Type) -> t.Struct | None:
+    """The struct that a type is, or is a list of."""
+    while isinstance(type_, t.List):
+        type_ = type_.item
+    return type_ if isinstance(type_, t.Struct) else None
+
+
+def union(stored: t.Struct, offered: t.Struct, growth: Growth, path: t.FieldPath = ()) -> t.Struct:
+    """Join by source name, through structs and lists. Fields past `max_fields` are left out."""
+    offers = {(each.source, each.variant): each for each in offered.fields}
+    fields = []
+    for kept in stored.fields:
+        if offer := offers.pop((kept.source, kept.variant), None):
+            wider = _wider(kept.type, offer.type, growth, (*path, kept.source))
+            kept = replace(kept, type=wider, description=offer.description or kept.description)
+        fields.append(kept)
+    added = list(offers.values())[: max(0, growth.max_fields - len(fields))]
+    if not added:
+        return t.Struct(tuple(fields))
+
+    earlier = {(at[-1], variant): name for (at, variant), name in growth.earlier_names.items() if at[:-1] == path}
+    taken = {each.name for each in fields} | set(earlier.values()) | (set() if path else OUR_COLUMNS)
+    unnamed = [each.source for each in added if each.variant is None and (each.source, None) not in earlier]
+    names = {(source, None): name for source, name in growth.naming.assign(unnamed, taken).items()} | earlier
+    taken.update(names.values())
+    for offer in added:
+        name = names.get((offer.source, offer.variant))
+        if name is None:
+            base = next(each for each in fields if each.source == offer.source)
+            name = growth.naming.distinct(base.name, taken, f"__v_{offer.variant}")
+            taken.add(name)
+        fields.append(replace(offer, name=name, type=_named(offer.type, growth, (*path, offer.source))))
+    return t.Struct(tuple(fields))
+
+
+def _named(type_: t.Type, growth: Growth, path: t.FieldPath) -> t.Type:
+    if isinstance(type_, t.List):
+        return t.List(_named(type_.item, growth, path))
+    return union(t.Struct(), type_, growth, path) if isinstance(type_, t.Struct) else type_
+
+
+def _wider(stored: t.Type, offered: t.Type, growth: Growth, path: t.FieldPath) -> t.Type:
+    match stored, offered:
+        case t.Struct(), t.Struct():
+            return union(stored, offered, growth, path)
+        case t.List(), t.List():
+            return t.List(_wider(stored.item, offered.item, growth, path))
+        case t.Text(), t.Text():
+            width = None if stored.width is None or offered.width is None else max(stored.width, offered.width)
+            return t.Text(width, stored.takes_numbers or offered.takes_numbers)
+        case t.Numeric(), t.Numeric():
+            precision = max(stored.precision, offered.precision) if stored.scale == offered.scale else stored.precision
+            return t.Numeric(precision, stored.scale, stored.takes_text or offered.takes_text)
+    return stored
+
+
+def with_type(row: t.Struct, path: t.FieldPath, type_: t.Type) -> t.Struct:
+    """The row with the innermost type at `path` replaced."""
+
+    def rebuilt(old: t.Type, rest: t.FieldPath) -> t.Type:
+        if isinstance(old, t.List):
+            return t.List(rebuilt(old.item, rest))
+        return with_type(old, rest, type_) if rest and isinstance(old, t.Struct) else type_
+
+    return t.Struct(
+        tuple(
+            replace(each, type=rebuilt(each.type, path[1:])) if (each.source, each.variant) == (path[0], None) else each
+            for each in row.fields
+        )
+    )
+
+
+def offer_at(row: t.Struct, path: t.FieldPath, fields: tuple[t.Field, ...]) -> t.Struct:
+    """What to unite with `row` to add `fields` to its struct at `path`."""
+
+    def shaped(like: t.Type) -> t.Type:
+        if isinstance(like, t.List):
+            return t.List(shaped(like.item))
+        assert isinstance(like, t.Struct)
+        return offer_at(like, path[1:], fields)
+
+    return t.Struct((t.Field(path[0], shaped(row.base_fields()[path[0]].type)),) if path else fields)
+
+
+def known_part(offered: t.Struct, stored: t.Struct) -> t.Struct:
+    """The offered fields that `stored` has too, at every depth."""
+
+    def pruned(type_: t.Type, known: t.Struct) -> t.Type:
+        if isinstance(type_, t.List):
+            return t.List(pruned(type_.item, known))
+        return known_part(type_, known) if isinstance(type_, t.Struct) else type_
+
+    known = stored.base_fields()
+    return t.Struct(
+        tuple(
+            replace(each, type=pruned(each.type, inner)) if (inner := inner_struct(known[each.source].type)) else each
+            for each in offered.fields
+            if each.source in known
+        )
+    )
+
+
+def walk(row: t.Struct, path: t.FieldPath = (), column: str = "") -> Iterator[tuple[t.FieldPath, str, t.Field]]:
+    """Every field at every depth, with its source path and its dotted column name."""
+    for each in row.fields:
+        yield (*path, each.source), column + each.name, each
+        if inner := inner_struct(each.type):
+            yield from walk(inner, (*path, each.source), f"{column}{each.name}.")
+
+
+def changes(before: t.Struct, after: t.Struct, column: str = "") -> Iterator[Change]:
+    old = {each.name: each.type for each in before.fields}
+    for each in after.fields:
+        was = old.pop(each.name, None)
+        if was and (old_inner := inner_struct(was)) and (new_inner := inner_struct(each.type)):
+            yield from changes(old_inner, new_inner, f"{column}{each.name}.")
+        elif was is None or t.describe(was) != t.describe(each.type):
+            yield Change(column + each.name, was, each.type)
+    yield from (Change(column + name, was, None) for name, was in old.items())

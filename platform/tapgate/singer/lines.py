@@ -1,0 +1,85 @@
+"""A tap's output, cut into lines without ever holding more than one message."""
+
+import codecs
+import io
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+_KEPT_OF_A_LONG_LINE = 2**20
+
+
+@dataclass(frozen=True)
+class LongLine:
+    """A line past the limit, of which only the start is kept."""
+
+    head: bytes
+    length: int
+
+
+@dataclass(frozen=True)
+class OpenEnd:
+    """The last line, when it has no newline."""
+
+    line: bytes | LongLine
+
+
+def split_lines(blocks: Iterable[bytes], max_bytes: int) -> Iterator[list[bytes] | LongLine | OpenEnd]:
+    """Whole lines come in lists, with their newlines, as soon as they have arrived."""
+    partial = _PartialLine(max_bytes)
+    for block in _as_utf8(iter(blocks)):
+        lines = io.BytesIO(block).readlines()
+        if not lines:
+            continue
+        rest = b"" if block.endswith(b"\n") else lines.pop()
+        if lines and partial.length:
+            partial.add(lines[0])
+            first = partial.take()
+            if isinstance(first, LongLine):
+                del lines[0]
+                yield first
+            else:
+                lines[0] = first
+        if len(block) <= max_bytes:
+            yield lines
+        else:
+            for line in lines:
+                partial.add(line)
+                whole = partial.take()
+                yield whole if isinstance(whole, LongLine) else [whole]
+        partial.add(rest)
+    if partial.length:
+        yield OpenEnd(partial.take())
+
+
+class _PartialLine:
+    def __init__(self, max_bytes: int) -> None:
+        self._max_bytes = max_bytes
+        self._pieces: list[bytes] = []
+        self.length = 0
+
+    def add(self, piece: bytes) -> None:
+        if self.length <= max(self._max_bytes, _KEPT_OF_A_LONG_LINE):
+            self._pieces.append(piece)
+        self.length += len(piece) - piece.endswith(b"\n")
+
+    def take(self) -> bytes | LongLine:
+        line, length = b"".join(self._pieces), self.length
+        self._pieces, self.length = [], 0
+        return line if length <= self._max_bytes else LongLine(line[:_KEPT_OF_A_LONG_LINE], length)
+
+
+def _as_utf8(blocks: Iterator[bytes]) -> Iterator[bytes]:
+    """PowerShell saves a tap's output as UTF-16, with a BOM."""
+    start = b""
+    for block in blocks:
+        start += block
+        if len(start) >= 2:
+            break
+    if not start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        yield start
+        yield from blocks
+        return
+    decoder = codecs.getincrementaldecoder("utf-16")(errors="surrogatepass")
+    yield decoder.decode(start).encode(errors="surrogatepass")
+    for block in blocks:
+        yield decoder.decode(block).encode(errors="surrogatepass")

@@ -1,0 +1,177 @@
+"""Singer messages, parsed from one line each."""
+
+import codecs
+import json
+import re
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import msgspec
+
+from tapgate.model.settings import MAX_DEPTH
+from tapgate.schema.scalars import MISFIT, reader_for
+from tapgate.schema.types import Integer
+from tapgate.schema.values import excerpt, is_deeper, is_unicode, parse_json
+
+_read_integer = reader_for(Integer(), cast=True)
+_MAX_LEVELS = MAX_DEPTH + 1  # the record inside its message
+_STREAM = re.compile(rb'"stream"\s*:\s*("(?:[^"\\]|\\.){1,1000}")')
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    stream: str
+    record: dict[str, Any]
+    version: Any = None
+    time_extracted: Any = None
+
+
+@dataclass(frozen=True)
+class Schema:
+    stream: str
+    schema: dict[str, Any]
+    keys: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class State:
+    value: Any
+
+
+@dataclass(frozen=True)
+class ActivateVersion:
+    stream: str
+    version: int
+
+
+@dataclass(frozen=True)
+class Batch:
+    stream: str
+    format: str
+    manifest: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class UnknownType:
+    type: str
+
+
+@dataclass(frozen=True)
+class Unreadable:
+    """A line that is no message, or that passes a limit."""
+
+    cause: str
+    text: str
+    stream: str | None = None
+    reason: Literal["malformed", "limit"] = "malformed"
+    is_json: bool = False
+    truncated: bool = False
+
+
+Message = Record | Schema | State | ActivateVersion | Batch | UnknownType | Unreadable
+
+
+def read_version(value: Any) -> int | None:
+    version = None if value is None else _read_integer(value)
+    return None if version is MISFIT else version
+
+
+def as_text(line: bytes) -> str:
+    return line.decode(errors="backslashreplace").rstrip("\r\n")
+
+
+def stream_named_in(line: bytes) -> str | None:
+    """The stream that a line which cannot be parsed seems to belong to."""
+    found = _STREAM.search(line, 0, 4096)
+    try:
+        return _stream_name(json.loads(found[1])) if found else None
+    except ValueError:
+        return None
+
+
+def parse_message(line: bytes) -> Message | None:
+    """None for a blank line."""
+    try:
+        # Output joined from several files has a BOM in the middle.
+        text = line.decode().removeprefix("\ufeff")
+        if not text or text.isspace():
+            return None
+        message = parse_json(text)
+    except UnicodeDecodeError as error:
+        return Unreadable(f"not UTF-8 at byte {error.start + 1}", as_text(line), stream_named_in(line))
+    except json.JSONDecodeError as error:
+        cause = f"not JSON ({error.msg.lower()} at character {error.pos + 1})"
+        return Unreadable(cause, as_text(line), stream_named_in(line))
+    except RecursionError:
+        return _too_deep(line)
+    if text.count("{") + text.count("[") > _MAX_LEVELS and is_deeper(message, _MAX_LEVELS):
+        return _too_deep(line)
+    if not isinstance(message, dict) or not isinstance(message.get("type"), str):
+        return Unreadable("not a Singer message: it has no type", as_text(line), is_json=True)
+    parsed = _typed(message)
+    if isinstance(parsed, str):
+        return Unreadable(parsed, as_text(line), _stream_name(message.get("stream")), is_json=True)
+    return parsed
+
+
+def bare_record(line: bytes, stream: str) -> bytes | Unreadable | None:
+    """A line of a BATCH file, once it is sure to be one JSON value and so safe to wrap in a RECORD."""
+    line = line.removeprefix(codecs.BOM_UTF8).strip()
+    try:
+        msgspec.json.decode(line, type=msgspec.Raw)
+    except (ValueError, RecursionError):
+        try:
+            parse_json(line.decode())  # it knows NaN
+        except (ValueError, RecursionError):
+            return Unreadable("a line of a BATCH file is not JSON", as_text(line), stream) if line else None
+    return line
+
+
+def _too_deep(line: bytes) -> Unreadable:
+    return Unreadable(
+        "nested past the levels that `limits.depth` allows", as_text(line), stream_named_in(line), "limit"
+    )
+
+
+def _stream_name(value: Any) -> str | None:
+    return value if isinstance(value, str) and value and is_unicode(value) else None
+
+
+def _texts(value: Any) -> tuple[str, ...] | None:
+    items = [] if value is None else [value] if isinstance(value, str) else value
+    return (
+        tuple(items) if isinstance(items, list) and all(isinstance(i, str) and is_unicode(i) for i in items) else None
+    )
+
+
+def _typed(message: dict[str, Any]) -> Message | str:
+    """The message, or what is wrong with it."""
+    kind = message["type"].upper()
+    if kind == "STATE":
+        return State(message["value"]) if "value" in message else "a STATE without a value"
+    if kind not in ("RECORD", "SCHEMA", "ACTIVATE_VERSION", "BATCH"):
+        return UnknownType(message["type"])
+    stream = _stream_name(message.get("stream"))
+    if stream is None:
+        return f"a {kind} without a stream name"
+    if kind == "RECORD":
+        record = message.get("record")
+        if not isinstance(record, dict):
+            return f"a RECORD that holds {_sketch(record)} in place of an object"
+        return Record(stream, record, message.get("version"), message.get("time_extracted"))
+    if kind == "SCHEMA":
+        keys = _texts(message.get("key_properties"))
+        if not isinstance(message.get("schema"), dict) or keys is None:
+            return "a SCHEMA needs a schema object, and key_properties as a list of names"
+        return Schema(stream, message["schema"], tuple(dict.fromkeys(key for key in keys if key)))
+    if kind == "ACTIVATE_VERSION":
+        version = read_version(message.get("version"))
+        return "an ACTIVATE_VERSION without an integer version" if version is None else ActivateVersion(stream, version)
+    encoding, manifest = message.get("encoding"), _texts(message.get("manifest"))
+    if not isinstance(encoding, dict) or not isinstance(encoding.get("format"), str) or manifest is None:
+        return "a BATCH needs an encoding with a format, and a manifest"
+    return Batch(stream, encoding["format"].lower(), manifest)
+
+
+def _sketch(value: Any) -> str:
+    return "an array" if isinstance(value, list) else excerpt(value, 200)
