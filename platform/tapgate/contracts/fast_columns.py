@@ -8,7 +8,7 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from decimal import Decimal
-from functools import reduce
+from functools import lru_cache, reduce
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -82,14 +82,40 @@ class Judge:
 
 
 class NativeColumn(Column):
-    """Integers, booleans and text, proved entirely by msgspec."""
+    """Integers, booleans and text, proved by msgspec. Values of the kind that taps send in their place are judged."""
 
-    def __init__(self, type_: t.Type, annotation: Any, nullable: bool) -> None:
-        self.annotation = annotation | None if nullable else annotation
+    def __init__(self, type_: t.Type, annotation: Any, judge: Judge) -> None:
+        self._stand_in = int if isinstance(type_, t.Text) else str
+        self.annotation = annotation | self._stand_in | None if judge.nullable else annotation | self._stand_in
+        self._arrow_type = arrow_type(type_)
+        self._judge = lru_cache(4096)(judge)
+        self._packed = 0
+        self._doubtful: set[int] = set()
+
+    def pack(self, values: Sequence[Any]) -> pa.Array:
+        start, self._packed = self._packed, self._packed + len(values)
+        try:
+            return pa.array(values, self._arrow_type, from_pandas=False)
+        except (pa.ArrowInvalid, pa.ArrowTypeError):
+            values = [self._judge(value) if type(value) is self._stand_in else value for value in values]
+        self._doubtful.update(row for row, value in enumerate(values, start) if value is MISFIT)
+        return pa.array([None if value is MISFIT else value for value in values], self._arrow_type, from_pandas=False)
+
+    def finish(self, packed: pa.Array) -> Finished:
+        doubtful, self._doubtful, self._packed = self._doubtful, set(), 0
+        return packed, doubtful
+
+
+class NullColumn(Column):
+    """Leaves every record that has a value here to the plain path."""
+
+    annotation = None
+
+    def __init__(self, type_: t.Type) -> None:
         self._arrow_type = arrow_type(type_)
 
     def pack(self, values: Sequence[Any]) -> pa.Array:
-        return pa.array(values, self._arrow_type, from_pandas=False)
+        return pa.nulls(len(values), self._arrow_type)
 
 
 def integer_annotation(expected: Expectations, magnitude: int) -> Any:
@@ -144,7 +170,7 @@ class JudgedColumn(Column):
 
     def __init__(self, type_: t.Type, judge: Judge) -> None:
         self._arrow_type = arrow_type(type_)
-        self._judge = judge
+        self._judge = lru_cache(4096)(judge.raw)
 
     def pack(self, values: Sequence[Any]) -> pa.Array:
         # Raw values come from single lines, so none holds a newline.
@@ -152,7 +178,7 @@ class JudgedColumn(Column):
         return texts if values else texts[:0]
 
     def finish(self, packed: pa.Array) -> Finished:
-        stored = [self._judge.raw(text) for text in packed.to_pylist()]
+        stored = [self._judge(text) for text in packed.to_pylist()]
         doubtful = {row for row, value in enumerate(stored) if value is MISFIT}
         return pa.array([None if value is MISFIT else value for value in stored], self._arrow_type), doubtful
 
@@ -162,7 +188,7 @@ class NumberColumn(JudgedColumn):
 
     def __init__(self, type_: t.Double | t.Numeric, judge: Judge, expected: Expectations, cast: bool) -> None:
         super().__init__(type_, judge)
-        self._bounds = [(keyword, limit) for keyword, limit in expected.limits(*BOUNDS, "multipleOf")]
+        self._bounds = expected.limits(*BOUNDS, "multipleOf")
         pattern = _DOUBLE
         if isinstance(type_, t.Numeric):
             whole, scale = type_.precision - type_.scale, type_.scale
@@ -186,7 +212,7 @@ class NumberColumn(JudgedColumn):
         if self._bounds:
             proved = pc.fill_null(self._well_inside(digits.cast(pa.float64())), False)
         left = pc.and_not(pc.invert(proved), pc.is_in(packed, self._nulls))
-        return _judge_rest(digits.cast(self._arrow_type), packed, left, self._judge.raw)
+        return _judge_rest(digits.cast(self._arrow_type), packed, left, self._judge)
 
     def _well_inside(self, doubles: pa.Array) -> pa.Array:
         """Rounding keeps order, so a double strictly inside the rounded bounds is inside the exact ones."""

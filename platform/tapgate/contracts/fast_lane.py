@@ -59,7 +59,8 @@ class FastLane:
         self._packed: list[pa.Array] = []
         self._packed_count = 0
 
-    def __len__(self) -> int:
+    @property
+    def count(self) -> int:
         return self._packed_count + len(self.messages)
 
     def pack(self) -> None:

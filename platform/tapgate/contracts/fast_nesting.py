@@ -18,6 +18,7 @@ from tapgate.contracts.fast_columns import (
     Judge,
     JudgedColumn,
     NativeColumn,
+    NullColumn,
     NumberColumn,
     TemporalColumn,
     integer_annotation,
@@ -163,15 +164,17 @@ class ColumnChooser:
                     return ListColumn(item, flat.limits("minItems", "maxItems"), nullable)
                 case t.Integer():
                     magnitude = EXACT_IN_A_DOUBLE if provisional else -t.INT64_MIN
-                    return NativeColumn(type_, integer_annotation(flat, magnitude), nullable)
+                    return NativeColumn(type_, integer_annotation(flat, magnitude), judge)
                 case t.Text() if not type_.takes_numbers:
-                    return NativeColumn(type_, text_annotation(flat, type_.width), nullable)
+                    return NativeColumn(type_, text_annotation(flat, type_.width), judge)
                 case t.Boolean() if not flat.limits():
-                    return NativeColumn(type_, bool, nullable)
+                    return NativeColumn(type_, bool, judge)
                 case t.Double() | t.Numeric():
                     return NumberColumn(type_, judge, flat, self._cast)
                 case t.Timestamp() | t.Date() | t.Time() if not flat.limits():
                     return TemporalColumn(type_, judge)
         if any(len(each) > len(path) and each[: len(path)] == path for each in self._shape.excluded):
-            return NativeColumn(type_, None, False)  # only the plain path drops fields inside such a value
+            if not nullable:
+                raise UndecidableError
+            return NullColumn(type_)  # only the plain path drops fields inside such a value
         return JudgedColumn(type_, judge)

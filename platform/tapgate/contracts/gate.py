@@ -252,7 +252,7 @@ class Gate:
 
 
 def _mode(violations: list[Violation]) -> Mode:
-    return max((each.mode for each in violations), key=_STRICTNESS.__getitem__, default=Mode.EVOLVE)
+    return min(violations, key=_rank).mode if violations else Mode.EVOLVE
 
 
 def _at_least_discard(mode: Mode) -> Mode:

@@ -46,9 +46,18 @@ class Rules:
         self._excluded = excluded
         self._tests: dict[Node, list[Test]] = {}
         self._field_types: dict[int, dict[str, t.Type]] = {}
+        # Most fields have no rule but their type. Unless a keyword looks at several at once, those need no visit.
+        self._bare = {} if _looks_across_fields(root) else {n: c.kinds for n, c in root.properties.items() if _is_bare(c)}
+        self._required = set(root.required)
 
     def broken(self, record: dict[str, Any]) -> list[Broken]:
-        return list(self._apply(self.root, self._as_read(record, self.row), self.row, ()))
+        bare = self._bare
+        to_visit = {
+            name: value
+            for name, value in record.items()
+            if name not in bare or (value in (None, "") and "null" not in bare[name]) or name in self._required
+        }
+        return list(self._apply(self.root, self._as_read(to_visit, self.row), self.row, ()))
 
     def accepts(self, node: Node, value: Any, declared: t.Type, path: ValuePath) -> bool:
         return not any(self._visit(node, self._as_read(value, declared), declared, path))
@@ -174,6 +183,16 @@ class Rules:
             found = sum(self._matches(wanted, item, (*path, index)) for index, item in enumerate(value))
             if found < least or (most is not None and found > most):
                 yield Broken(path, "contains", f"{excerpt(value)} has {found} items that match contains")
+
+
+def _looks_across_fields(node: Node) -> bool:
+    logic = (node.all_of, node.choices, node.negated, node.condition, node.dependents)
+    return any((*logic, node.limits, node.pattern_properties, node.property_names))
+
+
+def _is_bare(node: Node) -> bool:
+    inner = (node.properties, node.required, node.other_properties, node.items, node.prefix_items, node.contains)
+    return not (_looks_across_fields(node) or any(inner))
 
 
 def _cast_text(text: str, declared: t.Type) -> Any:

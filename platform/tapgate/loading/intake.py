@@ -221,7 +221,7 @@ class Intake:
         proved: dict[StreamLoader, pa.RecordBatch] = {}
         plain, state = self._plain, self._state
         for loader, lane in self._lanes.values():
-            if len(lane):
+            if lane.count:
                 proved[loader], doubtful = lane.take()
                 plain += [(number, self._parsed_again(number)) for number in doubtful]
         plain.sort(key=operator.itemgetter(0))
@@ -290,7 +290,7 @@ class Intake:
         if (now := time.monotonic()) - self._told_progress >= _PROGRESS_SECONDS:
             self._told_progress = now
             read = Counter({stream: loader.seen for stream, loader in self._roster.loaders.items()})
-            read.update({loader.plan.id: len(lane) for loader, lane in self._lanes.values()})
+            read.update({loader.plan.id: lane.count for loader, lane in self._lanes.values()})
             known = (self._roster.known_loader(message.stream) for _, message in self._plain)
             read.update(loader.plan.id for loader in known if loader)
             self._observer.progress(read)

@@ -4,7 +4,7 @@ import math
 import re
 import sys
 from collections.abc import Callable
-from datetime import date, time
+from datetime import date, datetime, time, timedelta
 from decimal import Context, Decimal
 from functools import partial
 from typing import Any
@@ -18,16 +18,14 @@ MISFIT: Any = object()
 
 NUMBER_TEXT = re.compile(r"-?(?:0|[1-9]\d*)(?:\.\d+)?(?:[eE][+-]?\d+)?|NaN|-?Infinity", re.ASCII)
 _INTEGER_TEXT = re.compile(r"-?(?:0|[1-9]\d*)(?:\.0+)?", re.ASCII)
-_DATE = r"(\d{4})-(\d\d)-(\d\d)"
-_CLOCK = r"([01]\d|2[0-3]):([0-5]\d)(?::([0-5]\d)(?:\.(\d{1,9}))?)?"
-_ZONE = r"(?: ?(?:[Zz]|UTC|([+-])([01]\d|2[0-3])(?::?([0-5]\d)(?::([0-5]\d))?)?))?"
-_TIMESTAMP = re.compile(f"{_DATE}(?:[Tt ]{_CLOCK}{_ZONE})?", re.ASCII)
-_TIME = re.compile(_CLOCK + _ZONE, re.ASCII)
+_CLOCK = r"(?:[01]\d|2[0-3]):[0-5]\d(?::[0-5]\d(?:\.\d{1,9})?)?"
+_ZONE = r"(?: ?(?:[Zz]|UTC|(?P<sign>[+-])(?P<h>[01]\d|2[0-3])(?::?(?P<m>[0-5]\d)(?::(?P<s>[0-5]\d))?)?))?"
+_TIMESTAMP = re.compile(rf"(?P<local>\d{{4}}-\d\d-\d\d(?P<clock>[Tt ]{_CLOCK})?)(?(clock){_ZONE})", re.ASCII)
+_TIME = re.compile(f"(?P<local>{_CLOCK}){_ZONE}", re.ASCII)
 
-_MICROS = 1_000_000
-_EPOCH_DAY = date(1970, 1, 1).toordinal()
-_FIRST_SECOND = (date.min.toordinal() - _EPOCH_DAY) * 86_400
-_LAST_SECOND = (date.max.toordinal() - _EPOCH_DAY) * 86_400 + 86_399
+_EPOCH = datetime(1970, 1, 1)
+_MICROSECOND = timedelta(microseconds=1)
+_FIRST, _LAST = ((limit - _EPOCH) // _MICROSECOND for limit in (datetime.min, datetime.max))
 _DOUBLE_DIGITS = 17  # enough to spell any double
 _WIDE = Context(prec=2 * t.MAX_PRECISION)
 
@@ -163,13 +161,9 @@ def _read_text(takes_booleans: bool, takes_numbers: bool, value: Any) -> Any:
     return str(value) if takes_numbers and type(value) in (int, Number) else MISFIT
 
 
-def _offset_seconds(sign: str | None, hours: str | None, minutes: str | None, seconds: str | None) -> int:
-    total = int(hours or 0) * 3600 + int(minutes or 0) * 60 + int(seconds or 0)
-    return -total if sign == "-" else total
-
-
-def _micros(fraction: str | None) -> int:
-    return int(fraction[:6].ljust(6, "0")) if fraction else 0
+def _offset_micros(found: re.Match[str]) -> int:
+    seconds = int(found["h"] or 0) * 3600 + int(found["m"] or 0) * 60 + int(found["s"] or 0)
+    return seconds * (-1_000_000 if found["sign"] == "-" else 1_000_000)
 
 
 def read_timestamp(value: Any) -> Any:
@@ -177,31 +171,29 @@ def read_timestamp(value: Any) -> Any:
     found = _TIMESTAMP.fullmatch(value) if type(value) is str else None
     if not found:
         return MISFIT
-    year, month, day, hour, minute, second, fraction, *zone = found.groups()
     try:
-        days = date(int(year), int(month), int(day)).toordinal() - _EPOCH_DAY
+        # The pattern has vetted the spelling; Python checks the calendar, and cuts the fraction to six digits.
+        micros = (datetime.fromisoformat(found["local"]) - _EPOCH) // _MICROSECOND
     except ValueError:
         return MISFIT
-    seconds = days * 86_400 + _offset_seconds(None, hour, minute, second) - _offset_seconds(*zone)
-    return seconds * _MICROS + _micros(fraction) if _FIRST_SECOND <= seconds <= _LAST_SECOND else MISFIT
+    if found["sign"]:
+        micros -= _offset_micros(found)
+    return micros if _FIRST <= micros <= _LAST else MISFIT
 
 
 def _read_date(cast: bool, value: Any) -> Any:
     found = _TIMESTAMP.fullmatch(value) if type(value) is str else None
-    if not found or (found[4] and not cast):
+    if not found:
         return MISFIT
     # Midnight in UTC is how many taps spell a date; any other time would be lost.
-    if any(int(part or 0) for part in (*found.group(4, 5, 6, 7), *found.group(9, 10, 11))):
+    if found["clock"] and (not cast or found["clock"][1:].strip("0:.") or _offset_micros(found)):
         return MISFIT
     try:
-        return date(int(found[1]), int(found[2]), int(found[3]))
+        return date.fromisoformat(value[:10])
     except ValueError:
         return MISFIT
 
 
 def _read_time(value: Any) -> Any:
     found = _TIME.fullmatch(value) if type(value) is str else None
-    if not found:
-        return MISFIT
-    hour, minute, second, fraction, *zone = found.groups()
-    return MISFIT if _offset_seconds(*zone) else time(int(hour), int(minute), int(second or 0), _micros(fraction))
+    return time.fromisoformat(found["local"]) if found and not _offset_micros(found) else MISFIT
