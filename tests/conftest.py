@@ -1,4 +1,9 @@
 import os
+from pathlib import Path
+
+import pytest
+
+from project.harness import Folder
 
 os.environ.update(
     NO_GCE_CHECK="true",
@@ -6,3 +11,9 @@ os.environ.update(
     DAGSTER_DISABLE_TELEMETRY="1",
     UV_PYTHON_DOWNLOADS="never",
 )
+
+
+@pytest.fixture
+def project(tmp_path: Path) -> Folder:
+    """An empty project folder, with the means to run commands in it and read its warehouse."""
+    return Folder(tmp_path)

@@ -8,6 +8,7 @@ from typing import NoReturn
 
 import click
 
+from tapgate.cli.start_up import hide_pandas, importing
 from tapgate.cli.text import INTERRUPTED, show_error
 from tapgate.model.errors import TapgateError
 
@@ -39,7 +40,8 @@ def init(folder: Path, demo: bool) -> None:
 @click.argument("source", required=False)
 def discover(source: str | None) -> None:
     """Ask taps for their streams and list them."""
-    from tapgate.cli.runs import discover_sources
+    with importing():
+        from tapgate.cli.runs import discover_sources
 
     sys.exit(discover_sources(source))
 
@@ -55,7 +57,8 @@ def discover(source: str | None) -> None:
 @click.option("--full-refresh", is_flag=True, help="Ignore bookmarks, and rebuild the tables if the run succeeds.")
 def sync(targets: tuple[str, ...], contract: tuple[str, ...], full_refresh: bool) -> None:
     """Load sources, as recorded Dagster runs."""
-    from tapgate.cli.runs import sync_sources
+    with importing():
+        from tapgate.cli.runs import sync_sources
 
     sys.exit(sync_sources(targets, contract, full_refresh))
 
@@ -134,6 +137,7 @@ def target() -> NoReturn:
 
 def _run(command: click.Command) -> NoReturn:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    hide_pandas()  # only users' own assets need it, and they run in processes that Dagster starts
     try:
         sys.exit(command.main(standalone_mode=False) or 0)
     except click.ClickException as error:

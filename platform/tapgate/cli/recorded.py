@@ -10,9 +10,11 @@ import dagster as dg
 
 from tapgate.assets.witness import Witness
 from tapgate.cli.dagster_home import ensure_dagster_home
+from tapgate.cli.event_log import KeptOpenEventLog
 from tapgate.cli.progress import watching
 from tapgate.cli.ui import LOCATION, REPOSITORY
 from tapgate.model.errors import TapgateError
+from tapgate.project.document import read_document
 from tapgate.project.project import Project
 
 # Capturing would take over this terminal's stdout and stderr. The tap's stderr is in the event log anyway.
@@ -26,7 +28,14 @@ _QUIET = {"loggers": {"console": {"config": {"log_level": "CRITICAL"}}}}
 @contextmanager
 def open_instance(project: Project) -> Iterator[dg.DagsterInstance]:
     home = ensure_dagster_home(project.folder)
-    with dg.DagsterInstance.local_temp(str(home), overrides=_NO_CAPTURE) as instance:
+    overrides: dict[str, Any] = dict(_NO_CAPTURE)
+    if not {"storage", "event_log_storage"} & set(read_document(home / "dagster.yaml").data or ()):
+        overrides["event_log_storage"] = {
+            "module": KeptOpenEventLog.__module__,
+            "class": KeptOpenEventLog.__name__,
+            "config": {"base_dir": str(home / "history" / "runs")},
+        }
+    with dg.DagsterInstance.local_temp(str(home), overrides=overrides) as instance:
         yield instance
 
 

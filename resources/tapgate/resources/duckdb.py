@@ -52,7 +52,7 @@ class DuckDBIOManager(dg.IOManager):
             context.add_output_metadata({"destination": obj.destination})
             return
         with expected_failures(), RunLog(context.log) as observer:
-            table = _table_of(context)
+            table = _table_of(context, context)
             where = f"Asset {context.asset_key.to_user_string()}"
             rows = as_arrow(obj, where)
             settings = _settings(context.definition_metadata.get("tapgate"), where)
@@ -70,7 +70,7 @@ class DuckDBIOManager(dg.IOManager):
     def load_input(self, context: dg.InputContext) -> Any:
         assert context.upstream_output is not None
         with expected_failures(), RunLog(context.log) as observer:
-            table = _table_of(context.upstream_output)
+            table = _table_of(context, context.upstream_output)
             columns = (context.definition_metadata or {}).get("columns")
             rows = read_stream(self._store.open(table.dataset, observer), table.source, table.stream, columns)
             return as_annotated(rows, context.dagster_type.typing_type, f"Input {context.name}")
@@ -86,18 +86,18 @@ def store_of(manager: DuckDBIOManager) -> Store:
     return manager._store
 
 
-def _table_of(output: dg.OutputContext) -> _Table:
+def _table_of(context: dg.InputContext | dg.OutputContext, output: dg.OutputContext) -> _Table:
     given = output.definition_metadata or {}
     if metadata.STREAM in given:
         return _Table(given[metadata.DATASET], given[metadata.SOURCE], given[metadata.STREAM])
-    if not output.has_asset_key:
+    if not context.has_asset_key:
         raise ConfigError(f"Output {output.name} is not an asset, so it has no table. Give it another IO manager.")
-    name = output.asset_key.to_user_string()
-    if output.has_asset_partitions:
+    name = context.asset_key.to_user_string()
+    if context.has_asset_partitions:
         raise ConfigError(
             f"Asset {name} is partitioned, and each partition would replace the others. Give it another IO manager."
         )
-    *prefix, table = output.asset_key.path
+    *prefix, table = context.asset_key.path
     # Each asset is a source of its own, so that assets running side by side never contend for one state.
     return _Table(prefix[-1] if prefix else _DEFAULT_DATASET, f"asset:{name}", table)
 

@@ -1,0 +1,105 @@
+import json
+import os
+import subprocess
+import urllib.request
+from contextlib import contextmanager
+
+from project.harness import REPOSITORY, free_port, is_running, stream, wait_until
+
+OWN_ASSET = """
+import dagster as dg
+
+@dg.asset(ins={"orders": dg.AssetIn(["shop", "orders"])}, io_manager_key="warehouse")
+def doubled(orders):
+    return orders[["id"]].assign(amount=orders["amount"] * 2)
+"""
+
+
+@contextmanager
+def ui(project):
+    with project.started("ui", "--port", str(free_port()), stderr=None) as process:
+        yield process.stdout.readline().split()[4].removesuffix(".")
+
+
+def ask(url, query):
+    request = urllib.request.Request(f"{url}/graphql", json.dumps({"query": query}).encode())
+    request.add_header("Content-Type", "application/json")
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as response:
+        return json.load(response)["data"]
+
+
+def materializable(url):
+    nodes = ask(url, "{ assetNodes { isMaterializable assetKey { path } } }")["assetNodes"]
+    return {"/".join(node["assetKey"]["path"]) for node in nodes if node["isMaterializable"]}
+
+
+def launch(url, *assets):
+    keys = ", ".join(f"{{path: {json.dumps(asset.split('/'))}}}" for asset in assets)
+    job = 'repositoryLocationName: "tapgate", repositoryName: "__repository__", jobName: "__ASSET_JOB"'
+    parameters = f"{{selector: {{{job}, assetSelection: [{keys}]}}}}"
+    launched = ask(
+        url, f"mutation {{ launchRun(executionParams: {parameters}) {{ ... on LaunchRunSuccess {{ run {{ id }} }} }} }}"
+    )
+    return launched["launchRun"]["run"]["id"]
+
+
+def outcome(url):
+    """The status that the newest run ends with."""
+
+    def ended():
+        runs = ask(url, "{ runsOrError(limit: 1) { ... on Runs { results { status } } } }")["runsOrError"]["results"]
+        return next((run["status"] for run in runs if run["status"] in ("SUCCESS", "FAILURE", "CANCELED")), None)
+
+    return wait_until(ended, "the run ends")
+
+
+def test_the_demo_materializes_from_the_browser_and_shows_its_checks(project, page):
+    project.run("init", ".", "--demo")
+    # The hourly schedule could start a run of its own meanwhile.
+    project.write("tapgate.yaml", project.file.read_text().replace("schedule:", "# schedule:"))
+    with ui(project) as url:
+        page.goto(f"{url}/asset-groups")
+        page.get_by_role("button", name="Materialize all").click()
+        assert outcome(url) == "SUCCESS"
+        page.goto(f"{url}/assets/shop/orders?view=checks")
+        page.get_by_text("row_counts").first.wait_for()
+        page.get_by_text("Kept aside: 3.").first.wait_for()
+    revenue = """
+        select country, count(*), sum(total) from shop.orders join shop.customers on customer_id = customers.id
+        where status != 'cancelled' group by country order by country"""
+    assert project.rows("select country, orders, revenue from reports.revenue_by_country order by 1") == project.rows(
+        revenue
+    )
+
+
+def test_streams_appear_after_discovery_and_a_cancel_leaves_no_tap(project):
+    project.configure()
+    project.script({"orders": stream(5)})
+    project.write("definitions.py", OWN_ASSET)
+    with ui(project) as url:
+        assert wait_until(lambda: materializable(url), "the project loads") == {"shop/_catalog", "doubled"}
+        launch(url, "shop/_catalog")
+        assert outcome(url) == "SUCCESS"
+        wait_until(lambda: "shop/orders" in materializable(url), "the stream appears")
+        launch(url, "shop/orders", "doubled")
+        assert outcome(url) == "SUCCESS"
+        assert project.amounts("public.doubled") == [10]
+
+        project.script({"orders": stream(5)}, hang=True)
+        run = launch(url, "shop/orders")
+        wait_until((project.path / "hanging").exists, "the tap hangs")
+        ask(url, f'mutation {{ terminateRun(runId: "{run}") {{ __typename }} }}')
+        assert outcome(url) == "CANCELED"
+        wait_until(lambda: not is_running(project.tap_calls()[-1]["pid"]), "the tap is gone")
+
+
+def test_the_root_workspace_opens_the_demo(project):
+    port = free_port()
+    words = ("--workspace", str(REPOSITORY / "workspace.yaml"), "--host", "127.0.0.1", "--port", str(port))
+    project.write("dagster.yaml", (REPOSITORY / "dagster_home" / "dagster.yaml").read_text())
+    env = os.environ | {"DAGSTER_HOME": str(project.path)}
+    with project.started(*words, program="dagster-webserver", env=env, stderr=subprocess.STDOUT) as process:
+        assert any("Serving dagster-webserver" in line for line in process.stdout)
+        assert {"shop/_catalog", "shop/orders", "reports/revenue_by_country"} < materializable(
+            f"http://127.0.0.1:{port}"
+        )
