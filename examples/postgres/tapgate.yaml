@@ -9,6 +9,7 @@ sources:
     config: {sqlalchemy_url: "${SHOP_URL}", filter_schemas: [public]}
     select: ["public-*", "!public-audit_*"]
     contract: {columns: freeze-and-trim, types: freeze-and-discard, max_bad: 1%}
+    numbers: decimal  # the tap declares `numeric` columns as plain numbers, which would become doubles
     streams:
       public-orders: {replication: incremental, replication_key: updated_at}
       public-customers: {replication: full_table, exclude: [password]}

@@ -63,11 +63,19 @@ def test_a_subset_runs_alone_and_uninvited_streams_are_recorded(project, materia
 
 def test_a_stop_gives_a_failed_check_and_no_output(project, materialize):
     project.configure()
-    project.script({"refunds": stream(1), "orders": stream(5, "![x](y)")})
+    project.script({"refunds": stream(1), "orders": stream(5)})
+    materialize()
+    project.script({"refunds": stream(1, 2), "orders": stream(5, 6, "![x](y)")})
     result = materialize(None, downstream, contract="freeze-and-raise")
     assert not result.success
     assert materialized(result) == {}
-    assert outcomes(result) == {("orders", "contract"): "ERROR"}
+    assert outcomes(result) == {
+        ("orders", "contract"): "ERROR",
+        ("orders", "row_counts"): "PASS",
+        ("refunds", "contract"): "PASS",
+        ("refunds", "row_counts"): "PASS",
+    }
+    assert (project.amounts("shop.orders"), project.amounts("shop.refunds")) == ([5], [1])
     assert r"\!\[x\]\(y\)" in checks(result)["orders", "contract"].description
 
 

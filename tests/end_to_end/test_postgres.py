@@ -18,7 +18,7 @@ update orders set total = 0.10, updated_at = '2025-02-01Z' where id = 7;
 insert into orders values (9223372036854775807, 9999999999.99, '😀', '2025-02-02 00:00:00.000001Z');
 delete from customers where id = 2;
 """
-ORDERS = "select id, total::numeric(12, 2), note, updated_at from {} order by id"
+ORDERS = "select id, total, note, updated_at from {} order by id"
 
 
 def records_read(report):

@@ -17,8 +17,12 @@ def doubled(orders):
 
 @contextmanager
 def ui(project):
-    with project.started("ui", "--port", str(free_port()), stderr=None) as process:
-        yield process.stdout.readline().split()[4].removesuffix(".")
+    port, log = free_port(), project.path / "ui.log"
+    with log.open("w") as file, project.started("ui", "--port", str(port), stdout=file, stderr=file) as process:
+        url = f"http://127.0.0.1:{port}"
+        wait_until(lambda: url in log.read_text() or process.poll() is not None, "the UI is up")
+        yield url
+    assert process.returncode == 0
 
 
 def ask(url, query):
@@ -59,7 +63,9 @@ def test_the_demo_materializes_from_the_browser_and_shows_its_checks(project, pa
     project.write("tapgate.yaml", project.file.read_text().replace("schedule:", "# schedule:"))
     with ui(project) as url:
         page.goto(f"{url}/asset-groups")
-        page.get_by_role("button", name="Materialize all").click()
+        page.get_by_text("reports").first.wait_for()
+        page.get_by_text("Materialize all").click()
+        page.get_by_text("Launched run").wait_for()
         assert outcome(url) == "SUCCESS"
         page.goto(f"{url}/assets/shop/orders?view=checks")
         page.get_by_text("row_counts").first.wait_for()
@@ -92,14 +98,20 @@ def test_streams_appear_after_discovery_and_a_cancel_leaves_no_tap(project):
         assert outcome(url) == "CANCELED"
         wait_until(lambda: not is_running(project.tap_calls()[-1]["pid"]), "the tap is gone")
 
+        (project.path / "hanging").unlink()
+        launch(url, "shop/orders")
+        wait_until((project.path / "hanging").exists, "the tap hangs again")
+    wait_until(lambda: not is_running(project.tap_calls()[-1]["pid"]), "the tap has gone with the UI")
+
 
 def test_the_root_workspace_opens_the_demo(project):
     port = free_port()
     words = ("--workspace", str(REPOSITORY / "workspace.yaml"), "--host", "127.0.0.1", "--port", str(port))
+    words += ("--uvicorn-log-level", "info")
     project.write("dagster.yaml", (REPOSITORY / "dagster_home" / "dagster.yaml").read_text())
     env = os.environ | {"DAGSTER_HOME": str(project.path)}
     with project.started(*words, program="dagster-webserver", env=env, stderr=subprocess.STDOUT) as process:
-        assert any("Serving dagster-webserver" in line for line in process.stdout)
+        assert any("Uvicorn running" in line for line in process.stdout)
         assert {"shop/_catalog", "shop/orders", "reports/revenue_by_country"} < materializable(
             f"http://127.0.0.1:{port}"
         )

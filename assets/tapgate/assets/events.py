@@ -5,7 +5,7 @@ from typing import Any
 
 import dagster as dg
 
-from tapgate.assets.checks import CONTRACT, verdicts
+from tapgate.assets.checks import verdicts
 from tapgate.destinations.interface import Destination
 from tapgate.model.errors import ContractError
 from tapgate.model.report import RunReport
@@ -42,12 +42,10 @@ def check_events(
     blamed = any(loaded.failure for loaded in report.streams.values())
     run_failure = str(report.error) if by_contract and not blamed else None
     for stream, loaded in report.streams.items():
+        if (report.stopped and blamed and not loaded.failure) or (report.error and not by_contract and not loaded.read):
+            continue
         key = keys[stream]
         for name, verdict in verdicts(loaded, dataset, report.stray, run_failure).items():
-            if report.stopped and not (name == CONTRACT and (loaded.failure or run_failure)):
-                continue
-            if report.error and not by_contract and not loaded.read:
-                continue
             check = dg.AssetCheckKey(key, name)
             if check in checks:
                 yield verdict.result(check)

@@ -124,6 +124,9 @@ class _Step:
         keys = self._keys_with(report.streams)
         yield from load_events(report, destination, keys, outputs)
         yield from check_events(report, destination.dataset, keys, outputs, checks)
+        if blamed := report.stopped and {keys[stream] for stream, each in report.streams.items() if each.failure}:
+            # The other tables are as they were. Left out, their checks would show as failed.
+            yield from self.check_stored([check for check in checks if check.asset_key not in blamed])
         if report.error:
             fail(report.error)
         read = {keys[stream] for stream in report.streams}

@@ -35,4 +35,4 @@ class Witness:
             run = context.instance.get_run_by_id(context.run.run_id)
             if run and run.remote_job_origin is None and run.status == dg.DagsterRunStatus.STARTED:
                 context.instance.report_run_canceling(run)
-            raise
+            raise dg.DagsterExecutionInterruptedError from None  # where it was waiting is of no interest

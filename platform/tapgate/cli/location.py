@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import sys
+import warnings
 from pathlib import Path
 
 import dagster as dg
@@ -20,7 +21,10 @@ def _own_definitions(file: Path) -> dg.Definitions:
     sys.path.append(str(file.parent))
     spec.loader.exec_module(module)
     given = getattr(module, "defs", None)
-    return given if isinstance(given, dg.Definitions) else dg.load_definitions_from_module(module)
+    if isinstance(given, dg.Definitions):
+        return given
+    with warnings.catch_warnings(action="ignore", category=dg.PreviewWarning):  # not the user's to act on
+        return dg.load_definitions_from_module(module)
 
 
 def _has_sources(definitions: dg.Definitions, project: Project) -> bool:

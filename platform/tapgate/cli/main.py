@@ -136,7 +136,9 @@ def target() -> NoReturn:
 
 
 def _run(command: click.Command) -> NoReturn:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # A background job starts with SIGINT ignored, and Dagster would then ignore SIGTERM as well.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
     hide_pandas()  # only users' own assets need it, and they run in processes that Dagster starts
     try:
         sys.exit(command.main(standalone_mode=False) or 0)

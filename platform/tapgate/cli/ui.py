@@ -25,15 +25,16 @@ PROJECT_VARIABLE = "_TAPGATE_PROJECT_FILE"
 OWN_DEFINITIONS = "definitions.py"
 
 _RELOAD = f'mutation {{ reloadRepositoryLocation(repositoryLocationName: "{LOCATION}") {{ __typename }} }}'
-_SHUTDOWN_SECONDS = 90
+_SHUTDOWN_SECONDS = 30
 
 
 def serve(port: int) -> None:
     project = find_project()
     _require_free(port)
     say(f"Starting Dagster for {project.folder} ...", sys.stderr)
-    # A closed terminal must stop the server too, as it has a session of its own.
-    signal.signal(signal.SIGHUP, signal.default_int_handler)
+    # The server has a session of its own, so a closed terminal must stop it from here. `nohup` still holds.
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+        signal.signal(signal.SIGHUP, signal.default_int_handler)
     with tempfile.TemporaryDirectory(prefix="tapgate-ui-") as scratch:
         seen = _versions(project)
         server = _start(project, port, Path(scratch))
@@ -87,11 +88,13 @@ def _pause(server: subprocess.Popen[bytes]) -> None:
 
 
 def _stop(server: subprocess.Popen[bytes]) -> None:
-    server.terminate()
-    try:
-        server.wait(_SHUTDOWN_SECONDS)
-    except (subprocess.TimeoutExpired, KeyboardInterrupt):
-        os.killpg(server.pid, signal.SIGKILL)
+    """Signals the whole group, as a terminal would, so that runs under way end too."""
+    with suppress(ProcessLookupError):
+        os.killpg(server.pid, signal.SIGINT)
+        try:
+            server.wait(_SHUTDOWN_SECONDS)
+        except (subprocess.TimeoutExpired, KeyboardInterrupt):
+            os.killpg(server.pid, signal.SIGKILL)
 
 
 def _versions(project: Project) -> dict[Path, int]:
