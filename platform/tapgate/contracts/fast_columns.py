@@ -97,7 +97,11 @@ class NativeColumn(Column):
         try:
             return pa.array(values, self._arrow_type, from_pandas=False)
         except (pa.ArrowInvalid, pa.ArrowTypeError):
-            values = [self._judge(value) if type(value) is self._stand_in else value for value in values]
+            # A 0 may have been spelt -0, which text must keep.
+            values = [
+                (MISFIT if value == 0 else self._judge(value)) if type(value) is self._stand_in else value
+                for value in values
+            ]
         self._doubtful.update(row for row, value in enumerate(values, start) if value is MISFIT)
         return pa.array([None if value is MISFIT else value for value in values], self._arrow_type, from_pandas=False)
 

@@ -46,7 +46,7 @@ def fitter_for(type_: t.Type, cast: bool, use_variants: bool) -> Fitter:
 
 def _fitter(type_: t.Type, cast: bool, use_variants: bool) -> Fitter:
     if isinstance(type_, t.Struct):
-        return _struct_fitter(type_, cast, use_variants)
+        return _struct_fitter(type_, cast, lambda _: use_variants)
     if isinstance(type_, t.List):
         return _list_fitter(fitter_for(type_.item, cast, use_variants))
     if isinstance(type_, t.Json):
@@ -83,15 +83,20 @@ def _list_fitter(fit_item: Fitter) -> Fitter:
     return fit
 
 
-def _struct_fitter(struct: t.Struct, cast: bool, use_variants: bool) -> Fitter:
+def row_fitter(row: t.Struct, cast: bool, use_variants: bool) -> Fitter:
+    """No contract applies to the `_sdc_` fields that taps add."""
+    return _struct_fitter(row, cast, lambda source: use_variants or source.startswith("_sdc_"))
+
+
+def _struct_fitter(struct: t.Struct, cast: bool, uses_variants: Callable[[str], bool]) -> Fitter:
     slots = {
-        source: (field.name, fitter_for(field.type, cast, use_variants), field.type)
+        source: (field.name, fitter_for(field.type, cast, uses_variants(source)), field.type)
         for source, field in struct.base_fields().items()
     }
     variants = {
         (field.source, field.variant): (field.name, _fitter(field.type, True, False))
         for field in struct.fields
-        if field.variant and (use_variants or field.source.startswith("_sdc_"))
+        if field.variant and uses_variants(field.source)
     }
 
     def fit(value: Any, path: ValuePath, found: list[Finding]) -> Any:

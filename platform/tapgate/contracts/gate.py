@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from tapgate.contracts.fitting import Finding, Fitter, Found, fitter_for
+from tapgate.contracts.fitting import Finding, Fitter, Found, row_fitter
 from tapgate.contracts.paths import half_surrogates, with_null, without
 from tapgate.contracts.rules import is_ours
 from tapgate.contracts.shape import Shape
@@ -117,7 +117,7 @@ class Gate:
         row_type, provisional = self.shape.table.row, self.shape.provisional
         while True:
             if not self._fitter or self._fitter[0] is not row_type:
-                self._fitter = row_type, fitter_for(row_type, self._settings.cast, self._contract.types is Mode.EVOLVE)
+                self._fitter = row_type, row_fitter(row_type, self._settings.cast, self._contract.types is Mode.EVOLVE)
             findings: list[Finding] = []
             row = self._fitter[1](values, (), findings)
             grown, provisional = (

@@ -47,7 +47,9 @@ class Rules:
         self._tests: dict[Node, list[Test]] = {}
         self._field_types: dict[int, dict[str, t.Type]] = {}
         # Most fields have no rule but their type. Unless a keyword looks at several at once, those need no visit.
-        self._bare = {} if _looks_across_fields(root) else {n: c.kinds for n, c in root.properties.items() if _is_bare(c)}
+        self._bare = (
+            {} if _looks_across_fields(root) else {n: c.kinds for n, c in root.properties.items() if _is_bare(c)}
+        )
         self._required = set(root.required)
 
     def broken(self, record: dict[str, Any]) -> list[Broken]:

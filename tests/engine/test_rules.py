@@ -1,0 +1,108 @@
+"""The rules agree with the jsonschema library, and with the JSON Schema test suite where it is at hand."""
+
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from jsonschema import Draft202012Validator
+
+from engine.warehouse import PUBLIC
+from tapgate.contracts.keywords import kind_of
+from tapgate.contracts.rules import Rules
+from tapgate.schema.json_schema import SchemaError, parse_schema
+from tapgate.schema.types import Json
+from tapgate.schema.values import dump_json, parse_json
+
+NAMES = st.sampled_from(["a", "b", "ab"])
+SCALARS = st.booleans() | st.sampled_from([0, 1, 2, 1.0, 2.5, -1, "", "a", "ab", "京都市"])
+# No null in a list, and no `additionalProperties: false`: those differ on purpose.
+VALUES = st.recursive(SCALARS, lambda inner: st.lists(inner, max_size=3) | st.dictionaries(NAMES, inner | st.none()))
+KINDS = st.sampled_from(["null", "boolean", "integer", "number", "string", "array", "object"])
+SIZES = [
+    "minLength",
+    "maxLength",
+    "minItems",
+    "maxItems",
+    "minProperties",
+    "maxProperties",
+    "minContains",
+    "maxContains",
+]
+PLAIN_KEYWORDS = {
+    "type": st.lists(KINDS, min_size=1, unique=True),
+    "enum": st.lists(VALUES, max_size=3),
+    "const": VALUES,
+    "pattern": st.sampled_from(["^a", "b$"]),
+    "multipleOf": st.sampled_from([2, 0.5]),
+    "uniqueItems": st.booleans(),
+    "required": st.lists(NAMES, unique=True),
+    "dependentRequired": st.dictionaries(NAMES, st.lists(NAMES, unique=True)),
+    **dict.fromkeys(SIZES, st.integers(0, 2)),
+    **dict.fromkeys(["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"], st.sampled_from([0, 1, 2.5])),
+}
+
+
+def schemas_of(keywords):
+    pairs = st.one_of(*(st.tuples(st.just(keyword), values) for keyword, values in keywords.items()))
+    return st.lists(pairs, max_size=4).map(dict)
+
+
+def with_subschemas(inner):
+    single = ["items", "contains", "not", "if", "then", "else", "additionalProperties", "propertyNames"]
+    return schemas_of(
+        PLAIN_KEYWORDS
+        | dict.fromkeys(single, inner)
+        | dict.fromkeys(["allOf", "anyOf", "oneOf", "prefixItems"], st.lists(inner, min_size=1, max_size=3))
+        | dict.fromkeys(["properties", "patternProperties", "dependentSchemas"], st.dictionaries(NAMES, inner))
+    )
+
+
+def is_valid(schema, value):
+    root = parse_schema(schema).root
+    return kind_of(value) in root.kinds and Rules(root, cast=False).accepts(root, value, Json(), ("v",))
+
+
+@settings(max_examples=300, derandomize=True, deadline=None, database=None)
+@given(
+    st.recursive(schemas_of(PLAIN_KEYWORDS), with_subschemas, max_leaves=6), st.lists(VALUES, min_size=5, max_size=5)
+)
+def test_verdicts_agree_with_jsonschema(schema, values):
+    for value in values:
+        ours = is_valid(parse_json(json.dumps(schema)), parse_json(json.dumps(value)))
+        assert ours == Draft202012Validator(schema).is_valid(value), value
+
+
+def has_null_item(value):
+    children = value.values() if isinstance(value, dict) else value if isinstance(value, list) else []
+    return (isinstance(value, list) and None in value) or any(map(has_null_item, children))
+
+
+@pytest.mark.parametrize("draft", ["draft4", "draft7", "draft2020-12"])
+def test_verdicts_agree_with_the_test_suite(draft):
+    files = sorted((PUBLIC / "json-schema-test-suite" / draft).glob("*.json"))
+    if not files:
+        pytest.skip("the JSON Schema test suite is not beside this checkout")
+    agreed, differing = 0, set()
+    for file in files:
+        for group in parse_json(file.read_text()):
+            text = dump_json(group["schema"])
+            try:
+                if parse_schema(group["schema"]).ignored or 'alProperties":false' in text or "unevaluated" in text:
+                    continue
+            except SchemaError:
+                assert "$ref" in text
+                continue
+            for test in group["tests"]:
+                if is_valid(group["schema"], test["data"]) == test["valid"]:
+                    agreed += 1
+                elif not has_null_item(test["data"]):
+                    differing.add(group["description"])
+    # `$schema` is not read, and keywords beside a reference apply, as they do since 2019.
+    assert differing <= {
+        "schema that uses custom metaschema with with no validation vocabulary",
+        "ref overrides any sibling keywords",
+        "$ref prevents a sibling id from changing the base uri",
+        "$ref prevents a sibling $id from changing the base uri",
+    }
+    assert agreed > 400

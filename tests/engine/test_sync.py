@@ -1,0 +1,173 @@
+"""Syncing a tap that plays a script: which state it is given, and which of its state is kept."""
+
+import json
+import shlex
+import sys
+
+import pytest
+
+from engine.warehouse import Warnings, messages
+from tapgate.loading import stored
+from tapgate.loading.sync import sync_tap
+from tapgate.model.errors import ConfigError
+from tapgate.singer.catalog import Catalog
+from tapgate.singer.selection import select
+from tapgate.sources.tap import Tap
+
+PLAY = """
+import pathlib, sys
+given = pathlib.Path(sys.argv[sys.argv.index("--state") + 1]).read_text() if "--state" in sys.argv else "null"
+pathlib.Path("given.json").write_text(given)
+sys.stdout.buffer.write(pathlib.Path("script").read_bytes())
+sys.exit(int(pathlib.Path("exit").read_text()))
+"""
+FIELDS = {"id": {"type": "integer"}, "v": {"type": ["integer", "null"]}}
+
+
+def entry(id, name=None, **metadata):
+    metadata = [{"breadcrumb": [], "metadata": {"table-key-properties": ["id"], **metadata}}]
+    return {"tap_stream_id": id, "stream": name or id, "schema": {"properties": FIELDS}, "metadata": metadata}
+
+
+def sends(stream, *ids, fields=FIELDS):
+    return "\n".join(
+        [f'SCHEMA {stream} ["id"] {json.dumps(fields)}', *(f'RECORD {stream} {{"id":{id}}}' for id in ids)]
+    )
+
+
+class Source:
+    def __init__(self, warehouse):
+        self.warehouse = warehouse
+        self.entries = [entry("a"), entry("b")]
+        self.package = None
+
+    def sync(self, *script, only=None, patterns=None, exit=0, full_refresh=False, **config):
+        folder = self.warehouse.folder
+        (folder / "play.py").write_text(PLAY)
+        (folder / "script").write_bytes(messages("\n".join(script)))
+        (folder / "exit").write_text(str(exit))
+        tap = Tap(shlex.join([sys.executable, "play.py"]), {"password": "hunter22"}, folder, folder, self.package)
+        settings = self.warehouse.settings(**config)
+        selection = select(Catalog.parse(json.dumps({"streams": self.entries}), "test"), patterns, settings)
+        self.told = Warnings()
+        return sync_tap(tap, selection, self.warehouse.destination, "s", settings, self.told, only, full_refresh)
+
+    @property
+    def given(self):
+        return json.loads((self.warehouse.folder / "given.json").read_text())
+
+    @property
+    def state(self):
+        return json.loads(stored.read_state(self.warehouse.destination, "s") or "null")
+
+
+@pytest.fixture
+def source(warehouse):
+    return Source(warehouse)
+
+
+def marks(**bookmarks):
+    return f"STATE {json.dumps({'bookmarks': bookmarks})}"
+
+
+def test_syncing_one_stream_keeps_the_others_bookmark_and_rows(source, warehouse):
+    source.sync(sends("a", 1), sends("b", 1), marks(a=1, b=1))
+    report = source.sync(sends("a", 2), sends("b", 2), marks(a=2, b=2), only=["a"])
+    assert source.given == {"bookmarks": {"a": 1, "b": 1}}
+    assert source.state == {"bookmarks": {"a": 2, "b": 1}}
+    assert (list(report.streams), report.streams["a"].bookmark) == (["a"], "2")
+    assert warehouse.column("select id from b") == [1]
+
+
+def test_a_state_of_another_shape_cannot_be_synced_in_part(source, warehouse):
+    assert source.sync(sends("a", 1), 'STATE {"at":1}', only=["a"]).error.exit_code == 2
+    assert source.state is None
+    source.sync(sends("a", 1), 'STATE {"at":1}')
+    with pytest.raises(ConfigError, match="not kept by stream"):
+        source.sync(sends("a", 2), only=["a"])
+
+
+def test_a_failed_tap_commits_up_to_its_last_state(source, warehouse):
+    report = source.sync(sends("a", 1), marks(a=1, b="ahead"), 'RECORD a {"id":2}', exit=1)
+    assert (report.error.exit_code, source.state) == (1, {"bookmarks": {"a": 1}})
+    assert warehouse.column("select id from a") == [1]
+
+
+def test_a_replaced_stream_starts_without_its_bookmark(source, warehouse):
+    full = {"streams": {"a": {"replication": "full_table"}}}
+    source.sync(sends("a", 1), sends("b", 1), marks(a=1, b=1), **full)
+    source.sync(sends("a", 2), sends("b", 2), marks(a=2, b=2), exit=1, **full)
+    assert source.given == {"bookmarks": {"b": 1}}
+    assert (source.state, warehouse.column("select id from a")) == ({"bookmarks": {"a": 1, "b": 2}}, [1])
+    source.sync(sends("a", 3), marks(a=3, b=2), **full)
+    assert warehouse.column("select id from a") == [3]
+
+
+def test_a_full_refresh_rebuilds_types_only_when_it_succeeds(source, warehouse):
+    source.sync(sends("a", 1), 'RECORD a {"id":2,"v":"x"}', marks(a=1))
+    retyped = sends("a", fields=FIELDS | {"v": {"type": "string"}}), 'RECORD a {"id":2,"v":"x"}', marks(a=5)
+    source.sync(*retyped, full_refresh=True, exit=1)
+    assert (source.given, source.state) == (None, {"bookmarks": {"a": 1}})
+    assert warehouse.rows("COLUMNS a") == ["id", "v", "v__v_string"]
+    report = source.sync(*retyped, full_refresh=True)
+    assert report.streams["a"].changes == ["changed v from integer to text", "dropped v__v_string"]
+    assert (warehouse.rows("select id, v from a"), source.state) == ([[2, "x"]], {"bookmarks": {"a": 5}})
+
+
+def test_a_full_refresh_keeps_names_and_frozen_columns(source, warehouse):
+    frozen = {"contract": {"columns": "freeze-and-trim"}}
+    source.sync(sends("a"), 'RECORD a {"id":1,"userId":1}', 'RECORD a {"id":1,"user_id":2}', **frozen)
+    source.sync(sends("a"), 'RECORD a {"id":1,"user_id":2,"userId":1,"new":3}', full_refresh=True, **frozen)
+    assert warehouse.column("select user_id from a") == [1]
+    assert warehouse.rows("VALUES a") == [["1", "1", "2"]]
+
+
+def test_messages_may_use_the_streams_name_and_settings_its_id(source, warehouse):
+    source.entries = [entry("x-users", "users"), entry("y-users", "users")]
+    source.sync(sends("users", 1), marks(users=1), patterns=["y-*"], streams={"y-users": {"exclude": ["v"]}})
+    assert (warehouse.rows("TABLES"), warehouse.rows("COLUMNS y_users")) == (["y_users"], ["id"])
+    assert "cannot be told apart" in str(source.sync(sends("users", 2)).error)
+
+
+def test_log_based_streams_move_together_and_a_deselected_one_is_forgotten(source, warehouse):
+    source.entries = [entry(id, **{"replication-method": "LOG_BASED"}) for id in "ab"]
+    source.sync(sends("a"), 'RECORD a {"id":1,"v":7}', sends("b", 1), marks(a=1, b=1), only=["a"])
+    assert warehouse.column("select id from b") == [1]
+    source.sync(sends("a", 1), marks(a=2, b=1), patterns=["a"])
+    assert (source.given, source.state) == ({"bookmarks": {"a": 1}}, {"bookmarks": {"a": 2}})
+    assert warehouse.column("select v from a") == [7]
+
+
+def test_a_tap_that_confirms_its_own_slot_is_refused_a_stop(source):
+    source.entries, source.package = [entry("a", **{"replication-method": "LOG_BASED"})], "meltanolabs-tap-postgres"
+    with pytest.raises(ConfigError, match="confirms its slot"):
+        source.sync("", contract="freeze-and-raise")
+
+
+def test_a_dropped_table_is_read_again_from_the_start(source, warehouse):
+    source.sync(sends("a", 1), sends("b", 1), marks(a=1, b=1))
+    warehouse.execute("drop table raw.a")
+    source.sync(sends("a", 1), marks(a=1, b=1))
+    assert source.given == {"bookmarks": {"b": 1}}
+
+
+def test_syncing_one_stream_first_does_not_freeze_the_others_out(source, warehouse):
+    source.sync(sends("a", 1), only=["a"], contract="freeze-and-discard")
+    source.sync(sends("b", 1), sends("c", 1), contract="freeze-and-discard")
+    assert (warehouse.rows("TABLES"), warehouse.rows("select stream, reason from bad")) == (
+        ["a", "b"],
+        [["c", "tables"]],
+    )
+
+
+def test_a_full_table_without_keys_warns_that_it_appends(source):
+    source.entries = [entry("a", **{"forced-replication-method": "FULL_TABLE", "table-key-properties": []})]
+    source.sync('SCHEMA a [] {"id":{"type":"integer"}}')
+    assert any("write: replace" in warning for warning in source.told.heard)
+
+
+def test_a_secret_that_the_tap_prints_is_not_kept(source, warehouse):
+    source.sync(sends("a", 1), "logging in with hunter22")
+    [record] = warehouse.column("select record from bad")
+    assert record.startswith("logging in with")
+    assert "hunter22" not in record
