@@ -30,7 +30,7 @@ class Witness:
         except TapgateError as error:
             self.error = error
             fail(error)
-        except dg.DagsterExecutionInterruptedError:
+        except (dg.DagsterExecutionInterruptedError, KeyboardInterrupt):
             # Dagster takes a signal for a failure unless the run was asked to cancel, as its UI does.
             run = context.instance.get_run_by_id(context.run.run_id)
             if run and run.remote_job_origin is None and run.status == dg.DagsterRunStatus.STARTED:

@@ -41,7 +41,7 @@ class LiveProgress(Observer):
         self._live.console.print(Text(f"Warning: {lines(message)}", style="yellow"), soft_wrap=True)
 
     def progress(self, read: Mapping[str, int]) -> None:
-        self._read = dict(read)
+        self._read = {stream: count for stream, count in read.items() if count}
 
     def _render(self) -> Group:
         read = self._read
