@@ -88,7 +88,7 @@ class NativeColumn(Column):
         self._stand_in = int if isinstance(type_, t.Text) else str
         self.annotation = annotation | self._stand_in | None if judge.nullable else annotation | self._stand_in
         self._arrow_type = arrow_type(type_)
-        self._judge = lru_cache(4096)(judge)
+        self._judge = _remembering(judge)
         self._packed = 0
         self._doubtful: set[int] = set()
 
@@ -174,7 +174,7 @@ class JudgedColumn(Column):
 
     def __init__(self, type_: t.Type, judge: Judge) -> None:
         self._arrow_type = arrow_type(type_)
-        self._judge = lru_cache(4096)(judge.raw)
+        self._judge = _remembering(judge.raw)
 
     def pack(self, values: Sequence[Any]) -> pa.Array:
         # Raw values come from single lines, so none holds a newline.
@@ -247,6 +247,11 @@ class TemporalColumn(Column):
         if result.null_count == packed.null_count:
             return result, set()
         return _judge_rest(result, packed, pc.and_(result.is_null(), packed.is_valid()), self._judge)
+
+
+def _remembering(judge: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    remembered = lru_cache(1024)(judge)
+    return lambda value: judge(value) if type(value) is str and len(value) > 64 else remembered(value)
 
 
 def _where(mask: pa.Array, values: pa.Array) -> pa.Array:

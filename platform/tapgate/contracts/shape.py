@@ -151,7 +151,7 @@ class Shape:
             if finding.what is Found.TOO_WIDE and isinstance(finding.column, t.Text):
                 return with_type(row, path, replace(finding.column, width=len(value))), provisional
             if finding.what is Found.MISFIT and path in provisional and type(value) is Number:
-                return with_type(row, path, t.Double()), provisional - {path}
+                return with_type(row, path, self._inferred(path, value)), provisional - {path}
             if finding.what is Found.MISFIT and self.may_vary(path):
                 new = t.Field(path[-1], t.VARIANT_TYPES[variant := variant_for(value)], variant=variant)
             elif finding.what is Found.UNKNOWN and self.may_add(path):
@@ -170,7 +170,7 @@ class Shape:
 
     def _inferred(self, path: t.FieldPath, value: Any) -> t.Type:
         exact = self.plan.settings.numbers == "decimal" or (len(path) == 1 and path[0] in self.keys)
-        if type(value) is Number or (type(value) is int and self.plan.settings.numbers == "decimal"):
+        if type(value) is Number:
             return t.Numeric(t.MAX_PRECISION, t.DEFAULT_SCALE) if exact else t.Double()
         return t.VARIANT_TYPES[variant_for(value)]
 

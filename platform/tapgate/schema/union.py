@@ -127,7 +127,10 @@ def known_part(offered: t.Struct, stored: t.Struct) -> t.Struct:
     def pruned(type_: t.Type, known: t.Struct) -> t.Type:
         if isinstance(type_, t.List):
             return t.List(pruned(type_.item, known))
-        return known_part(type_, known) if isinstance(type_, t.Struct) else type_
+        if not isinstance(type_, t.Struct):
+            return type_
+        part = known_part(type_, known)
+        return part if part.fields else known
 
     known = stored.base_fields()
     return t.Struct(

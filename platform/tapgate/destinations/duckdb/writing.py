@@ -11,6 +11,8 @@ from tapgate.schema import types as t
 
 _LAST = "_tapgate_last"  # for each staged key, what its last record is
 _FOLDED = "_tapgate_folded"
+# In a subquery a short alias could be taken for a user's column.
+_KEPT = "_tapgate_bad.source = ? AND _tapgate_bad.table_name = ? AND _tapgate_bad.status = 'kept'"
 
 
 class TableWriter:
@@ -113,7 +115,7 @@ class TableWriter:
         deleted = session.value(f"{gone} WHERE l._tapgate_removed") if removes else 0
         if self._has_kept_records:
             same_key, pointers = self._is_key_of_bad_record("l")
-            newer = f"SELECT 1 FROM {_LAST} AS l WHERE {same_key} AND l.{SEQUENCE} > b.{SEQUENCE}"
+            newer = f"SELECT 1 FROM {_LAST} AS l WHERE {same_key} AND l.{SEQUENCE} > _tapgate_bad.{SEQUENCE}"
             self._change_kept("status = 'superseded'", f"EXISTS ({newer})", *pointers)
         session.run(f"DROP TABLE {_LAST}")
         return superseded, deleted
@@ -152,7 +154,7 @@ class TableWriter:
             name: "VARCHAR" if isinstance(types[name], t.Json) else sql_type(types[name]) for name in self._key_names
         }
         sides = (
-            f"CAST({alias}.{quote(name)} AS {type_}) = TRY_CAST(json_extract_string(b.key, ?) AS {type_})"
+            f"CAST({alias}.{quote(name)} AS {type_}) = TRY_CAST(json_extract_string(_tapgate_bad.key, ?) AS {type_})"
             for name, type_ in as_type.items()
         )
         return " AND ".join(sides), [f'$."{name}"' for name in self._key_names]
@@ -160,8 +162,7 @@ class TableWriter:
     def _change_kept(self, change: str, condition: str, *values: Any) -> None:
         if self._has_kept_records:
             self._session.run(
-                f"UPDATE {self._bad_records} AS b SET {change} "
-                f"WHERE {condition} AND b.source = ? AND b.table_name = ? AND b.status = 'kept'",
+                f"UPDATE {self._bad_records} AS _tapgate_bad SET {change} WHERE {condition} AND {_KEPT}",
                 *(*values, self._load.source, self._part.table.name),
             )
 
@@ -177,8 +178,8 @@ class TableWriter:
             same_key, pointers = self._is_key_of_bad_record("t")
             self._session.run(
                 f"UPDATE {self._table} AS t SET {VERSION} = {version:d} WHERE {older} AND EXISTS ("
-                f"SELECT 1 FROM {self._bad_records} AS b WHERE {same_key} AND b.source = ? AND b.table_name = ? "
-                f"AND b.status = 'kept' AND b.{VERSION} >= {version:d})",
+                f"SELECT 1 FROM {self._bad_records} AS _tapgate_bad WHERE {same_key} "
+                f"AND {_KEPT} AND _tapgate_bad.{VERSION} >= {version:d})",
                 *(*pointers, self._load.source, self._part.table.name),
             )
         if self._part.hard_deletes or not self._key_names:
