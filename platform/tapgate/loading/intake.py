@@ -3,11 +3,13 @@
 Work is gathered and then drained, in order of arrival, into the streams' loaders.
 """
 
+import gc
 import operator
 import time
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import reduce
 from pathlib import Path
 from typing import Any, Protocol
@@ -86,13 +88,14 @@ class Intake:
         return self._start + len(self._lines)
 
     def read(self, blocks: Iterable[bytes]) -> None:
-        for part in split_lines(blocks, self._limits.message_bytes):
-            if isinstance(part, list):
-                self._take(part)
-            elif isinstance(part, LongLine):
-                self._defer(self._too_long(part, messages.stream_named_in(part.head)))
-            else:
-                self._take([self._whole_last_line(part)])
+        with _rare_garbage_collection():
+            for part in split_lines(blocks, self._limits.message_bytes):
+                if isinstance(part, list):
+                    self._take(part)
+                elif isinstance(part, LongLine):
+                    self._defer(self._too_long(part, messages.stream_named_in(part.head)))
+                else:
+                    self._take([self._whole_last_line(part)])
 
     def _whole_last_line(self, end: OpenEnd) -> bytes:
         message = self._too_long(end.line, None) if isinstance(end.line, LongLine) else messages.parse_message(end.line)
@@ -299,6 +302,17 @@ class Intake:
 class _NeverSent(msgspec.Struct, tag_field="stream", tag=""):
     def __post_init__(self) -> None:
         raise ValueError
+
+
+@contextmanager
+def _rare_garbage_collection() -> Iterator[None]:
+    """Records hold no cycles, and looking for some slows the reading of nested ones."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(100_000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
 
 
 def _position(sequence: pa.Array, number: int) -> int:

@@ -99,7 +99,7 @@ class DuckDB:
     def read_table(self, name: str, columns: Sequence[str] | None = None) -> pa.Table:
         with self._session() as session:
             query = f"SELECT {listed(columns) if columns else '*'} FROM {session.table(name)}"
-            return session.connection.execute(query).to_arrow_table()
+            return session.connection.sql(query).to_arrow_table()
 
     def count_rows(self, name: str) -> int:
         with self._session() as session:

@@ -28,6 +28,10 @@ def connected(path: Path, observer: Observer, write: bool) -> Iterator[duckdb.Du
             with closing(_wait_for(path, observer, write)) as connection:
                 connection.execute(_SETUP)
                 yield connection
+    except RuntimeError as error:
+        if str(error) == "Query interrupted":  # DuckDB's word for a signal that came during a query
+            raise (error.__cause__ or error.__context__ or KeyboardInterrupt()) from None
+        raise
     except (duckdb.Error, OSError) as error:
         cause = str(error).splitlines()[0].rstrip(".")
         raise DestinationError(
