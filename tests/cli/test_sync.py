@@ -43,6 +43,7 @@ def test_one_stream_full_refresh_and_state(project):
     project.script({"public-Orders": stream(9), "refunds": stream(3, 4)})
     project.run("sync", "shop/public-Orders", "--full-refresh")
     assert project.amounts("shop.public_orders") == [9]
+    assert [call["discover"] for call in project.tap_calls()] == [True, False, True, False]
 
     project.run("state", "set", "shop", stdin='{"bookmarks": {"public-Orders": {"sent": 1}, "refunds": {"sent": 1}}}')
     project.run("state", "reset", "shop/public_orders")

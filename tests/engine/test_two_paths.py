@@ -9,7 +9,7 @@ from engine.streams import Generator
 from engine.warehouse import Warehouse
 from tapgate.contracts.gate import Gate
 from tapgate.contracts.shape import Shape
-from tapgate.loading import intake, staging
+from tapgate.loading import intake, lanes, staging
 from tapgate.model.load import SEQUENCE, Written
 from tapgate.model.stored import StoredSource
 from tapgate.schema.names import Naming
@@ -63,7 +63,7 @@ def small_steps():
 
 
 def plain_path_only():
-    return mock.patch.object(intake, "lane_for", return_value=None)
+    return mock.patch.object(lanes, "lane_for", return_value=None)
 
 
 @seeds(16)

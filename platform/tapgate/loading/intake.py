@@ -10,15 +10,14 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from functools import reduce
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 import msgspec
 import pyarrow as pa
 
-from tapgate.contracts.fast_lane import FastLane, basis_of, lane_for
 from tapgate.formats.batch_files import batch_blocks, local_path
+from tapgate.loading.lanes import Lanes
 from tapgate.loading.roster import Roster
 from tapgate.loading.stream import StreamLoader
 from tapgate.model.bad_records import BadRecord, Violation
@@ -47,10 +46,6 @@ class Sink(Protocol):
     def checkpoint(self) -> None: ...
 
 
-def _no_lane(line: bytes) -> Any:
-    raise ValueError
-
-
 class Intake:
     def __init__(
         self,
@@ -75,11 +70,8 @@ class Intake:
         self._bytes = 0
         self._plain: list[tuple[int, messages.Record | messages.Unreadable]] = []
         self._state: tuple[int, messages.State] | None = None
-        self._lanes: dict[type, tuple[StreamLoader, FastLane]] = {}
-        self._bases: dict[StreamLoader, tuple[Any, ...]] = {}
-        self._names: dict[StreamLoader, str] = {}
+        self._lanes = Lanes()
         self._unsealed: dict[StreamLoader, None] = {}
-        self._decode: Callable[[bytes], Any] = _no_lane
         self._unknown_types: set[str] = set()
         self._told_progress = 0.0
 
@@ -117,9 +109,9 @@ class Intake:
         """The hot loop: a clean record costs one call into msgspec and three appends."""
         joined = b"".join(lines)
         self._bytes += len(joined)
-        is_utf8 = joined.isascii() or _is_utf8(joined)  # msgspec does not check what it skips
-        decode = self._decode if is_utf8 else self._decode_checked
-        lanes, kept, sequence = self._lanes, self._lines, self.next_sequence
+        is_utf8 = joined.isascii() or _is_utf8(joined)
+        decode = self._lanes.decode if is_utf8 else self._lanes.decode_checked
+        lanes, kept, sequence = self._lanes.by_type, self._lines, self.next_sequence
         counted = sequence
         for line in lines:
             try:
@@ -127,7 +119,7 @@ class Intake:
             except (ValueError, RecursionError):
                 self.records += sequence - counted
                 self._take_plain(line)
-                decode = self._decode if is_utf8 else self._decode_checked
+                decode = self._lanes.decode if is_utf8 else self._lanes.decode_checked
                 kept, counted = self._lines, self.next_sequence
                 sequence = counted
                 continue
@@ -144,10 +136,6 @@ class Intake:
             self.drain()
         self._tell_progress()
 
-    def _decode_checked(self, line: bytes) -> Any:
-        line.decode()
-        return self._decode(line)
-
     def _take_plain(self, line: bytes) -> None:
         message = messages.parse_message(line)
         match message:
@@ -162,7 +150,7 @@ class Intake:
                 self._take_state(message)
             case messages.Record() | messages.Schema() | messages.ActivateVersion() | messages.Batch():
                 if loader := self._roster.loader(message.stream):
-                    self._names.setdefault(loader, message.stream)
+                    self._lanes.names.setdefault(loader, message.stream)
                     self._take_for(loader, message)
                 elif isinstance(message, messages.Record | messages.Batch):
                     self.left_out[message.stream] += 1
@@ -181,7 +169,7 @@ class Intake:
             loader.touch()
             loader.declare(message, self.next_sequence)
             self._unsealed[loader] = None
-            self._renew_lanes([loader])
+            self._lanes.renew([loader])
 
     def _defer(self, message: messages.Record | messages.Unreadable) -> None:
         self._plain.append((self.next_sequence, message))
@@ -197,7 +185,7 @@ class Intake:
             self.drain()
         if due:
             self._sink.checkpoint()
-            self._renew_lanes(self._names)
+            self._lanes.renew(self._lanes.names)
 
     def _take_batch(self, batch: messages.Batch) -> None:
         start = b'{"type":"RECORD","stream":' + msgspec.json.encode(batch.stream) + b',"record":'
@@ -223,7 +211,7 @@ class Intake:
         """Hands all that is gathered to the loaders, and seals what came before the last STATE."""
         proved: dict[StreamLoader, pa.RecordBatch] = {}
         plain, state = self._plain, self._state
-        for loader, lane in self._lanes.values():
+        for loader, lane in self._lanes.by_type.values():
             if lane.count:
                 proved[loader], doubtful = lane.take()
                 plain += [(number, self._parsed_again(number)) for number in doubtful]
@@ -239,7 +227,7 @@ class Intake:
             proved, plain = {loader: rows[ends[loader] :] for loader, rows in proved.items()}, plain[end:]
         if not only_to_state:
             touched |= self._hand_over(proved, plain)
-            self._renew_lanes(touched)
+            self._lanes.renew(touched)
 
     def take_unsealed(self) -> list[StreamLoader]:
         loaders, self._unsealed = list(self._unsealed), {}
@@ -274,34 +262,14 @@ class Intake:
             self._unsealed[loader] = None
         return read
 
-    def _renew_lanes(self, loaders: Iterable[StreamLoader]) -> None:
-        """Lanes are empty here, as this follows a drain."""
-        stale = [each for each in loaders if each in self._names and self._bases.get(each) != basis_of(each.gate)]
-        if not stale:
-            return
-        for message_type in [key for key, (loader, _) in self._lanes.items() if loader in stale]:
-            del self._lanes[message_type]
-        for loader in stale:
-            self._bases[loader] = basis_of(loader.gate)
-            if lane := lane_for(self._names[loader], loader.gate):
-                self._lanes[lane.message_type] = loader, lane
-        # With one type msgspec would not insist on the `stream` field, so a second that takes nothing is added.
-        types = reduce(operator.or_, self._lanes, _NeverSent)
-        self._decode = msgspec.json.Decoder(types).decode if self._lanes else _no_lane
-
     def _tell_progress(self) -> None:
         if (now := time.monotonic()) - self._told_progress >= _PROGRESS_SECONDS:
             self._told_progress = now
             read = Counter({stream: loader.seen for stream, loader in self._roster.loaders.items()})
-            read.update({loader.plan.id: lane.count for loader, lane in self._lanes.values()})
+            read.update({loader.plan.id: lane.count for loader, lane in self._lanes.by_type.values()})
             known = (self._roster.known_loader(message.stream) for _, message in self._plain)
             read.update(loader.plan.id for loader in known if loader)
             self._observer.progress(read)
-
-
-class _NeverSent(msgspec.Struct, tag_field="stream", tag=""):
-    def __post_init__(self) -> None:
-        raise ValueError
 
 
 @contextmanager

@@ -106,13 +106,13 @@ class Source:
         contract: ContractOptions | None = None,
         full_refresh: bool = False,
     ) -> RunReport:
-        """Discovers first where the catalog is missing or stale."""
+        """Discovers first where the catalog is missing or stale, and for a full refresh, which takes today's types."""
         if (contract_file := self.folder / "contracts" / f"{self.name}.yaml").exists():
             raise ConfigError(
                 f"{contract_file}: contract files are not supported by this version of Tapgate, so it would not be "
                 "enforced. Move the file away, and set `contract` in tapgate.yaml."
             )
-        catalog = self.known_catalog()
+        catalog = None if full_refresh else self.known_catalog()
         selection = self.select(self.discover(observer) if catalog is None else catalog)
         if unselected := [stream for stream in streams or () if stream not in selection.streams]:
             raise ConfigError(

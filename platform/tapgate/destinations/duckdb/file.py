@@ -30,7 +30,7 @@ def connected(path: Path, observer: Observer, write: bool) -> Iterator[duckdb.Du
                 yield connection
     except RuntimeError as error:
         if str(error) == "Query interrupted":  # DuckDB's word for a signal that came during a query
-            raise (error.__cause__ or error.__context__ or KeyboardInterrupt()) from None
+            raise KeyboardInterrupt from None
         raise
     except (duckdb.Error, OSError) as error:
         cause = str(error).splitlines()[0].rstrip(".")

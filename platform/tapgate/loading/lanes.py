@@ -1,0 +1,45 @@
+"""The fast lanes of a run's streams, behind one decoder that tells them apart by the `stream` field."""
+
+import operator
+from collections.abc import Callable, Iterable
+from functools import reduce
+from typing import Any
+
+import msgspec
+
+from tapgate.contracts.fast_lane import FastLane, basis_of, lane_for
+from tapgate.loading.stream import StreamLoader
+
+
+class _NeverSent(msgspec.Struct, tag_field="stream", tag=""):
+    """Joins the lanes' types, as with only one msgspec would not insist on the `stream` field."""
+
+    def __post_init__(self) -> None:
+        raise ValueError
+
+
+class Lanes:
+    def __init__(self) -> None:
+        self.by_type: dict[type, tuple[StreamLoader, FastLane]] = {}
+        self.names: dict[StreamLoader, str] = {}  # what the messages call each stream
+        # Gives a message of a type in `by_type`, or raises ValueError.
+        self.decode: Callable[[bytes], Any] = msgspec.json.Decoder(_NeverSent).decode
+        self._bases: dict[StreamLoader, tuple[Any, ...]] = {}
+
+    def decode_checked(self, line: bytes) -> Any:
+        """For lines that may not be UTF-8, as msgspec does not check what it skips."""
+        line.decode()
+        return self.decode(line)
+
+    def renew(self, loaders: Iterable[StreamLoader]) -> None:
+        """Rebuilds those that are out of date. Their lanes must be empty."""
+        stale = [each for each in loaders if each in self.names and self._bases.get(each) != basis_of(each.gate)]
+        if not stale:
+            return
+        for message_type in [key for key, (loader, _) in self.by_type.items() if loader in stale]:
+            del self.by_type[message_type]
+        for loader in stale:
+            self._bases[loader] = basis_of(loader.gate)
+            if lane := lane_for(self.names[loader], loader.gate):
+                self.by_type[lane.message_type] = loader, lane
+        self.decode = msgspec.json.Decoder(reduce(operator.or_, self.by_type, _NeverSent)).decode
