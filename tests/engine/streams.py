@@ -7,6 +7,7 @@ AWKWARD = [
     *("null", "true", "false", "0", "-0", "-0.0", "1", "7", "-3", "12.0", "1.5", "1.10", "1e2", "1E-10", "0.075"),
     *("9007199254740993", "9223372036854775807", "9223372036854775808", "-9223372036854775809", "1" + "0" * 40),
     *("0.10000000000000001", "1.234567890123456789", "19.989999999999998436805981327779591083526611328125"),
+    *('"99999999999999.99"', '"0.30000000000000004"'),
     *("1e400", "1e-400", "5e-324", "NaN", "-Infinity", "99.999", "100", "100.00"),
     *('""', '"a"', '"b"', '"12"', '"007"', '"1.5"', '"1e2"', '"true"', '"NaN"', '"n/a"', '"null"', '"~"', '"\\u0031"'),
     *('"é京🌲"', '"\\ud83c\\udf32"', '"\\ud83c"', '"\\udf32"', '"a\\u0000\\n\\"b"', '"ab\\n"', '"abcdefgh"'),
@@ -104,7 +105,7 @@ class Generator:
 
         def make():
             pairs = [(name, value()) for name, (_, value) in fields.items() if rng.random() > self.noise / 2]
-            pairs += [("new", rng.choice(AWKWARD))] if rng.random() < self.noise / 3 else []
+            pairs += [("new", rng.choice(["null", rng.choice(AWKWARD)]))] if rng.random() < self.noise / 2 else []
             return "{" + ", ".join(f"{json.dumps(name)}: {value}" for name, value in pairs + more()) + "}"
 
         return schema, make

@@ -14,7 +14,7 @@ from engine.warehouse import Warehouse, Warnings, messages
 from tapgate.destinations import open_destination
 from tapgate.destinations.duckdb import file as duckdb_file
 from tapgate.destinations.duckdb.sql import Session
-from tapgate.destinations.duckdb.writing import TableWriter
+from tapgate.destinations.duckdb.target import Target
 from tapgate.loading import stored
 
 SCHEMA = 'SCHEMA t ["id"] {"id":{"type":"integer"}}'
@@ -73,7 +73,7 @@ def test_a_load_given_twice_lands_once(warehouse):
 
 def test_rows_that_do_not_arrive_refuse_the_load(warehouse):
     warehouse.load(FIRST)
-    with mock.patch.object(TableWriter, "_insert"):
+    with mock.patch.object(Target, "insert"):
         outcome = warehouse.load(SECOND)
     assert (outcome.exit, outcome.states, warehouse.column("select id from t")) == (1, [], [1])
 

@@ -2,8 +2,10 @@
 
 import json
 import random
+from unittest import mock
 
 from engine.seeds import seeds
+from tapgate.destinations.duckdb import file
 
 SCHEMA = 'SCHEMA t ["k","j"] {"k":{"type":"integer"},"j":{"type":"string"},"a":{"type":["integer","null"]},"b":{}}'
 
@@ -42,3 +44,16 @@ def test_written_is_what_the_table_holds_wherever_checkpoints_fall(warehouse):
     assert (stream.read, stream.written, stream.superseded, stream.table_rows) == (7, 3, 4, 3)
     assert warehouse.column("select load_id from _tapgate_loads order by revision") == report.load_ids
     assert len(report.load_ids) == 4
+
+
+def test_a_soft_delete_on_a_wide_table_needs_little_memory(warehouse):
+    names = [f"c{number}" for number in range(700)]
+    fields = {"id": {"type": "integer"}} | {name: {"type": "string"} for name in names}
+    record = {"id": 1} | dict.fromkeys(names, "x")
+    delete = '{"id":1,"_sdc_deleted_at":"2024-01-01T00:00:00Z"}'
+    with mock.patch.object(file, "_SETUP", f"{file._SETUP}; SET memory_limit = '1GB'"):
+        outcome = warehouse.load(
+            f'SCHEMA t ["id"] {json.dumps(fields)}\nRECORD t {json.dumps(record)}\nRECORD t {delete}'
+        )
+    assert outcome.exit == 0, outcome.said
+    assert warehouse.rows("select c699, _sdc_deleted_at is not null from t") == [["x", True]]

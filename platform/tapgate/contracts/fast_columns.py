@@ -34,6 +34,7 @@ _CLOCK = r"[T ](?:[01]\d|2[0-3]):[0-5]\d:[0-5]\d(?:\.\d{1,6})?"
 _ZONE = r"(?:Z|[+-](?:[01]\d|2[0-3])(?::?[0-5]\d)?)"
 _DOUBLE_OF_17_DIGITS = "|".join(rf"[1-9]\d{{{whole - 1}}}\.\d{{1,{17 - whole}}}" for whole in range(1, 17))
 _DOUBLE = rf"0|-?[1-9]\d{{0,14}}|-?(?:0\.0{{0,20}}\d{{1,17}}|{_DOUBLE_OF_17_DIGITS})(?:[eE][+-]?\d\d?)?"
+_SHORT_DOUBLE = r"-?(?:0|[1-9]\d{0,8})(?:\.\d{1,6})?"  # 15 digits, which no double rounds
 
 Finished = tuple[pa.Array, set[int]]
 
@@ -193,7 +194,7 @@ class NumberColumn(JudgedColumn):
     def __init__(self, type_: t.Double | t.Numeric, judge: Judge, expected: Expectations, cast: bool) -> None:
         super().__init__(type_, judge)
         self._bounds = expected.limits(*BOUNDS, "multipleOf")
-        pattern = _DOUBLE
+        pattern, quoted = _DOUBLE, _SHORT_DOUBLE
         if isinstance(type_, t.Numeric):
             whole, scale = type_.precision - type_.scale, type_.scale
             for keyword, step in self._bounds:
@@ -202,12 +203,13 @@ class NumberColumn(JudgedColumn):
                 scale = min(scale, fraction_digits(step)) if keyword == "multipleOf" else scale
             digits = rf"(?:0|[1-9]\d{{0,{whole - 1}}})" if whole else "0"
             pattern = rf"-?{digits}(?:\.\d{{1,{scale}}})?" if scale else f"-?{digits}"
+            quoted = pattern
             self._bounds = [(keyword, limit) for keyword, limit in self._bounds if keyword in BOUNDS]
             cast = cast or type_.takes_text
         else:
             expected.limits(*BOUNDS)
         self._quoted = cast
-        self._pattern = f'^(?:{pattern}|"(?:{pattern})")$' if cast else f"^(?:{pattern})$"
+        self._pattern = f'^(?:{pattern}|"(?:{quoted})")$' if cast else f"^(?:{pattern})$"
         self._nulls = pa.array([_ABSENT, "null"] if judge.nullable else [_ABSENT], pa.string())
 
     def finish(self, packed: pa.Array) -> Finished:

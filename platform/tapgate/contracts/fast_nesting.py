@@ -110,17 +110,22 @@ class ColumnChooser:
     def __init__(self, gate: Gate) -> None:
         self._gate = gate
         self._shape = gate.shape
+        self._null_fields = gate.null_fields
         self._cast = gate.shape.plan.settings.cast
 
     def record(self, complete: bool) -> StructColumn:
         """`complete` leaves records that lack a field of their SCHEMA to the plain path."""
         shape = self._shape
         row, required = shape.table.row, set(shape.keys)
+        if any(isinstance(field.type, t.Double) for source, field in row.base_fields().items() if source in required):
+            raise UndecidableError  # a double key must be exact
         if complete:
             sent = (shape.declared or row).base_fields()
             row = t.Struct(tuple(field for field in row.fields if field.source in sent or field.source in required))
             required |= row.base_fields().keys()
         expected = Expectations.of_record(shape.rules).for_column(row)
+        if complete:  # a null must be set, should an earlier record turn out to give its field a column
+            self._null_fields = frozenset(path for path in self._null_fields if len(path) > 1)
         return self._struct(row, expected, required, nullable=False, level=1)
 
     def _struct(
@@ -137,7 +142,7 @@ class ColumnChooser:
                 takes_null = of_field.accept(None) and (bool(path) or source not in self._shape.keys)
                 columns[source] = (field.name, self._column(field.type, of_field, takes_null, level + 1))
 
-        unstored = expected.declared_names() | {each[-1] for each in self._gate.null_fields if each[:-1] == path}
+        unstored = expected.declared_names() | {each[-1] for each in self._null_fields if each[:-1] == path}
         unstored -= struct.base_fields().keys() | (set() if path else self._shape.table.row.base_fields().keys())
         nulls = {name for name in unstored | (set() if path else {DELETED_AT}) if expected.of_field(name).accept(None)}
         nulls -= set() if path else set(self._shape.keys)

@@ -16,7 +16,7 @@ from tapgate.model.bad_records import Action, ValuePath, Violation, dotted
 from tapgate.model.load import DELETED_AT, PRESENT
 from tapgate.model.settings import Limits, Mode
 from tapgate.schema import types as t
-from tapgate.schema.scalars import MISFIT, read_timestamp, variant_for
+from tapgate.schema.scalars import MISFIT, is_double, read_timestamp, variant_for
 from tapgate.schema.union import walk
 from tapgate.schema.values import dump_json, encode_json, excerpt, is_deeper
 
@@ -128,19 +128,19 @@ class Gate:
             row_type = grown
 
     def _key_violations(self, values: dict[str, Any], attempt: _Attempt, skip: set[Any]) -> Iterator[Violation]:
-        # Rounding would make two keys one.
-        unfit = {each.path for each in attempt.findings if each.what is not Found.BIG_INTEGER}
         for key in self.shape.keys:
             value = values.get(key)
             if key in skip:
                 continue
             if value is None:
                 yield Violation("key", (key,), f"the key is {'null' if key in values else 'missing'}")
-            elif (key,) in unfit or value == "":
-                column = attempt.row_type.base_fields().get(key)
-                if (key,) in unfit or column is None or attempt.row[column.name] is None:
-                    kind = f"{t.describe(column.type)} column" if column else "table"
-                    yield Violation("key", (key,), f"the key {excerpt(value)} does not fit its {kind}")
+                continue
+            column = next((field for field in attempt.row_type.fields if field.source == key), None)
+            stored = attempt.row[column.name] if column else None
+            # Rounding would make two keys one.
+            if stored is None or (type(stored) is float and type(value) is not str and not is_double(value)):
+                kind = f"{t.describe(column.type)} column" if column else "table"
+                yield Violation("key", (key,), f"the key {excerpt(value)} does not fit its {kind}")
 
     def _column_violations(self, attempt: _Attempt) -> Iterator[Violation]:
         for finding in attempt.findings:
@@ -196,8 +196,12 @@ class Gate:
         if any(each.path[0] in self.shape.keys for each in refused):
             on_key = [each for each in refused if each.path[0] in self.shape.keys]
             return values, [each._replace(mode=_at_least_discard(each.mode)) for each in on_key]
-        left_out = {each.path[0] for each in refused}
-        kept = {name: value for name, value in values.items() if name not in left_out}
+        kept = values
+        for violation in refused:
+            if len(violation.path) == 1:
+                kept = without(kept, [(str(violation.path[0]),)])
+            elif violation.reason == "rules" and violation.path[0] in kept:
+                kept = with_null(kept, violation.path)
         return kept, [each if each.mode is Mode.EVOLVE else each._replace(mode=Mode.TRIM) for each in violations]
 
     def _accept(self, attempt: _Attempt, partial: bool) -> dict[str, Any]:

@@ -39,9 +39,12 @@ def property_schemas(node: Node, name: str) -> list[Node]:
 class Rules:
     """`declared` is the type that this schema gives a value. It is None inside a JSON column, where nothing is cast."""
 
-    def __init__(self, root: Node, cast: bool, excluded: Collection[t.FieldPath] = ()) -> None:
+    def __init__(
+        self, root: Node, cast: bool, excluded: Collection[t.FieldPath] = (), as_text: Collection[str] = ()
+    ) -> None:
+        """`as_text` are the dotted paths that `columns` makes text; nothing is cast there."""
         self.root = root
-        self.row = declared_row(root, TypeChoices())
+        self.row = declared_row(root, TypeChoices(chosen=dict.fromkeys(as_text, t.Text(takes_numbers=True))))
         self._cast = cast
         self._excluded = excluded
         self._tests: dict[Node, list[Test]] = {}
@@ -144,7 +147,8 @@ class Rules:
                 yield from self._apply(branch, value, declared, path)
             return
         matched = sum(self._matches(branch, value, path) for branch in possible)
-        if matched > 1 and keyword == "oneOf":
+        # Formats are not checked, so alternatives that they tell apart would all match.
+        if matched > 1 and keyword == "oneOf" and len({branch.format for branch in possible}) == 1:
             yield Broken(path, keyword, f"{excerpt(value)} matches {matched} alternatives of oneOf")
         # An unknown field or a misfit alone is left to `columns` and `types`.
         elif not matched and all(any(self._apply(branch, value, declared, path)) for branch in possible):

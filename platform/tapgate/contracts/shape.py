@@ -109,7 +109,8 @@ class Shape:
         parsed = parse_schema(schema)
         for rule in parsed.ignored:
             self._warn(f"{rule} in its schema is not checked")
-        return Rules(parsed.root, self.plan.settings.cast, self.excluded)
+        as_text = [path for path, type_ in self.plan.settings.columns.items() if isinstance(type_, t.Text)]
+        return Rules(parsed.root, self.plan.settings.cast, self.excluded, as_text)
 
     def _take_keys(self, keys: tuple[str, ...]) -> None:
         stream, table = self.plan.id, self.table

@@ -36,23 +36,23 @@ def table_load(loader: StreamLoader, moment: Moment, staging: Staging) -> TableL
     swap: Literal["rows", "table"] | None = None
     if loader.held and moment is Moment.SUCCESS and loader.spoke:
         swap = "table" if loader.rebuild else "rows"
-    version = sealed.announced_version
+    activation = table.pending if moment is Moment.SUCCESS and loader.activates else None
     if moment is Moment.SUCCESS:
         table = replace(table, settled=True)
-        if version is not None:
-            table = replace(table, active_version=version, pending_version=None)
+    if activation:
+        table = replace(table, active_version=activation.version, pending=None)
     return TableLoad(
         table,
         stored,
         staging.rows(sealed.rows, staged_schema(table.row)),
         merge=bool(table.key_columns) and loader.plan.settings.write != "append",
         hard_deletes=loader.plan.settings.deletes == "hard",
+        keeps_missing=loader.plan.keeps_missing,
         has_deletes=sealed.has_deletes,
         has_partial_rows=sealed.has_partial_rows,
         swap=swap,
         keyed_from=sealed.keyed_from,
-        announced_version=version,
-        activate=moment is Moment.SUCCESS,
+        activation=activation,
     )
 
 
@@ -90,7 +90,7 @@ def settle(loader: StreamLoader, counted: Tally, part: TableLoad | None, written
         loader.stored = part.table
         loader.shape.provisional = frozenset()
     add_to_report(loader.report, counted)
-    loader.sealed = Pending(announced_version=loader.sealed.announced_version)
+    loader.sealed = Pending()
 
 
 def describe_table(report: StreamReport, table: Table) -> None:

@@ -82,21 +82,11 @@ class Intake:
     def read(self, blocks: Iterable[bytes]) -> None:
         with _rare_garbage_collection():
             for part in split_lines(blocks, self._limits.message_bytes):
-                if isinstance(part, list):
-                    self._take(part)
-                elif isinstance(part, LongLine):
-                    self._defer(self._too_long(part, messages.stream_named_in(part.head)))
+                lines = _whole_last_line(part) if isinstance(part, OpenEnd) else part
+                if isinstance(lines, LongLine):
+                    self._defer(self._too_long(lines, messages.stream_named_in(lines.head)))
                 else:
-                    self._take([self._whole_last_line(part)])
-
-    def _whole_last_line(self, end: OpenEnd) -> bytes:
-        message = self._too_long(end.line, None) if isinstance(end.line, LongLine) else messages.parse_message(end.line)
-        if isinstance(end.line, LongLine) or (isinstance(message, messages.Unreadable) and not message.is_json):
-            raise SourceError(
-                "The input is cut: its last line is not a whole message. What came before the last STATE is loaded. "
-                "Find out why the tap stopped, and run it again from that state."
-            )
-        return end.line
+                    self._take(lines)
 
     def _too_long(self, line: LongLine, stream: str | None) -> messages.Unreadable:
         cause = (
@@ -270,6 +260,17 @@ class Intake:
             known = (self._roster.known_loader(message.stream) for _, message in self._plain)
             read.update(loader.plan.id for loader in known if loader)
             self._observer.progress(read)
+
+
+def _whole_last_line(end: OpenEnd) -> list[bytes] | LongLine:
+    # The head of a long line is a whole message only if nothing was cut off.
+    message = messages.parse_message(end.line.head if isinstance(end.line, LongLine) else end.line)
+    if isinstance(message, messages.Unreadable) and not message.is_whole:
+        raise SourceError(
+            "The input is cut: its last line is not a whole message. What came before the last STATE is loaded. "
+            "Find out why the tap stopped, and run it again from that state."
+        )
+    return end.line if isinstance(end.line, LongLine) else [end.line]
 
 
 @contextmanager

@@ -20,11 +20,9 @@ class Pending:
     has_deletes: bool = False
     has_partial_rows: bool = False
     keyed_from: int | None = None
-    announced_version: int | None = None
 
     def absorb(self, later: "Pending") -> None:
         self.table = later.table
-        self.announced_version = later.announced_version
         self.rows += later.rows
         self.bad_records += later.bad_records
         self.read += later.read

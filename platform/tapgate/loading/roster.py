@@ -90,9 +90,12 @@ class Roster:
         return self._by_name[name]
 
     def known_loader(self, name: str | None) -> StreamLoader | None:
-        """As `loader`, but a name out of an unreadable line starts no stream."""
-        ids = self.lineup.ids_named(name) or (name,) if name else ()
-        return self.loaders.get(ids[0]) if len(ids) == 1 else None
+        """As `loader`, but a name out of an unreadable line starts no new stream."""
+        if name is None:
+            return None
+        if ids := self.lineup.ids_named(name):
+            return self.loaders.get(ids[0]) if len(ids) == 1 else None
+        return self.loader(name) if name in self.loaders or name in self._stored.tables else None
 
     def _open(self, plan: StreamPlan) -> StreamLoader:
         stream, stored = plan.id, self._stored
@@ -108,6 +111,7 @@ class Roster:
             rebuild=self.lineup.full_refresh,
             naming=self._naming,
             limits=self._settings.limits,
+            first_sequence=stored.next_sequence,
             staging=self._staging,
             warn=self._warn,
         )

@@ -84,6 +84,8 @@ class Run:
             self._commit(Moment.CHECKPOINT)
             raise
         self._intake.drain()
+        for loader in self._roster.loaders.values():
+            loader.finish()
         self._seal(self._roster.loaders.values())
         failures = self._too_many_bad()
         self._commit(Moment.TOO_MANY_BAD if failures else Moment.SUCCESS)

@@ -35,7 +35,7 @@ def reset_state(destination: Destination, source: str, streams: Collection[str] 
         state = without_bookmarks(state, streams)
     parts = [
         TableLoad(
-            replace(table, active_version=None, pending_version=None),
+            replace(table, active_version=None, pending=None),
             table,
             Rows(staged_schema(table.row), 0, lambda: iter(())),
             forget_versions=True,

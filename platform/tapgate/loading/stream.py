@@ -16,7 +16,7 @@ from tapgate.model.bad_records import BadRecord, Violation, bad_record_batch
 from tapgate.model.load import DELETED_AT, EXTRACTED_AT, PRESENT, SEQUENCE, VERSION, staged_schema
 from tapgate.model.report import Breach, StreamReport
 from tapgate.model.settings import Limits
-from tapgate.model.stored import Table
+from tapgate.model.stored import Activation, Table
 from tapgate.schema.arrow import conform
 from tapgate.schema.names import Naming
 from tapgate.schema.scalars import MISFIT, read_timestamp
@@ -44,6 +44,7 @@ class StreamLoader:
         rebuild: bool,
         naming: Naming,
         limits: Limits,
+        first_sequence: int,
         staging: Staging,
         warn: Callable[[str], None],
     ) -> None:
@@ -55,13 +56,16 @@ class StreamLoader:
         self.sealed = Pending()
         self.seen = 0  # records, committed or not
         self.spoke = False  # the tap sent a SCHEMA or a record, so an empty table is its answer
-        self.announced_version: int | None = None
+        self._first_sequence = first_sequence
+        self._sent_pending_version = False
+        self._lost_a_key = False
         self._staging = staging
         self._warn = warn
         self._started: float | None = None
         self.reading_seconds = 0.0
         self.shape = Shape(plan, table, naming, limits, self.warn, rebuild)
         self.gate = Gate(self.shape, limits, table_allowed, self.warn)
+        self._note_new_keys(table, first_sequence)
         self._schema: Schema | None = None
         self._rows: list[dict[str, Any]] = []
         self._bad: list[BadRecord] = []
@@ -89,8 +93,7 @@ class StreamLoader:
         self.shape.declare(schema.schema, schema.keys)
         self._schema = schema
         self.spoke = True
-        if before.loaded and before.keys is None and self.gate.merges:
-            self.open.keyed_from = sequence
+        self._note_new_keys(before, sequence)
         settings = self.plan.settings
         if self.plan.replication == "full_table" and not (self.shape.keys or settings.write or settings.replaces):
             self.warn(
@@ -98,21 +101,38 @@ class StreamLoader:
                 "Set `write: replace` to keep one copy"
             )
 
+    def _note_new_keys(self, before: Table, sequence: int) -> None:
+        if before.loaded and before.keys is None and self.gate.merges:
+            self.open.keyed_from = sequence
+
     def activate(self, version: int) -> None:
         table = self.shape.table
         if table.active_version is not None and version < table.active_version:
             self.warn(f"ACTIVATE_VERSION {version} is ignored, as the later version {table.active_version} is active")
-        elif self.announced_version is None or version > self.announced_version:
-            self.announced_version = version
-            self.shape.table = replace(table, pending_version=version)
+        elif not (table.pending and self._sent_pending_version and version < table.pending.version):
+            self._sent_pending_version = True
+            if not table.pending or table.pending.version != version:
+                self.shape.table = replace(table, pending=Activation(version, self._first_sequence))
+
+    @property
+    def activates(self) -> bool:
+        return self._sent_pending_version and not self._lost_a_key
+
+    def finish(self) -> None:
+        if self._sent_pending_version and self._lost_a_key:
+            self.warn(
+                "ACTIVATE_VERSION is not applied, as a message past `limits` could not be read and its row would be "
+                "deleted with the old ones. Raise the limit, or mend that record at the source"
+            )
 
     def add_record(self, message: Record, sequence: int) -> None:
+        self.spoke = True
         verdict = self.gate.sort(message.record)
         version, extracted_at = read_version(message.version), self._extracted_at(message.time_extracted)
         if version is None and message.version is not None:
             self.warn("a RECORD's version is no 64-bit integer; such records count as having none")
-        if version is not None and version == self.shape.table.pending_version:
-            self.announced_version = version
+        if pending := self.shape.table.pending:
+            self._sent_pending_version |= version == pending.version
         if verdict.action:
             name = self.shape.table.name
             details = (verdict.text, self.plan.id, name, verdict.key, version, extracted_at)
@@ -130,6 +150,7 @@ class StreamLoader:
             raise ContractStop(record)
         self._count(record.violations)
         self._bad.append(record)
+        self._lost_a_key |= record.violations[0].reason == "limit" and record.key is None and bool(self.shape.keys)
         self.open.trimmed += record.action == "trimmed"
         self.open.kept_aside += record.action == "discarded"
 
@@ -148,15 +169,15 @@ class StreamLoader:
     def stage(self, proved: pa.RecordBatch | None, read: int) -> None:
         """Stages the fast path's rows with those that the plain path has gathered; `read` is the reader's count."""
         self.open.read += read
-        self.spoke |= bool(read)
         batches = []
         if proved is not None and len(proved):
+            self.spoke = True
             batches.append(proved)
             table = self.shape.table
             self.shape.table = table if table.loaded else replace(table, loaded=True)
             self.open.has_partial_rows |= PRESENT in proved.schema.names
-            if table.pending_version is not None and pc.any(pc.equal(proved[VERSION], table.pending_version)).as_py():
-                self.announced_version = table.pending_version
+            if table.pending and not self._sent_pending_version:
+                self._sent_pending_version = bool(pc.equal(proved[VERSION], table.pending.version).true_count)
         if self._rows:
             schema = staged_schema(self.shape.table.row)
             batches.append(pa.RecordBatch.from_struct_array(pa.array(self._rows, pa.struct(schema))))
@@ -168,6 +189,6 @@ class StreamLoader:
         self._rows, self._bad = [], []
 
     def seal(self) -> None:
-        self.open.table, self.open.announced_version = self.shape.table, self.announced_version
+        self.open.table = self.shape.table
         self.sealed.absorb(self.open)
         self.open = Pending()

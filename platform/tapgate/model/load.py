@@ -9,7 +9,7 @@ from uuid import uuid4
 import msgspec
 import pyarrow as pa
 
-from tapgate.model.stored import SourceFacts, Table
+from tapgate.model.stored import Activation, SourceFacts, Table
 from tapgate.schema import types as t
 from tapgate.schema.arrow import arrow_fields
 
@@ -57,12 +57,12 @@ class TableLoad:
     rows: Rows
     merge: bool = False
     hard_deletes: bool = False
+    keeps_missing: bool = False
     has_deletes: bool = False
     has_partial_rows: bool = False
     swap: Literal["rows", "table"] | None = None
     keyed_from: int | None = None  # the sequence number at which an inferred table got its keys
-    announced_version: int | None = None  # this run's rows without a version get it
-    activate: bool = False  # apply `announced_version`
+    activation: Activation | None = None
     forget_versions: bool = False  # so that any later activation retires the rows
 
 

@@ -10,6 +10,11 @@ from tapgate.schema.types import Struct
 FORMAT_VERSION = 1
 
 
+class Activation(msgspec.Struct, frozen=True):
+    version: int
+    since: int  # where the first run that sent it began; rows without a version are current from there on
+
+
 class Table(msgspec.Struct, frozen=True, omit_defaults=True):
     name: str
     stream: str
@@ -21,7 +26,7 @@ class Table(msgspec.Struct, frozen=True, omit_defaults=True):
     settled: bool = False  # a run that loaded it has succeeded, so frozen `columns` hold
     loaded: bool = False  # it has had rows
     active_version: int | None = None
-    pending_version: int | None = None  # announced by a run that has not ended well
+    pending: Activation | None = None  # until a run that sends its version ends well
 
     @property
     def key_columns(self) -> list[str]:

@@ -10,6 +10,7 @@ from graphlib import CycleError, TopologicalSorter
 from typing import Any
 from urllib.parse import unquote, urldefrag, urljoin
 
+from tapgate.schema.scalars import shortest_form
 from tapgate.schema.values import Number, is_unicode, printable
 
 KINDS = frozenset({"null", "boolean", "integer", "number", "string", "array", "object"})
@@ -105,7 +106,7 @@ def _own_id(raw: dict[str, Any]) -> str | None:
 
 def _decimal(value: Any) -> Decimal | None:
     number = value.decimal() if type(value) is Number else Decimal(value) if type(value) in (int, Decimal) else None
-    return number if number is not None and number.is_finite() else None
+    return shortest_form(number) if number is not None and number.is_finite() else None
 
 
 def _count(value: Any) -> int | None:

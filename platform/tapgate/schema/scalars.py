@@ -121,8 +121,7 @@ def _read_double(cast: bool, value: Any) -> Any:
         return float(value)
     if type(value) is str and cast and NUMBER_TEXT.fullmatch(value):
         number = parse_json(value)
-        double = _read_double(cast, number)
-        return MISFIT if double is MISFIT or is_rounded(number, double) else double
+        return float(value) if is_double(number) else MISFIT
     if type(value) is not Number:
         return MISFIT
     double = float(value.text)

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import msgspec
 
+from tapgate.model.errors import SourceError
 from tapgate.model.settings import MAX_DEPTH
 from tapgate.schema.scalars import MISFIT, reader_for
 from tapgate.schema.types import Integer
@@ -64,7 +65,7 @@ class Unreadable:
     text: str
     stream: str | None = None
     reason: Literal["malformed", "limit"] = "malformed"
-    is_json: bool = False
+    is_whole: bool = False  # a whole message, though not a usable one
     truncated: bool = False
 
 
@@ -107,10 +108,10 @@ def parse_message(line: bytes) -> Message | None:
     if text.count("{") + text.count("[") > _MAX_LEVELS and is_deeper(message, _MAX_LEVELS):
         return _too_deep(line)
     if not isinstance(message, dict) or not isinstance(message.get("type"), str):
-        return Unreadable("not a Singer message: it has no type", as_text(line), is_json=True)
+        return Unreadable("not a Singer message: it has no type", as_text(line))
     parsed = _typed(message)
     if isinstance(parsed, str):
-        return Unreadable(parsed, as_text(line), _stream_name(message.get("stream")), is_json=True)
+        return Unreadable(parsed, as_text(line), _stream_name(message.get("stream")), is_whole=True)
     return parsed
 
 
@@ -128,9 +129,8 @@ def bare_record(line: bytes, stream: str) -> bytes | Unreadable | None:
 
 
 def _too_deep(line: bytes) -> Unreadable:
-    return Unreadable(
-        "nested past the levels that `limits.depth` allows", as_text(line), stream_named_in(line), "limit"
-    )
+    cause = "nested past the levels that `limits.depth` allows"
+    return Unreadable(cause, as_text(line), stream_named_in(line), "limit", is_whole=line.rstrip().endswith(b"}"))
 
 
 def _stream_name(value: Any) -> str | None:
@@ -167,9 +167,12 @@ def _typed(message: dict[str, Any]) -> Message | str:
     if kind == "ACTIVATE_VERSION":
         version = read_version(message.get("version"))
         return "an ACTIVATE_VERSION without an integer version" if version is None else ActivateVersion(stream, version)
-    encoding, manifest = message.get("encoding"), _texts(message.get("manifest"))
+    encoding, manifest = message.get("encoding"), _texts(message["manifest"]) if "manifest" in message else None
     if not isinstance(encoding, dict) or not isinstance(encoding.get("format"), str) or manifest is None:
-        return "a BATCH needs an encoding with a format, and a manifest"
+        # Not a bad record: the next STATE would pass over all the records in its files.
+        raise SourceError(
+            f"Stream {stream!r}: a BATCH lacks its encoding's format or its manifest. Turn the tap's batching off."
+        )
     return Batch(stream, encoding["format"].lower(), manifest)
 
 

@@ -8,7 +8,8 @@ from msgspec.structs import replace
 from tapgate.destinations.duckdb import ddl, records
 from tapgate.destinations.duckdb.file import connected, has_content
 from tapgate.destinations.duckdb.sql import Session, listed
-from tapgate.destinations.duckdb.writing import TableWriter
+from tapgate.destinations.duckdb.target import Target
+from tapgate.destinations.duckdb.writing import write_table
 from tapgate.model.errors import DestinationError
 from tapgate.model.load import Load, Tally, Written
 from tapgate.model.observer import Observer
@@ -77,7 +78,7 @@ class DuckDB:
         records.register_tables(session, load)
         records.add_bad_records(session, load)
         kept = records.tables_with_kept_records(session, load.source)
-        counts = {p.table.stream: TableWriter(session, load, p, p.table.name in kept).write() for p in load.tables}
+        counts = {p.table.stream: write_table(Target(session, load, p, p.table.name in kept)) for p in load.tables}
         counted = {
             stream: replace(load.tallies[stream], written=count.written, superseded=count.superseded)
             for stream, count in counts.items()
