@@ -125,3 +125,36 @@ def test_secrets_reach_the_tap_and_nothing_else(project):
         assert b"connecting with" in said
         assert b"kept-in-dotenv" not in said
         assert b"written-in-the-file" not in said
+
+
+def test_a_new_stream_does_not_take_an_older_ones_asset(project):
+    project.configure()
+    project.script({"Users": stream(1)})
+    project.run("discover")
+    project.script({"Users": stream(1), "users": stream(2)})
+    listed = words(project.run("discover").stdout)
+    assert "Users shop/users id" in listed
+    assert "users shop/users_" in listed
+
+
+def test_a_changed_variable_discovers_again(project):
+    project.configure(config={"database": "${DB}"})
+    project.script({"a": stream(1)})
+    for database in ("first", "first", "second"):
+        project.run("sync", DB=database)
+    assert [call["config"]["database"] for call in project.tap_calls() if call["discover"]] == ["first", "second"]
+
+
+def test_reset_finds_a_bookmark_under_the_streams_other_name(project):
+    project.write("catalog.json", json.dumps({"streams": [{"tap_stream_id": "db-a", "stream": "a", "schema": {}}]}))
+    project.configure(catalog="catalog.json")
+    project.run("state", "set", "shop", '{"singer_state": {"bookmarks": {"a": 1, "b": 2}}}')
+    assert "from the start" in project.run("state", "reset", "shop/db-a").stderr
+    assert json.loads(project.run("state", "show", "shop").stdout) == {"bookmarks": {"b": 2}}
+    assert "no bookmark" in project.run("state", "reset", "shop/db-a").stderr
+
+
+def test_a_bad_schedule_is_refused_before_anything_runs(project):
+    project.configure(schedule="every day")
+    for command in ("sync", "ui"):
+        assert "not a cron expression" in project.run(command, exit=2).stderr

@@ -171,3 +171,20 @@ def test_a_secret_that_the_tap_prints_is_not_kept(source, warehouse):
     [record] = warehouse.column("select record from bad")
     assert record.startswith("logging in with")
     assert "hunter22" not in record
+
+
+def test_a_stream_that_the_catalog_lacks_is_loaded_unless_ruled_out(source, warehouse):
+    source.sync(sends("a", 1), sends("new", 1), sends("audit", 1), marks(a=1, audit=1), patterns=["a", "!aud*"])
+    assert (warehouse.rows("TABLES"), source.state) == (["a", "new"], {"bookmarks": {"a": 1}})
+    assert source.told.heard == ["new: the catalog has no such stream, but the tap sends it, so it is loaded"]
+
+
+def test_what_a_run_leaves_undone_is_said(source, warehouse):
+    source.sync(sends("a", 1), sends("b", 1), marks(a=1, b=1), 'RECORD a {"id":2}', exit=1)
+    assert source.told.heard == ["Records read but not committed, which the tap must send again: 1."]
+    source.sync(sends("a", 2), full_refresh=True, streams={"a": {"columns": {"vv": "text"}}})
+    assert [warning.split(",")[0] for warning in source.told.heard] == [
+        "b: the tap sent no SCHEMA and no record of it",
+        "a: `columns` names vv",
+    ]
+    assert (warehouse.column("select id from b"), source.state) == ([1], {"bookmarks": {"b": 1}})

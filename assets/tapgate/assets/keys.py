@@ -4,7 +4,8 @@ from collections.abc import Iterable
 
 import dagster as dg
 
-from tapgate.project.source import CATALOG_ASSET, Source, asset_names
+from tapgate.project.catalog_cache import CATALOG_ASSET
+from tapgate.project.source import Source
 
 
 def catalog_key(source: Source) -> dg.AssetKey:
@@ -12,4 +13,4 @@ def catalog_key(source: Source) -> dg.AssetKey:
 
 
 def stream_keys(source: Source, streams: Iterable[str]) -> dict[str, dg.AssetKey]:
-    return {stream: dg.AssetKey([source.name, name]) for stream, name in asset_names(streams).items()}
+    return {stream: dg.AssetKey([source.name, name]) for stream, name in source.asset_names.of(streams).items()}

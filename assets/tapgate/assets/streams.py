@@ -1,6 +1,6 @@
 """The assets `<source>/<stream>`, all fed by one tap process."""
 
-from collections.abc import Collection, Generator, Iterable, Iterator, Mapping
+from collections.abc import Collection, Generator, Iterator, Mapping
 from collections.abc import Set as AbstractSet
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +17,7 @@ from tapgate.loading.stored import stored_report
 from tapgate.model.errors import ConfigError
 from tapgate.model.observer import Observer
 from tapgate.project.options import parse_run_contract
-from tapgate.project.source import Source, asset_names
+from tapgate.project.source import Source
 from tapgate.resources import metadata
 from tapgate.resources.duckdb import store_of
 from tapgate.resources.failure import fail
@@ -121,7 +121,7 @@ class _Step:
             destination = self._destination(observer)
             report = self.source.sync(destination, observer, streams, contract, config.full_refresh)
         self.witness.report, self.witness.error = report, report.error
-        keys = self._keys_with(report.streams)
+        keys = stream_keys(self.source, report.streams) | dict(self.keys)
         yield from load_events(report, destination, keys, outputs)
         yield from check_events(report, destination.dataset, keys, outputs, checks)
         if blamed := report.stopped and {keys[stream] for stream, each in report.streams.items() if each.failure}:
@@ -149,9 +149,3 @@ class _Step:
     def _destination(self, observer: Observer) -> Destination:
         io_manager = getattr(self.context.resources, self.source.destination_name)
         return store_of(io_manager).open(self.source.dataset, observer)
-
-    def _keys_with(self, streams: Iterable[str]) -> dict[str, dg.AssetKey]:
-        """The known keys, and free ones for streams first seen in this run."""
-        taken = [key.path[-1] for key in self.keys.values()]
-        new = asset_names((stream for stream in streams if stream not in self.keys), taken)
-        return {**self.keys, **{stream: dg.AssetKey([self.source.name, name]) for stream, name in new.items()}}

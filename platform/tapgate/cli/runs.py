@@ -5,7 +5,7 @@ from functools import partial
 
 import dagster as dg
 
-from tapgate.assets.jobs import discovery_job, sync_job, sync_run_config
+from tapgate.assets.jobs import discovery_job, source_schedule, sync_job, sync_run_config
 from tapgate.assets.keys import stream_keys
 from tapgate.cli.recorded import Request, execute, open_instance
 from tapgate.cli.summary import summary
@@ -29,6 +29,8 @@ def sync_sources(targets: Sequence[str], contract: Sequence[str], full_refresh: 
     project = find_project()
     wanted = streams_by_source(project, targets)
     parse_run_contract(contract, "--contract")
+    for name in wanted:
+        source_schedule(project.sources[name])  # refuses a bad one here, and not only when the UI loads
     with open_instance(project) as instance:
         return _each(
             partial(_sync, instance, project.sources[name], streams, ",".join(contract), full_refresh)
@@ -60,7 +62,11 @@ def _discover(instance: dg.DagsterInstance, source: Source) -> Catalog:
 
 def _discover_and_list(instance: dg.DagsterInstance, source: Source) -> None:
     catalog = _discover(instance, source)
-    selected = source.select(catalog).streams
+    try:
+        selected = source.select(catalog).streams
+    except ConfigError:
+        say("\n".join(table([["stream"], *([stream] for stream in sorted(catalog.streams))], left=[0])))
+        raise
     say(f"{source.name}: {counted(len(catalog.streams), 'stream')}, {len(selected):,} selected\n")
     rows = [["stream", "asset", "keys", "replication"]]
     for stream, key in sorted(stream_keys(source, catalog.streams).items()):

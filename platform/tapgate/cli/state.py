@@ -37,11 +37,16 @@ def reset(targets: Iterable[str]) -> None:
         source = project.sources[name]
         _require_idle(source)
         catalog = source.known_catalog(allow_stale=True)
+        aliases = []
         if streams and catalog is not None and catalog.streams:
             streams = [source.stream_id(stream, catalog) for stream in streams]
+            aliases = [alias for alias, ids in catalog.aliases().items() if any(id in streams for id in ids)]
         with watching("Resetting the state") as observer:
-            reset_state(source.store.open(source.dataset, observer), name, streams)
-        say(f"The next sync of {name} reads {', '.join(streams or ['every stream'])} from the start.", sys.stderr)
+            forgotten = reset_state(source.store.open(source.dataset, observer), name, streams, aliases)
+        if streams and not forgotten:
+            say(f"{name} has no bookmark for {', '.join(streams)}. See `tapgate state show {name}`.", sys.stderr)
+        else:
+            say(f"The next sync of {name} reads {', '.join(streams or ['every stream'])} from the start.", sys.stderr)
 
 
 def _require_idle(source: Source) -> None:
@@ -62,6 +67,10 @@ def _read_state(given: str) -> str:
         raise ConfigError(f"{origin} cannot be read: {error.strerror}. Pass a JSON object or a file of one.") from None
     except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
         raise ConfigError(f"{origin} is not JSON: {error}. `tapgate state show` prints the form it takes.") from None
+    if isinstance(state, dict) and state.keys() == {"singer_state"}:  # as Meltano prints it
+        state = state["singer_state"]
+    elif isinstance(state, dict) and state.keys() == {"type", "value"} and state["type"] == "STATE":
+        state = state["value"]
     if not isinstance(state, dict):
         raise ConfigError(f"{origin} must be a JSON object. `tapgate state show` prints the form it takes.")
     return dump_json(state)

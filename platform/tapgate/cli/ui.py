@@ -29,7 +29,11 @@ _SHUTDOWN_SECONDS = 30
 
 
 def serve(port: int) -> None:
+    from tapgate.assets.jobs import source_schedule
+
     project = find_project()
+    for source in project.sources.values():
+        source_schedule(source)  # a bad one would keep the whole project from loading
     _require_free(port)
     say(f"Starting Dagster for {project.folder} ...", sys.stderr)
     # The server has a session of its own, so a closed terminal must stop it from here. `nohup` still holds.

@@ -104,7 +104,8 @@ def describe_table(report: StreamReport, table: Table) -> None:
 
 def schema_changes(before: Table | None, after: Table) -> list[str]:
     if before is None:
-        return [f"created with {len(after.row.fields)} columns", *_variants(after.row)]
+        count = len(after.row.fields)
+        return [f"created with {count} column{'s' * (count != 1)}", *_variants(after.row)]
     return [str(change) for change in changes(before.row, after.row)]
 
 

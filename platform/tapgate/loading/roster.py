@@ -11,6 +11,7 @@ from tapgate.model.errors import ConfigError
 from tapgate.model.settings import LoadSettings, Mode
 from tapgate.model.stored import StoredSource, Table
 from tapgate.schema.names import Naming
+from tapgate.schema.union import walk
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Lineup:
     left_out: Collection[str] = ()  # ids in the catalog that are not part of this run
     selected: Collection[str] = ()  # all that the source selects
     full_refresh: bool = False
+    rules_out: Callable[[str], bool] = lambda _: False  # a stream that the catalog lacks
 
     @property
     def is_partial(self) -> bool:
@@ -32,6 +34,8 @@ class Lineup:
         ids = (name,) if name in self.plans or name in self.left_out else self.aliases.get(name, ())
         if name in self.left_out and any(stream in self.plans for stream in self.aliases.get(name, ())):
             ids = self.aliases[name]
+        if not ids and self.rules_out(name):
+            return (name,)
         return tuple(stream for stream in ids if stream in self.plans) or ids
 
 
@@ -83,10 +87,12 @@ class Roster:
             if len(ids) > 1 and ids[0] in self.loaders:
                 raise ConfigError(
                     f"The tap calls each of the streams {', '.join(ids)} {name!r} in its messages, so their records "
-                    "cannot be told apart. Select each of them in a source of its own."
+                    "cannot be told apart. If the tap obeys selection, select each in a source of its own."
                 )
             plan = StreamPlan(name, self._settings.of(name))
             self._by_name[name] = self.loaders.get(ids[0]) if ids else self._open(plan)
+            if self.lineup.plans and not ids:
+                self.loaders[name].warn("the catalog has no such stream, but the tap sends it, so it is loaded")
         return self._by_name[name]
 
     def known_loader(self, name: str | None) -> StreamLoader | None:
@@ -96,6 +102,18 @@ class Roster:
         if ids := self.lineup.ids_named(name):
             return self.loaders.get(ids[0]) if len(ids) == 1 else None
         return self.loader(name) if name in self.loaders or name in self._stored.tables else None
+
+    def warn_of_unused_columns(self) -> None:
+        """Such a setting is not refused, since records may bring fields that no schema declares."""
+        shared = self._settings.defaults.columns.keys()
+        seen: set[str] = set()
+        for loader in self.loaders.values():
+            paths = {".".join(path) for path, _, _ in walk(loader.shape.table.row)}
+            seen |= paths
+            for path in sorted(loader.plan.settings.columns.keys() - shared - paths) if paths else ():
+                loader.warn(f"`columns` names {path}, which the stream has not had so far")
+        for path in sorted(shared - seen) if seen and not self.lineup.is_partial else ():
+            self._warn(f"`columns` names {path}, which no stream has had so far")
 
     def _open(self, plan: StreamPlan) -> StreamLoader:
         stream, stored = plan.id, self._stored

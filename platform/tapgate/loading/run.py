@@ -86,6 +86,7 @@ class Run:
         self._intake.drain()
         for loader in self._roster.loaders.values():
             loader.finish()
+        self._roster.warn_of_unused_columns()
         self._seal(self._roster.loaders.values())
         failures = self._too_many_bad()
         self._commit(Moment.TOO_MANY_BAD if failures else Moment.SUCCESS)
@@ -234,5 +235,8 @@ class Run:
             self._plan.observer.info(
                 f"{stream}: not selected for this run, so {count:,} of the tap's messages were skipped"
             )
+        committed = self._report.stray + sum(report.read for report in self._report.streams.values())
+        if self._report.error and (dropped := self._intake.records - committed):
+            self._warn(f"Records read but not committed, which the tap must send again: {dropped:,}.")
         self._report.seconds = time.monotonic() - self._started
         return self._report

@@ -25,14 +25,17 @@ def set_state(destination: Destination, source: str, state: str) -> None:
     _commit(destination, source, destination.read_source(source), dump_state(parse_state(state)), ())
 
 
-def reset_state(destination: Destination, source: str, streams: Collection[str] | None = None) -> None:
-    """Forgets the bookmarks and the versions of those streams, or of all."""
+def reset_state(
+    destination: Destination, source: str, streams: Collection[str] | None = None, aliases: Collection[str] = ()
+) -> list[str]:
+    """Forgets the bookmarks and the versions of those streams, or of all. Returns the names of the bookmarks."""
     stored = destination.read_source(source)
-    state = None if streams is None else parse_state(stored.state)
-    if streams is not None:
-        if bookmarks_of(state) is None:
-            raise refuse_partial_run(source)
-        state = without_bookmarks(state, streams)
+    state = parse_state(stored.state)
+    bookmarks = bookmarks_of(state)
+    if streams is not None and bookmarks is None:
+        raise refuse_partial_run(source)
+    names = [name for name in bookmarks or () if streams is None or name in streams or name in aliases]
+    state = None if streams is None else without_bookmarks(state, names)
     parts = [
         TableLoad(
             replace(table, active_version=None, pending=None),
@@ -44,6 +47,7 @@ def reset_state(destination: Destination, source: str, streams: Collection[str] 
         if streams is None or stream in streams
     ]
     _commit(destination, source, stored, dump_state(state), parts)
+    return names
 
 
 def _commit(

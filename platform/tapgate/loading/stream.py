@@ -119,6 +119,8 @@ class StreamLoader:
         return self._sent_pending_version and not self._lost_a_key
 
     def finish(self) -> None:
+        if self.held and self.stored and not self.spoke:
+            self.warn("the tap sent no SCHEMA and no record of it, so its table is left as it was")
         if self._sent_pending_version and self._lost_a_key:
             self.warn(
                 "ACTIVATE_VERSION is not applied, as a message past `limits` could not be read and its row would be "

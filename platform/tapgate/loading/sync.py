@@ -74,13 +74,10 @@ def _lineup(
         for id, stream in selection.streams.items()
         if id in ids
     }
-    aliases: dict[str, tuple[str, ...]] = {}
-    for id, entry in selection.catalog.streams.items():
-        schema_name = entry.metadata().schema_name
-        for name in {entry.name, *([f"{schema_name}-{entry.name}"] if schema_name else [])}:
-            aliases[name] = (*aliases.get(name, ()), id)
     left_out = selection.catalog.streams.keys() - plans.keys()
-    return Lineup(plans, aliases, left_out, tuple(selection.streams), full_refresh)
+    return Lineup(
+        plans, selection.catalog.aliases(), left_out, tuple(selection.streams), full_refresh, selection.rules_out
+    )
 
 
 def _without(state: Any, ids: Collection[str], lineup: Lineup, source: str) -> Any:

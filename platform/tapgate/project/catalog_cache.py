@@ -1,12 +1,17 @@
-"""The last discovered catalog of a source, from which definitions are built without running its tap."""
+"""What a project remembers of a source's streams, so that definitions are built without running its tap."""
 
+import json
 import os
 import tempfile
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 from tapgate.model.errors import TapgateError
+from tapgate.schema.names import Naming
 from tapgate.singer.catalog import Catalog
+
+CATALOG_ASSET = "_catalog"
 
 
 @dataclass(frozen=True)
@@ -14,22 +19,52 @@ class CatalogCache:
     """A file of the fingerprint of what was discovered with, a newline, and the catalog."""
 
     path: Path
-    fingerprint: str
+    fingerprint: Callable[[], str]
 
     def read(self, allow_stale: bool = False) -> Catalog | None:
         """None where there is none. A damaged file counts as none, since discovery makes it again."""
+        wanted = None if allow_stale else self.fingerprint()
         try:
             fingerprint, _, text = self.path.read_text(encoding="utf-8").partition("\n")
-            return Catalog.parse(text, str(self.path)) if allow_stale or fingerprint == self.fingerprint else None
+            return Catalog.parse(text, str(self.path)) if wanted in (None, fingerprint) else None
         except (OSError, UnicodeDecodeError, TapgateError):
             return None
 
     def write(self, catalog: Catalog) -> None:
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        descriptor, name = tempfile.mkstemp(dir=self.path.parent, suffix=".partial")
+        _replace(self.path, f"{self.fingerprint()}\n{catalog.to_json()}")
+
+
+@dataclass(frozen=True)
+class AssetNames:
+    """The last part of each stream's asset key. Names are remembered, so that a new stream never takes an old one's."""
+
+    path: Path
+
+    def of(self, streams: Iterable[str]) -> dict[str, str]:
+        """Give every stream of the catalog, so that `select` changes no name."""
+        known, streams = self._known(), list(streams)
+        new = [stream for stream in streams if stream not in known]
+        names = known | Naming(max_bytes=120, ascii_only=True).assign(new, {CATALOG_ASSET, *known.values()})
+        return {stream: names[stream] for stream in streams}
+
+    def remember(self, streams: Iterable[str]) -> None:
+        known = self._known()
+        if (names := known | self.of(streams)) != known:
+            _replace(self.path, json.dumps(names, indent=1))
+
+    def _known(self) -> dict[str, str]:
         try:
-            with os.fdopen(descriptor, "w", encoding="utf-8") as file:
-                file.write(f"{self.fingerprint}\n{catalog.to_json()}")
-            Path(name).replace(self.path)
-        finally:
-            Path(name).unlink(missing_ok=True)
+            return dict(json.loads(self.path.read_bytes()))
+        except (OSError, ValueError, TypeError):
+            return {}
+
+
+def _replace(path: Path, text: str) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    descriptor, name = tempfile.mkstemp(dir=path.parent, suffix=".partial")
+    try:
+        with os.fdopen(descriptor, "w", encoding="utf-8") as file:
+            file.write(text)
+        Path(name).replace(path)
+    finally:
+        Path(name).unlink(missing_ok=True)

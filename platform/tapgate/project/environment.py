@@ -11,6 +11,7 @@ from dotenv import dotenv_values
 from tapgate.model.errors import ConfigError
 
 _REFERENCE = re.compile(r"\$\$\{|\$\{([A-Za-z_][A-Za-z0-9_]*)\}")
+_SHELL_FORM = re.compile(r"(?<!\$)\$\{([A-Za-z_][A-Za-z0-9_]*):?[-=?][^}]*\}")
 
 
 class Environment:
@@ -23,6 +24,8 @@ class Environment:
     def fill(self, value: Any, where: str) -> Any:
         """`$${` stands for a literal `${`."""
         if isinstance(value, str):
+            if shell := _SHELL_FORM.search(value):
+                raise ConfigError(f"{where}: ${{{shell[1]}}} takes no default. Put one in .env, or write $${{ for ${{.")
             return _REFERENCE.sub(lambda found: self._look_up(found[1], where) if found[1] else "${", value)
         if isinstance(value, dict):
             return {key: self.fill(item, f"{where}.{key}") for key, item in value.items()}

@@ -1,5 +1,6 @@
 """The shape of `tapgate.yaml`."""
 
+import keyword
 import re
 import shlex
 from typing import Annotated, Any, Literal, Self
@@ -15,6 +16,12 @@ def _usable_name(name: str) -> str:
     if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", name):
         example = Naming(ascii_only=True).normal(name).lstrip("_0123456789") or "shop"
         raise ValueError(f"a name is a letter followed by letters, digits and underscores. Rename it, as in {example}")
+    return name
+
+
+def _no_keyword(name: str) -> str:
+    if keyword.iskeyword(name):
+        raise ValueError(f"Dagster takes no Python keyword as a resource's name. Rename it, as in {name}_db")
     return name
 
 
@@ -69,7 +76,7 @@ class DestinationOptions(Section):
 
 
 class ProjectOptions(Section):
-    destinations: Annotated[dict[Name, DestinationOptions], Field(min_length=1)]
+    destinations: Annotated[dict[Annotated[Name, AfterValidator(_no_keyword)], DestinationOptions], Field(min_length=1)]
     sources: Annotated[dict[Name, SourceOptions], BeforeValidator(lambda given: {} if given is None else given)]
 
     def destination_of(self, source: str) -> str:

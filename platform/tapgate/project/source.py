@@ -1,7 +1,7 @@
 """One source of a project: its catalog, its selection and its runs."""
 
 import hashlib
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -10,26 +10,19 @@ from tapgate.loading.sync import is_syncing, sync_tap
 from tapgate.model.errors import ConfigError
 from tapgate.model.observer import Observer
 from tapgate.model.report import RunReport
-from tapgate.project.catalog_cache import CatalogCache
+from tapgate.project.catalog_cache import AssetNames, CatalogCache
 from tapgate.project.document import Document
 from tapgate.project.environment import Environment
 from tapgate.project.file import SourceOptions
 from tapgate.project.options import ContractOptions
 from tapgate.project.store import Store
 from tapgate.project.validation import nearest
-from tapgate.schema.names import Naming
 from tapgate.schema.values import dump_json
 from tapgate.singer.catalog import Catalog
-from tapgate.singer.selection import Selection, select
+from tapgate.singer.selection import Selection, SelectionError, select
 from tapgate.sources.tap import Tap
 
 WORK_FOLDER = ".tapgate"
-CATALOG_ASSET = "_catalog"
-
-
-def asset_names(streams: Iterable[str], taken: Iterable[str] = ()) -> dict[str, str]:
-    """The last part of each stream's asset key. Give every stream of the catalog, so that `select` changes no name."""
-    return Naming(max_bytes=120, ascii_only=True).assign(streams, {CATALOG_ASSET, *taken})
 
 
 @dataclass(frozen=True)
@@ -52,32 +45,34 @@ class Source:
             return self.folder / Path(self.options.catalog).expanduser()
         return self.folder / WORK_FOLDER / "catalogs" / f"{self.name}.cache"
 
+    @property
+    def asset_names(self) -> AssetNames:
+        return AssetNames(self.folder / WORK_FOLDER / "catalogs" / f"{self.name}.assets")
+
     def where(self, *keys: str) -> str:
         return self.document.where(("sources", self.name, *keys))
 
     def known_catalog(self, allow_stale: bool = False) -> Catalog | None:
-        """Runs no tap and reads no variable. None where discovery is needed."""
+        """Runs no tap, and with `allow_stale` reads no variable. None where discovery is needed."""
         return Catalog.read(self.catalog_file) if self.options.catalog else self._cache().read(allow_stale)
 
     def discover(self, observer: Observer) -> Catalog:
         if self.options.catalog:
             return Catalog.read(self.catalog_file)
         catalog = self.tap().discover(observer)
+        self.asset_names.remember(catalog.streams)
         self._cache().write(catalog)
         return catalog
 
     def select(self, catalog: Catalog) -> Selection:
         try:
             return select(catalog, self.options.select, self.options.settings())
-        except ConfigError as error:
-            lacking = [name for name in self.options.streams or () if name not in catalog.streams]
-            place = self.where("streams", lacking[0]) if lacking else self.where()
-            advice = "" if self.options.catalog else f"\nIf the source has changed, run `tapgate discover {self.name}`."
-            raise ConfigError(f"{place}: {error}{advice}") from None
+        except SelectionError as error:
+            raise ConfigError(f"{self.where(*error.setting)}: {error}") from None
 
     def stream_id(self, name: str, catalog: Catalog) -> str:
         """The id of a stream that the user names by id or by asset."""
-        by_asset = {asset: stream for stream, asset in asset_names(catalog.streams).items()}
+        by_asset = {asset: stream for stream, asset in self.asset_names.of(catalog.streams).items()}
         if name not in catalog.streams and name not in by_asset:
             raise ConfigError(f"Source {self.name} has no stream `{name}`. {nearest(name, catalog.streams)}")
         return name if name in catalog.streams else by_asset[name]
@@ -120,12 +115,19 @@ class Source:
                 f"({', '.join(selection.streams)}). Add it to `select`, or sync one of those."
             )
         settings = self.options.settings(contract)
-        return sync_tap(self.tap(), selection, destination, self.name, settings, observer, streams, full_refresh)
+        report = sync_tap(self.tap(), selection, destination, self.name, settings, observer, streams, full_refresh)
+        self.asset_names.remember(selection.catalog.streams)
+        self.asset_names.remember(report.streams)
+        return report
 
     def is_syncing(self) -> bool:
         return is_syncing(self.folder / WORK_FOLDER, self.name)
 
     def _cache(self) -> CatalogCache:
-        tap = self.options.tap
-        inputs = dump_json([tap.command, tap.package, tap.python, tap.catalog_flag, self.options.config])
-        return CatalogCache(self.catalog_file, hashlib.sha256(inputs.encode()).hexdigest())
+        return CatalogCache(self.catalog_file, self._fingerprint)
+
+    def _fingerprint(self) -> str:
+        tap = self.tap()
+        inputs = dump_json([tap.command, tap.package, tap.python, tap.catalog_flag, tap.config])
+        # A slow hash, as the config holds secrets.
+        return hashlib.pbkdf2_hmac("sha256", inputs.encode(), self.name.encode(), 100_000).hex()

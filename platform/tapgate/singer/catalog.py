@@ -104,6 +104,15 @@ class Catalog:
             cause = str(error)
         raise ConfigError(f"{path}: {cause}. Correct this, or remove the source's `catalog` to use discovery.")
 
+    def aliases(self) -> dict[str, tuple[str, ...]]:
+        """The other names that taps use in messages and bookmarks, each with the ids that it may stand for."""
+        aliases: dict[str, tuple[str, ...]] = {}
+        for id, stream in self.streams.items():
+            schema_name = stream.metadata().schema_name
+            for name in (stream.name, *([f"{schema_name}-{stream.name}"] if schema_name else [])):
+                aliases[name] = (*aliases.get(name, ()), id)
+        return aliases
+
     def to_json(self) -> str:
         return dump_json(self.document)
 

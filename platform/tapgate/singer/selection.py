@@ -1,6 +1,7 @@
 """Which streams and fields a run takes, and how each stream is replicated."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
@@ -18,6 +19,12 @@ from tapgate.singer.selection_fields import closed_field_names, find_field
 _MOST_NAMES_LISTED = 30
 
 
+class SelectionError(ConfigError):
+    def __init__(self, message: str, *setting: str) -> None:
+        super().__init__(message)
+        self.setting = setting  # its keys, from the source down
+
+
 @dataclass(frozen=True)
 class SelectedStream:
     id: str
@@ -33,6 +40,11 @@ class SelectedStream:
 class Selection:
     catalog: Catalog
     streams: dict[str, SelectedStream]
+    unwanted: tuple[str, ...] = ()  # the `!` globs
+
+    def rules_out(self, name: str) -> bool:
+        """For a stream that the catalog lacks. Only a `!` drops it, as it may be a selected one under another name."""
+        return _matches(name, self.unwanted)
 
     def tap_catalog(self, ids: Collection[str]) -> str:
         """The catalog to give the tap. Other streams stay in it, deselected, as a child may need its parent."""
@@ -51,17 +63,33 @@ class Selection:
 
 
 def select(catalog: Catalog, patterns: Sequence[str] | None, settings: LoadSettings) -> Selection:
-    """Raises `ConfigError` where the patterns or the settings do not fit the catalog."""
+    """Raises `SelectionError` where the patterns or the settings do not fit the catalog."""
     for id in settings.streams:
         if id not in catalog.streams:
-            raise ConfigError(
-                f"streams.{id}: the catalog has no such stream. {_choices('streams', catalog.streams, id)} "
-                "Use one of these names, or run `tapgate discover` if the stream is new."
+            raise SelectionError(
+                f"The catalog has no stream `{id}`. {_choices('streams', catalog.streams, id)} "
+                "Correct or remove this entry, or run `tapgate discover` if the stream is new.",
+                "streams",
+                id,
             )
-    streams = {stream.id: _selected(stream, settings) for stream in _chosen_streams(catalog, patterns)}
-    for dotted in settings.defaults.exclude:
-        _check_found_somewhere(catalog, dotted)
-    return Selection(catalog, streams)
+    with _about("select"):
+        chosen = _chosen_streams(catalog, patterns)
+    streams = {}
+    for stream in chosen:
+        with _about("streams", stream.id):
+            streams[stream.id] = _selected(stream, settings)
+    with _about("exclude"):
+        for dotted in settings.defaults.exclude:
+            _check_found_somewhere(catalog, dotted)
+    return Selection(catalog, streams, tuple(pattern[1:] for pattern in patterns or () if pattern.startswith("!")))
+
+
+@contextmanager
+def _about(*setting: str) -> Iterator[None]:
+    try:
+        yield
+    except ConfigError as error:
+        raise SelectionError(str(error), *setting) from None
 
 
 def _chosen_streams(catalog: Catalog, patterns: Sequence[str] | None) -> list[CatalogStream]:
@@ -79,15 +107,14 @@ def _chosen_streams(catalog: Catalog, patterns: Sequence[str] | None) -> list[Ca
             unsupported = any(_matches(id, [pattern]) for id in catalog.streams)
             cause = "only streams that the tap marks as unsupported" if unsupported else "no stream"
             raise ConfigError(
-                f"select: `{pattern}` matches {cause}. {_choices('streams', ids, pattern)} "
+                f"`{pattern}` matches {cause}. {_choices('streams', ids, pattern)} "
                 "Correct the pattern, or run `tapgate discover` if the stream is new."
             )
     chosen = [stream for stream in usable if _matches(stream.id, wanted)] if wanted else _default_streams(usable)
     chosen = [stream for stream in chosen if not _matches(stream.id, unwanted)]
     if not chosen or (patterns is not None and not patterns):
         raise ConfigError(
-            f"select: {dump_json(list(patterns or ()))} leaves no stream. {_choices('streams', ids)} "
-            "Select at least one."
+            f"{dump_json(list(patterns or ()))} leaves no stream. {_choices('streams', ids)} Select at least one."
         )
     return chosen
 
@@ -217,7 +244,7 @@ def _check_found_somewhere(catalog: Catalog, dotted: str) -> None:
             return
         alternatives += search.alternatives
     raise ConfigError(
-        f"exclude: no stream has the field `{dotted}`. {_choices('fields', alternatives, dotted)} "
+        f"No stream has the field `{dotted}`. {_choices('fields', alternatives, dotted)} "
         "Correct the name, or run `tapgate discover` if the field is new."
     )
 

@@ -164,4 +164,7 @@ class Tap:
             return "It has no discovery. List its streams in a catalog file, and name that as the source's `catalog`."
         if any("No module named 'pkg_resources'" in line for line in tail):
             return "It needs an old setuptools. Add `setuptools<81` as a second line of `tap.package`."
-        return "Correct what the tap reports, which is often in the source's `config`, and run it again."
+        return (
+            "Correct what the tap reports, which is often in the source's `config`, and run it again. "
+            "If streams or fields have gone from the source, run `tapgate discover` first."
+        )
