@@ -1,9 +1,7 @@
-import json
 import os
 import subprocess
-import urllib.request
-from contextlib import contextmanager
 
+from end_to_end.dagster_ui import ask, launch, materializable, outcome, ui
 from project.harness import REPOSITORY, free_port, is_running, stream, wait_until
 
 OWN_ASSET = """
@@ -13,48 +11,6 @@ import dagster as dg
 def doubled(orders):
     return orders[["id"]].assign(amount=orders["amount"] * 2)
 """
-
-
-@contextmanager
-def ui(project):
-    port, log = free_port(), project.path / "ui.log"
-    with log.open("w") as file, project.started("ui", "--port", str(port), stdout=file, stderr=file) as process:
-        url = f"http://127.0.0.1:{port}"
-        wait_until(lambda: url in log.read_text() or process.poll() is not None, "the UI is up")
-        yield url
-    assert process.returncode == 0
-
-
-def ask(url, query):
-    request = urllib.request.Request(f"{url}/graphql", json.dumps({"query": query}).encode())
-    request.add_header("Content-Type", "application/json")
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as response:
-        return json.load(response)["data"]
-
-
-def materializable(url):
-    nodes = ask(url, "{ assetNodes { isMaterializable assetKey { path } } }")["assetNodes"]
-    return {"/".join(node["assetKey"]["path"]) for node in nodes if node["isMaterializable"]}
-
-
-def launch(url, *assets):
-    keys = ", ".join(f"{{path: {json.dumps(asset.split('/'))}}}" for asset in assets)
-    job = 'repositoryLocationName: "tapgate", repositoryName: "__repository__", jobName: "__ASSET_JOB"'
-    parameters = f"{{selector: {{{job}, assetSelection: [{keys}]}}}}"
-    launched = ask(
-        url, f"mutation {{ launchRun(executionParams: {parameters}) {{ ... on LaunchRunSuccess {{ run {{ id }} }} }} }}"
-    )
-    return launched["launchRun"]["run"]["id"]
-
-
-def outcome(url):
-    """The status that the newest run ends with."""
-
-    def ended():
-        runs = ask(url, "{ runsOrError(limit: 1) { ... on Runs { results { status } } } }")["runsOrError"]["results"]
-        return next((run["status"] for run in runs if run["status"] in ("SUCCESS", "FAILURE", "CANCELED")), None)
-
-    return wait_until(ended, "the run ends")
 
 
 def test_the_demo_materializes_from_the_browser_and_shows_its_checks(project, page):

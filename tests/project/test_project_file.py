@@ -130,7 +130,7 @@ def test_the_cached_catalog_goes_stale_with_the_config_only(project):
     assert source().known_catalog() is None
     source().discover(Observer())
     assert list(source(contract="freeze").known_catalog().streams) == ["orders"]
-    assert source(config={"a": "${UNSET}"}).known_catalog() is None
+    assert source(config={"a": 1}).known_catalog() is None
     assert source(config={"a": "${UNSET}"}).known_catalog(allow_stale=True) is not None
     source().catalog_file.write_text("cut\n{")
     assert source().known_catalog(allow_stale=True) is None

@@ -68,8 +68,8 @@ def test_streams(marks, patterns, expected):
     [
         (["t1", "ordres"], LoadSettings(), "`ordres` matches no stream. Did you mean `orders`.* and 71 more"),
         (["!*"], LoadSettings(), "leaves no stream.*orders"),
-        (None, LoadSettings(streams={"Orders": StreamSettings()}), "streams.Orders.*Did you mean `orders`"),
-        (None, LoadSettings(StreamSettings(exclude=("pasword",))), "no stream has.*Did you mean `password`"),
+        (None, LoadSettings(streams={"Orders": StreamSettings()}), "no stream `Orders`.*Did you mean `orders`"),
+        (None, LoadSettings(StreamSettings(exclude=("pasword",))), "No stream has.*Did you mean `password`"),
     ],
 )
 def test_names_that_the_catalog_lacks(patterns, settings, message):
