@@ -72,7 +72,9 @@ def main() -> None:
     parser.add_argument("workloads", nargs="*", default=["flat"], help="flat, dirty, mixed, nested")
     parser.add_argument("--rows", type=int, default=500_000)
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--dlt-formats", nargs="*", default=["jsonl"], help="jsonl, parquet, insert_values; or none")
+    parser.add_argument(
+        "--dlt-formats", nargs="*", default=["parquet", "jsonl"], help="jsonl, parquet, insert_values; or none"
+    )
     args = parser.parse_args()
 
     tapgate = Path(sys.executable).with_name("tapgate")

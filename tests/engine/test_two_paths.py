@@ -1,5 +1,6 @@
 """The fast path, the plain path and any choice of checkpoints store the same thing."""
 
+from contextlib import contextmanager
 from unittest import mock
 
 import duckdb
@@ -7,9 +8,10 @@ import duckdb
 from engine.seeds import seeds
 from engine.streams import Generator
 from engine.warehouse import Warehouse
+from tapgate.contracts import fast_lane
 from tapgate.contracts.gate import Gate
 from tapgate.contracts.shape import Shape
-from tapgate.loading import intake, lanes, staging
+from tapgate.loading import intake, lanes, staging, target
 from tapgate.model.load import SEQUENCE, Written
 from tapgate.model.stored import StoredSource
 from tapgate.schema.names import Naming
@@ -57,9 +59,15 @@ def make_runs(seed, keys):
     return [generator.run(streams, version) for version in (1, 2)], generator.settings()
 
 
+@contextmanager
 def small_steps():
-    """So that lanes are packed, drained and renewed in the middle of a run."""
-    return mock.patch.multiple(intake, PACK_RECORDS=3, DRAIN_PLAIN_RECORDS=7)
+    """So that lanes are packed, finished, drained and renewed in the middle of a run."""
+    with (
+        mock.patch.object(target, "_BLOCK_BYTES", 500),
+        mock.patch.object(fast_lane, "FINISH_RECORDS", 4),
+        mock.patch.multiple(intake, PACK_RECORDS=2, DRAIN_PLAIN_RECORDS=9),
+    ):
+        yield
 
 
 def plain_path_only():

@@ -8,7 +8,7 @@ from typing import NoReturn
 
 import click
 
-from tapgate.cli.start_up import hide_pandas, importing
+from tapgate.cli.start_up import hide_dataframe_libraries, importing
 from tapgate.cli.text import INTERRUPTED, show_error
 from tapgate.model.errors import TapgateError
 
@@ -139,7 +139,7 @@ def _run(command: click.Command) -> NoReturn:
     # A background job starts with SIGINT ignored, and Dagster would then ignore SIGTERM as well.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
-    hide_pandas()  # only users' own assets need it, and they run in processes that Dagster starts
+    hide_dataframe_libraries()  # only users' own assets need them, and they run in processes that Dagster starts
     try:
         sys.exit(command.main(standalone_mode=False) or 0)
     except click.ClickException as error:

@@ -6,15 +6,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 
-class _PandasIsAbsent:
+class _Absent:
     def find_spec(self, name: str, *_: object) -> None:
-        if name == "pandas":
-            raise ModuleNotFoundError("This command runs without pandas", name=name)
+        if name in ("numpy", "pandas"):
+            raise ModuleNotFoundError(f"This command runs without {name}", name=name)
 
 
-def hide_pandas() -> None:
-    """pyarrow imports pandas, where installed, to build even one array. That takes longer than a small load."""
-    sys.meta_path.insert(0, _PandasIsAbsent())
+def hide_dataframe_libraries() -> None:
+    """pyarrow imports NumPy and pandas where they are installed. That takes longer than a small load."""
+    sys.meta_path.insert(0, _Absent())
 
 
 @contextmanager

@@ -1,7 +1,8 @@
 """Scalar columns of the fast path.
 
 msgspec proves what it can while it parses, by `annotation`. `pack` turns the parsed values into Arrow while they are
-still in the processor's cache, and `finish` converts a whole array, naming the rows that it cannot prove clean.
+still in the processor's cache. A finisher then converts many packs at once, on a second thread, and names the rows that
+it cannot prove clean.
 """
 
 import math
@@ -37,6 +38,7 @@ _DOUBLE = rf"0|-?[1-9]\d{{0,14}}|-?(?:0\.0{{0,20}}\d{{1,17}}|{_DOUBLE_OF_17_DIGI
 _SHORT_DOUBLE = r"-?(?:0|[1-9]\d{0,8})(?:\.\d{1,6})?"  # 15 digits, which no double rounds
 
 Finished = tuple[pa.Array, set[int]]
+Finisher = Callable[[pa.Array], Finished]
 
 
 class Column:
@@ -46,7 +48,11 @@ class Column:
     def pack(self, values: Sequence[Any]) -> pa.Array:
         raise NotImplementedError
 
-    def finish(self, packed: pa.Array) -> Finished:
+    def finisher(self) -> Finisher:
+        """For all that has been packed since the last call."""
+        return self._finish
+
+    def _finish(self, packed: pa.Array) -> Finished:
         return packed, set()
 
 
@@ -106,9 +112,9 @@ class NativeColumn(Column):
         self._doubtful.update(row for row, value in enumerate(values, start) if value is MISFIT)
         return pa.array([None if value is MISFIT else value for value in values], self._arrow_type, from_pandas=False)
 
-    def finish(self, packed: pa.Array) -> Finished:
+    def finisher(self) -> Finisher:
         doubtful, self._doubtful, self._packed = self._doubtful, set(), 0
-        return packed, doubtful
+        return lambda packed: (packed, doubtful)
 
 
 class NullColumn(Column):
@@ -182,7 +188,7 @@ class JudgedColumn(Column):
         texts = pc.split_pattern(pa.array([b"\n".join(values)], pa.binary()), "\n").flatten().view(pa.string())
         return texts if values else texts[:0]
 
-    def finish(self, packed: pa.Array) -> Finished:
+    def _finish(self, packed: pa.Array) -> Finished:
         stored = [self._judge(text) for text in packed.to_pylist()]
         doubtful = {row for row, value in enumerate(stored) if value is MISFIT}
         return pa.array([None if value is MISFIT else value for value in stored], self._arrow_type), doubtful
@@ -212,7 +218,7 @@ class NumberColumn(JudgedColumn):
         self._pattern = f'^(?:{pattern}|"(?:{quoted})")$' if cast else f"^(?:{pattern})$"
         self._nulls = pa.array([_ABSENT, "null"] if judge.nullable else [_ABSENT], pa.string())
 
-    def finish(self, packed: pa.Array) -> Finished:
+    def _finish(self, packed: pa.Array) -> Finished:
         proved = pc.match_substring_regex(packed, self._pattern)
         digits = _where(proved, pc.ascii_trim(packed, '"') if self._quoted else packed)
         if self._bounds:
@@ -239,7 +245,7 @@ class TemporalColumn(Column):
     def pack(self, values: Sequence[Any]) -> pa.Array:
         return pa.array(values, pa.string(), from_pandas=False)
 
-    def finish(self, packed: pa.Array) -> Finished:
+    def _finish(self, packed: pa.Array) -> Finished:
         result = pa.nulls(len(packed), self._arrow_type)
         for pattern, read_as in self._spellings:
             if result.null_count > packed.null_count:

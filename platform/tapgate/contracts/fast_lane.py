@@ -1,5 +1,6 @@
 """The fast path: a stream's RECORD lines straight to Arrow, for the records that it can prove clean."""
 
+from concurrent.futures import Executor, Future
 from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
@@ -8,18 +9,19 @@ import pyarrow.compute as pc
 from msgspec.structs import astuple
 
 from tapgate.contracts.expectations import Expectations, UndecidableError
-from tapgate.contracts.fast_columns import Judge, TemporalColumn
+from tapgate.contracts.fast_columns import Finisher, Judge, TemporalColumn
 from tapgate.contracts.fast_nesting import ColumnChooser, can_match
 from tapgate.contracts.fitting import fitter_for
 from tapgate.contracts.gate import Gate
 from tapgate.model.load import EXTRACTED_AT, PRESENT, SEQUENCE, VERSION
 from tapgate.schema import types as t
 
+FINISH_RECORDS = 8192
 _Version = Annotated[int, msgspec.Meta(ge=t.INT64_MIN, le=t.INT64_MAX)]
 
 
 class Proved(NamedTuple):
-    rows: pa.RecordBatch  # in order of arrival
+    rows: pa.Table  # in order of arrival
     doubtful: list[int]  # sequence numbers of the records that must take the plain path after all
 
 
@@ -29,15 +31,16 @@ def basis_of(gate: Gate) -> tuple[Any, ...]:
     return shape.table.row, shape.table.keys, shape.declared, shape.rules, shape.provisional, gate.null_fields
 
 
-def lane_for(stream: str, gate: Gate) -> "FastLane | None":
+def lane_for(stream: str, gate: Gate, second_thread: Executor) -> "FastLane | None":
     try:
-        return FastLane(stream, gate) if gate.table_allowed and can_match(stream) else None
+        return FastLane(stream, gate, second_thread) if gate.table_allowed and can_match(stream) else None
     except UndecidableError:
         return None
 
 
 class FastLane:
-    def __init__(self, stream: str, gate: Gate) -> None:
+    def __init__(self, stream: str, gate: Gate, second_thread: Executor) -> None:
+        self._second_thread = second_thread
         self._partial = gate.merges and gate.shape.plan.keeps_missing
         self._record = ColumnChooser(gate).record(complete=self._partial)
         judge = Judge(fitter_for(t.Timestamp(), False, False), Expectations((), ()), True, False, 0)
@@ -58,10 +61,12 @@ class FastLane:
         self.sequence: list[int] = []
         self._packed: list[pa.Array] = []
         self._packed_count = 0
+        self._finishing: list[Future[Proved]] = []
+        self._finishing_count = 0
 
     @property
     def count(self) -> int:
-        return self._packed_count + len(self.messages)
+        return self._finishing_count + self._packed_count + len(self.messages)
 
     def pack(self) -> None:
         _, records, versions, times = zip(*map(astuple, self.messages), strict=True)
@@ -71,20 +76,37 @@ class FastLane:
         self._packed_count += len(self.messages)
         self.messages.clear()
         self.sequence.clear()
+        if self._packed_count >= FINISH_RECORDS:
+            self._start_finishing()
 
-    def take(self) -> Proved:
-        """Empties the lane, which must not be empty."""
+    def flush(self) -> None:
+        """Sends what is left to the second thread."""
         if self.messages:
             self.pack()
-        records, times, versions, sequence = pa.concat_arrays(self._packed).flatten()
+        if self._packed:
+            self._start_finishing()
+
+    def take(self) -> Proved:
+        """Empties the lane, which must be flushed and not empty."""
+        parts = [future.result() for future in self._finishing]
+        self._finishing, self._finishing_count = [], 0
+        return Proved(pa.concat_tables(each.rows for each in parts), [n for each in parts for n in each.doubtful])
+
+    def _start_finishing(self) -> None:
+        finishers = self._record.finisher(), self._extracted.finisher()
+        self._finishing.append(self._second_thread.submit(self._finish, self._packed, *finishers))
+        self._finishing_count += self._packed_count
         self._packed, self._packed_count = [], 0
-        records, doubtful = self._record.finish(records)
-        times, doubtful_times = self._extracted.finish(times)
+
+    def _finish(self, packed: list[pa.Array], finish_records: Finisher, finish_times: Finisher) -> Proved:
+        records, times, versions, sequence = pa.concat_arrays(packed).flatten()
+        records, doubtful = finish_records(records)
+        times, doubtful_times = finish_times(times)
         names = [*self._record.names, EXTRACTED_AT, VERSION, SEQUENCE]
         rows = pa.RecordBatch.from_arrays([*records.flatten(), times, versions, sequence], names)
         if self._partial:
             rows = rows.append_column(PRESENT, pa.repeat(pa.scalar(self._record.names), len(rows)))
         if not (doubtful := doubtful | doubtful_times):
-            return Proved(rows, [])
+            return Proved(pa.Table.from_batches([rows]), [])
         numbers = sequence.take(sorted(doubtful))
-        return Proved(rows.filter(pc.invert(pc.is_in(sequence, numbers))), numbers.to_pylist())
+        return Proved(pa.Table.from_batches([rows.filter(pc.invert(pc.is_in(sequence, numbers)))]), numbers.to_pylist())

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import accumulate, chain
 from typing import Annotated, Any
 
@@ -15,6 +16,7 @@ from tapgate.contracts.expectations import Expectations, UndecidableError
 from tapgate.contracts.fast_columns import (
     Column,
     Finished,
+    Finisher,
     Judge,
     JudgedColumn,
     NativeColumn,
@@ -71,8 +73,11 @@ class StructColumn(Column):
         children = [column.pack(field) for column, field in zip(self._columns, by_field, strict=False)]
         return pa.StructArray.from_arrays(children, self.names, mask=_null_mask(values))
 
-    def finish(self, packed: pa.Array) -> Finished:
-        finished = [column.finish(packed.field(index)) for index, column in enumerate(self._columns)]
+    def finisher(self) -> Finisher:
+        return partial(self._finish_fields, [column.finisher() for column in self._columns])
+
+    def _finish_fields(self, finishers: list[Finisher], packed: pa.Array) -> Finished:
+        finished = [finish(packed.field(index)) for index, finish in enumerate(finishers)]
         children = [array for array, _ in finished]
         struct = pa.StructArray.from_arrays(children, self.names, mask=packed.is_null() if packed.null_count else None)
         return struct, set().union(*(doubtful for _, doubtful in finished))
@@ -93,8 +98,11 @@ class ListColumn(Column):
         items = self._item.pack(list(chain.from_iterable(lists)))
         return pa.ListArray.from_arrays(offsets, items, mask=_null_mask(values))
 
-    def finish(self, packed: pa.Array) -> Finished:
-        items, doubtful = self._item.finish(packed.values)
+    def finisher(self) -> Finisher:
+        return partial(self._finish_items, self._item.finisher())
+
+    def _finish_items(self, finish: Finisher, packed: pa.Array) -> Finished:
+        items, doubtful = finish(packed.values)
         lists = pa.ListArray.from_arrays(packed.offsets, items, mask=packed.is_null() if packed.null_count else None)
         return lists, set(pc.list_parent_indices(packed).take(list(doubtful)).to_pylist()) if doubtful else set()
 

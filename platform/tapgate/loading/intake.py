@@ -199,8 +199,10 @@ class Intake:
 
     def drain(self, only_to_state: bool = False) -> None:
         """Hands all that is gathered to the loaders, and seals what came before the last STATE."""
-        proved: dict[StreamLoader, pa.RecordBatch] = {}
+        proved: dict[StreamLoader, pa.Table] = {}
         plain, state = self._plain, self._state
+        for _, lane in self._lanes.by_type.values():
+            lane.flush()
         for loader, lane in self._lanes.by_type.values():
             if lane.count:
                 proved[loader], doubtful = lane.take()
@@ -229,7 +231,7 @@ class Intake:
         return message
 
     def _hand_over(
-        self, proved: dict[StreamLoader, pa.RecordBatch], plain: list[tuple[int, messages.Record | messages.Unreadable]]
+        self, proved: dict[StreamLoader, pa.Table], plain: list[tuple[int, messages.Record | messages.Unreadable]]
     ) -> dict[StreamLoader, int]:
         read = {loader: len(rows) for loader, rows in proved.items() if len(rows)}
         for sequence, message in plain:
@@ -284,7 +286,7 @@ def _rare_garbage_collection() -> Iterator[None]:
         gc.set_threshold(*thresholds)
 
 
-def _position(sequence: pa.Array, number: int) -> int:
+def _position(sequence: pa.ChunkedArray, number: int) -> int:
     return bisect_left(range(len(sequence)), number, key=lambda row: sequence[row].as_py())
 
 

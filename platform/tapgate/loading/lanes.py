@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from functools import reduce
 from typing import Any
 
@@ -25,6 +26,7 @@ class Lanes:
         # Gives a message of a type in `by_type`, or raises ValueError.
         self.decode: Callable[[bytes], Any] = msgspec.json.Decoder(_NeverSent).decode
         self._bases: dict[StreamLoader, tuple[Any, ...]] = {}
+        self._second_thread = ThreadPoolExecutor(1)  # Arrow lets go of the interpreter while it converts
 
     def decode_checked(self, line: bytes) -> Any:
         """For lines that may not be UTF-8, as msgspec does not check what it skips."""
@@ -40,6 +42,6 @@ class Lanes:
             del self.by_type[message_type]
         for loader in stale:
             self._bases[loader] = basis_of(loader.gate)
-            if lane := lane_for(self.names[loader], loader.gate):
+            if lane := lane_for(self.names[loader], loader.gate, self._second_thread):
                 self.by_type[lane.message_type] = loader, lane
         self.decode = msgspec.json.Decoder(reduce(operator.or_, self.by_type, _NeverSent)).decode

@@ -168,18 +168,18 @@ class StreamLoader:
             self.warn(f"time_extracted holds {excerpt(value)}, which is no time; such rows get null for {EXTRACTED_AT}")
         return None if micros is MISFIT else micros
 
-    def stage(self, proved: pa.RecordBatch | None, read: int) -> None:
+    def stage(self, proved: pa.Table | None, read: int) -> None:
         """Stages the fast path's rows with those that the plain path has gathered; `read` is the reader's count."""
         self.open.read += read
         batches = []
         if proved is not None and len(proved):
             self.spoke = True
-            batches.append(proved)
+            batches += proved.to_batches()
             table = self.shape.table
             self.shape.table = table if table.loaded else replace(table, loaded=True)
             self.open.has_partial_rows |= PRESENT in proved.schema.names
             if table.pending and not self._sent_pending_version:
-                self._sent_pending_version = bool(pc.equal(proved[VERSION], table.pending.version).true_count)
+                self._sent_pending_version = bool(pc.any(pc.equal(proved[VERSION], table.pending.version)).as_py())
         if self._rows:
             schema = staged_schema(self.shape.table.row)
             batches.append(pa.RecordBatch.from_struct_array(pa.array(self._rows, pa.struct(schema))))
