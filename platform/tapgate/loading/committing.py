@@ -86,7 +86,7 @@ def settle(loader: StreamLoader, counted: Tally, part: TableLoad | None, written
     if part and written:
         counted = replace(counted, written=written.written, superseded=written.superseded)
         loader.report.table_rows = written.table_rows
-        loader.report.seconds += written.seconds
+        loader.report.seconds = written.seconds  # earlier commits fall within its reading time
         loader.stored = part.table
         loader.shape.provisional = frozenset()
     add_to_report(loader.report, counted)
