@@ -165,7 +165,8 @@ class Intake:
         self._plain.append((self.next_sequence, message))
         self._lines.append(b"")
         self.records += 1
-        if len(self._plain) >= DRAIN_PLAIN_RECORDS:
+        is_large = isinstance(message, messages.Unreadable) and message.truncated
+        if is_large or len(self._plain) >= DRAIN_PLAIN_RECORDS:
             self.drain()
 
     def _take_state(self, state: messages.State) -> None:
