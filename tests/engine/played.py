@@ -16,6 +16,7 @@ import pathlib, sys
 given = pathlib.Path(sys.argv[sys.argv.index("--state") + 1]).read_text() if "--state" in sys.argv else "null"
 pathlib.Path("given.json").write_text(given)
 sys.stdout.buffer.write(pathlib.Path("script").read_bytes())
+sys.stderr.write(pathlib.Path("log").read_text())
 sys.exit(int(pathlib.Path("exit").read_text()))
 """
 FIELDS = {"id": {"type": "integer"}, "v": {"type": ["integer", "null"]}}
@@ -37,11 +38,13 @@ class Source:
         self.warehouse = warehouse
         self.entries = [entry("a"), entry("b")]
         self.package = None
+        self.log = ""
 
     def sync(self, *script, only=None, patterns=None, exit=0, full_refresh=False, **config):
         folder = self.warehouse.folder
         (folder / "play.py").write_text(PLAY)
         (folder / "script").write_bytes(messages("\n".join(script)))
+        (folder / "log").write_text(self.log)
         (folder / "exit").write_text(str(exit))
         tap = Tap(shlex.join([sys.executable, "play.py"]), {"password": "hunter22"}, folder, folder, self.package)
         settings = self.warehouse.settings(**config)

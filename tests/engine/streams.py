@@ -64,10 +64,11 @@ class Generator:
             "numbers": "decimal",
             "text_widths": True,
             "write": rng.choice(["append", "replace"]),
-            "exclude": [rng.choice(["b", "a.a"])],
+            "exclude": [rng.choice(["b*", "a.a*"])],
             "columns": {"a": rng.choice(["text", "decimal(10,2)", "integer", "json", "timestamp"])},
             "limits": {"depth": rng.choice([2, 3, 4]), "columns": 6},
         }
+        settings["not_hidden"] = ["*"]
         return settings | {key: value for key, value in choices.items() if rng.random() < 0.2}
 
     def _field(self, depth):

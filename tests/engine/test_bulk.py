@@ -56,6 +56,7 @@ def random_transform(chance, names):
     others = [{"type": "DROP"}, {"type": "PARSE-JSON"}, {"type": "RENAME", "to": f"{name}_new"}]
     others += [{"type": "SET", "value": 5}, {"type": "SET", "from": "time_extracted"}]
     transform = chance.choice([{"type": kind} for kind in KINDS] + others)
+    transform |= {"key": False} if transform["type"].startswith("HASH") else {}
     when = [[], [], [{"field": "id", "matches": "[0-4]$"}], [{"field": chance.choice(names), "equals": 7}]]
     return transform | {"field": chance.choice([name, name, f"{name}.a"]), "when": chance.choice(when)}
 
@@ -84,6 +85,9 @@ def test_columns_and_lines_give_the_same_tables(tmp_path, seed):
         "exclude": chance.choice([[], [], ["c0"], ["c1.a"]]),
         "transforms": [random_transform(chance, list(kinds)) for _ in range(seed % 3)],
     }
+    config["transforms"] = [each for each in config["transforms"] if each["type"] != "RENAME" or not config["exclude"]]
+    hidden = [*config["exclude"], *(transform["field"] for transform in config["transforms"])]
+    config |= {"not_hidden": ["*"], "columns": {field: "text" for field in hidden if "." in field}}
     schema = messages(f'SCHEMA t ["id"] {json.dumps(properties)}')
     results = []
     for route, blocks in {"bulk": batches, "lines": [line for each in batches for line in as_lines(each)]}.items():

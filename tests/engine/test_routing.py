@@ -249,7 +249,7 @@ def test_a_mended_router_sees_in_a_replay_what_it_saw_in_the_run(warehouse, monk
     around = '{"_tapgate_schema":1,"_tapgate_message":{"topic":"top","headers":{"h":"clear"}}}'
     lines = [sends("t", 1, 2), *(json.dumps(schema | {"stream": each}) for each in "km")]
     lines += (f'RECORD {each} {{"id":3}} {around}' for each in "km")
-    masked = {"m": {"transforms": [{"field": "v", "type": "HASH"}]}}
+    masked = {"m": {"exclude": ["pin*"]}}
     warehouse.load("\n".join(lines), route={"python": "mended_routers:broken"}, streams=masked)
     report = warehouse.replay(route={"python": "mended_routers:mended"}, streams=masked)
     assert warehouse.rows("TABLES") == ["clear_avro", "e_1", "e_2"]

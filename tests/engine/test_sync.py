@@ -6,8 +6,8 @@ import pytest
 
 from engine.played import FIELDS, Source, entry, sends
 from engine.warehouse import Warnings
+from tapgate.loading.plan import RunPlan
 from tapgate.loading.replay import replay
-from tapgate.loading.roster import RunPlan
 from tapgate.model.bad_records import BadRecordFilter
 from tapgate.model.errors import ConfigError
 
@@ -175,7 +175,7 @@ def test_a_secret_that_the_tap_prints_is_not_kept(source, warehouse):
 
 
 def test_a_stream_that_the_catalog_lacks_is_loaded_unless_ruled_out(source, warehouse):
-    source.sync(sends("a", 1), sends("new", 1), sends("audit", 1), marks(a=1, audit=1), patterns=["a", "!aud*"])
+    source.sync(sends("a", 1), sends("new", 1), sends("audit", 1), marks(a=1, audit=1), patterns=["!b", "!aud*"])
     assert (warehouse.rows("TABLES"), source.state) == (["a", "new"], {"bookmarks": {"a": 1}})
     assert source.told.heard == ["new: the catalog has no such stream, but the tap sends it, so it is loaded"]
 

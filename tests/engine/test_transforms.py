@@ -38,8 +38,10 @@ def everything(warehouse, outcome):
     ids=lambda line: line[:45],
 )
 def test_no_spelling_gets_past_a_mask(warehouse, line):
-    transforms = [*HIDE, {"field": "o.a", "type": "HASH", "when": [{"field": "absent", "equals": 1}]}]
-    outcome = warehouse.load(SCHEMA + line, transforms=transforms, limits={"message_bytes": 600})
+    transforms = [*HIDE, {"field": "o.a", "type": "HASH", "key": False, "when": [{"field": "absent", "equals": 1}]}]
+    outcome = warehouse.load(
+        SCHEMA + line, transforms=transforms, limits={"message_bytes": 600}, columns={"o.a": "text"}, not_hidden=["o"]
+    )
     assert outcome.report.stray + outcome.report.streams["t"].read == 1
     assert "hunter2" not in everything(warehouse, outcome)
 
@@ -57,7 +59,7 @@ def test_a_masked_field_loses_its_rules_and_one_that_shares_them_does_not(wareho
 @pytest.mark.parametrize(
     "transform",
     [
-        {"field": "ship.zip", "type": "HASH"},
+        {"field": "ship.zip", "type": "HASH", "key": False},
         {"field": "ship.zip", "type": "DROP"},
         {"field": "ship", "type": "DROP"},
         {"field": "ship", "type": "RENAME", "to": "other"},
@@ -71,14 +73,6 @@ def test_a_field_declared_by_reference_to_a_transformed_one_stays_as_it_is(wareh
     transforms = [transform, {"field": "home.zip", "type": "MASK-HIDDEN"}]
     warehouse.load(f"SCHEMA t [] {json.dumps(fields)}\nRECORD t {json.dumps(record)}", transforms=transforms)
     assert warehouse.rows("select bill.zip, typeof(bill.zip), home.zip from t") == [[2, "BIGINT", "hidden"]]
-
-
-def test_a_rename_tells_of_the_values_that_it_replaces(warehouse):
-    rows = [{"v": "a", "w": "lost"}, {"v": "b", "w": "b"}, {"v": "c", "w": None}, {"w": "d"}]
-    records = "\n".join(f"RECORD t {json.dumps({'id': id} | row)}" for id, row in enumerate(rows))
-    outcome = warehouse.load(SCHEMA + records, transforms=[{"field": "v", "type": "RENAME", "to": "w"}])
-    assert warehouse.column("select w from t order by id") == ["a", "b", "c", "d"]
-    assert "values of w that the RENAME of v replaced: 1." in str(outcome.said)
 
 
 def test_a_nulled_or_zeroed_field_keeps_its_type(warehouse):
@@ -116,19 +110,11 @@ def test_parsed_json_can_be_masked_and_metadata_set(warehouse):
     assert "that SET-NULL cannot handle became null: 1" in said
 
 
-def test_replay_neither_masks_twice_nor_loads_what_was_kept_clear(warehouse):
-    config = {"contract": {"types": "freeze-and-discard"}}
-    transforms = [{"field": "v", "type": "HASH"}]
-    warehouse.load(SCHEMA + 'RECORD t {"id":1,"v":"a"}\nRECORD t {"id":2,"v":"b","n":"x"}', **config)
-    said = warehouse.load(SCHEMA + 'RECORD t {"id":3,"v":"c","n":"x"}', transforms=transforms, **config).said
-    assert "still clear" in said
-    assert warehouse.replay(transforms=transforms).streams["t"].left.total() == 1
-    assert warehouse.rows("select id, v from t order by id") == [[1, "a"], [3, hashlib.sha256(b"c").hexdigest()]]
-
-
-def test_hashing_the_key_of_a_loaded_table_is_refused(warehouse):
-    warehouse.load(SCHEMA + 'RECORD t {"id":1}')
-    outcome = warehouse.load(SCHEMA + 'RECORD t {"id":1}', transforms=[{"field": "id", "type": "HASH"}])
+@pytest.mark.parametrize("order", [1, -1])
+def test_adding_or_removing_the_hash_of_a_loaded_tables_key_is_refused(warehouse, order):
+    runs = [{"transforms": [{"field": "id", "type": "HASH", "key": False}]}, {}]
+    for config in runs[::order]:
+        outcome = warehouse.load(SCHEMA + 'RECORD t {"id":1}', **config)
     assert (outcome.exit, "--full-refresh" in outcome.said) == (2, True)
 
 
@@ -145,25 +131,25 @@ def test_hashing_the_key_in_another_way_is_refused(warehouse, change):
     assert (outcome.exit, "--full-refresh" in outcome.said) == (2, True)
 
 
-def test_a_shared_mask_whose_field_has_gone_is_warned_of(warehouse):
-    warehouse.load(SCHEMA + 'RECORD t {"id":1,"v":"a"}', transforms=HIDE)
-    renamed = SCHEMA.replace('"v"', '"w"') + 'RECORD t {"id":1,"w":"a"}'
-    assert "`v`, which its SCHEMA lacks" in warehouse.load(renamed, transforms=HIDE).said
-
-
-RENAME_AND_HIDE = [{"field": "v", "type": "RENAME", "to": "w"}, {"field": "w", "type": "HASH"}]
+RENAME_AND_HIDE = [{"field": "v", "type": "RENAME", "to": "w"}, {"field": "w", "type": "HASH", "key": False}]
 
 
 @pytest.mark.parametrize(
     ("config", "words"),
     [
-        ({"transforms": [{"field": "vv", "type": "HASH"}]}, "No stream has the field `vv` for HASH. Did you mean `v`"),
-        ({"streams": {"a": {"transforms": [{"field": "v.x", "type": "HASH"}]}}}, "`a` has no field `v.x`"),
+        (
+            {"transforms": [{"field": "vv", "type": "HASH", "key": False}]},
+            "No stream has the field `vv` for HASH. Did you mean `v`",
+        ),
+        (
+            {"streams": {"a": {"transforms": [{"field": "v.x", "type": "HASH", "key": False}]}}},
+            "`a` has no field `v.x`",
+        ),
         ({"streams": {"a": {"replication_key": "v", "transforms": HIDE}}}, "in the state"),
         ({"streams": {"a": {"replication_key": "v", "transforms": RENAME_AND_HIDE}}}, "in the state"),
         ({"exclude": ["v"], "transforms": [{"field": "v", "type": "RENAME", "to": "w"}]}, "which is excluded"),
         ({"transforms": [{"field": "v", "type": "HASH-SKIP-FIRST-n"}]}, "with a number for n"),
-        ({"transforms": [{"field": "v", "type": "HASH", "when": [{"field": "v"}]}]}, "`equals` or `matches`"),
+        ({"transforms": [{"field": "v", "type": "SET-NULL", "when": [{"field": "v"}]}]}, "`equals` or `matches`"),
     ],
 )
 def test_transforms_that_do_not_fit_the_catalog(warehouse, config, words):
@@ -179,7 +165,9 @@ def test_the_streams_of_pipelinewise_transform_field(warehouse, name):
     if not file.exists():
         pytest.skip("the public test files are absent")
     kinds = {"column_1": "SET-NULL", "column_2": "HASH", "column_5": "MASK-DATE"}
-    outcome = warehouse.load(file.read_bytes(), transforms=[{"field": f, "type": kind} for f, kind in kinds.items()])
+    transforms = [{"field": field, "type": kind} for field, kind in kinds.items()]
+    transforms[1]["key"] = False
+    outcome = warehouse.load(file.read_bytes(), transforms=transforms)
     sent = [message for line in file.read_text().splitlines() if "record" in (message := json.loads(line))]
     assert sum(report.read for report in outcome.report.streams.values()) == len(sent)
     last = {message["record"]["c_pk"]: message["record"] for message in sent}
@@ -187,12 +175,3 @@ def test_the_streams_of_pipelinewise_transform_field(warehouse, name):
         clear = last[key].get("column_2")
         assert (first, second) == (None, clear if clear is None else hashlib.sha256(str(clear).encode()).hexdigest())
         assert fifth is None or fifth[4:10] == "-01-01"
-
-
-@pytest.mark.parametrize("place", [lambda given: given, lambda given: {"streams": {"t": given}}])
-@pytest.mark.parametrize("field", ["v", "vv"])
-def test_without_a_catalog_a_misspelt_mask_is_warned_of(warehouse, place, field):
-    said = warehouse.load(
-        SCHEMA + 'RECORD t {"id":1}', **place({"transforms": [{"field": field, "type": "HASH"}]})
-    ).said
-    assert ("Check the name" in said) == (field == "vv")

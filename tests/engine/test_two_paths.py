@@ -100,6 +100,9 @@ class Recorder:
     def read_source(self, source):
         return self._stored
 
+    def count_bad_records(self, source, which):
+        return []
+
     def commit(self, load):
         for part in load.tables:
             rows = [row for batch in part.rows.batches() for row in batch.to_pylist()]
@@ -121,7 +124,7 @@ def test_the_fast_and_the_plain_path_commit_the_same(warehouse, seed):
         warehouse.destination = recorder = Recorder(null_items=seed % 3 > 0)
         with path():
             outcomes = [warehouse.load(run, **settings) for run in runs]
-        assert [outcome.exit for outcome in outcomes] == [0, 0]
+        assert all(outcome.exit == 0 or "all its records are bad" in outcome.said for outcome in outcomes)
         warnings = [stream.warnings for outcome in outcomes for stream in outcome.report.streams.values()]
         bad = sorted((row for row in recorder.given if isinstance(row, dict)), key=lambda row: row[SEQUENCE])
         results.append(

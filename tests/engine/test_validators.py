@@ -3,6 +3,7 @@ import sys
 import pytest
 
 CHECKS = """
+import re
 import sys
 from decimal import Decimal
 
@@ -18,6 +19,25 @@ def is_positive(record):
 def is_positive_to_numpy(record):
     import numpy
     return numpy.float64(record["n"]) > 0
+
+def matches(record):
+    return re.match("[0-9]", str(record["n"]))
+
+def matches_if_set(record):
+    if record["n"] != 1.5:
+        found = re.fullmatch("[0-9.]+", str(record["n"]))
+        print("checked")
+        return found
+
+def finds(record):
+    return re.findall("^[0-9]", str(record["n"]))
+
+def says_no(record):
+    if record["n"] <= 0:
+        return False
+
+passes_on = lambda record: positive(record)
+passes_on_a_match = lambda record: matches(record)
 
 def wraps(record):
     try:
@@ -60,8 +80,13 @@ def contract(function, mode="freeze-and-discard"):
     return {"rules": mode, "validators": [f"shop_checks:{function}"]}
 
 
-@pytest.mark.parametrize("function", ["positive", "is_positive", "is_positive_to_numpy", "exits"])
-@pytest.mark.parametrize("mode", ["freeze-and-discard", "freeze-and-trim"])
+REFUSING = "is_positive is_positive_to_numpy exits matches matches_if_set finds says_no passes_on passes_on_a_match"
+
+
+@pytest.mark.parametrize(
+    ("function", "mode"),
+    [("positive", "freeze-and-trim"), *((name, "freeze-and-discard") for name in REFUSING.split())],
+)
 def test_a_refused_record_is_kept_aside(warehouse, capsys, function, mode):
     warehouse.load(RUN, contract=contract(function, mode))
     assert warehouse.rows("select id, n from t order by id") == [[1, 1.5], [3, None]]

@@ -14,8 +14,8 @@ from tapgate.cli.summary import summary
 from tapgate.destinations import open_destination
 from tapgate.destinations.address import Address
 from tapgate.destinations.scratch import attached
+from tapgate.loading.plan import Lineup, RunPlan
 from tapgate.loading.replay import replay
-from tapgate.loading.roster import Lineup, RunPlan
 from tapgate.loading.run import Run
 from tapgate.loading.target import load_messages
 from tapgate.model.bad_records import BadRecordFilter

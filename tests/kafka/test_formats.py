@@ -300,3 +300,16 @@ def test_the_catalog_unites_the_newest_schemas_and_forgets_no_field(avro, cluste
     assert ["noise: none of its newest messages can be decoded" in each for each in warnings.heard] == [True]
     cluster.send("t", usual({"id": 2}), "a")
     assert avro.source().discover(warnings).content_hash == first.content_hash
+
+
+@pytest.mark.parametrize("loading", [{}, {"exclude": ["pin"]}], ids=["nothing hidden", "an exclusion"])
+def test_hidden_fields_keep_undecodable_bytes_and_the_clients_log_out(topics, cluster, capfd, loading):
+    cluster.send("t", b'{"id": 1, "pin": "4471"}')
+    cluster.send("t", b'{"id": 2, "pin": "4471')
+    topics.kafka["value_format"] = "json"
+    topics.kafka["client"] |= {"debug": "all", "sasl.password": "hunter22", "client.id": "of-hunter22"}
+    topics.loading = loading
+    assert not topics.sync()
+    log = capfd.readouterr().err
+    assert ("of-***" in log, "hunter22" in log) == (not loading, False)
+    assert topics.column("select record <> '' from bad") == [not loading]

@@ -95,17 +95,20 @@ def test_the_catalog_deselects_fields_but_never_a_key_or_an_automatic_one():
         ("a.b", {("a.b",)}),
         ("lines.cost", {("lines", "cost")}),
         ("home.city", {("home", "city")}),
-        ("extra.x.y", {("extra", "x", "y"), ("extra", "x.y")}),
+        ("extra.x.y", set()),
+        ("Home.CITY", {("home", "city")}),
+        ("*ost", {("lines", "cost")}),
+        ("later*", set()),
     ],
 )
 def test_exclude(dotted, paths):
     assert select_one(entry(), exclude=(dotted,)).streams["s"].deselected == paths
 
 
-def test_a_sources_exclude_needs_one_stream_and_holds_in_all():
+def test_a_sources_exclude_needs_one_stream():
     streams = catalog(entry("a"), entry("b", schema={"properties": {"id": TEXT}}))
     selection = select(streams, None, LoadSettings(StreamSettings(exclude=("password",))))
-    assert [stream.deselected for stream in selection.streams.values()] == [{("password",)}] * 2
+    assert [stream.deselected for stream in selection.streams.values()] == [{("password",)}, set()]
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,8 @@ from tapgate.cli.progress import watching
 from tapgate.cli.start_up import importing
 from tapgate.cli.summary import violations
 from tapgate.cli.text import counted, one_line, paragraphs, say, section, table
+from tapgate.loading.plan import RunPlan
 from tapgate.loading.replay import replay
-from tapgate.loading.roster import RunPlan
 from tapgate.model.report import ReplayReport, StreamReplay
 from tapgate.project.options import parse_run_contract
 from tapgate.project.project import Project

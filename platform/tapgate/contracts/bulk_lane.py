@@ -51,7 +51,7 @@ def _prove(gate: Gate, given: Mapping[str, Column], count: int) -> ProvedColumns
     shape = gate.shape
     row = shape.writable(shape.table.row)
     fields, keys = row.base_fields(), set(shape.keys)
-    given = {name: values for name, values in given.items() if (name,) not in shape.excluded}
+    given = {name: values for name, values in given.items() if (name,) not in shape.plan.deselected}
     expected = Expectations.of_record(shape.rules).for_column(row)
     expected.limits()
     is_partial = gate.merges and shape.plan.keeps_missing and not shape.table.row.base_fields().keys() <= given.keys()
@@ -70,7 +70,7 @@ def _prove(gate: Gate, given: Mapping[str, Column], count: int) -> ProvedColumns
         of_field = expected.of_field(name)
         takes_null = of_field.accept(None) and name not in keys
         field = fields.get(name)
-        if field and not any(path[0] == name for path in shape.excluded):
+        if field and not any(path[0] == name for path in shape.plan.deselected):
             judge = chooser.judge(field.type, of_field, takes_null, level=2)
             proved.columns[field.name] = _column(values, field.type, of_field, judge, gate, proved.doubtful)
         elif not takes_null:

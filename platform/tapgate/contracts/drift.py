@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 from decimal import Decimal
 from typing import Any, Literal
 
-from tapgate.contracts.paths import paths_spelt
 from tapgate.contracts.rules import is_ours
 from tapgate.model.settings import LoadSettings, Mode, StreamSettings
 from tapgate.schema import types as t
 from tapgate.schema.declarations import Declaration
+from tapgate.schema.field_names import FieldSet
 from tapgate.schema.from_json_schema import TypeChoices, declared_row, sized_decimal
 from tapgate.schema.json_schema import KINDS, UNDECLARED, SchemaError, parse_schema
 from tapgate.schema.union import walk
@@ -149,7 +149,7 @@ class _Comparison:
 
     def _side(self, outline: StreamOutline) -> _Side:
         settings = self.settings
-        excluded = outline.deselected | {path for name in settings.exclude for path in paths_spelt(name)}
+        excluded = FieldSet(settings.exclude, paths=outline.deselected)
         keys = {*self.before.keys, *self.after.keys}
         # Widths are left to the rule `maxLength`.
         choices = TypeChoices(keys, settings.numbers == "decimal", False, settings.columns, excluded)

@@ -151,7 +151,7 @@ class ColumnChooser:
         expected.limits()
         path = expected.path
         required = required | expected.required()
-        excluded = {each[-1] for each in self._shape.excluded if each[:-1] == path}
+        excluded = {each[-1] for each in self._shape.plan.deselected if each[:-1] == path}
         columns = {}
         for source, field in struct.base_fields().items():
             if source not in excluded and can_match(source):
@@ -201,7 +201,7 @@ class ColumnChooser:
                     return NumberColumn(type_, judge, flat, self._cast)
                 case t.Timestamp() | t.Date() | t.Time() if not flat.limits():
                     return TemporalColumn(type_, judge)
-        if any(len(each) > len(path) and each[: len(path)] == path for each in self._shape.excluded):
+        if any(len(each) > len(path) and each[: len(path)] == path for each in self._shape.plan.deselected):
             if not nullable:
                 raise UndecidableError
             return NullColumn(type_)  # only the plain path drops fields inside such a value

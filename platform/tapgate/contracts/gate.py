@@ -10,7 +10,6 @@ from msgspec.structs import replace
 
 from tapgate.contracts.fitting import Finding, Fitter, Found, row_fitter
 from tapgate.contracts.paths import refused_texts, with_null, without
-from tapgate.contracts.rules import is_ours
 from tapgate.contracts.shape import Shape
 from tapgate.contracts.validators import Validator
 from tapgate.contracts.wide_rows import RowLimit
@@ -77,8 +76,8 @@ class Gate:
         return self._row_limit if self._row_limit.can_be_passed else None
 
     def sort(self, record: dict[str, Any], with_key: bool = False) -> Verdict:
-        if self.shape.excluded:
-            record = without(record, self.shape.excluded)
+        if self.shape.plan.deselected:
+            record = without(record, self.shape.plan.deselected)
         values = dict(record)
         deleted_at = values.pop(DELETED_AT, None)
         is_delete = deleted_at not in (None, "")
@@ -218,7 +217,7 @@ class Gate:
                 return [Violation("limit", (), "nested too deeply to check; lower `limits.depth`")]
             for path, keyword, message in broken:
                 # A delete need not repeat its row, nor fill it.
-                if not (is_ours(path) or (is_delete and (not path or values.get(str(path[0])) is None))):
+                if not (is_delete and (not path or values.get(str(path[0])) is None)):
                     violations.setdefault(
                         (path, keyword), Violation("rules", path, message, self._contract.rules, keyword)
                     )

@@ -6,17 +6,6 @@ from typing import Any
 from tapgate.model.bad_records import ValuePath
 from tapgate.schema.types import FieldPath
 
-_MAX_DOTS = 12
-
-
-def paths_spelt(dotted: str) -> Iterator[FieldPath]:
-    """Every path that a dotted name can mean, as a field's own name may hold dots."""
-    steps = dotted.split(".", _MAX_DOTS)
-    yield (dotted,)
-    for taken in range(1, len(steps)):
-        for rest in paths_spelt(".".join(steps[taken:])) if len(steps) <= _MAX_DOTS else [tuple(steps[taken:])]:
-            yield (".".join(steps[:taken]), *rest)
-
 
 def without(value: Any, paths: Collection[FieldPath]) -> Any:
     """Drops those fields, through lists too."""

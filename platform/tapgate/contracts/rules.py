@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from tapgate.contracts.keywords import Test, kind_of, test_for
 from tapgate.model.bad_records import ValuePath
 from tapgate.schema import types as t
+from tapgate.schema.field_names import FieldSet
 from tapgate.schema.from_json_schema import TypeChoices, declared_row
 from tapgate.schema.json_schema import Node
 from tapgate.schema.scalars import NUMBER_TEXT, fraction_digits, shortest_form
@@ -39,14 +40,12 @@ def property_schemas(node: Node, name: str) -> list[Node]:
 class Rules:
     """`declared` is the type that this schema gives a value. It is None inside a JSON column, where nothing is cast."""
 
-    def __init__(
-        self, root: Node, cast: bool, excluded: Collection[t.FieldPath] = (), as_text: Collection[str] = ()
-    ) -> None:
+    def __init__(self, root: Node, cast: bool, exempt: FieldSet | None = None, as_text: Collection[str] = ()) -> None:
         """`as_text` are the dotted paths that `columns` makes text; nothing is cast there."""
         self.root = root
         self.row = declared_row(root, TypeChoices(chosen=dict.fromkeys(as_text, t.Text(takes_numbers=True))))
         self._cast = cast
-        self._excluded = excluded
+        self._exempt = exempt or FieldSet()
         self._tests: dict[Node, list[Test]] = {}
         self._field_types: dict[int, dict[str, t.Type]] = {}
         # Most fields have no rule but their type. Unless a keyword looks at several at once, those need no visit.
@@ -62,13 +61,14 @@ class Rules:
             for name, value in record.items()
             if name not in bare or (value in (None, "") and "null" not in bare[name]) or name in self._required
         }
-        return list(self._apply(self.root, self._as_read(to_visit, self.row), self.row, ()))
+        found = self._apply(self.root, self._as_read(to_visit, self.row), self.row, ())
+        return [broken for broken in found if not self.is_exempt(broken.path)]
 
     def accepts(self, node: Node, value: Any, declared: t.Type, path: ValuePath) -> bool:
         return not any(self._visit(node, self._as_read(value, declared), declared, path))
 
     def is_exempt(self, path: ValuePath) -> bool:
-        return is_ours(path) or tuple(step for step in path if isinstance(step, str)) in self._excluded
+        return is_ours(path) or self._exempt.covers(tuple(step for step in path if isinstance(step, str)))
 
     def field_type(self, declared: t.Type, name: str) -> t.Type:
         if not isinstance(declared, t.Struct):

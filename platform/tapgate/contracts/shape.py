@@ -9,7 +9,6 @@ from typing import Any
 from msgspec.structs import replace
 
 from tapgate.contracts.fitting import Finding, Found
-from tapgate.contracts.paths import paths_spelt
 from tapgate.contracts.required import required_paths
 from tapgate.contracts.rules import Rules, is_ours
 from tapgate.model.capabilities import Capabilities
@@ -21,6 +20,7 @@ from tapgate.model.routed import with_shape_of
 from tapgate.model.settings import AgreedTable, Limits, Mode, Replication, StreamSettings
 from tapgate.model.stored import Table, Unnesting
 from tapgate.schema import types as t
+from tapgate.schema.field_names import FieldSet
 from tapgate.schema.from_json_schema import TypeChoices, declared_row
 from tapgate.schema.json_schema import SchemaError, parse_schema
 from tapgate.schema.names import Naming
@@ -72,7 +72,11 @@ class Shape:
     def __init__(self, plan: StreamPlan, table: Table, ground: Ground, warn: Callable[[str], None]) -> None:
         self.plan = plan
         self.ground = ground
-        self.excluded = plan.deselected | {path for name in plan.settings.exclude for path in paths_spelt(name)}
+        self.excluded = FieldSet(plan.settings.exclude, paths=plan.deselected)
+        self._unstored = FieldSet(plan.settings.exclude, paths={*plan.deselected, (DELETED_AT,)})
+        # Frozen rules may be from before a mask. A contract file describes the masked values.
+        masked = (each.field for each in plan.settings.transforms if each.is_mask and not ground.agreed)
+        self._without_rules = FieldSet(plan.settings.exclude, masked, plan.deselected)
         self.declared: t.Struct | None = None
         # Integer columns inferred in this load; a fraction still makes them double.
         self._provisional: frozenset[t.FieldPath] = frozenset()
@@ -135,7 +139,7 @@ class Shape:
         return self.table.keys or ()
 
     def excludes_any(self, dotted: Sequence[str]) -> bool:
-        return any(f"{name}.".startswith(f"{'.'.join(path)}.") for name in dotted for path in self.excluded)
+        return any(self.excluded.covers(tuple(name.split("."))) for name in dotted)
 
     def take_row(self, row: t.Struct) -> None:
         self.table = with_names(replace(self.table, row=row), self.ground.naming, self.ground.name_table)
@@ -248,7 +252,7 @@ class Shape:
     def _read(self, schema: Any, keys: tuple[str, ...], quietly: bool = False) -> tuple[Rules, t.Struct]:
         settings = self.plan.settings
         choices = TypeChoices(
-            keys, settings.numbers == "decimal", settings.text_widths, settings.columns, self.excluded | {(DELETED_AT,)}
+            keys, settings.numbers == "decimal", settings.text_widths, settings.columns, self._unstored
         )
         rules = self._rules(schema, quietly)
         return rules, declared_row(rules.root, choices)
@@ -303,7 +307,7 @@ class Shape:
         for rule in () if quietly else parsed.ignored:
             self._warn(f"{rule} in its schema is not checked")
         as_text = [path for path, type_ in self.plan.settings.columns.items() if isinstance(type_, t.Text)]
-        return Rules(parsed.root, self.plan.settings.cast, self.excluded, as_text)
+        return Rules(parsed.root, self.plan.settings.cast, self._without_rules, as_text)
 
     def _take_keys(self, keys: tuple[str, ...]) -> None:
         stream, table = self.plan.id, self.table

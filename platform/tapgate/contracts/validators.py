@@ -6,9 +6,12 @@ import traceback
 from collections.abc import Callable, Iterable
 from contextlib import redirect_stdout
 from dataclasses import dataclass
+from numbers import Number
 from pathlib import Path
+from types import NoneType
 from typing import Any
 
+from tapgate.contracts.returns import answer_of
 from tapgate.model.bad_records import Violation
 from tapgate.model.errors import ConfigError
 from tapgate.model.settings import Mode
@@ -30,9 +33,10 @@ class Validator:
         trace = None
         try:
             with redirect_stdout(sys.stderr):  # stdout is for state
-                if not _is_false(self.function(own_copy(record))):
-                    return None
-            cause = "returned False"
+                answer = answer_of(self.function, own_copy(record))
+            if not _is_false(answer):
+                return None
+            cause = f"returned {'None' if answer is None else 'False'}"
         except (Exception, SystemExit) as error:
             cause = f"raised {self._said(error)}"
             trace = printable(self.redact(self._trace(error)))
@@ -45,7 +49,7 @@ class Validator:
 
     def _trace(self, error: BaseException) -> str:
         """With the exceptions that led to it, the first at the top as Python has them."""
-        parts = [_frames(error, skip=1) + self._said(error)]
+        parts = [_frames(error, skip=2) + self._said(error)]
         for _ in range(_CAUSES):
             earlier = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
             if earlier is None:
@@ -67,9 +71,11 @@ def _imported(name: str, folder: Path) -> Callable[[dict[str, Any]], Any]:
     return function
 
 
-def _is_false(result: Any) -> bool:
-    """A comparison of NumPy or pandas values gives NumPy's own False."""
-    return result is False or result is getattr(sys.modules.get("numpy"), "False_", False)
+def _is_false(answer: Any) -> bool:
+    """Other types are not asked, as a DataFrame has no truth. A comparison of NumPy values gives its own False."""
+    if isinstance(answer, NoneType | Number | str | list | tuple | set | dict):
+        return not answer
+    return answer is getattr(sys.modules.get("numpy"), "False_", False)
 
 
 def _frames(error: BaseException, skip: int = 0) -> str:

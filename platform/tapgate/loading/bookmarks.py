@@ -42,7 +42,8 @@ class Bookkeeper:
         owners = {name: self._owner(name) for name in (*new, *old)}
 
         def is_left_out(name: str) -> bool:
-            return not owners[name] and bool(lineup.ids_named(name) or (lineup.is_partial and name not in new))
+            is_known = bool(lineup.ids_named(name)) or name in self._roster.skipped
+            return not owners[name] and (is_known or (lineup.is_partial and name not in new))
 
         def must_wait(name: str) -> bool:
             owner = owners[name]

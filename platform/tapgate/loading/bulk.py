@@ -22,10 +22,15 @@ def sort_bulk(loader: StreamLoader, bulk: Bulk, first: int) -> tuple[pa.Table, l
     time = spelt_time(bulk.extracted_at)
     changed: list[dict[str, Any]] = [{}] * count
     if transformer := loader.transformer:
-        touched = [name for name in batch.schema.names if name in transformer.touched]
+        fields = tuple(batch.schema.names)
+        needed = transformer.touched(fields)
+        touched = [*needed.read, *(name for name in needed.if_nested if _may_nest(batch[name].type))]
         metadata = {"stream": bulk.stream, "version": bulk.version, "time_extracted": time}
-        changed = [transformer(record, metadata) for record in json_rows(batch.select(touched))]
-        batch = batch.drop_columns(touched)
+        if touched or transformer.transforms:
+            changed = [transformer(record, metadata, fields) for record in json_rows(batch.select(touched))]
+        else:
+            transformer({}, metadata, fields)  # for its watch
+        batch = batch.drop_columns([*touched, *needed.dropped])
     names = dict.fromkeys(name for record in changed for name in record) if transformer else {}
     given: dict[str, Column] = dict(zip(batch.schema.names, batch.columns, strict=True))
     given |= {name: [record.get(name) for record in changed] for name in names}
@@ -52,6 +57,10 @@ def as_lines(bulk: Bulk) -> list[bytes]:
     envelope = {"type": "RECORD", "stream": bulk.stream, "version": bulk.version}
     envelope["time_extracted"] = spelt_time(bulk.extracted_at)
     return [dump_json(envelope | {"record": record}).encode() + b"\n" for record in json_rows(bulk.batch)]
+
+
+def _may_nest(type_: pa.DataType) -> bool:
+    return pa.types.is_nested(type_) or isinstance(type_, pa.JsonType)
 
 
 def _ordered(record: dict[str, Any], names: list[str]) -> dict[str, Any]:

@@ -6,7 +6,7 @@ import pyarrow as pa
 
 from tapgate.destinations.interface import Destination
 from tapgate.formats.arrow_records import json_records, json_schema_of
-from tapgate.loading.roster import RunPlan
+from tapgate.loading.plan import RunPlan
 from tapgate.loading.run import Run
 from tapgate.model.errors import SourceError
 from tapgate.model.observer import Observer

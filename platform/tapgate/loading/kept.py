@@ -4,6 +4,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from tapgate.loading.stream import StreamLoader
+from tapgate.model.bad_records import UNREAD
 from tapgate.model.load import EXTRACTED_AT, VERSION
 from tapgate.schema.scalars import MISFIT, read_timestamp, spelt_time
 from tapgate.schema.values import parse_json
@@ -29,7 +30,7 @@ class Kept(NamedTuple):
     @property
     def was_unread(self) -> bool:
         """It was kept as it came, before any transform."""
-        return self.stored["reason"] in ("malformed", "limit") and self.stored["field"] is None
+        return self.stored["reason"] in UNREAD and self.stored["field"] is None
 
 
 def read_again(stored: dict[str, Any], decoder: Decoder | None) -> Kept:

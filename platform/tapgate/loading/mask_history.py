@@ -1,62 +1,193 @@
-"""Which fields of a source's streams are masked, since when, and how their keys are hashed."""
+"""What was stored before a mask or an exclusion came: bad records are masked now, and tables must be cleared."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterator
+from dataclasses import replace
 
-from tapgate.loading.stream import StreamLoader
-from tapgate.model.errors import ConfigError
-from tapgate.model.routed import tables_of
-from tapgate.model.settings import LoadSettings
-from tapgate.model.stored import StoredSource
-from tapgate.transforms.masks import fingerprint
-from tapgate.transforms.schemas import hashes_of_keys
+import msgspec
+import pyarrow as pa
+
+from tapgate.loading.bad_record_masks import NewRule, masked
+from tapgate.loading.plan import RunPlan
+from tapgate.loading.staging import Staging
+from tapgate.loading.stored_values import StoredColumn, all_tables_of, columns_of
+from tapgate.loading.table_names import starts_anew
+from tapgate.model.bad_records import BAD_RECORDS_SCHEMA, UNREAD, BadRecordFilter
+from tapgate.model.errors import ConfigError, DestinationError
+from tapgate.model.load import Load
+from tapgate.model.routed import streams_of, tables_of
+from tapgate.model.stored import HiddenFields, HidingRule, StoredSource, Table
+from tapgate.model.transforms import Kind
+from tapgate.schema.field_names import FieldSet
+from tapgate.transforms.masks import hash_of_nothing
+from tapgate.transforms.rules import FieldRule, rules_of
+
+_MOST_LISTED = 10
 
 
 class MaskHistory:
-    def __init__(self, settings: LoadSettings, stored: StoredSource) -> None:
-        self._settings = settings
-        self._stored = stored
+    def __init__(self, plan: RunPlan, stored: StoredSource) -> None:
+        self.stored = stored
+        self._plan = plan
+        self._awaiting_swap: dict[str, str] = {}  # by stream, what to say should this run not replace its rows
 
-    def masks(self, loaders: Iterable[StreamLoader]) -> dict[str, dict[str, int]]:
-        """`SourceFacts.masks` with theirs."""
-        masks = self._stored.facts.masks | {loader.plan.id: self.masks_of(loader.plan.id) for loader in loaders}
-        return {stream: fields for stream, fields in masks.items() if fields}
-
-    def masks_of(self, stream: str) -> dict[str, int]:
-        known, first = self._stored.facts.masks.get(stream, {}), self._stored.next_sequence
-        return {each.field: known.get(each.field, first) for each in self._settings.of(stream).transforms if each.hides}
-
-    def key_hashes(self, loaders: Iterable[StreamLoader]) -> dict[str, str]:
-        """`SourceFacts.key_hashes` with theirs."""
-        found = self._stored.facts.key_hashes | {loader.plan.id: _key_hash(loader) for loader in loaders}
-        return {stream: each for stream, each in found.items() if each}
-
-    def check(self, loader: StreamLoader) -> None:
-        stream = loader.plan.id
-        table = next((each for each in tables_of(self._stored, stream) if each.loaded), None)
-        if not table or loader.restarts or loader.shape.ground.starts_anew:
+    def catch_up(self, staging: Staging) -> None:
+        """Bring what is stored under today's settings, or raise `ConfigError` before anything is changed."""
+        plan, stored = self._plan, self.stored
+        if not plan.settings.hides_values or not (stored.revision or stored.next_sequence > 1):
             return
-        known, now = self._stored.facts.masks.get(stream, {}), self.masks_of(stream)
-        transforms = loader.plan.settings.transforms
-        for hidden in known.keys() ^ now.keys():
-            names = {hidden, *(each.to for each in transforms if each.field == hidden and each.to)}
-            if names & set(table.keys or ()):
-                raise ConfigError(
-                    f"Stream {stream!r}: the rows of {table.name} are stored {'without' if hidden in now else 'with'} "
-                    f"HASH on the key `{hidden}`, so new ones would not meet them. Sync with --full-refresh."
-                )
-            if hidden in now:
-                loader.warn(
-                    f"`{hidden}` is hidden from now on, but rows and bad records from before are still clear. "
-                    "Rebuild the table with --full-refresh"
-                )
-        if self._stored.facts.key_hashes.get(stream) not in (None, _key_hash(loader)):
-            raise ConfigError(
-                f"Stream {stream!r}: the keys of {table.name} were hashed with another `key` or type of HASH, so new "
-                "rows would not meet them. Put that back, or sync with --full-refresh."
-            )
+        counts = plan.destination.count_bad_records(plan.source, BadRecordFilter())
+        streams = [*streams_of(stored), *(count.stream for count in counts if count.stream)]
+        hidden = dict(stored.facts.hidden)
+        new_rules: dict[str, list[NewRule]] = {}
+        for stream in dict.fromkeys(streams):
+            if rules := rules_of(plan.settings.of(stream)):
+                memory = hidden.get(stream, HiddenFields())
+                new = {
+                    key: self._as_new(stream, key, rule) for key, rule in rules.items() if _is_new(rule, key, memory)
+                }
+                remembered = {key: HidingRule(each.rule.fingerprint, each.before) for key, each in new.items()}
+                checked = self._checked(stream, rules, memory.rules | remembered)
+                hidden[stream] = msgspec.structs.replace(memory, rules=checked)
+                new_rules |= {stream: list(new.values())} if new else {}
+        masks = {stream: fields for stream, fields in stored.facts.masks.items() if stream not in hidden}
+        self.stored = replace(stored, facts=msgspec.structs.replace(stored.facts, hidden=hidden, masks=masks))
+        if not plan.dry_run and any(count.stream in new_rules or count.reason in UNREAD for count in counts):
+            self._mask_bad_records(new_rules, staging)
+
+    def rules_after(self, stream: str, is_swapped: bool) -> dict[str, HidingRule]:
+        """Return what to remember once records of the stream are stored under today's settings."""
+        known = self.stored.facts.hidden.get(stream, HiddenFields()).rules
+        is_cleared = is_swapped and stream in self._awaiting_swap
+        return {
+            key: known[key] if key in known and not is_cleared else HidingRule(rule.fingerprint)
+            for key, rule in rules_of(self._plan.settings.of(stream)).items()
+        }
+
+    def check_swapped(self, swapped: Collection[str]) -> None:
+        for stream, message in self._awaiting_swap.items():
+            if stream not in swapped:
+                raise ConfigError(message)
+
+    def _masked_since(self, stream: str) -> dict[str, int]:
+        return self.stored.facts.masks.get(stream, {})
+
+    def _as_new(self, stream: str, key: str, rule: FieldRule) -> NewRule:
+        stored = self.stored
+        since = self._masked_since(stream).get(rule.field)
+        if since is None:
+            was_masked = key in stored.facts.hidden.get(stream, HiddenFields()).rules and not rule.exclude
+            return NewRule(rule, stored.next_sequence, was_masked)
+        if self._had_gaps(stream, rule):
+            return NewRule(rule, stored.next_sequence, was_masked=True)
+        return NewRule(rule, since, was_masked=False)
+
+    def _had_gaps(self, stream: str, rule: FieldRule) -> bool:
+        """Tell whether a mask in `SourceFacts.masks` let values through, by another spelling or as short ones."""
+        fields, destination = rule.stored_fields, self._plan.destination
+        spelt = {mask.field for mask in rule.masks}
+        ends = tuple(hash_of_nothing(mask) for mask in rule.masks if mask.kind is Kind.HASH and mask.clear)
+        for table in all_tables_of(self.stored, stream):
+            for column in columns_of(self.stored, table):
+                if column.path in fields and ".".join(column.path) not in spelt:
+                    return True
+                if ends and destination.capabilities.holds_rows and column.may_hold(fields):
+                    values = column.values_of(fields, destination, self.stored.next_sequence)
+                    if any(str(value).endswith(ends) for value in values):
+                        return True
+        return False
+
+    def _checked(self, stream: str, rules: dict[str, FieldRule], known: dict[str, HidingRule]) -> dict[str, HidingRule]:
+        """Return `known`, less its doubts about tables that turn out to hold no clear value."""
+        lineup, stored = self._plan.lineup, self.stored
+        if stream in lineup.selected and stream not in lineup.plans:
+            return known  # so that streams can be refreshed one at a time
+        replaced = {table.name for table in self._replaced(stream)}
+        checked, blocking = dict(known), {}
+        for key, rule in rules.items():
+            found = {
+                (table.name, f"{column.table}.{column.field.name}")
+                for table in all_tables_of(stored, stream)
+                for column in self._with_clear_values(table, rule, known[key].clear_before)
+            }
+            if not found:
+                checked[key] = HidingRule(known[key].how)
+            elif kept := [column for table, column in found if table not in replaced]:
+                blocking[rule.field] = kept
+            else:
+                self._awaiting_swap[stream] = self._refusal(stream, {rule.field: [column for _, column in found]})
+        if blocking:
+            raise ConfigError(self._refusal(stream, blocking))
+        return checked
+
+    def _replaced(self, stream: str) -> list[Table]:
+        """List the tables whose rows this run is to replace."""
+        plan, stored = self._plan, self.stored
+        own = plan.lineup.plans.get(stream)
+        if plan.lineup.plans and not own:
+            return []
+        restarts = plan.lineup.full_refresh or (own.settings if own else plan.settings.of(stream)).replaces
+        is_moved = starts_anew(stored, plan.settings, stream, plan.destination.naming)
+        return tables_of(stored, stream) if restarts and not is_moved else []
+
+    def _with_clear_values(self, table: Table, rule: FieldRule, before: int) -> Iterator[StoredColumn]:
+        capabilities, fields = self._plan.destination.capabilities, rule.stored_fields
+        # A target gives no rows back, and a change log of files has earlier values than those that it gives.
+        is_unsearchable = not (capabilities.holds_rows and capabilities.merges)
+        goes_by_columns = is_unsearchable and before not in self._masked_since(table.stream).values()
+        for column in columns_of(self.stored, table) if before > 1 else ():
+            can_search = capabilities.holds_rows and column.may_hold(fields)
+            is_assumed = goes_by_columns and column.is_declared_with(fields)
+            if is_assumed or (can_search and self._holds_values(column, fields, before)):
+                yield column
+
+    def _holds_values(self, column: StoredColumn, fields: FieldSet, before: int) -> bool:
+        try:
+            return any(True for _ in column.values_of(fields, self._plan.destination, before))
+        except DestinationError as error:
+            if self._plan.lineup.full_refresh:
+                return True
+            raise DestinationError(
+                f"{column.table}.{column.field.name} could not be searched for hidden values. If you dropped that "
+                f"column, add it again or sync with --full-refresh. {error}"
+            ) from None
+
+    def _refusal(self, stream: str, columns_by_field: dict[str, list[str]]) -> str:
+        plan, capabilities = self._plan, self._plan.destination.capabilities
+        columns = sorted({column for found in columns_by_field.values() for column in found})
+        listed = ", ".join(columns[:_MOST_LISTED]) + (" and more" if len(columns) > _MOST_LISTED else "")
+        if not plan.lineup.plans:
+            step = "Load all its rows once with `write: replace`, or sync it with --full-refresh."
+        elif stream in plan.lineup.plans:
+            step = "Sync it with --full-refresh, which reads all its rows again."
+        else:
+            step = "Select it and sync it with --full-refresh."
+        if not capabilities.holds_rows:
+            step = f"Clear them where the target stored them. Then: {step}"
+        elif capabilities.merges:
+            step += " To keep rows that the source no longer has, set those values to null yourself, or drop the table."
+        else:
+            step += " Or remove the table's folder."
+        fields = ", ".join(f"`{field}`" for field in columns_by_field)
+        return (
+            f"Stream {stream!r}: values of {fields} that were stored before today's mask or exclusion are still in "
+            f"{plan.destination.dataset}: {listed}. {step}"
+        )
+
+    def _mask_bad_records(self, new_rules: dict[str, list[NewRule]], staging: Staging) -> None:
+        plan, stored, revised = self._plan, self.stored, []
+        for batch in plan.destination.bad_records(plan.source, BadRecordFilter(reasons=() if new_rules else UNREAD)):
+            changed = (masked(row, new_rules.get(row["stream"], ())) for row in batch.to_pylist())
+            if rows := list(filter(None, changed)):
+                revised.append(staging.keep(pa.RecordBatch.from_pylist(rows, BAD_RECORDS_SCHEMA)))
+        if not revised:
+            return
+        kept = staging.rows(revised, BAD_RECORDS_SCHEMA)
+        plan.destination.commit(
+            Load(plan.source, stored.revision, stored.state, stored.facts, stored.next_sequence, revised=kept)
+        )
+        self.stored = replace(stored, revision=stored.revision + 1)
+        plan.warn(f"Bad records from which newly hidden values, or unreadable text, were removed: {kept.count:,}.")
 
 
-def _key_hash(loader: StreamLoader) -> str:
-    keys = next((each.shape.keys for each in loader.family if each.shape.keys), ())
-    hashes = hashes_of_keys(keys, loader.plan.settings.transforms)
-    return fingerprint(hashes) if hashes else ""
+def _is_new(rule: FieldRule, key: str, memory: HiddenFields) -> bool:
+    return key not in memory.rules or memory.rules[key].how != rule.fingerprint

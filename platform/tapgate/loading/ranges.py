@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from tapgate.contracts.shape import StreamPlan
 from tapgate.destinations.interface import Destination
-from tapgate.loading.roster import Lineup
+from tapgate.loading.plan import Lineup
 from tapgate.model.errors import ConfigError
 from tapgate.model.ranges import Range
 from tapgate.model.transforms import Kind

@@ -12,8 +12,10 @@ import pyarrow as pa
 from tapgate.contracts.shape import StreamPlan
 from tapgate.loading import committing
 from tapgate.loading.kept import Kept, read_again, transformed
+from tapgate.loading.mask_history import MaskHistory
 from tapgate.loading.parts import Moment, note_commit, parts_of, table_loads
-from tapgate.loading.roster import Roster, RunPlan
+from tapgate.loading.plan import RunPlan
+from tapgate.loading.roster import Roster
 from tapgate.loading.staging import Parcel, Staging
 from tapgate.loading.stream import StreamLoader
 from tapgate.loading.stream_replay import StreamReplayer
@@ -37,7 +39,7 @@ def replay(
 ) -> ReplayReport:
     """Rows and statuses are one commit. `schemas` are those of today's catalog, by stream."""
     with closing(Staging()) as staging:
-        return _Replay(_without_swaps(plan), staging, schemas or {}, decoder).execute(which, dry_run)
+        return _Replay(_without_swaps(replace(plan, dry_run=dry_run)), staging, schemas or {}, decoder).execute(which)
 
 
 def _without_swaps(plan: RunPlan) -> RunPlan:
@@ -55,19 +57,21 @@ class _Replay:
         self._plan = plan
         self._staging = staging
         self._schemas = schemas
-        self._stored = plan.destination.read_source(plan.source)
+        history = MaskHistory(plan, plan.destination.read_source(plan.source))
+        history.catch_up(staging)
+        self._stored = history.stored
         self._roster = Roster(plan, self._stored, staging)
         self._report = ReplayReport(plan.source)
         self._replayers: dict[StreamLoader, StreamReplayer] = {}
 
-    def execute(self, which: BadRecordFilter, dry_run: bool) -> ReplayReport:
+    def execute(self, which: BadRecordFilter) -> ReplayReport:
         if which.statuses and "kept" not in which.statuses:
             return self._report
         revised: list[Parcel] = []
         for batch in self._plan.destination.bad_records(self._plan.source, replace(which, statuses=["kept"])):
             if rows := list(self._revise(batch.cast(_AS_READ).to_pylist())):
                 revised.append(self._staging.keep(pa.RecordBatch.from_pylist(rows, BAD_RECORDS_SCHEMA)))
-        self._commit(revised, dry_run)
+        self._commit(revised)
         return self._report
 
     def _revise(self, records: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
@@ -115,12 +119,11 @@ class _Replay:
     def _replayer(self, loader: StreamLoader) -> StreamReplayer:
         if loader not in self._replayers:
             stream = loader.plan.id
-            masked_since = max(self._roster.masks.masks_of(stream).values(), default=0)
             counts, offered = self._counts(stream, loader.head.report), self._schemas.get(stream)
-            self._replayers[loader] = StreamReplayer(loader, counts, self._plan.destination, offered, masked_since)
+            self._replayers[loader] = StreamReplayer(loader, counts, self._plan.destination, offered)
         return self._replayers[loader]
 
-    def _commit(self, revised: list[Parcel], dry_run: bool) -> None:
+    def _commit(self, revised: list[Parcel]) -> None:
         stored, redact, loaders = self._stored, self._plan.redact, list(self._replayers)
         for replayer in self._replayers.values():
             replayer.finish()
@@ -137,7 +140,7 @@ class _Replay:
             tables=table_loads(parts.values(), self._staging),
             revised=self._staging.rows(revised, BAD_RECORDS_SCHEMA),
         )
-        commits = bool(revised) and not dry_run
+        commits = bool(revised) and not self._plan.dry_run
         written = self._plan.destination.commit(load) if commits else committing.rehearsed(load)
         self._report.load_id = load.id if commits else None
         note_commit(parts.values(), load.tables)

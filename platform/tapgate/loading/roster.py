@@ -1,88 +1,43 @@
 """The streams of a run: what messages and bookmarks call them, and which table each one gets."""
 
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 from tapgate.contracts.shape import Ground, StreamPlan
 from tapgate.contracts.validators import import_validators
-from tapgate.destinations.interface import Destination
-from tapgate.loading.mask_history import MaskHistory
+from tapgate.loading.hidden_fields import HiddenFieldCheck
+from tapgate.loading.plan import RunPlan
 from tapgate.loading.routed_table import RoutedTable
 from tapgate.loading.staging import Staging
 from tapgate.loading.stream import StreamLoader
 from tapgate.loading.table_names import TableNames, chosen_table, routed_home, starts_anew
 from tapgate.model.bad_records import Violation
 from tapgate.model.errors import ConfigError
-from tapgate.model.observer import Observer
 from tapgate.model.routed import BY_RECORD, as_seen_by, routed_id, routed_tables_of, streams_of, tables_of
-from tapgate.model.settings import Limits, LoadSettings, Mode
+from tapgate.model.settings import Mode
 from tapgate.model.stored import StoredSource, Table
+from tapgate.schema.field_names import FieldSet
 from tapgate.schema.union import walk
 from tapgate.singer.messages import Record, Schema
+from tapgate.transforms.checks import check_renames
+from tapgate.transforms.lineage import names_to_meet
 from tapgate.transforms.records import Transformer
-from tapgate.transforms.routes import import_router
+from tapgate.transforms.routes import Route, import_router
 
 _MOST_REMEMBERED = 10_000
-
-
-@dataclass(frozen=True)
-class Lineup:
-    """What is known of the streams before a run starts. `tapgate load` knows nothing."""
-
-    plans: Mapping[str, StreamPlan] = field(default_factory=dict)  # the streams of this run, by id
-    aliases: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # other names that a tap may use for an id
-    left_out: Collection[str] = ()  # ids in the catalog that are not part of this run
-    selected: Collection[str] = ()  # all that the source selects
-    full_refresh: bool = False
-    rules_out: Callable[[str], bool] = lambda _: False  # a stream that the catalog lacks
-
-    @property
-    def is_partial(self) -> bool:
-        return any(stream not in self.plans for stream in self.selected)
-
-    def ids_named(self, name: str) -> tuple[str, ...]:
-        """The catalog streams that a message or bookmark may mean, those of this run if there are any."""
-        ids = (name,) if name in self.plans or name in self.left_out else self.aliases.get(name, ())
-        if name in self.left_out and any(stream in self.plans for stream in self.aliases.get(name, ())):
-            ids = self.aliases[name]
-        if not ids and self.rules_out(name):
-            return (name,)
-        return tuple(stream for stream in ids if stream in self.plans) or ids
-
-
-@dataclass(frozen=True)
-class RunPlan:
-    source: str
-    destination: Destination
-    settings: LoadSettings
-    observer: Observer
-    lineup: Lineup = field(default_factory=Lineup)
-    folder: Path = Path()  # where validators are found, and the relative paths of a BATCH start
-    redact: Callable[[str], str] = str
-    dry_run: bool = False
-
-    @property
-    def limits(self) -> Limits:
-        """The settings', as far as the destination goes."""
-        given, most = self.settings.limits, self.destination.capabilities
-        message_bytes = min(given.message_bytes, most.message_bytes or given.message_bytes)
-        return replace(given, message_bytes=message_bytes, columns=min(given.columns, most.columns or given.columns))
-
-    def warn(self, message: str) -> None:
-        self.observer.warning(self.redact(message))
 
 
 class Roster:
     def __init__(self, run: RunPlan, stored: StoredSource, staging: Staging) -> None:
         lineup, settings, destination = run.lineup, run.settings, run.destination
+        check_renames(settings)
         self.lineup = lineup
-        self.has_transforms = bool(settings.transforms)
+        self.has_transforms = bool(settings.transforms) or settings.hides_values
         self.hides_values = settings.hides_values
         self.capabilities = destination.capabilities
         self.loaders: dict[str, StreamLoader] = {}
-        self.masks = MaskHistory(settings, stored)
+        self.skipped: dict[str, None] = {}  # streams that the catalog lacks and no glob of `select` matches
+        self.hidden = HiddenFieldCheck(run, stored)
         self.rules = settings.rules_of_routes
         self._routers = {rule.python: import_router(rule.python, run.folder) for rule in self.rules if rule.python}
         self._normal: dict[str, str] = {}  # table names, by what a route gave
@@ -110,10 +65,15 @@ class Roster:
                     f"The tap calls each of the streams {', '.join(ids)} {name!r} in its messages, so their records "
                     "cannot be told apart. If the tap obeys selection, select each in a source of its own."
                 )
-            plan = StreamPlan(name, self._settings.of(name))
-            self._by_name[name] = self.loaders.get(ids[0]) if ids else self._open(plan)
-            if self.lineup.plans and not ids:
-                self.loaders[name].warn("the catalog has no such stream, but the tap sends it, so it is loaded")
+            selection = self.lineup.selection
+            if ids:
+                self._by_name[name] = self.loaders.get(ids[0])
+            elif selection and selection.rules_out(name):
+                self._by_name[name] = self.skipped[name] = None
+            else:
+                self._by_name[name] = self._open(StreamPlan(name, self._settings.of(name)))
+                if self.lineup.plans:
+                    self.loaders[name].warn("the catalog has no such stream, but the tap sends it, so it is loaded")
         return self._by_name[name]
 
     def every_loader(self) -> list[StreamLoader]:
@@ -138,14 +98,12 @@ class Roster:
         for loader in self.loaders.values():
             paths = {".".join(path) for each in loader.family for path, _, _ in walk(each.shape.table.row)}
             seen |= paths
-            for path in sorted(loader.plan.settings.columns.keys() - shared - paths) if paths else ():
+            own = loader.plan.settings
+            for path in sorted(own.columns.keys() - shared - paths - names_to_meet(own).keys()) if paths else ():
                 loader.warn(f"`columns` names {path}, which the stream has not had so far")
+        seen |= names_to_meet(self._settings.defaults).keys() if seen else set()
         for path in sorted(shared - seen) if seen and not self.lineup.is_partial else ():
             self._warn(f"`columns` names {path}, which no stream has had so far")
-        used = {field for loader in self.loaders.values() if loader.transformer for field in loader.transformer.met}
-        for each in self._settings.defaults.transforms if seen and not self.lineup.plans else ():
-            if each.hides and not each.when and each.field not in used and each.field not in seen:
-                self._warn(f"{each.kind} is set on `{each.field}`, which no stream has had so far. Check the name")
 
     def destination_of(self, head: StreamLoader, message: Record, schema: Schema | None) -> StreamLoader | Violation:
         """For a stream that is routed by record: the loader of this one's table, or why it has none."""
@@ -168,6 +126,10 @@ class Roster:
 
     def _open(self, plan: StreamPlan) -> StreamLoader:
         stream, stored = plan.id, self._stored
+        # The transformer leaves an excluded field that the route needs, and the gate then drops it.
+        excluded = FieldSet(plan.settings.exclude)
+        routed_by = {path for path in Route(stream, plan.settings.route).paths if path in excluded}
+        plan = replace(plan, deselected=plan.deselected | routed_by)
         anew = starts_anew(stored, self._settings, stream, self._naming)
         home = routed_home(self._settings, stream, self._naming)
         if home is None:
@@ -185,7 +147,7 @@ class Roster:
         for table in routed_tables_of(stored, stream) if home == BY_RECORD else ():
             if not table.fixed:
                 self._open_branch(loader, table.name)
-        self.masks.check(loader)
+        self._check_key_hash(loader)
         if anew:
             left = ", ".join(each.name for each in tables_of(stored, stream))
             was = f"{left} is left as it is" if left else "was dropped"
@@ -195,6 +157,17 @@ class Roster:
             if loader.branches and loader.shape.ground.is_read_again:
                 loader.warn(f"its rows from an earlier route in {', '.join(loader.branches)} are replaced")
         return loader
+
+    def _check_key_hash(self, loader: StreamLoader) -> None:
+        stream = loader.plan.id
+        table = next((each for each in tables_of(self._stored, stream) if each.loaded and each.keys), None)
+        if not table or loader.restarts or loader.shape.ground.starts_anew:
+            return
+        if self._stored.facts.key_hashes.get(stream, "") != loader.key_hash:
+            raise ConfigError(
+                f"Stream {stream!r}: the keys of {table.name} were stored with another HASH or `key`, or with none, so "
+                "new rows would not meet them. Put that back, or sync with --full-refresh."
+            )
 
     def _open_branch(self, head: StreamLoader, name: str) -> None:
         head.add_branch(self._member(head.given_plan, name, head.shape.ground.starts_anew, head))
@@ -274,7 +247,7 @@ class Roster:
             first_sequence=self._stored.next_sequence,
             staging=self._staging,
             warn=self._warn,
-            shared_transforms=self._settings.defaults.transforms,
+            transformer=None if head else self.hidden.transformer(plan),
             routed=routed,
             head=head,
         )

@@ -13,16 +13,19 @@ from tapgate.loading import committing
 from tapgate.loading.bookmarks import BLOCKED, UNCHANGED, Bookkeeper, dump_state, parse_state
 from tapgate.loading.buffer import Block, Buffer
 from tapgate.loading.intake import Intake
+from tapgate.loading.mask_history import MaskHistory
 from tapgate.loading.parts import Moment, note_commit, parts_of, table_loads
-from tapgate.loading.roster import Roster, RunPlan
+from tapgate.loading.plan import RunPlan
+from tapgate.loading.roster import Roster
 from tapgate.loading.staging import Parcel, Staging
 from tapgate.loading.stream import ContractStop, StreamLoader
 from tapgate.model.bad_records import STAGED_BAD_RECORDS, BadRecord, bad_record_batch
-from tapgate.model.errors import ContractError, SourceError, TapgateError
+from tapgate.model.errors import ConfigError, ContractError, SourceError, TapgateError
 from tapgate.model.load import Load, new_load_id
 from tapgate.model.report import Breach, RunReport, Sample
-from tapgate.model.stored import SourceFacts, StoredSource
+from tapgate.model.stored import HiddenFields, SourceFacts, StoredSource
 from tapgate.singer.messages import State
+from tapgate.transforms.logs import LogFilter
 
 _STRAYS_A_BATCH = 1000
 
@@ -30,10 +33,12 @@ _STRAYS_A_BATCH = 1000
 class Run:
     def __init__(self, plan: RunPlan, stored: StoredSource) -> None:
         self._plan = plan
-        self._stored = stored
         self._id = new_load_id()
         self._report = RunReport(plan.source)
         self._staging = Staging()
+        self._history = MaskHistory(plan, stored)
+        self._history.catch_up(self._staging)
+        self._stored = stored = self._history.stored
         self._roster = Roster(plan, stored, self._staging)
         self._books = Bookkeeper(plan.source, self._roster, plan.settings, parse_state(stored.state))
         self._intake = Intake(
@@ -41,6 +46,8 @@ class Run:
         )
         self._acknowledge: Callable[[str], None] = lambda _: None
         self._revision = stored.revision
+        self._committed_facts, self._committed_sequence = stored.facts, stored.next_sequence
+        self._told_of_waiting = False
         self._homes: dict[str, str | None] = dict(stored.facts.routed_to)
         self._state: State | None = None  # the last one sealed
         self._state_is_new = False
@@ -63,7 +70,10 @@ class Run:
                 except ContractStop as stop:
                     self._stop(stop.record)
             except TapgateError as error:
-                self._report.error = type(error)(self._plan.redact(str(error)))
+                message = self._plan.redact(str(error))
+                if isinstance(error, SourceError):  # it may quote the tap's log
+                    message = LogFilter(settings, self._plan.observer).filtered(message)
+                self._report.error = type(error)(message)
         return self._finish_report()
 
     def _read_and_commit(self, blocks: Iterable[Block]) -> None:
@@ -71,23 +81,44 @@ class Run:
             self._intake.read(blocks)
         except SourceError:
             self._intake.drain(only_to_state=True)
-            self._commit(Moment.CHECKPOINT)
+            if not self._objection():
+                self._commit(Moment.CHECKPOINT)
             raise
         self._intake.drain()
+        if objection := self._objection():
+            self._remember_hidden_fields(stores=False)
+            raise ConfigError(objection)
         for loader in self._roster.every_loader():
             loader.finish()
         self._roster.warn_of_unused_columns()
         self._seal(self._roster.every_loader())
         failures = self._too_many_bad()
-        self._commit(Moment.TOO_MANY_BAD if failures else Moment.SUCCESS)
+        step = "mend the source or raise `max_bad`" if failures else "mend the source or its settings"
+        failures += self._only_bad()
+        swapped = self._commit(Moment.TOO_MANY_BAD if failures else Moment.SUCCESS)
         if failures and self._plan.dry_run:
-            raise ContractError(f"{' '.join(failures)} A sync would fail. Mend the source or raise `max_bad`.")
+            raise ContractError(f"{' '.join(failures)} A sync would fail. {step[0].upper()}{step[1:]}.")
         if failures:
             raise ContractError(
                 f"{' '.join(failures)} The good rows are loaded, but no table was swapped and no version activated. "
-                f"See {self._plan.destination.dataset}._tapgate_bad_records, then mend the source or raise `max_bad`."
+                f"See {self._plan.destination.dataset}._tapgate_bad_records, then {step}."
             )
+        self._history.check_swapped(swapped)
         self._expire_bad_records()
+
+    def _objection(self) -> str | None:
+        roster = self._roster
+        return roster.hidden.objection(roster.loaders, roster.skipped, self._state and self._state.value)
+
+    def _remember_hidden_fields(self, stores: bool) -> None:
+        """For a run that stores no rows. The next one may have a catalog that no longer shows a vanished field."""
+        facts = self._with_hidden_fields(self._committed_facts, self._roster.every_loader(), swapped=(), stores=stores)
+        if facts != self._committed_facts and not self._plan.dry_run:
+            state = dump_state(self._books.committed)
+            self._plan.destination.commit(
+                Load(self._plan.source, self._revision, state, facts, self._committed_sequence)
+            )
+            self._revision += 1
 
     def _expire_bad_records(self) -> None:
         days = self._plan.settings.retention_days
@@ -126,8 +157,12 @@ class Run:
         return is_due and is_allowed and not self._plan.settings.can_stop
 
     def checkpoint(self) -> None:
-        with self._buffer.filling():
-            self._commit(Moment.CHECKPOINT)
+        if not (objection := self._objection()):
+            with self._buffer.filling():
+                self._commit(Moment.CHECKPOINT)
+        elif not self._told_of_waiting:
+            self._told_of_waiting = True
+            self._plan.observer.info(f"Checkpoints wait for later messages to settle this: {objection}")
         self._last_checkpoint = (self._intake.records, time.monotonic())
 
     def _too_many_bad(self) -> list[str]:
@@ -147,7 +182,21 @@ class Run:
             failures.append(f"{strays:,} of {read:,} lines are not messages, past `max_bad: {limit}`.")
         return failures
 
-    def _commit(self, moment: Moment) -> None:
+    def _only_bad(self) -> list[str]:
+        """Say which tables would be emptied because no record of theirs could be loaded."""
+        failures = []
+        for stream, loader in self._roster.loaders.items():
+            family = loader.family
+            removes = any(each.stored and each.stored.loaded and each.removes_rows for each in family)
+            read = sum(each.report.read + each.sealed.read for each in family)
+            kept_aside = sum(each.report.kept_aside + each.sealed.kept_aside for each in family)
+            if removes and read and kept_aside == read and not loader.report.failure:
+                loader.report.failure = f"Stream {stream!r}: all its records are bad ({read:,}), so its old rows stay."
+                failures.append(loader.report.failure)
+        return failures
+
+    def _commit(self, moment: Moment) -> set[str]:
+        """Return the streams whose rows were swapped."""
         ready = loaders = self._roster.every_loader()
         waiting = {loader.plan.id for loader in loaders if loader.held and moment is not Moment.SUCCESS}
         state = self._state_to_commit(moment, waiting)
@@ -156,17 +205,18 @@ class Run:
             again = {each.head for each in loaders if each.sealed.table and each.shape.ground.is_read_again}
             ready = [each for each in loaders if (each.sealed.table or each.head in again) and not each.held]
             if state is BLOCKED or (state is UNCHANGED and not ready and not self._sealed_strays):
-                return
+                return set()
         moves = state is not BLOCKED and state is not UNCHANGED
         sequences = range(self._stored.next_sequence, self._intake.next_sequence)
         parts = parts_of(ready, moment, sequences)
+        swapped = {loader.plan.id for loader, part in parts.items() if part.swap}
         bad = list(self._sealed_strays)
         bad += (parcel for loader in ready for parcel in committing.bad_records(loader, moment, self._staging))
         load = Load(
             self._plan.source,
             self._revision,
             dump_state(state if moves else self._books.committed),
-            self._facts(moment, ready, parts),
+            self._with_hidden_fields(self._facts(moment, ready, parts), ready, swapped, stores=True),
             self._intake.next_sequence,
             self._id,
             self._stored.next_sequence,
@@ -177,6 +227,7 @@ class Run:
         counts = committing.rehearsed(load) if self._plan.dry_run else self._plan.destination.commit(load)
 
         self._revision += 1
+        self._committed_facts, self._committed_sequence = load.facts, load.next_sequence
         self._report.load_ids.append(load.id)
         self._report.stray += sum(parcel.num_rows for parcel in self._sealed_strays)
         self._sealed_strays = []
@@ -191,6 +242,7 @@ class Run:
             self._books.committed, self._state_is_new = state, False
             if is_news and self._state and not self._plan.dry_run:
                 self._acknowledge(load.state or "null")
+        return swapped
 
     def _state_to_commit(self, moment: Moment, waiting: set[str]) -> Any:
         if self._state:
@@ -199,15 +251,15 @@ class Run:
         return BLOCKED if moment is Moment.CHECKPOINT else self._books.at_end_without_state(waiting)
 
     def _facts(self, moment: Moment, ready: list[StreamLoader], with_parts: Collection[StreamLoader]) -> SourceFacts:
-        history, streams = self._roster.masks, self._roster.loaders.values()
+        streams = self._roster.loaders.values()
         landing = [loader for loader in streams if moment is Moment.SUCCESS or not loader.held]
         for loader in ready:
             if loader in with_parts or (loader.route.is_by_record and loader in landing):
                 self._homes[loader.plan.id] = loader.head.home
+        key_hashes = self._stored.facts.key_hashes | {loader.plan.id: loader.key_hash for loader in landing}
         facts = msgspec.structs.replace(
-            self._stored.facts,
-            masks=history.masks(landing),
-            key_hashes=history.key_hashes(landing),
+            self._committed_facts,
+            key_hashes={stream: key_hash for stream, key_hash in key_hashes.items() if key_hash},
             routed_to={stream: home for stream, home in self._homes.items() if home is not None},
         )
         lineup = self._plan.lineup
@@ -218,7 +270,31 @@ class Run:
         expected = tuple(stream for stream in lineup.selected if stream not in lineup.plans)
         return msgspec.structs.replace(facts, settled=True, expected=expected)
 
+    def _with_hidden_fields(
+        self, facts: SourceFacts, loaders: Iterable[StreamLoader], swapped: Collection[str], stores: bool
+    ) -> SourceFacts:
+        hidden, masks = dict(facts.hidden), dict(facts.masks)
+        for head in {loader.head for loader in loaders if loader.head.spoke or loader.head.seen}:
+            stream, known = head.plan.id, hidden.pop(head.plan.id, HiddenFields())
+            rules = self._history.rules_after(stream, stream in swapped)
+            if not (stores and (head.seen or stream in swapped)):
+                rules = known.rules | rules  # what a mask hid stays so until records come without it
+            if rules:
+                hidden[stream] = msgspec.structs.replace(self._roster.hidden.watch(stream).memory(), rules=rules)
+            if stores and head.seen:
+                masks.pop(stream, None)
+        return msgspec.structs.replace(facts, hidden=hidden, masks=masks)
+
     def _stop(self, record: BadRecord) -> None:
+        cause = record.violations[0]
+        self._roster.loaders[record.stream or ""].seen += 1  # its batch was not counted yet
+        objection = self._objection()
+        self._remember_hidden_fields(stores=not objection)
+        if objection:
+            raise ContractError(
+                f"Stream {record.stream!r} broke `{cause.reason}: {cause.mode}` at `{cause.field}`. The run stopped "
+                f"and loaded nothing, and the record is not kept, as it may hold hidden values. {objection}"
+            )
         # The run leaves no trace, so the record takes its first number: any later write of its key supersedes it.
         batch = bad_record_batch([replace(record, sequence=self._stored.next_sequence)])
         rows = self._staging.rows([batch], STAGED_BAD_RECORDS)
@@ -226,7 +302,6 @@ class Run:
         if not self._plan.dry_run:
             self._plan.destination.keep_aside(load)
 
-        cause = record.violations[0]
         report = self._roster.loaders[record.stream or ""].report
         report.read = report.kept_aside = 1
         breach = Breach(self._plan.redact(cause.field), cause.reason, cause.keyword)

@@ -23,15 +23,14 @@ from tapgate.model.report import Breach, Sample, StreamReport
 from tapgate.model.routed import share_id
 from tapgate.model.settings import Mode
 from tapgate.model.stored import Activation, SyncedRange, Table
-from tapgate.model.transforms import Transform
 from tapgate.schema.arrow import conform
 from tapgate.schema.scalars import MISFIT, read_timestamp
 from tapgate.schema.values import dump_json, excerpt
 from tapgate.singer.messages import ROUTING, Record, Schema, read_version
-from tapgate.transforms.checks import searches
+from tapgate.transforms.masks import fingerprint
 from tapgate.transforms.records import Transformer
 from tapgate.transforms.routes import Route
-from tapgate.transforms.schemas import transformed_keys, transformed_schema
+from tapgate.transforms.schemas import hashes_of_keys, transformed_keys, transformed_schema
 
 _MOST_BREACHES = 1000  # kinds counted apart in one load; fields named by data would have no end
 _UNREAD = (
@@ -66,12 +65,11 @@ class StreamLoader:
         first_sequence: int,
         staging: Staging,
         warn: Callable[[str], None],
-        shared_transforms: Sequence[Transform],
+        transformer: Transformer | None,
         routed: RoutedTable | None = None,
         head: "StreamLoader | None" = None,
     ) -> None:
-        transforms = plan.settings.transforms
-        self.transformer = Transformer(transforms) if transforms else None
+        self.transformer = transformer
         self.id = share_id(table.name, plan.id) if routed else plan.id
         self.routed = routed
         self.home: str | None = None  # as in `SourceFacts.routed_to`
@@ -96,7 +94,6 @@ class StreamLoader:
         self._activations: list[int] = []
         self._lost_a_key: str | None = None  # why a row may be current though nothing will tell so
         self._staging = staging
-        self._shared_transforms = shared_transforms  # those of the source need not fit every stream
         self._warn = warn
         self._started: float | None = None
         self.reading_seconds = 0.0
@@ -126,6 +123,13 @@ class StreamLoader:
     @property
     def restarts(self) -> bool:
         return self.shape.ground.restarts or self.plan.settings.replaces
+
+    @property
+    def key_hash(self) -> str:
+        """A fingerprint of how its keys are hashed; empty where they are not."""
+        keys = next((each.shape.keys for each in self.family if each.shape.keys), ())
+        hashes = hashes_of_keys(keys, self.plan.settings.transforms)
+        return fingerprint(hashes) if hashes else ""
 
     def warn(self, message: str) -> None:
         if message not in self.report.warnings:
@@ -166,11 +170,6 @@ class StreamLoader:
             self.shape.declare_alternative(schema.number, *declared)
             self.shape.read_under(schema.number)
             self._declared[schema.number] = schema
-        had = self.stored.row.base_fields() if self.stored else {}
-        for each, search in searches(schema.schema, transforms):
-            is_meant = each not in self._shared_transforms or each.field in had
-            if each.hides and not search.possible and is_meant and schema.number is None:
-                self.warn(f"{each.kind} is set on `{each.field}`, which its SCHEMA lacks. Check the name")
         if self.plan.range:
             self.range = stored_range(self.plan.range, self.shape.table, self._first_sequence)
         self._note_new_keys(before, sequence)
@@ -216,11 +215,14 @@ class StreamLoader:
     def activates(self) -> bool:
         return self._sent_pending_version and not self.head._lost_a_key
 
+    @property
+    def removes_rows(self) -> bool:
+        """Whether a good end of the run takes out the stored rows that did not come again."""
+        return self.gate.table_allowed and (self.restarts or (self.activates and not self.shape.keys))
+
     def finish(self) -> None:
         for (field, kind), count in self.transformer.nulled.items() if self.transformer else ():
             self.warn(f"values of {field} that {kind} cannot handle became null: {count:,}")
-        for (field, to), count in self.transformer.overwritten.items() if self.transformer else ():
-            self.warn(f"values of {to} that the RENAME of {field} replaced: {count:,}. Rename or DROP {to} before it")
         if self.held and self.stored and not self.head.spoke:
             self.warn("the tap sent no SCHEMA and no record of it, so its table is left as it was")
         if self._sent_pending_version and self.head._lost_a_key:
@@ -248,7 +250,7 @@ class StreamLoader:
     def _refused(self, message: Record, cause: Violation) -> Verdict:
         stops = cause.reason == "tables" and self.plan.settings.contract.tables is Mode.RAISE
         violation = cause._replace(mode=Mode.RAISE) if stops else cause
-        record = without(message.record, self.shape.excluded)
+        record = without(message.record, self.plan.deselected)
         if not (self._lost_a_key or record.get(DELETED_AT)) and self._may_have_row(record):
             self._lost_a_key = _UNROUTED
         if self.route.calls_python and message.message and ROUTING not in record:
@@ -256,8 +258,8 @@ class StreamLoader:
         return Verdict(None, [violation], "raised" if stops else "discarded", text=dump_json(record))
 
     def _seen_by_router(self, message: Record) -> dict[str, Any] | None:
-        """None under masks, which do not reach a message's key and headers."""
-        if any(each.hides for each in self.plan.settings.transforms):
+        """None under masks and exclusions, which do not reach a message's key and headers."""
+        if self.plan.settings.hides_values:
             return None
         schema = None if message.number is None else self.schemas.get(message.number)
         under = schema and {"schema": schema.schema, "keys": list(schema.keys), "origin": schema.origin}

@@ -28,9 +28,7 @@ class StreamReplayer:
         counts: StreamReplay,
         destination: Destination,
         offered: dict[str, Any] | None,
-        masked_since: int,
     ) -> None:
-        self._masked_since = masked_since
         self.loader = loader
         self.counts = counts
         self._destination = destination
@@ -109,8 +107,6 @@ class StreamReplayer:
 
     def _cannot_replay(self, kept: Kept) -> str | None:
         stored, table, merges = kept.stored, self.loader.stored, self.loader.gate.merges
-        if kept.record is not None and stored[SEQUENCE] < self._masked_since:
-            return "it was kept before a field was masked, and would load it clear"
         if kept.record is None:
             return "its text was not kept whole" if stored["truncated"] else "it is still not a record"
         if self.loader.shape.ground.starts_anew:

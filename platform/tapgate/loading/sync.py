@@ -15,8 +15,8 @@ from filelock import FileLock, Timeout
 from tapgate.contracts.shape import StreamPlan
 from tapgate.destinations.interface import Destination
 from tapgate.loading.bookmarks import dump_state, parse_state, refuse_partial_run
+from tapgate.loading.plan import Lineup, RunPlan
 from tapgate.loading.ranges import for_range
-from tapgate.loading.roster import Lineup, RunPlan
 from tapgate.loading.run import Run
 from tapgate.loading.table_names import starts_anew
 from tapgate.model.bad_records import BadRecordFilter
@@ -32,6 +32,7 @@ from tapgate.singer.selection import Selection
 from tapgate.singer.state import bookmarks_of, without_bookmarks
 from tapgate.sources.interface import Reader, Request
 from tapgate.transforms.checks import check_routes, check_transforms
+from tapgate.transforms.logs import LogFilter
 
 
 def sync_source(
@@ -47,7 +48,7 @@ def sync_source(
     within: Range | None = None,
 ) -> RunReport:
     log_based = tuple(id for id, stream in selection.streams.items() if stream.replication == "log_based")
-    check_transforms(selection, settings, observer.warning)
+    check_transforms(selection, settings)
     check_routes(selection, settings, observer.warning)
     lineup = _lineup(selection, settings, () if within else log_based, streams, full_refresh)
     if within:
@@ -78,7 +79,7 @@ def sync_source(
         request = replace(request, owner=owner_of(destination, source), active_versions=versions)
         if log_based:
             request = replace(request, incomplete=_incomplete(destination, source, stored, settings, log_based))
-        with reader.read(request, observer) as reading:
+        with reader.read(request, LogFilter(settings, observer)) as reading:
             return run.execute(reading.blocks(), reading.acknowledge)
 
 
@@ -131,9 +132,7 @@ def _lineup(
         if id in ids
     }
     left_out = selection.catalog.streams.keys() - plans.keys()
-    return Lineup(
-        plans, selection.catalog.aliases(), left_out, tuple(selection.streams), full_refresh, selection.rules_out
-    )
+    return Lineup(plans, selection.catalog.aliases(), left_out, tuple(selection.streams), full_refresh, selection)
 
 
 def _without(state: Any, ids: Collection[str], lineup: Lineup, source: str) -> Any:

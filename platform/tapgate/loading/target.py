@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import BinaryIO
 
 from tapgate.destinations.interface import Destination
-from tapgate.loading.roster import RunPlan
+from tapgate.loading.plan import RunPlan
 from tapgate.loading.run import Run
 from tapgate.model.errors import SourceError
 from tapgate.model.observer import Observer

@@ -15,6 +15,7 @@ from tapgate.schema.values import dump_json, printable
 Reason = Literal["tables", "columns", "types", "rules", "key", "malformed", "unloadable", "limit"]
 Action = Literal["trimmed", "discarded", "raised"]
 Status = Literal["kept", "replayed", "superseded"]
+UNREAD = ("malformed", "limit")  # without a `field`, such a record is the text as it came
 
 # Names and list positions, from the top of a record to one value.
 ValuePath = tuple[str | int, ...]

@@ -83,7 +83,8 @@ class StreamSettings:
     cast: bool = True
     text_widths: bool = False
     columns: Mapping[str, Type] = field(default_factory=dict)  # by dotted source path
-    exclude: tuple[str, ...] = ()  # dotted source paths
+    exclude: tuple[str, ...] = ()  # dotted source paths, or globs over them
+    not_hidden: tuple[str, ...] = ()  # new fields that are no hidden one under another name
     table: str | None = None
     transforms: tuple[Transform, ...] = ()
     route: tuple[Rule, ...] = ()
@@ -96,6 +97,10 @@ class StreamSettings:
     @property
     def replaces(self) -> bool:
         return self.write == "replace" or (self.write is None and self.replication == "full_table")
+
+    @property
+    def hides_values(self) -> bool:
+        return bool(self.exclude) or any(transform.hides for transform in self.transforms)
 
     def adding(self) -> "StreamSettings":
         """For a load of only some rows, which must not replace the others."""
@@ -149,7 +154,7 @@ class LoadSettings:
 
     @property
     def hides_values(self) -> bool:
-        return any(transform.hides for transform in self.transforms)
+        return any(each.hides_values for each in (self.defaults, *self.streams.values()))
 
     @property
     def can_stop(self) -> bool:

@@ -83,12 +83,27 @@ class Table(msgspec.Struct, frozen=True, omit_defaults=True):
         return [fields[key].name for key in keys] if all(key in fields for key in keys) else []
 
 
+class HidingRule(msgspec.Struct, frozen=True, omit_defaults=True):
+    how: str  # a fingerprint of the field's masks
+    clear_before: int = 0  # rows with a lower sequence number may still hold what it hides
+
+
+class HiddenFields(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What is remembered of a stream that has masks or exclusions."""
+
+    hidden: tuple[FieldPath, ...] = ()  # the hidden fields that it has had, as they arrive
+    known: tuple[FieldPath, ...] = ()  # its other fields
+    rules: dict[str, HidingRule] = {}  # by masked field or `exclude` pattern
+
+
 class SourceFacts(msgspec.Struct, frozen=True, omit_defaults=True):
     settled: bool = False  # a run has succeeded, so frozen `tables` hold
     expected: tuple[str, ...] = ()  # selected then but not part of that run; their tables are not new
     log_based: tuple[str, ...] = ()
     unfinished: bool = False  # the last run committed at a checkpoint and did not reach its end
-    masks: dict[str, dict[str, int]] = {}  # by stream and field, the first sequence number that was masked
+    hidden: dict[str, HiddenFields] = {}  # by stream
+    # Only in datasets from before `hidden`: by stream and field, the first sequence number that was masked.
+    masks: dict[str, dict[str, int]] = {}
     key_hashes: dict[str, str] = {}  # by stream, a fingerprint of how its keys are hashed
     routed_to: dict[str, str] = {}  # by routed stream, its table, or "" where each record has its own
 

@@ -37,6 +37,12 @@ class Transform:
     to: str = ""  # of RENAME
     value: Any = None  # of SET
     origin: str | None = None  # of SET: `from`
+    is_alias: bool = False  # a copy of a mask, for another name of its field that need not occur
+
+    @property
+    def new_field(self) -> str:
+        """The dotted field that it writes."""
+        return ".".join([*self.field.split(".")[:-1], self.to]) if self.to else self.field
 
     @property
     def is_mask(self) -> bool:

@@ -7,7 +7,6 @@ from typing import Any
 
 import msgspec
 
-from tapgate.contracts.paths import paths_spelt
 from tapgate.contracts.rules import is_ours
 from tapgate.model.errors import ConfigError, SourceError
 from tapgate.model.routed import as_seen_by, is_routed_id
@@ -16,6 +15,7 @@ from tapgate.model.stored import Table
 from tapgate.project.sample import Sample, read_sample
 from tapgate.project.validation import nearest
 from tapgate.schema import types as t
+from tapgate.schema.field_names import FieldSet
 from tapgate.schema.from_json_schema import TypeChoices, declared_row
 from tapgate.schema.from_values import sampled_row
 from tapgate.schema.json_schema import UNDECLARED, Node, SchemaError, parse_schema
@@ -167,10 +167,9 @@ class Drafter:
             self._warner(stream)(f"{rule} is left out, as it cannot be checked")
         return parsed.root
 
-    def _excluded(self, stream: str) -> frozenset[t.FieldPath]:
+    def _excluded(self, stream: str) -> FieldSet:
         selected = self.selection.streams.get(stream) if self.selection else None
-        excluded = {path for name in self.settings.of(stream).exclude for path in paths_spelt(name)}
-        return frozenset(excluded | (selected.deselected if selected else set()))
+        return FieldSet(self.settings.of(stream).exclude, paths=selected.deselected if selected else ())
 
     def _warner(self, stream: str) -> Callable[[str], None]:
         return lambda text: self.warn(f"{stream}: {text}")

@@ -31,6 +31,7 @@ from tapgate.project.transform_options import TransformOptions
 from tapgate.project.validation import Section, Text, key_error, nearest, validate
 from tapgate.schema.types import parse_type
 from tapgate.schema.values import Number
+from tapgate.transforms.lineage import joined
 
 _DLT_MODES = {"discard_value": Mode.TRIM, "discard_row": Mode.DISCARD, "freeze": Mode.RAISE}
 
@@ -121,6 +122,7 @@ class SharedOptions(Section):
     text_widths: bool | None = None
     columns: dict[str, Annotated[str, AfterValidator(parse_type)]] | None = None
     exclude: list[Text] | None = None
+    not_hidden: list[Text] | None = None
     table: Text | None = None
     transforms: list[TransformOptions] | None = None
     route: RouteOptions | None = None
@@ -131,7 +133,9 @@ class SharedOptions(Section):
         given = {key: getattr(self, key, None) for key in StreamSettings.__dataclass_fields__}
         given["contract"] = self.contract and self.contract.over(base.contract)
         given["columns"] = {**base.columns, **(self.columns or {})}
-        given["transforms"] = self.transforms and [each.resolved() for each in self.transforms]
+        given["exclude"] = list(dict.fromkeys([*base.exclude, *(self.exclude or ())]))
+        given["not_hidden"] = [*base.not_hidden, *(self.not_hidden or ())]
+        given["transforms"] = joined(base.transforms, [each.resolved() for each in self.transforms or ()])
         given["route"] = self.route and [each.resolved() for each in self.route]
         changes: dict[str, Any] = {
             key: tuple(value) if isinstance(value, list) else value for key, value in given.items() if value is not None

@@ -41,7 +41,7 @@ def _outline(stream: CatalogStream, settings: StreamSettings) -> StreamOutline:
 
 
 def _ever_fewer(stream: CatalogStream, given: StreamSettings) -> Iterator[StreamSettings]:
-    fitting = tuple(dotted for dotted in given.exclude if find_field(stream.schema, dotted).possible)
+    fitting = tuple(dotted for dotted in given.exclude if find_field(stream.schema, dotted, exact=False).possible)
     for exclude in (fitting, ()):
         for keys in (given.keys, None):
             settings = replace(given, exclude=exclude, keys=keys, write=None)

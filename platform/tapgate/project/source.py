@@ -2,12 +2,12 @@
 
 import hashlib
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from tapgate.destinations.interface import Destination
+from tapgate.loading.plan import RunPlan
 from tapgate.loading.replay import replay
-from tapgate.loading.roster import RunPlan
 from tapgate.loading.sync import is_syncing, owner_of, source_lock, sync_source, whole_lineup
 from tapgate.model.bad_records import BadRecordFilter
 from tapgate.model.errors import ConfigError
@@ -99,9 +99,10 @@ class Source:
 
     def select(self, catalog: Catalog) -> Selection:
         try:
-            return select(catalog, self.options.select, self.options.settings())
+            selection = select(catalog, self.options.select, self.options.settings())
         except SelectionError as error:
             raise ConfigError(f"{self.where(*error.setting)}: {error}") from None
+        return replace(selection, is_inferred=bool(self.options.files or self.options.kafka))
 
     def stream_id(self, name: str, catalog: Catalog) -> str:
         """The id of a stream that the user names by id or by asset."""

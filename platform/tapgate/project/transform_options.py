@@ -2,19 +2,27 @@
 
 import re
 from dataclasses import replace
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, PlainValidator, model_validator
 
 from tapgate.model.errors import ConfigError
 from tapgate.model.settings import LoadSettings, StreamSettings
 from tapgate.model.transforms import METADATA, Condition, Kind, Transform, metadata_name
 from tapgate.project.environment import Environment
-from tapgate.project.validation import Section, Text, key_error, nearest
+from tapgate.project.validation import Section, Text, as_written, key_error, nearest
 
 _COUNTED = {"HASH-SKIP-FIRST": Kind.HASH, "MASK-STRING-SKIP-ENDS": Kind.MASK_STRING}
 _SPELLINGS = [*(kind.value for kind in Kind if kind is not Kind.MASK_STRING), *(f"{name}-n" for name in _COUNTED)]
 _ONLY_FOR = {"key": Kind.HASH, "to": Kind.RENAME, "value": Kind.SET, "origin": Kind.SET}
+
+
+def _key(given: Any) -> str | Literal[False] | None:
+    if given is None or given is False:
+        return given
+    if isinstance(text := as_written(given), str) and text:
+        return text
+    raise ValueError('must be a secret such as "${HASH_KEY}", or false for a plain SHA-256')
 
 
 class _ConditionOptions(Section):
@@ -37,7 +45,7 @@ class TransformOptions(Section):
     field: Text
     type: Text
     when: list[_ConditionOptions] | None = None
-    key: Annotated[Text | None, Field(repr=False)] = None
+    key: Annotated[Any, PlainValidator(_key), Field(repr=False)] = None
     to: Text | None = None
     value: Any = None
     origin: Annotated[Text | None, Field(alias="from")] = None
@@ -48,6 +56,12 @@ class TransformOptions(Section):
         for name in self.model_fields_set & _ONLY_FOR.keys():
             if _ONLY_FOR[name] is not kind:
                 raise key_error("from" if name == "origin" else name, f"is only for {_ONLY_FOR[name]}. Remove it.")
+        if kind is Kind.HASH and self.key is None:
+            raise key_error(
+                "type",
+                'HASH needs `key`, or a phone number or an address is found by guessing. Set `key: "${HASH_KEY}"`, or '
+                "`key: false` for the plain SHA-256 that other systems join on.",
+            )
         if kind is Kind.RENAME and not self.to:
             raise key_error("type", "RENAME needs `to`, the field's new name.")
         if kind is Kind.SET and ("value" in self.model_fields_set) == bool(self.origin):
@@ -68,7 +82,8 @@ class TransformOptions(Section):
     def resolved(self) -> Transform:
         kind, clear = self._kind()
         when = (Condition(c.field, c.equals, re.compile(c.matches) if c.matches else None) for c in self.when or ())
-        return Transform(self.field, kind, tuple(when), clear, self.key, self.to or "", self.value, self.origin)
+        key = self.key or None
+        return Transform(self.field, kind, tuple(when), clear, key, self.to or "", self.value, self.origin)
 
 
 def with_keys_filled(settings: LoadSettings, environment: Environment, where: str) -> LoadSettings:
@@ -78,9 +93,7 @@ def with_keys_filled(settings: LoadSettings, environment: Environment, where: st
         raise ConfigError(f"{where}: the `key` of a HASH is empty. Set its variable.")
 
     def filled(own: StreamSettings) -> StreamSettings:
-        is_shared = own is not settings.defaults and own.transforms is settings.defaults.transforms
-        transforms = tuple(replace(each, key=keys.get(each.key or "")) for each in own.transforms)
-        return replace(own, transforms=defaults.transforms if is_shared else transforms)
+        return replace(own, transforms=tuple(replace(each, key=keys.get(each.key or "")) for each in own.transforms))
 
-    defaults = filled(settings.defaults)
-    return replace(settings, defaults=defaults, streams={name: filled(own) for name, own in settings.streams.items()})
+    streams = {name: filled(own) for name, own in settings.streams.items()}
+    return replace(settings, defaults=filled(settings.defaults), streams=streams)

@@ -1,6 +1,6 @@
 """The column types that a JSON Schema declares."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Container, Mapping
 from dataclasses import dataclass, field
 from decimal import Decimal
 
@@ -22,7 +22,7 @@ class TypeChoices:
     decimal_numbers: bool = False
     text_widths: bool = False
     chosen: Mapping[str, t.Type] = field(default_factory=dict)  # by dotted path
-    excluded: Collection[t.FieldPath] = ()
+    excluded: Container[t.FieldPath] = ()
 
     def is_key(self, path: t.FieldPath) -> bool:
         return len(path) == 1 and path[0] in self.keys

@@ -1,5 +1,6 @@
 """Which streams and fields a run takes, and how each stream is replicated."""
 
+import re
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -9,12 +10,13 @@ from typing import Any
 from tapgate.model.errors import ConfigError
 from tapgate.model.settings import LoadSettings, Replication, StreamSettings
 from tapgate.model.typed_in import did_you_mean
+from tapgate.schema.field_names import FieldSet, is_glob
 from tapgate.schema.types import FieldPath
 from tapgate.schema.values import dump_json
 from tapgate.singer.catalog import Catalog, CatalogStream
 from tapgate.singer.metadata import field_path
 from tapgate.singer.selection_catalog import EntryWriter
-from tapgate.singer.selection_fields import closed_field_names, find_field
+from tapgate.singer.selection_fields import closed_field_names, declared_fields, find_field
 
 _MOST_NAMES_LISTED = 30
 
@@ -33,17 +35,22 @@ class SelectedStream:
     keys: tuple[str, ...]  # the user's, else the catalog's
     replication: Replication | None  # None: neither the user nor the catalog says
     replication_key: str | None
-    deselected: frozenset[FieldPath]  # to drop even if the tap sends them; the schema may not declare them
+    deselected: frozenset[FieldPath]  # to drop even if the tap sends them
 
 
 @dataclass(frozen=True)
 class Selection:
     catalog: Catalog
     streams: dict[str, SelectedStream]
-    unwanted: tuple[str, ...] = ()  # the `!` globs
+    wanted: tuple[str, ...] = ()  # the globs of `select`
+    unwanted: tuple[str, ...] = ()  # those with `!`
+    is_inferred: bool = False  # a stream's schema joins the fields of many files or messages
 
     def rules_out(self, name: str) -> bool:
-        """For a stream that the catalog lacks. Only a `!` drops it, as it may be a selected one under another name."""
+        """For a stream that the catalog lacks."""
+        return self.names_unwanted(name) or not _matches(name, self.wanted or ["*"])
+
+    def names_unwanted(self, name: str) -> bool:
         return _matches(name, self.unwanted)
 
     def tap_catalog(self, ids: Collection[str]) -> str:
@@ -72,8 +79,12 @@ def select(catalog: Catalog, patterns: Sequence[str] | None, settings: LoadSetti
                 "streams",
                 id,
             )
+    wanted = tuple(pattern for pattern in patterns or () if not pattern.startswith("!"))
+    unwanted = tuple(pattern[1:] for pattern in patterns or () if pattern.startswith("!"))
     with _about("select"):
-        chosen = _chosen_streams(catalog, patterns)
+        chosen = _chosen_streams(catalog, patterns, wanted, unwanted)
+        for pattern in unwanted:
+            _refuse_field_pattern(catalog, chosen, pattern)
     streams = {}
     for stream in chosen:
         with _about("streams", stream.id):
@@ -81,7 +92,7 @@ def select(catalog: Catalog, patterns: Sequence[str] | None, settings: LoadSetti
     with _about("exclude"):
         for dotted in settings.defaults.exclude:
             _check_found_somewhere(catalog, dotted)
-    return Selection(catalog, streams, tuple(pattern[1:] for pattern in patterns or () if pattern.startswith("!")))
+    return Selection(catalog, streams, wanted, unwanted)
 
 
 @contextmanager
@@ -92,7 +103,9 @@ def _about(*setting: str) -> Iterator[None]:
         raise SelectionError(str(error), *setting) from None
 
 
-def _chosen_streams(catalog: Catalog, patterns: Sequence[str] | None) -> list[CatalogStream]:
+def _chosen_streams(
+    catalog: Catalog, patterns: Sequence[str] | None, wanted: Sequence[str], unwanted: Sequence[str]
+) -> list[CatalogStream]:
     usable = [stream for stream in catalog.streams.values() if stream.metadata().inclusion != "unsupported"]
     if not usable:
         raise ConfigError(
@@ -100,8 +113,6 @@ def _chosen_streams(catalog: Catalog, patterns: Sequence[str] | None) -> list[Ca
             "Check the source's `config` and what its account may see, then run `tapgate discover`."
         )
     ids = [stream.id for stream in usable]
-    wanted = [pattern for pattern in patterns or () if not pattern.startswith("!")]
-    unwanted = [pattern[1:] for pattern in patterns or () if pattern.startswith("!")]
     for pattern in wanted:
         if not any(_matches(id, [pattern]) for id in ids):
             unsupported = any(_matches(id, [pattern]) for id in catalog.streams)
@@ -117,6 +128,22 @@ def _chosen_streams(catalog: Catalog, patterns: Sequence[str] | None) -> list[Ca
             f"{dump_json(list(patterns or ()))} leaves no stream. {_choices('streams', ids)} Select at least one."
         )
     return chosen
+
+
+def _refuse_field_pattern(catalog: Catalog, chosen: Sequence[CatalogStream], pattern: str) -> None:
+    """Meltano's `!STREAM.FIELD` would leave no field out here, and a stream's name may hold dots too."""
+    names_a_stream = any(_matches(id, [pattern]) for id in catalog.streams)
+    for dot in re.finditer(r"(?<!\[)\.", pattern):
+        streams, field = pattern[: dot.start()], pattern[dot.end() :]
+        fields = FieldSet([field])
+        for stream in (stream for stream in chosen if _matches(stream.id, [streams])):
+            if not names_a_stream or any(path in fields for path in declared_fields(stream.schema).values()):
+                place = "the source" if streams == "*" else f"`streams.{stream.id}`"
+                remedy = f'Write "!{streams}"' if field == "*" else f'Set `exclude: ["{field}"]` on {place}'
+                raise ConfigError(
+                    f"`!{pattern}` reads as STREAM.FIELD, but `select` picks only streams. {remedy} in its place. "
+                    "If the dot is part of a stream's name, write it as `[.]`."
+                )
 
 
 def _matches(id: str, patterns: Sequence[str]) -> bool:
@@ -222,25 +249,29 @@ def _deselected_by_catalog(stream: CatalogStream) -> set[FieldPath]:
 
 
 def _excluded(stream: CatalogStream, dotted: str, needed: dict[FieldPath, str], *, must_exist: bool) -> set[FieldPath]:
-    search = find_field(stream.schema, dotted)
-    if must_exist and not search.possible:
+    search = find_field(stream.schema, dotted, exact=False)
+    if must_exist and not (search.possible or is_glob(dotted)):
         raise _no_such_field(stream, "exclude", dotted, search.alternatives)
-    paths = {path for breadcrumb in search.declared if (path := field_path(breadcrumb))} | search.undeclared
-    role = next((needed[path] for path in paths if path in needed), None)
-    if role is None and any(stream.metadata(each).inclusion == "automatic" for each in search.declared):
-        role = "a field that the tap always sends (inclusion: automatic)"
-    if role is not None:
+    excluded = FieldSet([dotted])
+    declared = {breadcrumb: path for breadcrumb, path in declared_fields(stream.schema).items() if path in excluded}
+    roles = {path: role for path, role in needed.items() if path in excluded}
+    for breadcrumb, path in declared.items():
+        if stream.metadata(breadcrumb).inclusion == "automatic":
+            roles.setdefault(path, "a field that the tap always sends (inclusion: automatic)")
+    for path, role in roles.items():
         raise ConfigError(
-            f"Stream `{stream.id}`: `exclude` names `{dotted}`, which is {role}. Take it out of the stream's `exclude`."
+            f"Stream `{stream.id}`: `exclude` names `{'.'.join(path)}`, which is {role}. Take `{dotted}` out of "
+            "`exclude`, or set it on the other streams alone."
         )
-    return paths
+    return set(declared.values())
 
 
 def _check_found_somewhere(catalog: Catalog, dotted: str) -> None:
+    """A glob may stand ready for fields that are yet to come."""
     alternatives = []
     for stream in catalog.streams.values():
-        search = find_field(stream.schema, dotted)
-        if search.possible:
+        search = find_field(stream.schema, dotted, exact=False)
+        if search.possible or is_glob(dotted):
             return
         alternatives += search.alternatives
     raise ConfigError(

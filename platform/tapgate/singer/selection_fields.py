@@ -1,62 +1,61 @@
 """Finds the fields that a dotted name from the settings stands for."""
 
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import unquote
 
+from tapgate.schema.field_names import steps_along
 from tapgate.schema.types import FieldPath
 from tapgate.singer.metadata import Breadcrumb
 
-_MOST_DOTS = 8  # an undeclared name can be split in 2**dots ways
+_MOST_FIELDS = 50_000  # references may repeat an object without end
 
 
 @dataclass
 class FieldSearch:
-    declared: set[Breadcrumb] = field(default_factory=set)
-    undeclared: set[FieldPath] = field(default_factory=set)  # where it would be, if the tap sent it anyway
     possible: bool = False  # it is declared, or lies in an object that takes any field
     alternatives: list[str] = field(default_factory=list)  # the dotted names that stand where it was not found
 
 
-def find_field(schema: dict[str, Any], dotted: str) -> FieldSearch:
+def find_field(schema: dict[str, Any], dotted: str, *, exact: bool) -> FieldSearch:
     """A dot may part two names or belong to one, so every reading counts."""
     search = FieldSearch()
 
-    def descend(node: Any, rest: str, breadcrumb: Breadcrumb, path: FieldPath) -> None:
+    def descend(node: Any, wanted: str, path: FieldPath) -> None:
         children, is_open = _children(node, schema)
-        matched = False
-        for steps, child in children:
-            name = steps[-1]
-            if rest == name:
-                search.declared.add(breadcrumb + steps)
-                search.possible = matched = True
-            elif rest.startswith(f"{name}."):
-                matched = True
-                descend(child, rest[len(name) + 1 :], breadcrumb + steps, (*path, name))
-        if not matched:
+        found = dict(steps_along(wanted, (steps[-1] for steps, _ in children), exact=exact))
+        for (*_, name), child in children:
+            if rest := found.get(name):
+                descend(child, rest, (*path, name))
+            elif name in found:
+                search.possible = True
+        if not found:
             search.possible |= is_open
-            search.undeclared.update(path + reading for reading in _readings(rest))
             search.alternatives += [".".join((*path, steps[-1])) for steps, _ in children]
 
-    descend(schema, dotted, (), ())
+    descend(schema, dotted, ())
     return search
+
+
+def declared_fields(schema: dict[str, Any]) -> dict[Breadcrumb, FieldPath]:
+    """List the fields at every depth, outer ones first. An object that holds itself is entered once more."""
+    found: dict[Breadcrumb, FieldPath] = {}
+    waiting: deque[tuple[Any, Breadcrumb, FieldPath, tuple[int, ...]]] = deque([(schema, (), (), ())])
+    while waiting and len(found) < _MOST_FIELDS:
+        node, breadcrumb, path, outer = waiting.popleft()
+        for steps, child in _children(node, schema)[0]:
+            found[breadcrumb + steps] = (*path, steps[-1])
+            if id(child) not in outer:
+                waiting.append((child, breadcrumb + steps, (*path, steps[-1]), (*outer, id(child))))
+    return found
 
 
 def closed_field_names(schema: dict[str, Any]) -> list[str] | None:
     """The top-level fields, or None where records may have any."""
     children, is_open = _children(schema, schema)
     return None if is_open else list(dict.fromkeys(steps[-1] for steps, _ in children))
-
-
-def _readings(dotted: str) -> list[FieldPath]:
-    first, *others = parts = dotted.split(".")
-    if len(others) > _MOST_DOTS:
-        return [(dotted,), tuple(parts)]
-    readings: list[FieldPath] = [(first,)]
-    for part in others:
-        readings = [each for path in readings for each in ((*path, part), (*path[:-1], f"{path[-1]}.{part}"))]
-    return readings
 
 
 def _children(node: Any, root: dict[str, Any]) -> tuple[list[tuple[Breadcrumb, Any]], bool]:

@@ -7,49 +7,62 @@ from tapgate.model.errors import ConfigError
 from tapgate.model.settings import LoadSettings
 from tapgate.model.transforms import Kind, Transform
 from tapgate.model.typed_in import did_you_mean
+from tapgate.schema.field_names import FieldSet
 from tapgate.singer.selection import SelectedStream, Selection
 from tapgate.singer.selection_fields import FieldSearch, find_field
-from tapgate.transforms.records import top_names
 from tapgate.transforms.routes import Route
-from tapgate.transforms.schemas import transformed_keys, transformed_schema
+from tapgate.transforms.schemas import is_on, transformed_keys, transformed_schema
 
 
-def check_transforms(selection: Selection, settings: LoadSettings, warn: Callable[[str], None]) -> None:
-    shared = settings.defaults.transforms
+def check_transforms(selection: Selection, settings: LoadSettings) -> None:
+    shared = [transform for transform in settings.defaults.transforms if not transform.is_alias]
     of_shared: list[tuple[Transform, FieldSearch]] = []
     for stream in selection.streams.values():
         own = settings.of(stream.id).transforms
         transformed_keys(stream.keys, own, stream.id)
         _check_replication_key(stream, own)
-        for transform, search in searches(stream.schema, own):
+        for transform, search in _searches(stream.schema, own):
             _check_rename(stream, transform)
-            if own is shared:
+            if transform in shared:
                 of_shared.append((transform, search))
-            elif not search.possible and transform not in shared:
+            elif not search.possible:
                 raise _no_such_field(f"Stream `{stream.id}` has no", transform, search.alternatives)
-        hidden = {each.field for each in own if each.hides}
-        for lost in (each for each in shared if each.hides and each.field not in hidden):
-            if find_field(stream.schema, lost.field).declared:
-                warn(f"{stream.id}: its `transforms` replace the source's, so `{lost.field}` is loaded clear")
     for transform in shared:
-        found = [search for each, search in of_shared if each is transform]
-        found += [find_field(stream.schema, transform.field) for stream in selection.catalog.streams.values()]
+        found = [search for each, search in of_shared if each == transform]
+        found += [_search(stream.schema, transform) for stream in selection.catalog.streams.values()]
         if transform.kind is not Kind.SET and not any(search.possible for search in found):
             raise _no_such_field("No stream has the", transform, [name for each in found for name in each.alternatives])
 
 
-def searches(schema: dict[str, Any], transforms: tuple[Transform, ...]) -> Iterator[tuple[Transform, FieldSearch]]:
+def check_renames(settings: LoadSettings) -> None:
+    """Refuse a RENAME that would carry an excluded field past `exclude`."""
+    for own in (settings.defaults, *settings.streams.values()):
+        excluded = FieldSet(own.exclude)
+        for transform in own.transforms:
+            path = tuple(transform.field.split("."))
+            if transform.kind is Kind.RENAME and (excluded.covers(path) or excluded.names_one_inside(path)):
+                raise ConfigError(
+                    f"The RENAME of `{transform.field}` clashes with a field which is excluded, as that would be "
+                    "loaded under its new name. Use a DROP before the RENAME instead."
+                )
+
+
+def _search(schema: dict[str, Any], transform: Transform) -> FieldSearch:
+    return find_field(schema, transform.field, exact=not transform.hides)
+
+
+def _searches(schema: dict[str, Any], transforms: tuple[Transform, ...]) -> Iterator[tuple[Transform, FieldSearch]]:
     """Each one's field, looked for in what those before it leave."""
     for transform in transforms:
-        if transform.kind is not Kind.SET:
-            yield transform, find_field(schema, transform.field)
+        if transform.kind is not Kind.SET and not transform.is_alias:
+            yield transform, _search(schema, transform)
         schema = transformed_schema(schema, [transform])
 
 
 def _check_replication_key(stream: SelectedStream, transforms: tuple[Transform, ...]) -> None:
-    names = {stream.replication_key}
+    names = {stream.replication_key} if stream.replication_key else set()
     for each in transforms:
-        if each.hides and names.intersection(top_names(each.field)):
+        if each.hides and is_on(each, names):
             raise ConfigError(
                 f"Stream `{stream.id}`: {each.kind} on `{each.field}` would leave its clear values in the state. "
                 "Choose another `replication_key`."
@@ -61,9 +74,8 @@ def _check_replication_key(stream: SelectedStream, transforms: tuple[Transform, 
 def _check_rename(stream: SelectedStream, transform: Transform) -> None:
     place = f"Stream `{stream.id}`: {transform.kind} on `{transform.field}`"
     if transform.kind is Kind.RENAME:
-        new = ".".join([*transform.field.split(".")[:-1], transform.to])
         for path in map(".".join, stream.deselected):
-            if path in (transform.field, new) or path.startswith(f"{transform.field}."):
+            if path in (transform.field, transform.new_field) or path.startswith(f"{transform.field}."):
                 raise ConfigError(f"{place} clashes with `{path}`, which is excluded. Use a DROP before it instead.")
 
 
@@ -102,7 +114,7 @@ def _check_route_fields(
             )
     # A later rule may be meant for the streams that lack an earlier one's field.
     for name in route.rules[-1].fields if len(route.rules) == 1 else ():
-        search = find_field(transformed_schema(stream.schema, transforms), name)
+        search = find_field(transformed_schema(stream.schema, transforms), name, exact=True)
         if not search.possible:
             close = did_you_mean(name, search.alternatives, 0.5)
             warn(

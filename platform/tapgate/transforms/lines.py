@@ -8,7 +8,7 @@ import msgspec
 
 from tapgate.model.transforms import HEADER
 from tapgate.schema.values import dump_json, encode_json, parse_json
-from tapgate.singer.messages import MESSAGE, NUMBER, Record, parse_message
+from tapgate.singer.messages import MESSAGE, NUMBER, Record, Schema, parse_message
 from tapgate.transforms.records import Transformer
 
 _NULL = msgspec.Raw(b"null")
@@ -35,17 +35,23 @@ def transformed_line(line: bytes, transformer_of: Callable[[str], Transformer | 
         transformer = transformer_of(message.stream)
         if transformer is None:
             return line
-        fields = message.record
-        touched = {name: _value(fields[name]) for name in transformer.touched if name in fields}
+        fields, names = message.record, tuple(message.record)
+        needed = transformer.touched(names)
+        touched = {name: _value(fields[name]) for name in needed.read}
+        for name in needed.if_nested:
+            if memoryview(fields[name])[0] in b"[{":
+                touched[name] = _value(fields[name])
         metadata = {}
         if transformer.reads_metadata:
             metadata = _metadata(
                 message.stream, *map(_value, (message.version, message.time_extracted, message.message))
             )
-        changed = transformer(touched, metadata)
+        changed = transformer(touched, metadata, names)
     except (ValueError, RecursionError):
         return _transformed_slowly(line, transformer_of)
-    for name in touched.keys() - changed.keys():
+    if not (touched or changed or needed.dropped):
+        return line
+    for name in (*needed.dropped, *(touched.keys() - changed.keys())):
         del fields[name]
     fields |= {name: msgspec.Raw(dump_json(value)) for name, value in changed.items()}
     return encode_json(message)
@@ -71,7 +77,10 @@ def _value(raw: msgspec.Raw) -> Any:
 
 def _transformed_slowly(line: bytes, transformer_of: Callable[[str], Transformer | None]) -> bytes:
     message = parse_message(line)
-    if not isinstance(message, Record) or not (transformer := transformer_of(message.stream)):
+    transformer = transformer_of(message.stream) if isinstance(message, Record | Schema) else None
+    if transformer and transformer.watch and isinstance(message, Schema):
+        transformer.watch.see_schema(message.schema)  # here, so that it comes in its place among the records
+    if not (transformer and isinstance(message, Record)):
         return line
     new = transformed_record(message, transformer)
     envelope = {"type": "RECORD", "stream": new.stream, "version": new.version, "time_extracted": new.time_extracted}

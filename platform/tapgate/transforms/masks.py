@@ -35,6 +35,19 @@ def fingerprint(hashes: Sequence[Transform]) -> str:
     return hashlib.sha256(" ".join(parts).encode()).hexdigest()[:16]
 
 
+def rule_fingerprint(transforms: Sequence[Transform]) -> str:
+    """Differs where they leave other values of a field."""
+    parts = []
+    for each in transforms:
+        conditions = [(when.field, text_of(when.equals), when.matches and when.matches.pattern) for when in each.when]
+        parts.append([each.kind.value, fingerprint([each]), conditions])
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
+
+
+def hash_of_nothing(transform: Transform) -> str:
+    return _hashed(0, (transform.key or "").encode(), "")
+
+
 def text_of(value: Any) -> str:
     return value if type(value) is str else dump_json(_in_order(value))
 
@@ -47,6 +60,8 @@ def _in_order(value: Any) -> Any:
 
 def _hashed(clear: int, key: bytes, value: Any) -> str:
     text = text_of(value)
+    if len(text) <= clear:  # or all of it would stay
+        clear = 0
     rest = text[clear:].encode(errors="surrogatepass")
     return text[:clear] + (hmac.new(key, rest, "sha256") if key else hashlib.sha256(rest)).hexdigest()
 

@@ -1,19 +1,26 @@
-"""A stream's transforms, applied to one record. Every route comes through here."""
+"""A stream's transforms and exclusions, applied to one record. Every route comes through here."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import cache
-from typing import Any
+from dataclasses import replace
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
 
+from tapgate.model.errors import ConfigError
 from tapgate.model.settings import MAX_DEPTH
 from tapgate.model.transforms import Condition, Kind, Transform
+from tapgate.schema.field_names import FieldSet, steps_along
 from tapgate.schema.scalars import MISFIT, exact
-from tapgate.schema.values import Number, is_deeper, parse_json
+from tapgate.schema.types import FieldPath
+from tapgate.schema.values import Number, dump_json, is_deeper, parse_json
+from tapgate.transforms.lineage import earlier_names
 from tapgate.transforms.masks import mask_for, text_of
+from tapgate.transforms.watch import FieldWatch
 
 Record = dict[str, Any]
 _Change = Callable[[Record, str, Mapping[str, Any]], None]  # given an object, a name in it and the metadata
+_CACHED = 2**12
 
 
 @cache
@@ -27,24 +34,84 @@ def top_names(field: str) -> tuple[str, ...]:
     return (field, *dict(splits(field)))
 
 
-class Transformer:
-    def __init__(self, transforms: Sequence[Transform]) -> None:
-        self.transforms = transforms
-        self.nulled: Counter[tuple[str, Kind]] = Counter()  # values that a mask could not handle
-        self.overwritten: Counter[tuple[str, str]] = Counter()  # values that stood under a RENAME's new name
-        self.met: set[str] = set()  # the transforms' fields that a record has had
-        paths = [path for each in transforms for path in (each.field, each.to, *(when.field for when in each.when))]
-        # The top-level fields that it may read or write. It needs no others.
-        self.touched = frozenset(name for path in filter(None, paths) for name in top_names(path))
-        self.reads_metadata = any(each.origin for each in transforms)
-        self._steps = [(each, self._change(each)) for each in transforms]
+@lru_cache(_CACHED)
+def _steps(dotted: str, names: tuple[str, ...], is_exact: bool) -> tuple[tuple[str, str | None], ...]:
+    return tuple(steps_along(dotted, names, exact=is_exact))
 
-    def __call__(self, record: Record, metadata: Mapping[str, Any]) -> Record:
+
+class Touched(NamedTuple):
+    """The top-level fields of a record that a transformer needs. The others need not be parsed."""
+
+    read: tuple[str, ...]
+    if_nested: tuple[str, ...]  # only where the value is an object or a list
+    dropped: tuple[str, ...]  # excluded, and not needed to tell that
+
+
+class Transformer:
+    """Masks and DROP take a field in any spelling; the other transforms take it as it is written."""
+
+    def __init__(
+        self,
+        transforms: Sequence[Transform],
+        exclude: Sequence[str] = (),
+        watch: FieldWatch | None = None,
+        spared: Collection[FieldPath] = (),
+    ) -> None:
+        """`spared` are excluded fields that a route needs first."""
+        self.transforms = transforms
+        self.watch = watch
+        self.nulled: Counter[tuple[str, Kind]] = Counter()  # values that a mask could not handle
+        self.reads_metadata = any(each.origin for each in transforms)
+        self.touched = lru_cache(_CACHED)(self._touched)
+        self._excluded = FieldSet(exclude)
+        self._spared = spared
+        self._steps = [(each, self._change(each)) for each in transforms]
+        self._parsers = [  # the watch must see the fields inside JSON text too
+            (replace(transform, field=name), parse)
+            for place, (transform, parse) in enumerate(self._steps)
+            for name in earlier_names(transform.field, transforms[:place])
+            if transform.kind is Kind.PARSE_JSON and watch and watch.looks_inside(name)
+        ]
+
+    def _touched(self, names: tuple[str, ...]) -> Touched:
+        needed = {name for name in names if self._excluded.names_one_inside((name,))}
+        for transform in self.transforms:
+            for path in (transform.field, transform.new_field, *(when.field for when in transform.when)):
+                needed.update(name for name, _ in steps_along(path, names, exact=False))
+        others = [name for name in names if name not in needed]
+        dropped = tuple(name for name in others if self._is_dropped((name,)))
+        if_nested = tuple(name for name in others if name not in dropped and self._excluded.may_lie_inside((name,)))
+        return Touched(tuple(name for name in names if name in needed), if_nested, dropped)
+
+    def __call__(self, record: Record, metadata: Mapping[str, Any], names: tuple[str, ...] | None = None) -> Record:
+        """With `names`, which are all of its fields, the record need only have those that are `touched`."""
+        if self.watch:
+            arrived = record
+            for transform, parse in self._parsers:
+                arrived = self._walk(arrived, transform.field, transform, parse, metadata)
+            self.watch.see_record(tuple(record) if names is None else names, arrived)
         result = record
         for transform, change in self._steps:
             if not transform.when or all(_holds(each, record, transform.hides) for each in transform.when):
                 result = self._walk(result, transform.field, transform, change, metadata)
-        return result
+        return self._without_excluded(result, ()) if self._excluded else result
+
+    def _is_dropped(self, path: FieldPath) -> bool:
+        return path in self._excluded and path not in self._spared
+
+    def _without_excluded(self, value: Any, path: FieldPath) -> Any:
+        if path and not self._excluded.may_lie_inside(path):
+            return value
+        if type(value) is list:
+            return [self._without_excluded(item, path) for item in value]
+        if type(value) is dict:
+            kept = (name for name in value if not self._is_dropped((*path, name)))
+            return {name: self._without_excluded(value[name], (*path, name)) for name in kept}
+        if type(value) is str and self._excluded.names_one_inside(path):  # it may be the object, as text
+            parsed = _parsed(value)
+            if type(parsed) in (dict, list) and (rest := self._without_excluded(parsed, path)) != parsed:
+                return dump_json(rest)
+        return value
 
     def _walk(self, value: Any, path: str, transform: Transform, change: _Change, metadata: Mapping[str, Any]) -> Any:
         if type(value) is list:
@@ -55,29 +122,32 @@ class Transformer:
             self.nulled[transform.field, transform.kind] += 1  # it may be the object, as text
             return None
         copy = dict(value)
-        inner = [(name, rest) for name, rest in splits(path) if name in value]
-        for name, rest in inner:
-            copy[name] = self._walk(value[name], rest, transform, change, metadata)
-        if path in value or (transform.kind is Kind.SET and "." not in path):
+        for name, rest in _steps(path, tuple(value), not transform.hides):
+            if rest is None:
+                change(copy, name, metadata)
+            else:
+                copy[name] = self._walk(value[name], rest, transform, change, metadata)
+        if transform.kind is Kind.SET and "." not in path and path not in value:
             change(copy, path, metadata)
-            self.met.add(transform.field)
         return copy
 
     def _change(self, transform: Transform) -> _Change:
         def rename(parent: Record, name: str, _: Mapping[str, Any]) -> None:
             value = parent.pop(name)
-            if parent.get(transform.to) not in (None, value):
-                self.overwritten[transform.field, transform.to] += 1
-            parent[transform.to] = value
+            if parent.get(transform.to) is None:
+                parent[transform.to] = value
+            elif value is not None and text_of(value) != text_of(parent[transform.to]):
+                raise ConfigError(
+                    f"The RENAME of `{transform.field}` would overwrite a record's other value of `{transform.to}`. "
+                    f"Choose another `to`, or RENAME or DROP `{transform.new_field}` before it."
+                )
 
         def drop(parent: Record, name: str, _: Mapping[str, Any]) -> None:
             del parent[name]
 
         def parse(parent: Record, name: str, _: Mapping[str, Any]) -> None:
             if type(parent[name]) is str:
-                with suppress(ValueError, RecursionError):  # it stays text
-                    parsed = parse_json(parent[name])
-                    parent[name] = parent[name] if is_deeper(parsed, MAX_DEPTH // 2) else parsed
+                parent[name] = _parsed(parent[name])
 
         def set_(parent: Record, name: str, metadata: Mapping[str, Any]) -> None:
             parent[name] = metadata.get(transform.origin) if transform.origin else transform.value
@@ -94,6 +164,15 @@ class Transformer:
                 self.nulled[transform.field, transform.kind] += 1
 
         return mask
+
+
+def _parsed(text: str) -> Any:
+    """What is not JSON stays text."""
+    with suppress(ValueError, RecursionError):
+        parsed = parse_json(text)
+        if not is_deeper(parsed, MAX_DEPTH // 2):
+            return parsed
+    return text
 
 
 def _holds(condition: Condition, record: Record, if_absent: bool) -> bool:

@@ -1,6 +1,6 @@
 """The JSON Schema and the keys of a stream once its transforms have run."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 from urllib.parse import unquote
 
@@ -8,11 +8,11 @@ from tapgate.model.errors import ConfigError
 from tapgate.model.settings import MAX_DEPTH
 from tapgate.model.transforms import METADATA, Kind, Transform, metadata_name
 from tapgate.schema import types as t
+from tapgate.schema.field_names import steps_along
 from tapgate.schema.from_json_schema import TypeChoices, declared_row
 from tapgate.schema.json_schema import SchemaError, parse_schema
 from tapgate.schema.to_json_schema import row_schema
 from tapgate.schema.values import Number
-from tapgate.transforms.records import splits, top_names
 
 Schema = dict[str, Any]
 
@@ -22,11 +22,16 @@ _ORIGINAL = "_tapgate_original"
 _JSON_TYPES = {bool: "boolean", int: "integer", Number: "number", str: "string"}
 
 
+def is_on(transform: Transform, names: Iterable[str]) -> bool:
+    """Tell whether it changes one of these top-level fields."""
+    return any(steps_along(transform.field, names, exact=not transform.hides))
+
+
 def transformed_keys(keys: Sequence[str], transforms: Sequence[Transform], stream: str) -> tuple[str, ...]:
     """A key may be named as it arrives or as it is renamed."""
     names = list(keys)
     for each in transforms:
-        is_of_a_key = any(name in names for name in top_names(each.field))
+        is_of_a_key = is_on(each, names)
         is_harmless = each.kind in (Kind.RENAME, Kind.HASH) and not each.when
         if (is_of_a_key and not is_harmless) or (each.to in keys and is_of_a_key):
             raise ConfigError(
@@ -43,7 +48,7 @@ def hashes_of_keys(keys: Sequence[str], transforms: Sequence[Transform]) -> list
     for each in reversed(transforms):
         if each.kind is Kind.RENAME and each.to in names:
             names = names - {each.to} | {each.field}
-        elif each.kind is Kind.HASH and names.intersection(top_names(each.field)):
+        elif each.kind is Kind.HASH and is_on(each, names):
             found.append(each)
     return found
 
@@ -78,10 +83,12 @@ class _Editor:
             node["items"] = self.edited(node["items"], path, depth + 1)
         if isinstance(node.get("properties"), dict) and node["properties"]:
             properties = node["properties"] = dict(node["properties"])
-            for name, rest in splits(path):
-                if name in properties:
-                    properties[name] = self.edited(properties[name], rest, depth + 1)
-            if path in properties or (self._transform.kind is Kind.SET and "." not in path):
+            for name, rest in list(steps_along(path, properties, exact=not self._transform.hides)):
+                if rest is None:
+                    self._change(node, name)
+                else:
+                    node["properties"][name] = self.edited(properties[name], rest, depth + 1)
+            if self._transform.kind is Kind.SET and "." not in path and path not in properties:
                 self._change(node, path)
         return node
 

@@ -1,5 +1,6 @@
 """A connection to the brokers. Partitions are assigned by hand, so no consumer group is joined."""
 
+import logging
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -14,7 +15,7 @@ Partition = tuple[str, int]
 
 _DEFAULTS = {
     "client.id": "tapgate",
-    "log_level": "0",  # librdkafka would write to stderr, past the redaction
+    "log_level": "0",
     "check.crcs": "true",
     "fetch.wait.max.ms": "100",
     "fetch.queue.backoff.ms": "10",  # by default it rests for a second whenever its queue is full
@@ -34,7 +35,9 @@ class Cluster:
         self._is_closed = False
         place = {"bootstrap.servers": config.brokers, "group.id": config.group, "error_cb": self._note}
         try:
-            self._consumer = Consumer({**_DEFAULTS, **config.client, **FIXED_CLIENT_SETTINGS, **place})
+            self._consumer = Consumer(
+                {**_DEFAULTS, **config.client, **FIXED_CLIENT_SETTINGS, **place}, logger=_client_log(config)
+            )
         except KafkaException as error:
             raise ConfigError(
                 f"{config.where('client')}: {_said(error)}. Correct it; the settings are those of librdkafka."
@@ -114,6 +117,19 @@ class Cluster:
     def _note(self, error: KafkaError) -> None:
         if error.code() != KafkaError._ALL_BROKERS_DOWN:  # that only follows from the others
             self._last_error = error.str()
+
+
+def _client_log(config: KafkaConfig) -> logging.Logger:
+    """Return a logger that writes to stderr, as librdkafka would, but with the secrets masked."""
+
+    def redact(record: logging.LogRecord) -> bool:
+        record.msg, record.args = config.redactor(record.getMessage()), ()
+        return True
+
+    logger = logging.Logger("librdkafka")
+    logger.addFilter(redact)
+    logger.addHandler(logging.StreamHandler())
+    return logger
 
 
 def _said(error: KafkaException) -> str:

@@ -2,12 +2,14 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from fnmatch import fnmatchcase
+from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
 from tapgate.model.errors import ConfigError
+from tapgate.programs.redaction import Redactor
 
 Format = Literal["avro", "bare_avro", "json_schema", "json", "text"]
 Side = Literal["key", "value"]
@@ -51,6 +53,11 @@ class KafkaConfig:
     group: str
     skips_lost: bool
     timeout_seconds: float
+
+    @cached_property
+    def redactor(self) -> Redactor:
+        """By the settings' names alone. A user's name or a broker's may also be a topic's, which must stay legible."""
+        return Redactor({"client": self.client, "registry": asdict(self.registry) if self.registry else {}}, (), None)
 
     def stream_of(self, topic: str) -> str | None:
         """None for a topic that is not asked for."""

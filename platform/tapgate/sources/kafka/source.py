@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Callable, Collection, Iterator
 from contextlib import closing, contextmanager, suppress
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING
 from tapgate.model.errors import ConfigError, SourceError
 from tapgate.model.observer import Observer
 from tapgate.model.settings import LoadSettings
-from tapgate.programs.redaction import Redactor
 from tapgate.singer.catalog import Catalog
 from tapgate.sources.interface import Reading, Request
 from tapgate.sources.kafka.config import KafkaConfig
@@ -23,6 +22,7 @@ if TYPE_CHECKING:
     from tapgate.sources.kafka.lines import Lines
     from tapgate.sources.kafka.rows import Rows
 
+_LOG = ("debug", "log_level")
 _LAG_TIMEOUT_SECONDS = 8  # for each of four steps, in a sensor's tick of a minute
 
 
@@ -42,7 +42,7 @@ class Kafka:
         return [config.brokers, config.topics, config.renames, config.formats, files, config.retriever, registry]
 
     def redact(self, text: str) -> str:
-        return self._redactor(text)
+        return self.config.redactor(text)
 
     def discover(self, observer: Observer) -> Catalog:
         with self._cluster(self.config) as cluster:
@@ -57,6 +57,10 @@ class Kafka:
         for id in request.streams:
             if request.selection.streams[id].replication == "log_based":
                 raise ConfigError(f"Stream `{id}`: a topic is read by its offsets. Remove its `replication`.")
+        if self.settings.hides_values and self.config.client.keys() & _LOG:
+            observer.warning(
+                "The Kafka client's log stays off, as the source hides fields and the log could show them."
+            )
         with self._cluster(self.config) as cluster:
             from tapgate.sources.kafka.reading import KafkaReading
 
@@ -99,12 +103,6 @@ class Kafka:
         keys = {id: stream.keys for id, stream in catalog.streams.items()} if catalog else {}
         return Lines(self._rows, keys, settings, with_messages)
 
-    @cached_property
-    def _redactor(self) -> Redactor:
-        """By the settings' names alone. A user's name or a broker's may also be a topic's, which must stay legible."""
-        registry = asdict(self.config.registry) if self.config.registry else {}
-        return Redactor({"client": self.config.client, "registry": registry}, (), None)
-
     @contextmanager
     def _redacting(self) -> Iterator[None]:
         try:
@@ -121,6 +119,8 @@ class Kafka:
             )
         from tapgate.sources.kafka.cluster import Cluster
 
+        if self.settings.hides_values:  # the client's log quotes keys and pieces of messages
+            config = replace(config, client={name: value for name, value in config.client.items() if name not in _LOG})
         with self._redacting(), closing(Cluster(config)) as cluster:
             yield cluster
 

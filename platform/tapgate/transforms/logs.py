@@ -1,0 +1,42 @@
+"""Keeping hidden values out of a tap's log, where they stand after their field's name."""
+
+import re
+from collections.abc import Mapping
+
+from tapgate.model.observer import Observer
+from tapgate.model.settings import LoadSettings
+from tapgate.schema.field_names import FieldSet
+
+# As in `'email': …`, `email=…` and `(email)=(…)`.
+_NAME = re.compile(r"""["'(]([^"'(){}:=]{1,100}?)\\?["')]\s*[:=]|([\w-]{1,100})\s*[:=]""")
+_DEBUG = re.compile(r"\b(?:DEBUG|TRACE)\b|\"level\": ?\"debug\"")
+_LEFT_OUT = "(left out, as it may hold hidden values)"
+
+
+class LogFilter(Observer):
+    """Passes on what a source says, less its debug lines and all that follows a hidden field's name in a line."""
+
+    def __init__(self, settings: LoadSettings, observer: Observer) -> None:
+        streams = (settings.defaults, *settings.streams.values())
+        patterns = {pattern for stream in streams for pattern in stream.exclude}
+        names = {transform.field for transform in settings.transforms if transform.hides}
+        last_names = {pattern.removesuffix(".*").rpartition(".")[2] for pattern in patterns}
+        self._hidden = FieldSet(last_names, (name.rpartition(".")[2] for name in names))
+        self._observer = observer
+
+    def filtered(self, text: str) -> str:
+        return "\n".join(map(self._line, text.split("\n"))) if self._hidden else text
+
+    def _line(self, line: str) -> str:
+        ends = [found.end() for found in _NAME.finditer(line) if (found[1] or found[2],) in self._hidden]
+        ends += [found.end() for found in _DEBUG.finditer(line, 0, 160)]
+        return f"{line[: min(ends)]} {_LEFT_OUT}" if ends else line
+
+    def info(self, message: str) -> None:
+        self._observer.info(self.filtered(message))
+
+    def warning(self, message: str) -> None:
+        self._observer.warning(self.filtered(message))
+
+    def progress(self, read: Mapping[str, int]) -> None:
+        self._observer.progress(read)

@@ -1,0 +1,152 @@
+"""Noticing that a hidden field may have been renamed at the source.
+
+Each schema and each record is a sighting of some fields. A new field is known to be another than a hidden one once
+both are in one sighting. Until then it is in doubt, and nothing may be stored.
+"""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from difflib import get_close_matches
+from typing import Any
+
+from tapgate.model.stored import HiddenFields
+from tapgate.schema.field_names import FieldSet, normalised, normalised_path, paths_in
+from tapgate.schema.types import FieldPath
+from tapgate.singer.selection_fields import declared_fields
+
+_MOST_REMEMBERED = 10_000
+_OURS = ("_sdc_", "_tapgate")
+
+
+class FieldWatch:
+    """Of one stream. Fields are named as they arrive, and keyed by their normalised names."""
+
+    def __init__(
+        self,
+        hidden: FieldSet,
+        not_hidden: FieldSet,
+        memory: HiddenFields,
+        stored_fields: Iterable[FieldPath],
+        schemas_are_inferred: bool,
+    ) -> None:
+        self._schemas_are_inferred = schemas_are_inferred
+        self.met: dict[str, FieldPath] = {}  # all that is declared, sent or stored
+        self._hidden = hidden
+        self._not_hidden = not_hidden
+        stored_fields = [] if memory.known else [path for path in stored_fields if not path[0].startswith(_OURS)]
+        self._note([*memory.hidden, *memory.known, *stored_fields])
+        watched = (*memory.hidden, *stored_fields)
+        self._seen_hidden = {normalised_path(path): path for path in watched if path in hidden}
+        self._known = {key: path for key, path in self.met.items() if key not in self._seen_hidden}
+        self._is_first_run = not self.met
+        self._doubts: dict[str, tuple[FieldPath, set[str]]] = {}  # with the hidden fields that it may be
+        self._last_schema: dict[str, Any] = {}
+        self._declared_parents: set[str] = set()
+        self._present: set[str] = set()  # the hidden fields of this run
+        self._answered: set[str] = set()  # hidden fields that were missing where the user has settled a new field
+        self._sighted: set[tuple[Any, ...]] = set()
+
+    def _note(self, paths: Iterable[FieldPath]) -> None:
+        for path in paths:
+            if len(self.met) < _MOST_REMEMBERED or path in self._hidden:
+                self.met.setdefault(normalised_path(path), path)
+
+    def looks_inside(self, dotted: str) -> bool:
+        return self._hidden.may_lie_inside(tuple(dotted.split(".")))
+
+    def see_schema(self, schema: dict[str, Any]) -> None:
+        if schema == self._last_schema:  # some taps send it before each record
+            return
+        self._last_schema = schema
+        paths = declared_fields(schema).values()
+        self._declared_parents.update(normalised_path(path[:-1]) for path in paths)
+        if self._schemas_are_inferred:  # it would show an old file's field beside a new file's
+            self._note(paths)
+        elif paths:
+            self._see(paths)
+
+    def see_record(self, names: tuple[str, ...], values: Mapping[str, Any]) -> None:
+        """`values` are those of the fields in which a hidden one may lie."""
+        inner = tuple(dict.fromkeys(self._inner_paths(values)))
+        if (names, inner) not in self._sighted:
+            self._see([*((name,) for name in names), *inner])
+            if len(self._sighted) < _MOST_REMEMBERED:
+                self._sighted.add((names, inner))
+
+    def _inner_paths(self, values: Mapping[str, Any]) -> Iterator[FieldPath]:
+        """Only objects on the way to a hidden field count: the names in others may be data."""
+        for name, value in values.items():
+            if type(value) in (dict, list):
+                for path in paths_in(value, (name,)):
+                    if path in self._hidden or self._hidden.names_one_inside(path[:-1]):
+                        yield path
+
+    def _see(self, paths: Collection[FieldPath]) -> None:
+        self._note(paths)
+        fields = {normalised_path(path): path for path in paths if not path[0].startswith(_OURS)}
+        parents = {normalised_path(path[:-1]) for path in fields.values()}
+        hidden = {key: path for key, path in fields.items() if path in self._hidden}
+        # An object that is null, empty or free-form says nothing of the fields that it would have.
+        leaves = fields.keys() - parents
+        missing = {key for key in self._seen_hidden if key not in hidden and leaves.isdisjoint(_ancestors(key))}
+        if hidden.keys() - self._seen_hidden.keys():
+            self._answered |= missing
+            self._sighted.clear()
+        self._seen_hidden |= hidden
+        self._present |= hidden.keys()
+        if self._is_first_run:  # the settings were written for this data, so a field that comes back is only sparse
+            for key, (path, may_be) in list(self._doubts.items()):
+                self._settle(key, path, may_be - hidden.keys())
+        for key, path in fields.items():
+            if key in self._known or self._hidden.covers(path):
+                continue
+            if self._not_hidden.covers(path):
+                self._answered |= missing
+                self._settle(key, path, set())
+            elif key in parents:
+                self._settle(key, path, set())
+            else:
+                self._settle(key, path, missing & self._doubts.get(key, (path, missing))[1])
+
+    def _settle(self, key: str, path: FieldPath, may_be: set[str]) -> None:
+        if may_be:
+            self._doubts[key] = path, may_be
+            if self._is_first_run:
+                self._sighted.clear()
+        else:
+            self._doubts.pop(key, None)
+            if len(self._known) < _MOST_REMEMBERED:
+                self._known[key] = path
+
+    def doubts(self) -> tuple[list[str], list[str]]:
+        """Return the hidden fields that have vanished, and the new ones that may hold their values."""
+        vanished = {self._seen_hidden[key] for _, may_be in self._doubts.values() for key in may_be}
+        return sorted(map(".".join, vanished)), sorted(".".join(path) for path, _ in self._doubts.values())
+
+    def has_met(self, dotted: str) -> bool:
+        return normalised(dotted) in self.met
+
+    def is_only_absent(self, dotted: str) -> bool:
+        """Tell whether the field would lie in a free-form object, and nothing there looks like its right spelling."""
+        key = normalised(dotted)
+        holder = next((outer for outer in reversed(list(_ancestors(key))) if outer in self.met), None)
+        if holder is None or holder in self._declared_parents:
+            return False
+        inside = (
+            other.removeprefix(f"{holder}.")
+            for other, path in self.met.items()
+            if other.startswith(f"{holder}.") and not (self._hidden.covers(path) or self._not_hidden.covers(path))
+        )
+        return not get_close_matches(key.removeprefix(f"{holder}."), inside)
+
+    def memory(self) -> HiddenFields:
+        """A vanished field is asked about until the user has answered once."""
+        settled = set() if self._doubts else self._answered - self._present
+        hidden = {key: path for key, path in self._seen_hidden.items() if key not in settled}
+        # With the hidden ones that only a schema has named, so that they still count as met.
+        met = {key: path for key, path in self.met.items() if path in self._hidden}
+        known = (path for key, path in (self._known | met).items() if key not in hidden)
+        return HiddenFields(tuple(hidden.values()), tuple(known)) if met else HiddenFields()
+
+
+def _ancestors(key: str) -> Iterator[str]:
+    return (key[:place] for place, char in enumerate(key) if char == ".")
