@@ -272,6 +272,11 @@ class TestNamesThatMatchNothing:
     def test_a_free_form_object_may_lack_it_unless_it_looks_misspelt(self, warehouse, field, exit):
         assert warehouse.load(sends(schema=False, card={"number": "1"}), **mask(field)).exit == exit
 
+    @pytest.mark.parametrize(("field", "fails"), [("ssn", False), ("emial", True), ("mail", True)])
+    def test_so_may_a_stream_whose_catalog_lists_no_fields(self, source, field, fails):
+        source.entries = [entry("t") | {"schema": {"type": "object"}}]
+        assert bool(source.sync(sends(schema=False, email="x"), **mask(field)).error) == fails
+
     def test_a_misspelt_stream_stops_a_load(self, warehouse):
         config = {"streams": {"buyres": mask("email"), "buyers": {}}}
         stopped(warehouse.load(sends("buyers", email=SECRET), **config), "'buyres'", "Did you mean `buyers`")

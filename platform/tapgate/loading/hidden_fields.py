@@ -93,7 +93,8 @@ class HiddenFieldCheck:
                     yield self._unmet(f"Stream {stream!r} has had no", field, [stream])
         streams = dict.fromkeys([*loaders, *streams_of(self._stored)])
         for field, names in shared.items() if read else ():
-            if not (any(self._has_met(stream, field) for stream in streams) or self._may_be_left_out(names)):
+            is_left_out = any(self._allows(stream, name) for stream in self._plan.lineup.left_out for name in names)
+            if not (is_left_out or any(self._has_met(stream, field) for stream in streams)):
                 yield self._unmet("No stream has had the", field, read)
 
     def _has_met(self, stream: str, field: str) -> bool:
@@ -101,13 +102,13 @@ class HiddenFieldCheck:
         names = names_to_meet(own).get(field, {field})
         is_declared = normalised(field) in map(normalised, own.columns)
         watch = self.watch(stream)
-        return is_declared or any(watch.has_met(name) or watch.is_only_absent(name) for name in names)
+        found = (watch.has_met(name) or watch.is_only_absent(name, self._allows(stream, name)) for name in names)
+        return is_declared or any(found)
 
-    def _may_be_left_out(self, names: Collection[str]) -> bool:
-        """Tell whether a stream of the catalog that is not in this run may have the field."""
-        streams = self._selection.catalog.streams if self._selection else {}
-        schemas = (streams[stream].schema for stream in self._plan.lineup.left_out)
-        return any(find_field(schema, name, exact=False).possible for schema in schemas for name in names)
+    def _allows(self, stream: str, field: str) -> bool:
+        """Tell whether the catalog lets the stream have the field."""
+        entry = self._selection.catalog.streams.get(stream) if self._selection else None
+        return entry is not None and find_field(entry.schema, field, exact=False).possible
 
     def _unmet(self, subject: str, field: str, streams: Collection[str]) -> str:
         met = (".".join(path) for stream in streams for path in self.watch(stream).met.values())

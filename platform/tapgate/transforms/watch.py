@@ -5,7 +5,7 @@ both are in one sighting. Until then it is in doubt, and nothing may be stored.
 """
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from difflib import get_close_matches
+from difflib import SequenceMatcher
 from typing import Any
 
 from tapgate.model.stored import HiddenFields
@@ -125,18 +125,22 @@ class FieldWatch:
     def has_met(self, dotted: str) -> bool:
         return normalised(dotted) in self.met
 
-    def is_only_absent(self, dotted: str) -> bool:
-        """Tell whether the field would lie in a free-form object, and nothing there looks like its right spelling."""
+    def is_only_absent(self, dotted: str, is_allowed: bool) -> bool:
+        """Tell whether the field may yet come, and nothing in its place looks like its right spelling.
+
+        It may where a catalog allows it, and in any object whose fields no schema lists.
+        """
         key = normalised(dotted)
         holder = next((outer for outer in reversed(list(_ancestors(key))) if outer in self.met), None)
-        if holder is None or holder in self._declared_parents:
+        if not is_allowed and (holder is None or holder in self._declared_parents):
             return False
+        start = f"{holder}." if holder else ""
         inside = (
-            other.removeprefix(f"{holder}.")
+            other.removeprefix(start)
             for other, path in self.met.items()
-            if other.startswith(f"{holder}.") and not (self._hidden.covers(path) or self._not_hidden.covers(path))
+            if other.startswith(start) and not (self._hidden.covers(path) or self._not_hidden.covers(path))
         )
-        return not get_close_matches(key.removeprefix(f"{holder}."), inside)
+        return not any(_looks_like(key.removeprefix(start), other) for other in inside)
 
     def memory(self) -> HiddenFields:
         """A vanished field is asked about until the user has answered once."""
@@ -146,6 +150,11 @@ class FieldWatch:
         met = {key: path for key, path in self.met.items() if path in self._hidden}
         known = (path for key, path in (self._known | met).items() if key not in hidden)
         return HiddenFields(tuple(hidden.values()), tuple(known)) if met else HiddenFields()
+
+
+def _looks_like(name: str, other: str) -> bool:
+    is_part = min(len(name), len(other)) > 3 and (name in other or other in name)
+    return is_part or SequenceMatcher(None, name, other).ratio() >= 0.7
 
 
 def _ancestors(key: str) -> Iterator[str]:
