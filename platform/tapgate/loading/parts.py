@@ -24,7 +24,7 @@ from tapgate.model.stored import Activation, SyncedRange, Table
 
 class Moment(Enum):
     CHECKPOINT = auto()  # also the last commit of a run whose source failed
-    TOO_MANY_BAD = auto()  # the end of a run that `max_bad` fails
+    TOO_MANY_BAD = auto()  # the end of a run that its bad records fail
     SUCCESS = auto()
 
 

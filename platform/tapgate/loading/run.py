@@ -1,17 +1,17 @@
 """A run: one source's messages, from the stored state to the last commit."""
 
 import time
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 from contextlib import closing
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
-import msgspec
-
 from tapgate.loading import committing
 from tapgate.loading.bookmarks import BLOCKED, UNCHANGED, Bookkeeper, dump_state, parse_state
 from tapgate.loading.buffer import Block, Buffer
+from tapgate.loading.facts import Facts, swapped_streams
+from tapgate.loading.failures import failure_of
 from tapgate.loading.intake import Intake
 from tapgate.loading.mask_history import MaskHistory
 from tapgate.loading.parts import Moment, note_commit, parts_of, table_loads
@@ -23,7 +23,7 @@ from tapgate.model.bad_records import STAGED_BAD_RECORDS, BadRecord, bad_record_
 from tapgate.model.errors import ConfigError, ContractError, SourceError, TapgateError
 from tapgate.model.load import Load, new_load_id
 from tapgate.model.report import Breach, RunReport, Sample
-from tapgate.model.stored import HiddenFields, SourceFacts, StoredSource
+from tapgate.model.stored import StoredSource
 from tapgate.singer.messages import State
 from tapgate.transforms.logs import LogFilter
 
@@ -36,6 +36,7 @@ class Run:
         self._id = new_load_id()
         self._report = RunReport(plan.source)
         self._staging = Staging()
+        self._saved_facts = stored.facts
         self._history = MaskHistory(plan, stored)
         self._history.catch_up(self._staging)
         self._stored = stored = self._history.stored
@@ -46,9 +47,9 @@ class Run:
         )
         self._acknowledge: Callable[[str], None] = lambda _: None
         self._revision = stored.revision
-        self._committed_facts, self._committed_sequence = stored.facts, stored.next_sequence
+        self._facts = Facts(self._roster, self._history)
+        self._committed_sequence = stored.next_sequence
         self._told_of_waiting = False
-        self._homes: dict[str, str | None] = dict(stored.facts.routed_to)
         self._state: State | None = None  # the last one sealed
         self._state_is_new = False
         self._strays: list[BadRecord] = []
@@ -92,17 +93,11 @@ class Run:
             loader.finish()
         self._roster.warn_of_unused_columns()
         self._seal(self._roster.every_loader())
-        failures = self._too_many_bad()
-        step = "mend the source or raise `max_bad`" if failures else "mend the source or its settings"
-        failures += self._only_bad()
-        swapped = self._commit(Moment.TOO_MANY_BAD if failures else Moment.SUCCESS)
-        if failures and self._plan.dry_run:
-            raise ContractError(f"{' '.join(failures)} A sync would fail. {step[0].upper()}{step[1:]}.")
-        if failures:
-            raise ContractError(
-                f"{' '.join(failures)} The good rows are loaded, but no table was swapped and no version activated. "
-                f"See {self._plan.destination.dataset}._tapgate_bad_records, then {step}."
-            )
+        strays = self._report.stray + sum(parcel.num_rows for parcel in self._sealed_strays)
+        failure = failure_of(self._plan, self._roster.loaders.values(), strays)
+        swapped = self._commit(Moment.TOO_MANY_BAD if failure else Moment.SUCCESS)
+        if failure:
+            raise failure
         self._history.check_swapped(swapped)
         self._expire_bad_records()
 
@@ -112,8 +107,8 @@ class Run:
 
     def _remember_hidden_fields(self, stores: bool) -> None:
         """For a run that stores no rows. The next one may have a catalog that no longer shows a vanished field."""
-        facts = self._with_hidden_fields(self._committed_facts, self._roster.every_loader(), swapped=(), stores=stores)
-        if facts != self._committed_facts and not self._plan.dry_run:
+        facts = self._facts.with_hidden_fields(self._roster.every_loader(), swapped=(), stores=stores)
+        if facts.hidden != self._saved_facts.hidden and not self._plan.dry_run:
             state = dump_state(self._books.committed)
             self._plan.destination.commit(
                 Load(self._plan.source, self._revision, state, facts, self._committed_sequence)
@@ -165,36 +160,6 @@ class Run:
             self._plan.observer.info(f"Checkpoints wait for later messages to settle this: {objection}")
         self._last_checkpoint = (self._intake.records, time.monotonic())
 
-    def _too_many_bad(self) -> list[str]:
-        failures = []
-        read = strays = self._report.stray + sum(parcel.num_rows for parcel in self._sealed_strays)
-        for stream, loader in self._roster.loaders.items():
-            report, family = loader.report, loader.family
-            its_bad = sum(each.report.bad + each.sealed.kept_aside + each.sealed.trimmed for each in family)
-            its_read = sum(each.report.read + each.sealed.read for each in family)
-            read += its_read
-            if (limit := report.contract.max_bad) and limit.exceeded(its_bad, its_read):
-                report.failure = (
-                    f"Stream {stream!r}: {its_bad:,} of {its_read:,} records are bad, past `max_bad: {limit}`."
-                )
-                failures.append(report.failure)
-        if (limit := self._plan.settings.defaults.contract.max_bad) and limit.exceeded(strays, read):
-            failures.append(f"{strays:,} of {read:,} lines are not messages, past `max_bad: {limit}`.")
-        return failures
-
-    def _only_bad(self) -> list[str]:
-        """Say which tables would be emptied because no record of theirs could be loaded."""
-        failures = []
-        for stream, loader in self._roster.loaders.items():
-            family = loader.family
-            removes = any(each.stored and each.stored.loaded and each.removes_rows for each in family)
-            read = sum(each.report.read + each.sealed.read for each in family)
-            kept_aside = sum(each.report.kept_aside + each.sealed.kept_aside for each in family)
-            if removes and read and kept_aside == read and not loader.report.failure:
-                loader.report.failure = f"Stream {stream!r}: all its records are bad ({read:,}), so its old rows stay."
-                failures.append(loader.report.failure)
-        return failures
-
     def _commit(self, moment: Moment) -> set[str]:
         """Return the streams whose rows were swapped."""
         ready = loaders = self._roster.every_loader()
@@ -209,14 +174,13 @@ class Run:
         moves = state is not BLOCKED and state is not UNCHANGED
         sequences = range(self._stored.next_sequence, self._intake.next_sequence)
         parts = parts_of(ready, moment, sequences)
-        swapped = {loader.plan.id for loader, part in parts.items() if part.swap}
         bad = list(self._sealed_strays)
         bad += (parcel for loader in ready for parcel in committing.bad_records(loader, moment, self._staging))
         load = Load(
             self._plan.source,
             self._revision,
             dump_state(state if moves else self._books.committed),
-            self._with_hidden_fields(self._facts(moment, ready, parts), ready, swapped, stores=True),
+            self._facts.for_commit(moment, ready, parts),
             self._intake.next_sequence,
             self._id,
             self._stored.next_sequence,
@@ -227,7 +191,8 @@ class Run:
         counts = committing.rehearsed(load) if self._plan.dry_run else self._plan.destination.commit(load)
 
         self._revision += 1
-        self._committed_facts, self._committed_sequence = load.facts, load.next_sequence
+        self._facts.current = self._saved_facts = load.facts
+        self._committed_sequence = load.next_sequence
         self._report.load_ids.append(load.id)
         self._report.stray += sum(parcel.num_rows for parcel in self._sealed_strays)
         self._sealed_strays = []
@@ -242,48 +207,13 @@ class Run:
             self._books.committed, self._state_is_new = state, False
             if is_news and self._state and not self._plan.dry_run:
                 self._acknowledge(load.state or "null")
-        return swapped
+        return swapped_streams(parts)
 
     def _state_to_commit(self, moment: Moment, waiting: set[str]) -> Any:
         if self._state:
             state = self._books.committable(self._state.value, waiting, complete=moment is not Moment.CHECKPOINT)
             return UNCHANGED if state == self._books.committed and not self._state_is_new else state
         return BLOCKED if moment is Moment.CHECKPOINT else self._books.at_end_without_state(waiting)
-
-    def _facts(self, moment: Moment, ready: list[StreamLoader], with_parts: Collection[StreamLoader]) -> SourceFacts:
-        streams = self._roster.loaders.values()
-        landing = [loader for loader in streams if moment is Moment.SUCCESS or not loader.held]
-        for loader in ready:
-            if loader in with_parts or (loader.route.is_by_record and loader in landing):
-                self._homes[loader.plan.id] = loader.head.home
-        key_hashes = self._stored.facts.key_hashes | {loader.plan.id: loader.key_hash for loader in landing}
-        facts = msgspec.structs.replace(
-            self._committed_facts,
-            key_hashes={stream: key_hash for stream, key_hash in key_hashes.items() if key_hash},
-            routed_to={stream: home for stream, home in self._homes.items() if home is not None},
-        )
-        lineup = self._plan.lineup
-        if not any(plan.range for plan in lineup.plans.values()):
-            facts = msgspec.structs.replace(facts, unfinished=moment is Moment.CHECKPOINT)
-        if moment is not Moment.SUCCESS or facts.settled or not with_parts:
-            return facts
-        expected = tuple(stream for stream in lineup.selected if stream not in lineup.plans)
-        return msgspec.structs.replace(facts, settled=True, expected=expected)
-
-    def _with_hidden_fields(
-        self, facts: SourceFacts, loaders: Iterable[StreamLoader], swapped: Collection[str], stores: bool
-    ) -> SourceFacts:
-        hidden, masks = dict(facts.hidden), dict(facts.masks)
-        for head in {loader.head for loader in loaders if loader.head.spoke or loader.head.seen}:
-            stream, known = head.plan.id, hidden.pop(head.plan.id, HiddenFields())
-            rules = self._history.rules_after(stream, stream in swapped)
-            if not (stores and (head.seen or stream in swapped)):
-                rules = known.rules | rules  # what a mask hid stays so until records come without it
-            if rules:
-                hidden[stream] = msgspec.structs.replace(self._roster.hidden.watch(stream).memory(), rules=rules)
-            if stores and head.seen:
-                masks.pop(stream, None)
-        return msgspec.structs.replace(facts, hidden=hidden, masks=masks)
 
     def _stop(self, record: BadRecord) -> None:
         cause = record.violations[0]
