@@ -145,6 +145,12 @@ class TestSpellings:
         warehouse.load(sends(a="x") + sends(id=2, A=SECRET), transforms=[rename("a", "b"), hashed("b")])
         assert (is_stored(warehouse), is_stored(warehouse, HASHED)) == (False, True)
 
+    def test_a_copy_of_a_messages_key_is_masked_as_the_record_is(self, warehouse):
+        about = json.dumps({"_tapgate_message": {"key": {"email": SECRET}}})
+        steps = [hashed("email"), {"field": "copy", "type": "SET", "from": "key"}]
+        warehouse.load(f"{sends(email=SECRET).strip()} {about}", transforms=steps)
+        assert warehouse.rows("select email, copy->>'email' from t") == [[HASHED, HASHED]]
+
     def test_fields_that_only_look_alike_stay(self, warehouse):
         given = sends(user_id="x", _key="a", key="x", user={"id": "b"}, paid="c")
         warehouse.load(given, **exclude("key", "*r_id"))

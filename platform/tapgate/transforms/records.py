@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache, lru_cache
+from functools import cache, cached_property, lru_cache
 from typing import Any, NamedTuple
 
 from tapgate.model.errors import ConfigError
@@ -63,6 +63,7 @@ class Transformer:
         self.nulled: Counter[tuple[str, Kind]] = Counter()  # values that a mask could not handle
         self.reads_metadata = any(each.origin for each in transforms)
         self.touched = lru_cache(_CACHED)(self._touched)
+        self._exclude = exclude
         self._excluded = FieldSet(exclude)
         self._spared = spared
         self._steps = [(each, self._change(each)) for each in transforms]
@@ -95,6 +96,11 @@ class Transformer:
             if not transform.when or all(_holds(each, record, transform.hides) for each in transform.when):
                 result = self._walk(result, transform.field, transform, change, metadata)
         return self._without_excluded(result, ()) if self._excluded else result
+
+    @cached_property
+    def _hider(self) -> "Transformer":
+        """For a message's key, whose fields are the record's too."""
+        return Transformer([transform for transform in self.transforms if transform.hides], self._exclude)
 
     def _is_dropped(self, path: FieldPath) -> bool:
         return path in self._excluded and path not in self._spared
@@ -150,7 +156,8 @@ class Transformer:
                 parent[name] = _parsed(parent[name])
 
         def set_(parent: Record, name: str, metadata: Mapping[str, Any]) -> None:
-            parent[name] = metadata.get(transform.origin) if transform.origin else transform.value
+            value = metadata.get(transform.origin) if transform.origin else transform.value
+            parent[name] = self._hider(value, {}) if transform.origin and type(value) is dict else value
 
         if not transform.is_mask:
             return {Kind.RENAME: rename, Kind.DROP: drop, Kind.PARSE_JSON: parse, Kind.SET: set_}[transform.kind]
