@@ -20,6 +20,14 @@ UNKNOWN = [
     (r"TIME\(6\)", "TIME"),
     (r"TIMESTAMP_LTZ(\(6\))?", "TIMESTAMP_TZ"),
     (r"datetime_precision", "6"),
+    (r"GET_DDL\(.*\)", "'create or replace TABLE T ();'"),
+    (r'row_count( - \(SELECT count\(\*\) FROM (\S+"))', r"(SELECT count(*) FROM \2)\1"),  # its own counts deleted rows
+    # Its own SHOW TABLES gives every table 0 rows.
+    (
+        r"^SHOW TABLES LIKE '(\S+)' IN SCHEMA \S+\.\"(\w+)\"",
+        'SELECT table_name AS name, 0 AS created_on, row_count AS "rows" FROM "DB".INFORMATION_SCHEMA.TABLES '
+        r"WHERE table_name LIKE '\1' AND table_schema = '\2'",
+    ),
 ]
 # Of fakesnow's 75 walks over each statement, which take most of its time, those that Tapgate's SQL needs.
 WALKS = {
@@ -30,6 +38,7 @@ WALKS = {
     "put_stage",
     "semi_structured_types",
     "set_schema",
+    "show_schemas",
     "timestamp_ntz",
     "upper_case_unquoted_identifiers",
 }

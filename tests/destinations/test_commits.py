@@ -27,14 +27,13 @@ BEFORE = ({"t": [1]}, [0], ["1"])
 AFTER = ({"t": [1, 2], "u": [3]}, [1], ["2"])
 
 
-def refresh(dataset, run):
+def refresh(dataset, run, **config):
     dataset.forget_copy()
-    plan = RunPlan("raw", dataset.destination, dataset.settings(), Warnings(), Lineup(full_refresh=True))
+    plan = RunPlan("raw", dataset.destination, dataset.settings(**config), Warnings(), Lineup(full_refresh=True))
     return Run(plan, dataset.destination.read_source("raw")).execute([messages(run)], lambda _: None)
 
 
 def test_a_failure_at_any_step_stores_nothing_and_needs_no_repair(dataset):
-    dataset.needs("holds_rows")
     dataset.load(FIRST)
     for number in count():
         with failing_from(dataset, number) as failed:
@@ -48,7 +47,6 @@ def test_a_failure_at_any_step_stores_nothing_and_needs_no_repair(dataset):
 
 
 def test_what_a_failed_commit_left_does_not_bind_the_next(dataset):
-    dataset.needs("holds_rows")
     dataset.load(FIRST)
     with failing_at_the_end(dataset):
         assert dataset.load(SECOND).exit == 1
@@ -61,7 +59,6 @@ def test_what_a_failed_commit_left_does_not_bind_the_next(dataset):
 
 @pytest.mark.parametrize("error", [DestinationError, TransientError])
 def test_a_commit_whose_answer_is_lost_counts_once(dataset, error):
-    dataset.needs("holds_rows")
     dataset.load('RECORD t {"id":1}')
     with losing_the_answer(dataset, error) as failed:
         outcome = dataset.load('RECORD t {"id":3}\nSTATE 1')
@@ -70,7 +67,6 @@ def test_a_commit_whose_answer_is_lost_counts_once(dataset, error):
 
 
 def test_a_load_given_twice_lands_once(dataset):
-    dataset.needs("holds_rows")
     commit = dataset.destination.commit
     with mock.patch.object(dataset.destination, "commit", lambda load: commit(load) and commit(load)):
         assert dataset.load('RECORD t {"id":1}').report.streams["t"].written == 1
@@ -93,7 +89,6 @@ def test_of_two_runs_on_one_state_only_the_first_to_commit_does(dataset, first_e
 
 
 def test_a_rebuild_is_whole_or_not_at_all(dataset):
-    dataset.needs("holds_rows")
     dataset.load(FIRST)
     with failing_at_the_end(dataset):
         assert refresh(dataset, RETYPED).error
@@ -110,7 +105,6 @@ def test_a_rebuild_is_whole_or_not_at_all(dataset):
 
 
 def test_a_table_has_one_owner(dataset):
-    dataset.needs("holds_rows")
     dataset.load(FIRST)
     dataset.backend.make_table(dataset.destination, "theirs")
     assert "belongs to the source 'raw'" in dataset.load(SECOND, source="other").said
@@ -126,13 +120,11 @@ def test_a_table_that_someone_makes_during_the_run_is_left_alone(dataset):
                 dataset.backend.make_table(dataset.destination, "t")
             return super().read(size)
 
-    dataset.needs("holds_rows")
     outcome = dataset.load(Overtaken(messages(FIRST)))
     assert (outcome.exit, outcome.states, dataset.backend.ids_in(dataset.destination, "t")) == (1, [], [7])
 
 
 def test_a_dropped_table_is_known_as_dropped_until_a_commit_lands(dataset):
-    dataset.needs("holds_rows")
     dataset.load(FIRST)
     dataset.backend.drop_table(dataset.destination, "t")
     with failing_at_the_end(dataset):

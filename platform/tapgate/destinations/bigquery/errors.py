@@ -18,7 +18,8 @@ _SCHEMA_FAILURE = re.compile(
 )
 _RIGHTS = (
     "The account needs the role BigQuery Job User on the project, and BigQuery Data Editor on the dataset, or on the "
-    "project if Tapgate is to create the dataset."
+    "project if Tapgate is to create the dataset. A table with row access policies needs one that grants it "
+    "FILTER USING (TRUE), and a column with a policy tag needs Fine-Grained Reader."
 )
 
 

@@ -16,7 +16,7 @@ from tapgate.destinations.bigquery.staging import PREFIX, Staging
 from tapgate.destinations.bigquery.tables import Tables
 from tapgate.destinations.bigquery.uniting import by_name
 from tapgate.destinations.json_columns import is_json, quoted_numbers
-from tapgate.destinations.sql.session import STAGED, TARGET, Append, Check, Session, Step, TableShape, Value
+from tapgate.destinations.sql.session import STAGED, TARGET, Append, Check, Policy, Session, Step, TableShape, Value
 from tapgate.model.errors import DestinationError, TransientError
 from tapgate.model.layout import ColumnPath
 from tapgate.model.load import Rows
@@ -69,6 +69,9 @@ class BigQuerySession(Session):
 
     def can_keep(self, shape: TableShape) -> bool:
         return self._tables.is_as_asked(shape)
+
+    def policies(self, name: str) -> list[Policy]:
+        return self._tables.policies(name)
 
     def equal(self, key: t.Field) -> str:
         """A collation would take the keys a and A for one. Only then by bytes, which no clustering speeds up."""

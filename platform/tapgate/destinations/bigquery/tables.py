@@ -9,9 +9,11 @@ from google.cloud import bigquery
 from tapgate.destinations.bigquery.columns import Column, columns_of, is_repeated
 from tapgate.destinations.bigquery.errors import refusal
 from tapgate.destinations.bigquery.jobs import Job, Send, digest, query_job
+from tapgate.destinations.bigquery.policies import column_policies, table_policies
 from tapgate.destinations.bigquery.service import ONCE, Service
 from tapgate.destinations.bigquery.uniting import Clash, by_name, clashes, relaxed, united
-from tapgate.destinations.sql.session import TARGET, TableShape
+from tapgate.destinations.sql import policies
+from tapgate.destinations.sql.session import TARGET, Policy, TableShape
 from tapgate.model.errors import DestinationError, TransientError
 from tapgate.model.layout import ColumnPath
 from tapgate.model.load import Arrangement
@@ -51,6 +53,12 @@ class Tables:
             return False
         is_arranged = _wanted(shape) in (None, _arrangement(live))
         return is_arranged and not any(clashes(_columns(live), columns_of(shape)))
+
+    def policies(self, name: str) -> list[Policy]:
+        live = self._service.table(name)
+        if live is None:
+            return []
+        return [*table_policies(self._service, live), *column_policies(_columns(live))]
 
     def unite(self, shape: TableShape, warn: Callable[[str], None]) -> None:
         needed = columns_of(shape)
@@ -121,10 +129,19 @@ class Tables:
             wider = "BIGNUMERIC" if "BIGNUMERIC" in kinds else "NUMERIC"
             list(service.rows(f"ALTER TABLE {table} ALTER COLUMN {column} SET DATA TYPE {wider}"))
             return
+        if on_it := list(column_policies([top])):
+            cause = f"{'.'.join(clash.path)} is {clash.live}, and a new column for {clash.needed} values would be bare"
+            step = "Give the column that type by hand, with its policies, and run again"
+            raise policies.refusal(service.address.dataset, name, on_it, cause, step)
         has_value = f"ARRAY_LENGTH({TARGET}.{column}) > 0" if is_repeated(top) else f"{TARGET}.{column} IS NOT NULL"
         is_empty = f"NOT EXISTS (SELECT 1 FROM {table} AS {TARGET} WHERE {has_value})"
+        statements = [
+            f"DELETE FROM {table} WHERE FALSE",  # fails where a row access policy hides rows, which a SELECT does not
+            f"ASSERT {is_empty} AS 'tapgate_has_values'",
+            f"ALTER TABLE {table} DROP COLUMN {column}",
+        ]
         try:
-            list(service.rows(f"ASSERT {is_empty} AS 'tapgate_has_values';\nALTER TABLE {table} DROP COLUMN {column}"))
+            list(service.rows(";\n".join(statements)))
         except DestinationError as error:
             if "tapgate_has_values" not in str(error):
                 raise

@@ -25,6 +25,10 @@ _RIGHTS = (
     "and to own the tables that it loads. Grant what is missing and run again."
 )
 _VIEWS = "Tapgate drops nothing of yours: drop what depends on the table, run again, and then create it again."
+_HIDDEN_ROWS = (
+    "Tapgate must see every row of a table to update it. Give its user BYPASSRLS, or run `ALTER TABLE ... NO FORCE ROW "
+    "LEVEL SECURITY`, and run again."
+)
 _ADVICE = {
     "42501": _RIGHTS,
     "2BP01": _VIEWS,
@@ -63,6 +67,8 @@ def working(error: psycopg.Error, label: str, in_a_hurry: bool) -> DestinationEr
     # Other details may quote a row.
     if code in ("2BP01", "0A000") and found.message_detail:
         cause, advice = f"{cause} ({'; '.join(found.message_detail.splitlines())})", _VIEWS
+    elif code == "42501" and "row-level security" in cause:
+        advice = _HIDDEN_ROWS
     elif code == "54000" and "row is too big" in cause:
         advice = _TOO_BIG
     return DestinationError(f"Postgres refused the work on {label}: {cause}. {advice}")

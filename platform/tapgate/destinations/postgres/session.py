@@ -14,19 +14,21 @@ from tapgate.destinations.postgres import nul
 from tapgate.destinations.postgres.columns import holds, postgres_type
 from tapgate.destinations.postgres.copying import copy_in, copy_out
 from tapgate.destinations.sql.own_tables import BAD_RECORDS
-from tapgate.destinations.sql.session import STAGED, TARGET, Append, Session, Step, TableShape, Value
+from tapgate.destinations.sql.session import STAGED, TARGET, Append, Policy, Session, Step, TableShape, Value
 from tapgate.model.errors import DestinationError
 from tapgate.model.load import Rows
 from tapgate.model.row_size import POSTGRES_ROW_BYTES, is_long, may_overflow
 from tapgate.schema import types as t
 
 # Whatever the server, the database or the user has set. LOCAL, so that a pooler's other clients get none of it.
+# With `row_security` off, a policy that would hide rows from this user fails the statement.
 _OPENING = """
 BEGIN ISOLATION LEVEL READ COMMITTED;
 SET LOCAL TimeZone = 'UTC';
 SET LOCAL DateStyle = 'ISO, YMD';
 SET LOCAL extra_float_digits = 3;
 SET LOCAL jit = off;
+SET LOCAL row_security = off;
 SET LOCAL default_statistics_target = 10;
 SET LOCAL client_min_messages = error;
 SET LOCAL tcp_keepalives_idle = 60;
@@ -35,6 +37,15 @@ SELECT set_config('synchronous_commit', 'on', true) WHERE current_setting('synch
 _KEY_INDEX = "_tapgate_key_"
 _INDEX_COLUMNS = 32
 _TYPE = "format_type(atttypid, atttypmod)"
+_POLICIES = """
+SELECT 'the row security policy ' || polname, NULL, true FROM pg_policy WHERE polrelid = $1::regclass
+UNION ALL SELECT 'row-level security', NULL, true FROM pg_class WHERE oid = $1::regclass AND relrowsecurity
+UNION ALL SELECT 'a security label of ' || provider, attname::text, true FROM pg_seclabel
+    LEFT JOIN pg_attribute ON attrelid = objoid AND attnum = objsubid
+    WHERE classoid = 'pg_class'::regclass AND objoid = $1::regclass
+UNION ALL SELECT 'grants', NULL, false FROM pg_class WHERE oid = $1::regclass
+    AND (relacl IS NOT NULL OR EXISTS (SELECT FROM pg_attribute WHERE attrelid = $1::regclass AND attacl IS NOT NULL))
+"""
 
 
 class PostgresSession(Session):
@@ -144,6 +155,30 @@ class PostgresSession(Session):
         self._keep_rows_small(table, fields)
         self._shaped[shape.name] = shape
 
+    def policies(self, name: str) -> list[Policy]:
+        return [Policy(*row) for row in self._connection.execute(_POLICIES, [self.table(name)])]
+
+    def rebuild_in_place(self, shape: TableShape, before: TableShape) -> None:
+        """Postgres itself refuses to drop or retype a column that a policy or a view reads."""
+        table, fields = self.table(shape.name), with_text_keys(shape.fields, shape.keys)
+        self.query(f"TRUNCATE {table}")
+        for index in self._key_indexes(table):
+            self.query(f"DROP INDEX {self.table(index)}")
+        live, names = self._columns(table, _TYPE), {field.name for field in fields}
+        changes = [f"DROP COLUMN {self.quote(name)}" for name in live if name not in names]
+        for field in fields:
+            column, wanted = self.quote(field.name), postgres_type(field.type)
+            if field.name not in live:
+                changes.append(f"ADD COLUMN {self._definition(field)}")
+            elif not holds(live[field.name], wanted):
+                changes.append(f"ALTER COLUMN {column} TYPE {wanted} USING NULL")
+        self._alter(table, changes)
+        relaxed = sorted((before.not_null - shape.not_null) & names)
+        self._alter(table, [f"ALTER COLUMN {self.quote(name)} DROP NOT NULL" for name in relaxed])
+        self._alter(table, [f"ALTER COLUMN {self.quote(name)} SET NOT NULL" for name in sorted(shape.not_null)])
+        self._keep_rows_small(table, fields)
+        self._shaped[shape.name] = shape
+
     def can_keep(self, shape: TableShape) -> bool:
         live = self._columns(self.table(shape.name), _TYPE)
         wanted = {field.name: postgres_type(field.type) for field in with_text_keys(shape.fields, shape.keys)}
@@ -185,14 +220,17 @@ class PostgresSession(Session):
         if not (shape.keys and shape.part and shape.part.merge and shape.part.rows.count):
             return
         table, keys = self.table(shape.name), [field for field in shape.fields if field.name in shape.keys]
-        query = (
-            "SELECT 1 FROM pg_index JOIN pg_class AS c ON c.oid = indexrelid "
-            "WHERE indrelid = $1::regclass AND starts_with(relname, $2)"
-        )
-        if not self._connection.execute(query, [table, _KEY_INDEX]).fetchall():
+        if not self._key_indexes(table):
             columns = ", ".join(map(self._indexed, keys[:_INDEX_COLUMNS]))
             self.query(f"CREATE INDEX {_KEY_INDEX}{uuid4().hex[:16]} ON {table} ({columns})")
             self.query(f"ANALYZE {table} ({self.listed(keys)})")
+
+    def _key_indexes(self, table: str) -> list[str]:
+        query = (
+            "SELECT relname FROM pg_index JOIN pg_class AS c ON c.oid = indexrelid "
+            "WHERE indrelid = $1::regclass AND starts_with(relname, $2)"
+        )
+        return [name for (name,) in self._connection.execute(query, [table, _KEY_INDEX])]
 
     def _keep_rows_small(self, table: str, fields: Sequence[t.Field]) -> None:
         """In a table wide enough to overflow, long values go uncompressed: the gate counts on their moving out."""
@@ -202,7 +240,8 @@ class PostgresSession(Session):
             self._alter(table, [f"ALTER COLUMN {self.quote(name)} SET STORAGE EXTERNAL" for name in names])
 
     def _columns(self, table: str, what: str) -> dict[str, str]:
-        query = f"SELECT attname, {what} FROM pg_attribute WHERE attrelid = $1::regclass AND NOT attisdropped"
+        own = "attrelid = $1::regclass AND attnum > 0 AND NOT attisdropped"
+        query = f"SELECT attname, {what} FROM pg_attribute WHERE {own}"
         return dict(self._connection.execute(query, [table]).fetchall())
 
     def _alter(self, table: str, changes: Sequence[str]) -> None:

@@ -5,7 +5,9 @@ from typing import Any
 
 from tapgate.destinations.snowflake.columns import LiveColumn
 from tapgate.destinations.snowflake.connection import Connection
-from tapgate.destinations.snowflake.names import ours, quoted, upper
+from tapgate.destinations.snowflake.names import literal, ours, quoted, upper
+from tapgate.destinations.snowflake.policies import policies_in
+from tapgate.destinations.sql.session import Policy
 
 _FACTS = (
     "data_type, character_maximum_length, character_octet_length, numeric_precision, numeric_scale, "
@@ -17,8 +19,9 @@ class Catalog:
     def __init__(self, connection: Connection, database: str, dataset: str) -> None:
         self._connection = connection
         self._schema = upper(dataset)
-        self._views = f"{quoted(database)}.INFORMATION_SCHEMA"
-        self.schema = f"{quoted(database)}.{quoted(self._schema)}"
+        self._database = quoted(database)
+        self._views = f"{self._database}.INFORMATION_SCHEMA"
+        self.schema = f"{self._database}.{quoted(self._schema)}"
         self.is_iceberg: dict[str, bool] = {}  # by table, as of `tables`
         self._columns: dict[str, dict[str, LiveColumn]] | None = None
         self._catalogs: dict[str | None, str] | None = None
@@ -38,6 +41,14 @@ class Catalog:
         self._columns = self._catalogs = None
         return set(self.is_iceberg)
 
+    def own_table_sizes(self) -> dict[str, str]:
+        """Give each one's age and rows by SHOW, which unlike the information schema wakes no warehouse."""
+        schemas = self._connection.records(f"SHOW SCHEMAS LIKE {literal(self._schema)} IN DATABASE {self._database}")
+        if not any(row["name"] == self._schema for row in schemas):
+            return {}
+        found = self._connection.records(f"SHOW TABLES LIKE '_TAPGATE_%' IN SCHEMA {self.schema}")
+        return {row["name"].lower(): f"{row['created_on']} {row['rows']}" for row in found}
+
     def columns(self, table: str) -> dict[str, LiveColumn]:
         """The information schema is slow, so one query serves all of a load's tables."""
         if self._columns is None:
@@ -50,6 +61,17 @@ class Catalog:
 
     def forget_columns(self) -> None:
         self._columns = None
+
+    def policies(self, table: str) -> list[Policy]:
+        if table not in (self.is_iceberg or self.tables()):
+            return []
+        return policies_in(self._connection.rows(f"SELECT GET_DDL('TABLE', {literal(self.table(table))})")[0][0])
+
+    def hidden_rows(self, table: str) -> int:
+        """Count the rows that the table holds by its metadata, and that this role does not see."""
+        unseen = f"row_count - (SELECT count(*) FROM {self.table(table)})"
+        query = f"SELECT {unseen} FROM {self._views}.TABLES WHERE table_schema = ? AND table_name = ?"
+        return max(0, self._connection.rows(query, [self._schema, upper(table)])[0][0] or 0)
 
     def iceberg_catalog(self, table: str) -> str | None:
         if self._catalogs is None:

@@ -16,9 +16,10 @@ from tapgate.destinations.snowflake.reading import as_declared, selection
 from tapgate.destinations.snowflake.staging import Staging
 from tapgate.destinations.snowflake.tables import Tables
 from tapgate.destinations.sql.own_tables import STATE
-from tapgate.destinations.sql.session import TARGET, Append, Session, Step, TableShape, Value
+from tapgate.destinations.sql.policies import refusal
+from tapgate.destinations.sql.session import STAGED, TARGET, Append, Check, Policy, Session, Step, TableShape, Value
 from tapgate.model.errors import DestinationError
-from tapgate.model.load import Rows
+from tapgate.model.load import SEQUENCE, Rows
 from tapgate.schema import types as t
 from tapgate.schema.arrow import arrow_schema
 
@@ -43,6 +44,9 @@ class SnowflakeSession(Session):
         self._tables = Tables(connection, self._catalog, account, dataset)
         self._staging = Staging(connection, self._catalog.schema)
         self._shapes: dict[str, TableShape] = {}
+        self._written: set[str] = set()  # the tables whose rows the load changes
+        self._key_policies: dict[str, list[Policy]] = {}  # of those that it merges into
+        self._key_checks: list[Check] = []
 
     def quote(self, name: str) -> str:
         return quoted(upper(name))
@@ -75,12 +79,27 @@ class SnowflakeSession(Session):
             self.query(f"CREATE SCHEMA IF NOT EXISTS {self._catalog.schema} {NO_COLLATION}")
 
     def create_table(self, shape: TableShape, if_missing: bool = False) -> None:
-        self._shapes[shape.name] = shape
+        self._note(shape)
         self._tables.create(_as_stored(shape), if_missing)
 
     def alter_table(self, shape: TableShape, before: TableShape) -> None:
-        self._shapes[shape.name] = shape
+        self._note(shape)
+        if shape.name in self._written:
+            found = self.policies(shape.name)
+            self._tables.check_rows_are_seen(shape.name, found)
+            if shape.part and shape.part.merge:
+                self._key_policies[shape.name] = [policy for policy in found if policy.column in shape.keys]
         self._tables.alter(_as_stored(shape), before)
+
+    def _note(self, shape: TableShape) -> None:
+        """A parent is shaped before its child tables, whose shapes do not tell whether they are written."""
+        self._shapes[shape.name] = shape
+        part = shape.part
+        if part and (part.rows.count or part.removes or part.table != part.before):
+            self._written |= {shape.name, *(child.name for child in part.layout.children)}
+
+    def policies(self, name: str) -> list[Policy]:
+        return self._catalog.policies(name)
 
     def can_keep(self, shape: TableShape) -> bool:
         return self._tables.is_fit(_as_stored(shape))
@@ -95,7 +114,20 @@ class SnowflakeSession(Session):
         shape = self._shapes.get(name)
         shown = shape.part.table.name if shape and shape.part else name
         fields = with_text_keys(fields, shape.keys if shape else ())
-        return self._staging.table_of(fields, rows, lambda column: self._warn(quoted_numbers(shown, column)))
+        staged = self._staging.table_of(fields, rows, lambda column: self._warn(quoted_numbers(shown, column)))
+        if self._key_policies.get(name) and any(field.name == SEQUENCE for field in fields):
+            self._key_checks.append(self._keys_read_back(self._shapes[name], staged))
+        return staged
+
+    def _keys_read_back(self, shape: TableShape, staged: str) -> Check:
+        """A key that is masked for this role matches no stored row, so each update would add one."""
+        same_key = " AND ".join(self.equal(field) for field in shape.fields if field.name in shape.keys)
+        written = f"{self.table(shape.name)} AS {TARGET} JOIN {staged} AS {STAGED}"
+        written += f" ON {TARGET}.{SEQUENCE} = {STAGED}.{SEQUENCE}"
+        cause = "It masks the key for Tapgate's role, which could not find the rows to update"
+        step = "Let the policy show that role the real values, and run again"
+        failure = refusal(self.dataset, shape.name, self._key_policies[shape.name], cause, step)
+        return Check(f"SELECT count(*) FROM {written} WHERE NOT coalesce({same_key}, FALSE)", 0, str(failure))
 
     def begin(self, source: str, load_id: str) -> None:
         self._load_id = load_id
@@ -110,7 +142,7 @@ class SnowflakeSession(Session):
         ready = [self.insertion(step) if isinstance(step, Append) else step for step in steps]
         self.query("BEGIN")
         try:
-            for step in ready:
+            for step in (*ready, *self._key_checks):
                 self.run(step)
         except BaseException:
             with suppress(DestinationError):  # a failed statement leaves the transaction open, with its locks

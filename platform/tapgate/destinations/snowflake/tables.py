@@ -1,6 +1,6 @@
 """Making tables, and bringing live ones to the shape that a load needs."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import pyarrow.compute as pc
 
@@ -10,8 +10,10 @@ from tapgate.destinations.snowflake.catalog import Catalog
 from tapgate.destinations.snowflake.columns import TEXT, TEXT_WIDTH, LiveColumn, column_type
 from tapgate.destinations.snowflake.connection import Connection
 from tapgate.destinations.snowflake.names import quoted, upper
+from tapgate.destinations.snowflake.policies import ROW_POLICY
+from tapgate.destinations.sql import policies
 from tapgate.destinations.sql.own_tables import COLUMNS as OWN_TABLES
-from tapgate.destinations.sql.session import TableShape
+from tapgate.destinations.sql.session import Policy, TableShape
 from tapgate.model.errors import DestinationError
 from tapgate.model.load import LOAD_ID, Rows, new_load_id
 from tapgate.schema import types as t
@@ -49,6 +51,14 @@ class Tables:
         for change in list(self._changes(shape, before)):
             self._run(f"ALTER {_kind(self._account.is_iceberg)} {self._catalog.table(shape.name)} {change}")
 
+    def check_rows_are_seen(self, name: str, found: Sequence[Policy]) -> None:
+        """Refuse a table with rows that MERGE and DELETE would pass over without a word."""
+        row_policies = [policy for policy in found if policy.name.startswith(ROW_POLICY)]
+        if row_policies and (hidden := self._catalog.hidden_rows(name)):
+            cause = f"It hides {hidden:,} of its rows from Tapgate's role, which could not update or delete them"
+            step = "Let the policy show that role every row, and run again"
+            raise policies.refusal(self._dataset, name, row_policies, cause, step)
+
     def is_fit(self, shape: TableShape) -> bool:
         """Whether the live table takes the shape's rows as it is."""
         if shape.name not in self._catalog.is_iceberg or self._objection(shape):
@@ -85,23 +95,29 @@ class Tables:
 
     def _changes(self, shape: TableShape, before: TableShape) -> Iterator[str]:
         live, is_iceberg = self._catalog.columns(shape.name), self._account.is_iceberg
-        added = []
+        added, dropped = [], set()
         for field in shape.fields:
             column, name, type_ = live.get(field.name), quoted(upper(field.name)), column_type(field.type, is_iceberg)
             if column and not (column.holds(field.type) or column.widens_to(field.type)):
+                if on_it := [policy for policy in self._catalog.policies(shape.name) if policy.column == field.name]:
+                    cause = f"That column is {column}, and a new one for {type_} values would be bare"
+                    step = "Give the column that type by hand, with its policies, and run again"
+                    raise policies.refusal(self._dataset, shape.name, on_it, cause, step)
                 # An empty one is what a commit that failed leaves behind.
                 if self._run(f"SELECT count({name}) FROM {self._catalog.table(shape.name)}")[0][0]:
                     cause = f"has the column {upper(field.name)} as {column}, which would change {type_} values"
                     raise self._refusal(shape.name, cause, f"give the column that type, or {_REBUILD}")
                 yield f"DROP COLUMN {name}"
+                dropped.add(field.name)
                 column = None
             if column is None:
                 added.append(_definition(field, is_iceberg))
                 continue
             if not column.holds(field.type) or (type_ == TEXT and self._is_too_narrow(shape.name, field, column)):
                 yield f"ALTER COLUMN {name} SET DATA TYPE {type_}"
-            if not column.is_nullable and field.name in before.not_null - shape.not_null:
-                yield f"ALTER COLUMN {name} DROP NOT NULL"
+        for key in sorted(before.not_null - shape.not_null):
+            if key in live and key not in dropped and not live[key].is_nullable:
+                yield f"ALTER COLUMN {quoted(upper(key))} DROP NOT NULL"
         if is_iceberg:  # whose ALTER is documented with one new column only
             yield from (f"ADD COLUMN {each}" for each in added)
         elif added:

@@ -45,6 +45,18 @@ class Append:
 Step = str | Check | Append
 
 
+@dataclass(frozen=True)
+class Policy:
+    """Something on a table that decides what its readers see, and that a new table of its name would lack."""
+
+    name: str  # as a message says it: "the masking policy PII"
+    column: str | None = None  # dotted, where it is nested
+    hides: bool = True  # a grant does not: what lacks it is shown to fewer
+
+    def __str__(self) -> str:
+        return f"{self.name} on {self.column}" if self.column else self.name
+
+
 class Session(ABC):
     """One connection to one dataset. Names come and go in lower case, as Tapgate gives them.
 
@@ -102,8 +114,16 @@ class Session(ABC):
         return self.stage(fields, rows)
 
     def can_keep(self, shape: TableShape) -> bool:
-        """Whether a rebuild that changes no column may just empty the table."""
+        """Whether the live table takes the shape's rows once it is emptied and given any columns that it lacks."""
         return True
+
+    def policies(self, name: str) -> list[Policy]:
+        """List those of the table and of its columns."""
+        return []
+
+    def rebuild_in_place(self, shape: TableShape, before: TableShape) -> None:
+        """Give a table the shape of a refresh without replacing it. With `ddl_in_transaction`, also empty it."""
+        self.alter_table(shape, before)
 
     def equal(self, key: t.Field) -> str:
         """That `TARGET` and `STAGED` agree in this key."""

@@ -2,12 +2,14 @@
 
 Where DDL cannot join the transaction, a commit that fails must leave nothing to repair. So a new table is claimed
 before it is made, and a rebuilt one is filled as a shadow, which takes its place once the commit has landed.
+A table with policies is never replaced, as its successor would lack them: it is rebuilt in place.
 """
 
 import hashlib
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from functools import partial
 
-from tapgate.destinations.sql import own_tables
+from tapgate.destinations.sql import own_tables, policies
 from tapgate.destinations.sql.own_tables import Entry
 from tapgate.destinations.sql.session import Session, TableShape
 from tapgate.model.errors import DestinationError
@@ -37,6 +39,7 @@ def landed_shadows(entries: Iterable[Entry], live: Collection[str]) -> dict[str,
 def put_in_place(session: Session, shadows: dict[str, str]) -> None:
     """By a copy, not by DROP and RENAME: a second run that does the same a moment later then harms nothing."""
     for name, shadow in shadows.items():
+        policies.check_shadow(session, name, shadow)
         session.copy_over(name, shadow)
         session.drop_table(shadow)
 
@@ -62,22 +65,35 @@ class Shaper:
                 f"Someone else made the table {session.dataset}.{foreign[0]} during this run, so the load was not "
                 "stored. Give the stream another `table`, or the source another dataset."
             )
+        changes = []  # all are planned first, so that a refusal comes before any
+        for part, shapes, before in plans:
+            self._unwanted += [name for name in before if name not in shapes and name in self._live]
+            changes += [self._plan(part, shape, before.get(name)) for name, shape in shapes.items()]
+        for name in self._unwanted:
+            policies.check_drop(session, name)
         if new and not session.ddl_in_transaction:
             session.commit([*own_tables.guard(session, load), own_tables.claim(session, load.source, new)])
-        for part, shapes, before in plans:
-            self._unwanted += [name for name in before if name not in shapes]
-            for name, shape in shapes.items():
-                old = before.get(name)
-                # A table whose shape stays is only emptied, and so keeps its grants, indexes and views.
-                if old and part.swap == "table" and not (_is_alike(old, shape) and session.can_keep(shape)):
-                    old = None
-                self._shape(shape, old)
+        for change in changes:
+            change()
 
-    def _shape(self, shape: TableShape, before: TableShape | None) -> None:
+    def _plan(self, part: TableLoad, shape: TableShape, before: TableShape | None) -> Callable[[], None]:
+        session = self._session
+        if shape.name not in self._live:
+            return partial(self._create, shape)
+        # A table whose shape stays is only emptied, and so keeps its grants, indexes and views.
+        if before and (part.swap != "table" or (_is_alike(before, shape) and session.can_keep(shape))):
+            policies.check_alteration(session, shape, before)
+            return partial(session.alter_table, shape, before)
+        found = session.policies(shape.name)
+        if not found:
+            return partial(self._create, shape)
+        policies.check_rebuild(session, shape, before, found)
+        if session.ddl_in_transaction:
+            self.fresh.add(shape.name)
+        return partial(session.rebuild_in_place, shape, before or shape)
+
+    def _create(self, shape: TableShape) -> None:
         session, name = self._session, shape.name
-        if name in self._live and before:
-            session.alter_table(shape, before)
-            return
         self.fresh.add(name)
         if name in self._live and session.ddl_in_transaction:
             session.drop_table(name)
