@@ -3,6 +3,7 @@
 Arguments: the port and a folder. It ends when its stdin does.
 """
 
+import functools
 import os
 import sys
 import threading
@@ -114,12 +115,27 @@ def objects(original, project, dataset, name=None):
 
 
 @patch(tables)
-def columns(_, *reference):
-    name = tables.name(*reference)
+def get(original, project, dataset, name, *more, **named):
+    """With the number of rows, which `objects` no longer looks up."""
+    table = original(project, dataset, name, *more, **named)
+    ((rows,),) = database.fetch(f"SELECT count(*) FROM {tables.name(project, dataset, name)}")
+    return table.replace(numRows=str(rows))
+
+
+@patch(tables)
+def columns(_, project, dataset, name):
+    """It asks several times for each statement. Results and Tapgate's own tables keep their columns."""
+    is_fixed = dataset == tables.RESULTS or (name.startswith("_tapgate_") and not name.startswith("_tapgate_new_"))
+    return (described_once if is_fixed else describe)(tables.name(project, dataset, name))
+
+
+def describe(name):
     with database.cursor() as cursor:
         described, empty = cursor.execute(f"DESCRIBE {name}").fetchall(), cursor.sql(f"FROM {name}")
         return [types.field(row[0], type_, row[2] == "NO") for row, type_ in zip(described, empty.types, strict=True)]
 
+
+described_once = functools.lru_cache(describe)
 
 # BIGNUMERIC has more digits than DuckDB's decimals. Tapgate only copies and compares it, which text can do.
 types.TO_DUCKDB["BIGNUMERIC"] = "VARCHAR"

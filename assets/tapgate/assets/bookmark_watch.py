@@ -11,7 +11,6 @@ from tapgate.assets.ticks import Tick
 from tapgate.loading.bookmarks import parse_state
 from tapgate.model.errors import ConfigError
 from tapgate.model.routed import streams_of
-from tapgate.model.stored import StoredSource
 from tapgate.project.duration import spelt
 from tapgate.project.positions import digest, directions, positions
 from tapgate.schema.values import dump_json
@@ -40,11 +39,11 @@ class _Bookmark:
 
 
 class BookmarkWatch:
-    def __init__(self, tick: Tick[Any], stored: StoredSource) -> None:
+    def __init__(self, tick: Tick[Any]) -> None:
         self._tick = tick
-        self._stored = stored
         self._redact = tick.source.reader().redact
         self._catalog = tick.source.known_catalog(allow_stale=True)
+        self._stored = stored = tick.watched.stored  # after what may fail, or each tick would query in vain
         self._keys = stream_keys(tick.source, self._catalog.streams if self._catalog else streams_of(stored))
         self._aliases = self._catalog.aliases() if self._catalog else {}
         try:

@@ -11,6 +11,7 @@ from tapgate.assets.downstream import downstream_assets
 from tapgate.assets.drift_check import drift_result, drift_spec, not_compared
 from tapgate.assets.keys import catalog_key, catalog_spec, customized
 from tapgate.assets.shared_catalog import sharing_catalog
+from tapgate.assets.watched import Watched
 from tapgate.assets.witness import Witness
 from tapgate.model.errors import ConfigError, TapgateError
 from tapgate.model.observer import Observer
@@ -43,7 +44,7 @@ def catalog_asset(source: Source, witness: Witness, problem: ConfigError | None 
             with sharing_catalog(context.instance, source):
                 cached = None if source.options.catalog else source.known_catalog(allow_stale=True)
                 catalog = witness.catalog = source.discover(observer) if context.selected_asset_keys else None
-            review = _review(source, catalog, cached, config.accept, observer)
+            review = _review(context, source, catalog, cached, config.accept, observer)
         if catalog is not None:
             yield _materialization(context, source, catalog, review)
         if isinstance(review, Review):
@@ -55,11 +56,16 @@ def catalog_asset(source: Source, witness: Witness, problem: ConfigError | None 
 
 
 def _review(
-    source: Source, catalog: Catalog | None, cached: Catalog | None, accept: bool, observer: Observer
+    context: dg.AssetExecutionContext,
+    source: Source,
+    catalog: Catalog | None,
+    cached: Catalog | None,
+    accept: bool,
+    observer: Observer,
 ) -> Review | str:
     """Text says why there is none. Discovery is of use before a destination is ready, so it goes on."""
     try:
-        destination = source.store.open(source.dataset, observer, _WAIT_SECONDS)
+        destination = Watched(source, context, _WAIT_SECONDS, observer).destination
         if catalog is None:
             return stored_review(source, destination)
         return review_catalog(source, destination, catalog, cached, accept)

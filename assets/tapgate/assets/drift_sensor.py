@@ -49,7 +49,7 @@ def drift_sensor(source: Source, known: KnownStreams) -> dg.SensorDefinition:
 
 def _act(tick: Tick[_DriftCursor], can_sync: bool) -> None:
     source, cursor = tick.source, tick.cursor
-    destination = tick.destination()
+    destination = tick.watched.destination
     recent = findings(destination, source.name)
     if cursor.seen is None:  # a new sensor does not retell history
         news = [each for each in recent if each.paused or tick.now - each.at < _NEWS_SECONDS]

@@ -40,18 +40,18 @@ def _follow(tick: Tick[_LagCursor]) -> None:
     if source.is_syncing() or ((last := last_sync(tick.context.instance, source, tick.now)) and last.status == "going"):
         tick.remarks.append(f"A run of {source.name} is going.")
         return
-    stored = tick.destination().read_source(source.name)
-    excess = _excess(tick, stored.state)
+    progress = tick.watched.progress()
+    excess = _excess(tick, progress.positions)
     if not excess:
         return
-    requests = cursor.requests if cursor.revision == stored.revision else 0
+    requests = cursor.requests if cursor.revision == progress.revision else 0
     pause = _BACK_OFF_SECONDS[min(requests, len(_BACK_OFF_SECONDS)) - 1] if requests else 0
     if (left := cursor.requested_at + pause - tick.now) > 0:
         tick.remarks.append(f"The last run that was requested loaded nothing. The next is due in {spelt(left)}.")
-    elif reason := pause_reason(tick.destination(), source.name):
+    elif reason := pause_reason(tick.watched.destination, source.name):
         tick.remarks.append(reason)
     else:
-        cursor.revision, cursor.requests, cursor.requested_at = stored.revision, requests + 1, tick.now
+        cursor.revision, cursor.requests, cursor.requested_at = progress.revision, requests + 1, tick.now
         tick.runs.append(dg.RunRequest(tags={"tapgate/lag": excess}))
 
 

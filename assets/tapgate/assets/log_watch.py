@@ -21,7 +21,7 @@ class Lag(msgspec.Struct, omit_defaults=True):
 def follow_lag(tick: Tick[Any], seen: Lag, state: str | None) -> None:
     source = tick.source
     try:
-        lag = source.log_lag(tick.destination(), state)
+        lag = source.log_lag(tick.watched.destination, state)
     except (ConfigError, SourceError) as error:  # an interrupted sync must still be resumed
         tick.remarks.append(str(error))
         return

@@ -46,20 +46,20 @@ def state_sensor(source: Source) -> dg.SensorDefinition:
 def _follow(tick: Tick[_StateCursor]) -> None:
     source, cursor = tick.source, tick.cursor
     was_syncing = source.is_syncing()  # asked first, as a run may end between the two reads
-    stored = tick.destination().read_source(source.name)
-    if stored.revision != cursor.revision:
-        watch = BookmarkWatch(tick, stored)
-        cursor.bookmarks, cursor.revision = watch.follow(cursor.bookmarks), stored.revision
+    progress = tick.watched.progress()
+    if progress.revision != cursor.revision:
+        watch = BookmarkWatch(tick)
+        cursor.bookmarks, cursor.revision = watch.follow(cursor.bookmarks), tick.watched.stored.revision
         tick.remarks.append(f"Bookmarks observed: {len(tick.observations):,}.")
         if watch.advanced and cursor.resuming:
             cursor.resuming = _Resuming(told=cursor.resuming.told)
-    follow_lag(tick, cursor.lag, stored.state)
+    follow_lag(tick, cursor.lag, progress.positions)
     last = None if was_syncing else last_sync(tick.context.instance, source, tick.now)
     if was_syncing or (last and last.status == "going"):
         tick.remarks.append(f"A run of {source.name} is going.")
         if cursor.resuming:
             cursor.resuming.waiting_since = None
-    elif (last and last.status == "cancelled") or not (stored.facts.unfinished or (last and last.status == "killed")):
+    elif (last and last.status == "cancelled") or not (progress.unfinished or (last and last.status == "killed")):
         cursor.resuming = None
     else:
         cursor.resuming = cursor.resuming or _Resuming()
@@ -81,7 +81,7 @@ def _resume(tick: Tick[_StateCursor], resuming: _Resuming, last: LastSync | None
     resuming.waiting_since = resuming.waiting_since or tick.now
     if (left := resuming.waiting_since + _BACK_OFF_SECONDS[resuming.attempts] - tick.now) > 0:
         tick.remarks.append(f"The last sync of {name} did not finish. It will be resumed in {spelt(left)}.")
-    elif reason := pause_reason(tick.destination(), name):
+    elif reason := pause_reason(tick.watched.destination, name):
         tick.remarks.append(reason)
     else:
         resuming.attempts, resuming.waiting_since = resuming.attempts + 1, None

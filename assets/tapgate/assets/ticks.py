@@ -3,12 +3,13 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Generic, TypeVar
 
 import dagster as dg
 import msgspec
 
-from tapgate.destinations.interface import Destination
+from tapgate.assets.watched import Watched
 from tapgate.model.errors import DestinationBusyError, TapgateError
 from tapgate.project.source import Source
 from tapgate.project.webhook import notify
@@ -37,8 +38,9 @@ class Tick(Generic[CursorT]):
     observations: list[dg.AssetObservation] = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)  # why nothing was requested
 
-    def destination(self) -> Destination:
-        return self.source.store.open(self.source.dataset, wait_seconds=_WAIT_SECONDS)
+    @cached_property
+    def watched(self) -> Watched:
+        return Watched(self.source, self.context, _WAIT_SECONDS, tick_time=self.now)
 
     def tell(self, event: str) -> None:
         event = printable(event)

@@ -7,6 +7,8 @@ from tapgate.destinations.bigquery.jobs import Job
 from tapgate.destinations.bigquery.service import Service
 from tapgate.destinations.bigquery.session import BigQuerySession
 from tapgate.destinations.bigquery.staging import Staging
+from tapgate.destinations.metered import MARKED_TABLES, Marks
+from tapgate.destinations.retry import retried
 from tapgate.destinations.sql.destination import SqlDestination
 from tapgate.destinations.sql.session import Session
 from tapgate.model.capabilities import Capabilities
@@ -44,6 +46,8 @@ class BigQuery(SqlDestination):
         checkpoint_seconds=90,
     )
 
+    marks_seconds = 0.0  # its metadata is free
+
     def __init__(self, service: Service) -> None:
         super().__init__(service.address, service.label)
         self._service = service
@@ -52,6 +56,13 @@ class BigQuery(SqlDestination):
 
     def connect(self, write: bool) -> AbstractContextManager[Session]:
         return nullcontext(BigQuerySession(self._service, self._staging, self._scripts, self._warn_once))
+
+    def marks(self) -> Marks:
+        def look() -> Marks:
+            tables = filter(None, map(self._service.table, MARKED_TABLES))
+            return Marks.of({table.table_id: f"{table.modified} {table.num_rows}" for table in tables})
+
+        return retried(look, self.address, self.label)
 
     def commit(self, load: Load) -> dict[str, Written]:
         changed = (

@@ -2,7 +2,10 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
 from tapgate.destinations.address import Address
+from tapgate.destinations.metered import Marks
+from tapgate.destinations.retry import retried
 from tapgate.destinations.snowflake.account import Account, account_at
+from tapgate.destinations.snowflake.catalog import Catalog
 from tapgate.destinations.snowflake.connection import Connection
 from tapgate.destinations.snowflake.names import NAMING
 from tapgate.destinations.snowflake.session import SnowflakeSession
@@ -18,6 +21,7 @@ def at(address: Address) -> "Snowflake":
 class Snowflake(SqlDestination):
     naming = NAMING
     capabilities = Capabilities(json_as_spelt=False, message_bytes=64 * 2**20)  # what PARSE_JSON is sure to take
+    marks_seconds = 300.0  # SHOW needs no warehouse, but counts as cloud services
 
     def __init__(self, address: Address, account: Account) -> None:
         super().__init__(address, f"snowflake://{account.name}/{account.database}")
@@ -27,6 +31,17 @@ class Snowflake(SqlDestination):
 
     @contextmanager
     def connect(self, write: bool) -> Iterator[Session]:
-        with closing(Connection(self._account, self.label, self.address.wait_seconds, self._was_reached)) as connection:
-            self._was_reached = True
+        with closing(self._log_in()) as connection:
             yield SnowflakeSession(connection, self._account, self.dataset, self._warn_once, self._in_doubt)
+
+    def marks(self) -> Marks:
+        def look() -> Marks:
+            with closing(self._log_in()) as connection:
+                return Marks.of(Catalog(connection, self._account.database, self.dataset).own_table_sizes())
+
+        return retried(look, self.address, self.label)
+
+    def _log_in(self) -> Connection:
+        connection = Connection(self._account, self.label, self.address.wait_seconds, self._was_reached)
+        self._was_reached = True
+        return connection
