@@ -1,10 +1,11 @@
-"""What the suite needs of each destination. `backend_<name>.py` has a context manager `start` that gives one."""
+"""What the suite needs of each destination. `backend_<name>.py` has its `CAPABILITIES`, and `start` to give one."""
 
+from importlib import import_module
+from pathlib import Path
 from uuid import uuid4
 
 import duckdb
 import pyarrow as pa
-import pytest
 
 from engine.cases import unmet
 from engine.warehouse import Warehouse, Warnings
@@ -15,12 +16,16 @@ from tapgate.destinations.sql.shaping import shapes_of
 from tapgate.model.bad_records import BAD_RECORDS_SCHEMA, BadRecordFilter
 
 SESSION_WRITES = ("create_dataset", "create_table", "alter_table", "drop_table", "copy_over", "stage", "commit")
+BACKENDS = sorted(file.stem.removeprefix("backend_") for file in Path(__file__).parent.glob("backend_*.py"))
+
+
+def backends_with(*needs):
+    return [name for name in BACKENDS if not unmet(needs, import_module(f"destinations.backend_{name}").CAPABILITIES)]
 
 
 class Backend:
     url = None
     session_class = None  # of a SQL warehouse
-    one_case_in = 1  # a slow one takes a share of the cases, unless TAPGATE_TEST_ALL is set
 
     def open(self, folder, dataset, observer):
         return open_destination(Address(self.url, dataset, folder, observer))
@@ -60,10 +65,6 @@ class Dataset(Warehouse):
         self.told = Warnings()
         self.destination = backend.open(self.folder, f"test_{uuid4().hex[:12]}", self.told)
         self._copy = None
-
-    def needs(self, *capabilities):
-        if lacking := unmet(capabilities, self.destination.capabilities):
-            pytest.skip(f"needs: {', '.join(lacking)}")
 
     def forget_copy(self):
         self._copy = None

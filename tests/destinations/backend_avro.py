@@ -1,6 +1,10 @@
 from contextlib import contextmanager
+from pathlib import Path
 
 from destinations.files import Avro
+from tapgate.model.observer import Observer
+
+CAPABILITIES = Avro().open(Path(), "any", Observer()).capabilities
 
 
 @contextmanager

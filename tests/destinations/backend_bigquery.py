@@ -14,15 +14,16 @@ from filelock import FileLock
 from destinations.backend import Backend
 from project.harness import free_port, lacking, wait_until
 from tapgate.destinations.address import Address
+from tapgate.destinations.bigquery import destination as product
 from tapgate.destinations.bigquery.login import Login
 from tapgate.destinations.bigquery.session import BigQuerySession
 
 PACKAGES = ("local-bigquery==0.3.2", "duckdb==1.5.5", "sqlglot==30.41.0")
+CAPABILITIES = product.BigQuery.capabilities
 
 
 class BigQuery(Backend):
     session_class = BigQuerySession
-    one_case_in = 6  # each takes the emulator about a second
 
     def __init__(self, url):
         self.url = url

@@ -3,7 +3,10 @@ from contextlib import contextmanager
 import duckdb
 
 from destinations.backend import Backend
+from tapgate.destinations.duckdb import destination as product
 from tapgate.destinations.duckdb.session import DuckDBSession
+
+CAPABILITIES = product.DuckDB.capabilities
 
 
 class DuckDB(Backend):

@@ -1,6 +1,10 @@
 from contextlib import contextmanager
+from pathlib import Path
 
 from destinations.files import Parquet
+from tapgate.model.observer import Observer
+
+CAPABILITIES = Parquet().open(Path(), "any", Observer()).capabilities
 
 
 @contextmanager

@@ -4,7 +4,10 @@ import psycopg
 
 from destinations.backend import Backend
 from servers.postgres import postgres_server
+from tapgate.destinations.postgres import destination as product
 from tapgate.destinations.postgres.session import PostgresSession
+
+CAPABILITIES = product.Postgres.capabilities
 
 
 class Postgres(Backend):

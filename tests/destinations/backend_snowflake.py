@@ -5,12 +5,14 @@ from contextlib import contextmanager
 
 from destinations.backend import Backend
 from destinations.fake_snowflake import fake_snowflake
+from tapgate.destinations.snowflake import destination as product
 from tapgate.destinations.snowflake.session import SnowflakeSession
+
+CAPABILITIES = product.Snowflake.capabilities
 
 
 class Snowflake(Backend):
     session_class = SnowflakeSession
-    one_case_in = 6
 
     def __init__(self, url, fake=None):
         self.url = url

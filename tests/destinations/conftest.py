@@ -1,13 +1,10 @@
 from contextlib import ExitStack
 from importlib import import_module
-from pathlib import Path
 
 import pytest
 
-from destinations.backend import Dataset
+from destinations.backend import BACKENDS, Dataset
 from tapgate.destinations import retry
-
-BACKENDS = sorted(file.stem.removeprefix("backend_") for file in Path(__file__).parent.glob("backend_*.py"))
 
 
 @pytest.fixture(scope="session")

@@ -89,7 +89,6 @@ class Parquet(FilesBackend):
 
 class Avro(FilesBackend):
     url = "file://./lake?format=avro"
-    one_case_in = 3
 
     def globbed(self, db, destination, shape):
         """DuckDB's Avro extension would have to be downloaded."""

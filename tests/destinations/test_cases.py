@@ -1,15 +1,24 @@
-import os
-from zlib import crc32
+"""Each destination runs every case of writes and types. A case that tells nothing of one runs once, in DuckDB."""
 
 import pytest
 
+from destinations.backend import backends_with
 from engine.cases import CASES, check_case
 
 
-@pytest.mark.parametrize("name", CASES)
+def only_tests_the_contract(name):
+    """Whether it is about which records of a single run pass, and not about what becomes of stored ones."""
+    case = CASES[name]
+    meets_stored = len(case["runs"]) > 1 or "ACTIVATE" in case["runs"][0] or "superseded" in str(case)
+    return name.startswith(("contracts:", "rules:")) and not (meets_stored or "exit" in case or "needs" in case)
+
+
+def backends_for(name):
+    return ["duckdb"] if only_tests_the_contract(name) else backends_with(*CASES[name].get("needs", []))
+
+
+@pytest.mark.parametrize(
+    ("dataset", "name"), [(backend, name) for name in CASES for backend in backends_for(name)], indirect=["dataset"]
+)
 def test_case(dataset, name):
-    needs = CASES[name].get("needs", [])
-    dataset.needs(*needs)
-    if crc32(name.encode()) % dataset.backend.one_case_in and not (needs or os.environ.get("TAPGATE_TEST_ALL")):
-        pytest.skip("this destination takes every case only with TAPGATE_TEST_ALL=1")
     check_case(dataset, CASES[name], checkpoints=False)

@@ -44,7 +44,6 @@ def test_the_edges_of_every_type_come_back(dataset, tmp_path):
 
 @seeds(4)
 def test_merges_deletes_versions_and_child_tables(dataset, tmp_path, seed):
-    dataset.needs("holds_rows")
     chance, reference = random.Random(seed), Warehouse(tmp_path / "reference")
     config = {"deletes": ["soft", "hard"][seed % 2], "missing_fields": ["clear", "keep"][seed // 2 % 2]}
     for version in (1, 2):

@@ -6,8 +6,7 @@ import json
 import psycopg
 import pytest
 
-from destinations.backend import Dataset
-from destinations.conftest import BACKENDS
+from destinations.backend import BACKENDS, Dataset
 from destinations.target import ScriptedTarget
 from servers.mariadb import mariadb_server
 from servers.postgres import postgres_server

@@ -1,5 +1,6 @@
 import pytest
 
+from destinations.backend import backends_with
 from engine.warehouse import messages
 from tapgate.contracts.shape import StreamPlan
 from tapgate.loading.ranges import for_range
@@ -18,6 +19,7 @@ def sync_range(dataset, text, run, **config):
     return dataset.run([messages(run)], for_range(lineup, parse_range(text), dataset.destination), **config)
 
 
+@pytest.mark.parametrize("dataset", backends_with("merges"), indirect=True)
 @pytest.mark.parametrize(
     ("keys", "text", "config", "live", "stored"),
     [
@@ -27,7 +29,6 @@ def sync_range(dataset, text, run, **config):
     ],
 )
 def test_a_range_is_made_equal_and_the_rest_is_left(dataset, keys, text, config, live, stored):
-    dataset.needs("merges", "holds_rows")
     config |= {"contract": {"types": "freeze-and-discard"}}
     first = days(keys, (1, 0), (2, 0), (3, '"x"'), (4, 0), (5, 0), (6, 0))
     dataset.load(first + '\nSTATE {"bookmarks":{"t":1}}', **config)

@@ -11,12 +11,13 @@ import pytest
 from destinations import test_meaning
 from destinations.backend import Dataset
 from destinations.target import SCRIPTED_TARGET, SECRET, ScriptedTarget, received
-from engine.cases import CASES, check_case
+from engine.cases import CASES, check_case, unmet
 from engine.warehouse import messages
 from project.harness import stream
 from tapgate.assets import load_definitions
 from tapgate.loading import stored
 from tapgate.model.bad_records import BadRecordFilter
+from tapgate.model.capabilities import Capabilities
 from tapgate.model.errors import ConfigError
 from tapgate.project.project import read_project
 
@@ -42,9 +43,16 @@ def said(target):
     return "\n".join(target.told.heard)
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if re.match("values: .*(decimal|variant|digit)", name)])
+NUMBER_CASES = [
+    name
+    for name, case in CASES.items()
+    if re.match("values: .*(decimal|variant|digit)", name)
+    and not unmet(case.get("needs", []), Capabilities(holds_rows=False))
+]
+
+
+@pytest.mark.parametrize("name", NUMBER_CASES)
 def test_case(target, name):
-    target.needs(*CASES[name].get("needs", []))
     check_case(target, CASES[name], checkpoints=False)
 
 

@@ -3,7 +3,7 @@ import os
 import subprocess
 
 from end_to_end.dagster_ui import ask, launch, materializable, outcome, ui
-from project.harness import REPOSITORY, free_port, is_running, only_with_all, stream, wait_until
+from project.harness import REPOSITORY, free_port, is_running, stream, wait_until
 
 OWN_ASSET = """
 import dagster as dg
@@ -42,7 +42,6 @@ def test_the_demo_materializes_from_the_browser_and_shows_its_checks(project, pa
     )
 
 
-@only_with_all
 def test_streams_appear_after_discovery_and_a_cancel_leaves_no_tap(project):
     project.configure()
     project.script({"orders": stream(5)})

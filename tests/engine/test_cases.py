@@ -1,7 +1,5 @@
 """The result of each case is the same wherever the checkpoints fall. tests/destinations runs them without any."""
 
-import os
-
 import pytest
 
 from engine.cases import CASES, check_case, unmet
@@ -12,6 +10,6 @@ NAMES = [
 ]
 
 
-@pytest.mark.parametrize("name", NAMES if os.environ.get("TAPGATE_TEST_ALL") else NAMES[::3])
+@pytest.mark.parametrize("name", NAMES)
 def test_with_a_checkpoint_after_each_record(warehouse, name):
     check_case(warehouse, CASES[name], checkpoints=True)

@@ -24,8 +24,6 @@ REPOSITORY = Path(__file__).parents[2]
 BIN = Path(sys.executable).parent
 SCRIPTED_TAP = shlex.join([sys.executable, str(Path(__file__).with_name("scripted_tap.py"))])
 PATIENCE_SECONDS = 180
-TESTS_ALL = bool(os.environ.get("TAPGATE_TEST_ALL"))
-only_with_all = pytest.mark.skipif(not TESTS_ALL, reason="slow, and runs with TAPGATE_TEST_ALL=1")
 
 ID_AND_AMOUNT = {"id": {"type": "integer"}, "amount": {"type": ["integer", "null"], "minimum": 0}}
 
