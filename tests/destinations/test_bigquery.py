@@ -26,7 +26,7 @@ from destinations.test_commits import FIRST, SCHEMA
 from engine.warehouse import Warnings, messages
 from tapgate.destinations import open_destination
 from tapgate.destinations.bigquery.tables import Tables
-from tapgate.loading.roster import Lineup, RunPlan
+from tapgate.loading.plan import Lineup, RunPlan
 from tapgate.loading.run import Run
 from tapgate.resources import BigQueryIOManager
 

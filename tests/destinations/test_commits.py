@@ -8,7 +8,7 @@ import pytest
 
 from destinations.faults import failing_at_the_end, failing_from, losing_the_answer
 from engine.warehouse import Warnings, messages
-from tapgate.loading.roster import Lineup, RunPlan
+from tapgate.loading.plan import Lineup, RunPlan
 from tapgate.loading.run import Run
 from tapgate.model.errors import DestinationError, TransientError
 

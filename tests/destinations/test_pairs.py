@@ -16,7 +16,7 @@ TABLE = "create table t (id bigint primary key, amount decimal(38,10), day date,
 BIG = "1234567890123456789012345678.0123456789"
 FIRST = f"insert into t values (1, {BIG}, '2024-02-29', 'a@b'), (2, null, null, null), (3, 3, null, 'c@d')"
 CHANGES = ["update t set amount = 2.5 where id = 2", "update t set id = 4 where id = 3"]
-SETTINGS = {"table": "t", "transforms": [{"field": "mail", "type": "HASH"}]}
+SETTINGS = {"table": "t", "transforms": [{"field": "mail", "type": "HASH", "key": False}]}
 
 
 @pytest.fixture(params=[*BACKENDS, "target"])

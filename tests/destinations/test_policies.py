@@ -297,6 +297,16 @@ def test_snowflake_refuses_a_role_for_which_a_key_is_masked(dataset, policies):
 
 
 @only("snowflake")
+def test_a_partial_record_writes_back_no_masked_value(dataset, policies):
+    dataset.load(FIRST + '\nRECORD t {"id":2,"ssn":22,"old":"x"}\nRECORD t {"id":3,"ssn":33,"old":"x"}')
+    policies.on_column("t", "ssn")
+    policies.fake.answers["^(MERGE|UPDATE)"] = lambda statement: statement.replace('_tapgate_t."SSN"', "0")
+    changes = 'RECORD t {"id":1,"old":"y"}\nRECORD t {"id":2,"ssn":23}\nRECORD t {"id":3,"ssn":34,"old":"z"}'
+    assert dataset.load(changes, missing_fields="keep").exit == 0
+    assert dataset.rows("select ssn, old from t order by id") == [[11, "y"], [23, "x"], [34, "z"]]
+
+
+@only("snowflake")
 def test_snowflake_changes_the_format_of_no_protected_table(dataset, policies):
     dataset.load(FIRST)
     policies.on_rows("t")

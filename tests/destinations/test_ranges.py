@@ -3,8 +3,8 @@ import pytest
 from destinations.backend import backends_with
 from engine.warehouse import messages
 from tapgate.contracts.shape import StreamPlan
+from tapgate.loading.plan import Lineup
 from tapgate.loading.ranges import for_range
-from tapgate.loading.roster import Lineup
 from tapgate.model.ranges import parse_range
 
 

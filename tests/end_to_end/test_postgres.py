@@ -3,7 +3,7 @@ import shutil
 import psycopg
 
 from end_to_end.dagster_ui import outcome, ui
-from project.harness import REPOSITORY, TESTS_ALL
+from project.harness import REPOSITORY
 
 SHOP = """
 create table customers (id integer primary key, name text not null, password text);
@@ -53,8 +53,7 @@ def test_a_real_tap_copies_postgres_and_then_moves_only_what_changed(project, po
         assert records_read(project.run("sync").stdout) == {"public-customers": "1", "public-orders": "3"}
         assert project.rows(ORDERS.format("shop.public_orders")) == db.execute(ORDERS.format("orders")).fetchall()
 
-        if TESTS_ALL:
-            sync_from_the_browser(project, db, page)
+        sync_from_the_browser(project, db, page)
 
     assert project.rows("select columns('^[a-z]') from shop.public_customers") == [(1, "Inês")]
     recorded = b"".join(path.read_bytes() for path in (project.path / "dagster_home").rglob("*") if path.is_file())

@@ -1,6 +1,6 @@
 """The statements that apply one change for each key to a table."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from tapgate.destinations.changes import CHANGE, REMOVE, Changes
 from tapgate.destinations.sql.session import STAGED, TARGET, Session
@@ -20,7 +20,9 @@ class Merger:
         self._session = session
         self._changes = changes
         self._set_by = set_by
+        self._places = {group: place for place, group in enumerate(changes.groups, 1)}
         self._load_id = load_id
+        self._name = name
         self._table = session.table(name)
         self._target = f"{self._table} AS {TARGET}"
         fields = changes.fields if changes.is_plain else (*changes.fields, t.Field(CHANGE, t.Text(), CHANGE))
@@ -64,13 +66,17 @@ class Merger:
     def merge(self) -> Iterator[str]:
         changes = self._changes
         if self._session.prefers_merge:
+            # MERGE keeps a value that a partial row lacks by writing it back, which a masking policy would change.
+            masked = {policy.column for policy in self._session.policies(self._name)} if changes.patches else set()
+            apart = [field for field in changes.fields if field.name in masked and field not in changes.keys]
             removal = f"WHEN MATCHED AND {_CHANGE} = '{REMOVE}' THEN DELETE " if changes.removals else ""
             yield (
                 f"MERGE INTO {self._target} USING {self._staged} ON {self._same_key} {removal}"
-                f"WHEN MATCHED THEN UPDATE SET {self._assignments()} "
+                f"WHEN MATCHED THEN UPDATE SET {self._assignments(apart)} "
                 f"WHEN NOT MATCHED{f' AND {self._is_row}' if changes.removals else ''} "
                 f"THEN INSERT ({self._columns}) VALUES ({self._values})"
             )
+            yield from map(self._update_where_set, apart)
             return
         whole = f" AND coalesce({_CHANGE}, '{REMOVE}') = '{REMOVE}'" if changes.patches else ""
         yield f"DELETE FROM {self._target} USING {self._staged} WHERE {self._same_key}{whole}"
@@ -79,16 +85,24 @@ class Merger:
         is_new = f" AND NOT EXISTS (SELECT 1 FROM {self._target} WHERE {self._same_key})"
         yield self.insert(is_new if changes.patches else "")
 
-    def _assignments(self) -> str:
+    def _is_unset(self, field: t.Field) -> str:
+        if field.name not in self._set_by:
+            return "FALSE"
+        return f"substr({_CHANGE}, {self._places[self._set_by[field.name]]}, 1) = '0'"
+
+    def _update_where_set(self, field: t.Field) -> str:
+        column = self._session.quote(field.name)
+        is_set = f"{self._same_key} AND NOT coalesce({self._is_unset(field)}, FALSE)"
+        return f"UPDATE {self._target} SET {column} = {STAGED}.{column} FROM {self._staged} WHERE {is_set}"
+
+    def _assignments(self, without: Collection[t.Field] = ()) -> str:
         changes = self._changes
-        places = {group: place for place, group in enumerate(changes.groups, 1)}
         assignments = [f"{LOAD_ID} = {self._session.bind(self._load_id)}"]
         for field in changes.fields:
             column = self._session.quote(field.name)
             value = f"{STAGED}.{column}"
             if changes.patches and field.name in self._set_by:
-                is_unset = f"substr({_CHANGE}, {places[self._set_by[field.name]]}, 1) = '0'"
-                value = f"CASE WHEN {is_unset} THEN {TARGET}.{column} ELSE {value} END"
-            if field not in changes.keys:
+                value = f"CASE WHEN {self._is_unset(field)} THEN {TARGET}.{column} ELSE {value} END"
+            if field not in changes.keys and field not in without:
                 assignments.append(f"{column} = {value}")
         return ", ".join(assignments)
