@@ -30,7 +30,6 @@ class Logged:
     type: int
     size: int  # its metadata, whose meaning varies with the type
     name: str = ""
-    is_unsigned: bool = False
     collation: int = BINARY
     labels: Sequence[bytes] = ()
 
@@ -42,11 +41,15 @@ class Cell(NamedTuple):
 
 
 def cell_of(column: Logged, sql_type: str, charsets: Charsets) -> Cell:
-    """`sql_type` is the column's today: MariaDB logs its UUIDs and addresses as bytes."""
+    """Choose how to read the column. `sql_type` is today's; had it changed, the table would be read anew.
+
+    It tells what the log does not: MariaDB logs its UUIDs and addresses as bytes, and servers disagree on whether a
+    YEAR has a bit among the signs, which shifts those of all later columns.
+    """
     type_, size = column.type, column.size
     low, high = size & 0xFF, size >> 8
     if type_ in INTEGER_SIZES:
-        signed = not column.is_unsigned
+        signed = "unsigned" not in sql_type
         return Cell(lambda data: b"%d" % int.from_bytes(data, "little", signed=signed), INTEGER_SIZES[type_])
     if type_ in (FLOAT, DOUBLE):
         form = "<f" if type_ == FLOAT else "<d"

@@ -68,7 +68,9 @@ class Effects:
             elif statement.effect == "rewritten" or any(c.name.lower() in statement.columns for c in follow.columns):
                 self._rewritten.add(follow.stream)
                 yield Rewrite(follow.stream, "an ALTER TABLE may have changed its rows")
-        if statement.effect == "written" and not self._has_warned:
+        # Managed servers log their heartbeats as statements, in the server's own schema, which allows no triggers.
+        is_housekeeping = {schema for schema, _ in named} == {"mysql"}
+        if statement.effect == "written" and not is_housekeeping and not self._has_warned:
             self._has_warned = True
             self._observer.warning(
                 f"{self._connection.login.label}: before {event.end}, a change to another table is logged as a "

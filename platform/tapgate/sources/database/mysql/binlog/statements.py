@@ -72,7 +72,7 @@ def statement_of(sql: str, schema: str) -> Statement | None:
     if verb in ("INSERT", "REPLACE"):
         return Statement("written", (words.name(),))
     if verb in _WRITING:
-        return Statement("written", tuple(words.every_name()))
+        return Statement("written", _written_tables(words, verb))
     if verb == "TRUNCATE":
         words.skip("TABLE")
         return Statement("truncated", (words.name(),))
@@ -89,6 +89,19 @@ def statement_of(sql: str, schema: str) -> Statement | None:
     if verb == "CREATE":
         return None if words.keywords[words.at - 1] == "EXISTS" else Statement("replaced", (table,))
     return _alteration(words, table, ignores) if verb == "ALTER" else None
+
+
+def _written_tables(words: _Words, verb: str) -> tuple[Name, ...]:
+    """Give the table of a plain UPDATE or DELETE. Of any other statement, every name may be a table that it writes."""
+    names = tuple(words.every_name())
+    if verb == "UPDATE" or (verb == "DELETE" and words.skip("FROM")):
+        table = words.name()
+        words.at += 1
+        if words.skip("."):
+            words.at += 1
+        if words.peek() in ("SET", "WHERE", "ORDER", "LIMIT", ";"):
+            return (table,)
+    return names
 
 
 def _alteration(words: _Words, table: Name, ignores: bool) -> Statement:

@@ -14,9 +14,8 @@ Row: TypeAlias = dict[str, bytes | None]
 _ONE_BYTE = {c.FLOAT, c.DOUBLE, c.TIMESTAMP, c.DATETIME, c.TIME, c.JSON, c.BLOB, c.COMPRESSED_BLOB}
 _ONE_BYTE |= {c.GEOMETRY, c.VECTOR}
 _TWO_BYTES = {c.VARCHAR, c.COMPRESSED_VARCHAR, c.BIT, c.DECIMAL, c.CHAR}
-_NUMERIC = {*c.INTEGER_SIZES, c.FLOAT, c.DOUBLE, c.DECIMAL, c.YEAR}
 _TEXTUAL = {c.CHAR, c.VARCHAR, c.BLOB, c.COMPRESSED_BLOB, c.COMPRESSED_VARCHAR, c.VECTOR}
-_SIGNS, _USUAL_CHARSET, _CHARSETS, _NAMES, _SET_LABELS, _ENUM_LABELS = 1, 2, 3, 4, 5, 6
+_USUAL_CHARSET, _CHARSETS, _NAMES, _SET_LABELS, _ENUM_LABELS = 2, 3, 4, 5, 6
 _USUAL_LABEL_CHARSET, _LABEL_CHARSETS = 10, 11
 TABLE_ID = slice(6)  # of a table map and of its row events
 
@@ -86,8 +85,6 @@ def _columns(data: Bytes, is_mariadb: bool) -> list[Logged]:
 
     for column in columns:
         column.name = more[_NAMES].counted().decode()
-    for index, column in enumerate(of_type(*_NUMERIC)):
-        column.is_unsigned = bool(more[_SIGNS].data[index // 8] & 0x80 >> index % 8)
     for type_, field in ((c.ENUM, _ENUM_LABELS), (c.SET, _SET_LABELS)):
         for column in of_type(type_):
             column.labels = [more[field].counted() for _ in range(more[field].packed())]
