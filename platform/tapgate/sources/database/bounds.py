@@ -49,7 +49,12 @@ def increment(
     now = _spelt(datetime.now(UTC).replace(tzinfo=None), column) if _is_time(column) and stream.merges else None
     highest = session.highest(stream.table, column, Where(column, last, now)) or last
     earned: dict[str, Any] = {"replication_key": column.name, "replication_key_value": highest}
-    where = None if last is None else Where(column, _looking_back(stream, column, last), or_null=True)
+    if stream.table.has_children:
+        earned["with_children"] = True
+    lacks_children = stream.table.has_children and not bookmark.get("with_children")
+    where = None
+    if last is not None:
+        where = Where(column, _looking_back(stream, column, last), or_null=True, or_in_children=lacks_children)
     if stream.merges or highest is None:
         return where, earned
 
@@ -62,7 +67,7 @@ def increment(
     if session.count(stream.table, Where(column, highest, without_low=True)):
         warn(f"{stream.id}: rows whose `{column.name}` is infinite are appended again by every run. {advice}")
     if last is not None and not stream.settings.lookback and edge(last) == bookmark.get("rows_at_value"):
-        return Where(column, last, without_low=True), earned
+        return Where(column, last, without_low=True, or_in_children=lacks_children), earned
     if where:
         warn(
             f"{stream.id}: rows whose `{column.name}` is null or from {where.low} to {last} are read again so that "

@@ -37,18 +37,19 @@ def table_of(stream: CatalogStream) -> TableName:
 
 
 def _entry(id: str, table: Table, database: str | None) -> dict[str, Any]:
+    keys = () if table.has_children else table.keys  # each run checks whether they hold across the children
     own = {
         "inclusion": "available",
         "database-name": database or table.name.schema,
         "schema-name": table.name.schema,
         "is-view": table.is_view,
-        "table-key-properties": list(table.keys),
+        "table-key-properties": list(keys),
         "replication-method": "FULL_TABLE",
     }
     own |= {} if table.row_count is None else {"row-count": table.row_count}
     metadata = [{"breadcrumb": [], "metadata": own}]
     for column in table.columns:
-        about = {"inclusion": "automatic" if column.name in table.keys else "available"}
+        about = {"inclusion": "automatic" if column.name in keys else "available"}
         about["sql-datatype"] = column.sql_type
         metadata.append({"breadcrumb": ["properties", column.name], "metadata": about})
     return {

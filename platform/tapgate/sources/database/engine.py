@@ -39,6 +39,7 @@ class Table:
     is_view: bool = False
     row_count: int | None = None  # an estimate
     stamp: str = ""  # changes when its rows may have changed unlogged
+    has_children: bool = False  # other tables inherit from it. It is read with their rows, so `keys` may repeat
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,7 @@ class Where:
     high: str | None = None
     without_low: bool = False
     or_null: bool = False
+    or_in_children: bool = False  # and every row of the tables that inherit from this one
 
     def sql(self, quoted: str, bind: Callable[[str], str]) -> str:
         ends = ((">" if self.without_low else ">=", self.low), ("<=", self.high))
@@ -98,12 +100,19 @@ class Boundary(NamedTuple):
 class Log(Protocol):
     """Its methods are called in this order."""
 
+    def protect_server(self) -> None:
+        """Repair or warn of what we have left on the server that harms it. Every run does, log-based or not."""
+        ...
+
     def end(self) -> Position:
         """Where the log ends now. Fails where the server is not set up to be followed."""
         ...
 
     def prepare(self, follows: Sequence[Follow]) -> Mapping[str, Position]:
-        """Fails where a table cannot be followed from its position. Returns entries for the streams' bookmarks."""
+        """Give entries for the streams' bookmarks, or fail where a table cannot be followed from its position.
+
+        A stream whose bookmark has other entries is read anew.
+        """
         ...
 
     def snapshot(self, tables: Collection[TableName]) -> Position:
@@ -146,6 +155,10 @@ class Session(Protocol):
     def rows(self, table: Table, columns: Sequence[Column], where: Where | None) -> Generator[pa.RecordBatch]: ...
 
     def count(self, table: Table, where: Where) -> int: ...
+
+    def has_repeats(self, table: Table, keys: Sequence[str], where: Where | None) -> bool:
+        """Tell whether one of those rows shares its keys with any other row."""
+        ...
 
     def highest(self, table: Table, column: Column, where: Where) -> str | None:
         """As text that `Where` takes. Infinities and NaN do not count."""

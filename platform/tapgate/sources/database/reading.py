@@ -15,6 +15,7 @@ from tapgate.sources.database.bookmarks import is_logged, log_positions, read_bo
 from tapgate.sources.database.changes import Changes
 from tapgate.sources.database.discovery import table_of
 from tapgate.sources.database.engine import Change, Follow, Position, Rewrite, Session, TableName, Truncation, Where
+from tapgate.sources.database.inheritance import with_checked_keys
 from tapgate.sources.database.stream import Stream
 from tapgate.sources.interface import Request
 
@@ -66,7 +67,7 @@ class DatabaseReading:
         if not self._logged:
             if released := self._log.release():
                 self._observer.info(f"No stream is log-based any more. {released}")
-        elif any(id in self._logged for id in self._request.streams):
+        else:
             self._log.confirm(log_positions(state, self._logged), self._names(self._logged))
 
     def _names(self, ids: Collection[str]) -> list[TableName]:
@@ -87,22 +88,30 @@ class DatabaseReading:
         return streams
 
     def _of_range(self, within: Range) -> Blocks:
+        self._log.protect_server()
         ids = self._request.streams
         self._streams(ids)
         self._session.snapshot(self._names(ids))
         (stream,) = self._streams(ids).values()
         where = bounds.of_range(stream, within)
+        mark = self._marks.get(stream.id, {})
+        stream = with_checked_keys(self._session, stream, mark, where)
         yield stream.schema_line()
-        yield from self._rows(stream, where, self._marks.get(stream.id, {}).get("version"))
+        yield from self._rows(stream, where, mark.get("version"))
 
     def _of_run(self) -> Blocks:
+        self._log.protect_server()
         ids = self._request.streams
         logged = [id for id in ids if id in self._logged]
         end = self._log.end() if logged else {}  # first, so that the columns read next cover the log up to here
         streams = self._streams(ids)
         follows = [streams[id].follow(self._position(streams[id]), id in self._request.incomplete) for id in logged]
         entries = self._log.prepare(follows) if follows else {}
-        going_on = {follow.stream: follow for follow in follows if follow.position is not None}
+        going_on = {
+            follow.stream: follow
+            for follow in follows
+            if follow.position is not None and entries.get(follow.stream, {}).items() <= follow.position.items()
+        }
 
         if rest := [id for id in ids if id not in going_on]:
             start: Position = {}
@@ -139,10 +148,20 @@ class DatabaseReading:
             mark |= earned
         elif stream.selected.replication == "log_based":
             mark |= {**position, **stream.outline()}
+        if stream.settings.replaces:  # it starts without its bookmark, but its table keeps its keys
+            before = read_bookmarks(self._request.stored_state).get(stream.id, {})
+            before = before if before.get("keys_repeat") else {}
+        stream = with_checked_keys(self._session, stream, before, where)
+        if stream.keys_repeat:
+            self._observer.warning(
+                f"{stream.id}: rows of {stream.table.name} and the tables that inherit from it have shared a key, so "
+                "it is stored without keys, and every run reads and replaces all its rows."
+            )
+            where, mark = None, {"replication": stream.selected.replication, "keys_repeat": True}
         version = before.get("version") if where else self._new_version(stream)
         yield stream.schema_line()
         yield from self._rows(stream, where, version)
-        if not stream.settings.replaces:
+        if stream.keys_repeat or not stream.settings.replaces:
             self._marks[stream.id] = {**mark, "version": version}
             yield self._activation(stream.id)
         yield self._state()

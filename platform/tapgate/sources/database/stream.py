@@ -26,6 +26,7 @@ class Stream:
     selected: SelectedStream
     settings: StreamSettings
     table: Table
+    keys_repeat: bool = False  # across the tables that inherit from its own
 
     @property
     def id(self) -> str:
@@ -33,6 +34,8 @@ class Stream:
 
     @property
     def keys(self) -> tuple[str, ...]:
+        if self.keys_repeat:
+            return ()
         return self.selected.keys if self.settings.keys is not None else self.table.keys or self.selected.keys
 
     @property

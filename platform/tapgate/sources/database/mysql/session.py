@@ -54,6 +54,10 @@ class MySqlSession:
     def count(self, table: Table, where: Where) -> int:
         return int(self._connection.rows(self._select("COUNT(*)", table, where))[0][0])
 
+    def has_repeats(self, table: Table, keys: Sequence[str], where: Where | None) -> bool:
+        """Say no: MySQL has no inheritance, so a primary key covers every row."""
+        return False
+
     def highest(self, table: Table, column: Column, where: Where) -> str | None:
         kind = values.kind_of(column.sql_type)
         if kind in (values.BYTES, values.JSON, values.GEOMETRY):

@@ -32,7 +32,8 @@ _ADVICE = {
         "(max_wal_senders, max_replication_slots)."
     ),
     "must be owner|permission denied for database": (
-        "The user needs CONNECT; for log-based streams also CREATE on the database, and to own their tables."
+        "The user needs CONNECT; for log-based streams also CREATE on the database, and to own their tables "
+        "and partitions."
     ),
     "password|authentication|role .* does not exist": "Check the user and password.",
     "database .* does not exist": "Correct its name in the URL.",
@@ -177,4 +178,6 @@ class Link:
         if "replication" not in self._parameters:
             (self._money_scale,) = connection.execute("SELECT scale(0::money::numeric)").fetchall()[0]
         connection.execute(_SETTINGS)
+        if connection.info.server_version >= 170000:
+            connection.execute("SET transaction_timeout = 0")
         return connection

@@ -5,6 +5,7 @@ and the slot is advanced apart from that. Unlike a replication stream this needs
 has no keep-alive for a slow commit to miss.
 """
 
+import hashlib
 import secrets
 from collections import Counter
 from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
@@ -16,7 +17,7 @@ from tapgate.sources.database.engine import Boundary, Change, Follow, Position, 
 from tapgate.sources.database.postgres.link import Link, quoted
 from tapgate.sources.database.postgres.pgoutput import Decoder, Row
 from tapgate.sources.database.postgres.publication import Publication
-from tapgate.sources.database.postgres.slot import Slot, Status, spelt
+from tapgate.sources.database.postgres.slot import Slot, Status, idle_slot_warnings, spelt
 from tapgate.sources.database.postgres.snapshot import ATTEMPTS, begin_snapshot, no_snapshot
 from tapgate.sources.database.postgres.tables import own
 
@@ -34,6 +35,16 @@ class PgLog:
         self._slot, self._publication = Slot(link, name), Publication(link, name)
         self._side = link.another()
         self._not_found: Counter[str] = Counter()
+        self._leaves: dict[str, list[int]] = {}  # by stream, the oids of its published tables
+
+    def protect_server(self) -> None:
+        for warning in idle_slot_warnings(self._link, self._slot.name):
+            self._observer.warning(warning)
+        for table in self._publication.repair():
+            self._observer.warning(
+                f"Took {table} out of the publication {self._slot.name}, under which Postgres could refuse updates "
+                "and deletes of it or of a new partition."
+            )
 
     def end(self) -> Position:
         level, is_standby = self._link.rows("SELECT current_setting('wal_level'), pg_is_in_recovery()")[0]
@@ -47,25 +58,38 @@ class PgLog:
         return {"lsn": int(self._link.value("SELECT pg_current_wal_flush_lsn() - '0/0'"))}
 
     def prepare(self, follows: Sequence[Follow]) -> Mapping[str, Position]:
-        members, status = self._publication.members(), self._slot.when_idle()
+        status = self._slot.when_idle()
         for follow in follows:
-            if refusal := self._publication.refusal(follow):
-                self._publication.remove(members.keys() & {follow.table.name})
+            self._leaves[follow.stream] = self._publication.leaves(follow.table.name)
+            if refusal := self._publication.refusal(follow, self._leaves[follow.stream]):
                 raise ConfigError(f"Stream `{follow.stream}` cannot be log_based: {refusal}.")
             if follow.position:
-                self._check(follow, follow.position, status, members)
+                self._check(follow, follow.position, status)
         # Before the slot, which is decoded with the publication as it was at each change.
-        self._publication.add([own(follow.table) for follow in follows if follow.table.name not in members])
+        self._publication.add([oid for leaves in self._leaves.values() for oid in leaves])
         if status is None or status.is_lost:
             self._observer.info(f"Creating the slot {self._slot.name}, which waits for open transactions to end.")
             self._slot.drop()
             self._slot.create()
-        members = self._publication.members()
-        return {each.stream: {"slot": self._slot.name, "published": members.get(each.table.name)} for each in follows}
+        marks = {}
+        for follow in follows:
+            published = self._published(follow)
+            if follow.position and follow.position.get("published") != published:
+                self._observer.warning(
+                    f"{follow.stream}: a partition was not published all the time, so the table is read anew."
+                )
+            marks[follow.stream] = {"slot": self._slot.name, "published": published}
+        return marks
 
-    def _check(
-        self, follow: Follow, position: Position, status: Status | None, members: Mapping[TableName, int]
-    ) -> None:
+    def _published(self, follow: Follow) -> int | str:
+        """Give a value that is another once any of the stream's tables has been out of the publication."""
+        table, entries = own(follow.table), self._publication.entries()
+        if not table.is_partitioned:
+            return entries.get(table.oid, 0)
+        numbers = sorted(entries.get(oid, 0) for oid in self._leaves[follow.stream])
+        return hashlib.sha256(repr(numbers).encode()).hexdigest()[:12]
+
+    def _check(self, follow: Follow, position: Position, status: Status | None) -> None:
         stream, lsn = f"Stream `{follow.stream}`", position.get("lsn")
         if status is None or status.is_lost:
             raise self._lost(status)
@@ -76,7 +100,7 @@ class PgLog:
                 f"{stream}: the slot {self._slot.name} is at {spelt(status.confirmed)}, ahead of the stored "
                 f"{spelt(lsn)}. Something else has read it, or the destination or its state was put back. {_WAY_OUT}"
             )
-        if members.get(follow.table.name, 0) != position.get("published"):
+        if not own(follow.table).is_partitioned and self._published(follow) != position.get("published"):
             raise SourceError(
                 f"{stream}: {follow.table.name} was dropped and made again, or taken out of the publication "
                 f"{self._slot.name}. Changes may be missing, so nothing was read. "
@@ -104,7 +128,7 @@ class PgLog:
         self._advance(self._stored)  # a run that was killed has not
         lsn = end["lsn"]
         with closing(self._side):
-            for event in Decoder(follows, self._look_up).events(self._messages(lsn)):
+            for event in Decoder(follows, self._leaves, self._look_up).events(self._messages(lsn)):
                 if isinstance(event, Boundary):
                     lsn = max(lsn, event.position["lsn"])
                 yield event
@@ -129,7 +153,7 @@ class PgLog:
     def _look_up(self, follow: Follow, row: Row, names: list[str]) -> Row | None:
         """What the log leaves out is read as it is now. If that is too new, the log has the change that made it so."""
         same_key = " AND ".join(f"{quoted(key)} = ${number}" for number, key in enumerate(follow.keys, 1))
-        query = f"SELECT {', '.join(map(quoted, names))} FROM {own(follow.table).sql} WHERE {same_key}"
+        query = f"SELECT {', '.join(map(quoted, names))} FROM {quoted(*follow.table.name)} WHERE {same_key}"
         found = self._side.printed_row(query, *(row[key] for key in follow.keys))
         if found is None:
             self._not_found[follow.stream] += 1
@@ -140,7 +164,7 @@ class PgLog:
 
     def confirm(self, positions: Sequence[Position], tables: Collection[TableName]) -> None:
         self._advance(positions)
-        self._publication.remove(self._publication.members().keys() - set(tables))
+        self._publication.keep_only(tables)
 
     def _advance(self, positions: Sequence[Position]) -> None:
         if positions:

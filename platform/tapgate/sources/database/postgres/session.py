@@ -63,6 +63,13 @@ class PgSession:
     def count(self, table: Table, where: Where) -> int:
         return int(self._link.value(f"SELECT count(*) {self._from(table, where)}"))
 
+    def has_repeats(self, table: Table, keys: Sequence[str], where: Where | None) -> bool:
+        key = ", ".join(map(quoted, keys))
+        among = f"WHERE ({key}) IN (SELECT {key} {self._from(table, where)})" if where else ""
+        return bool(
+            self._link.rows(f"SELECT 1 FROM {quoted(*table.name)} {among} GROUP BY {key} HAVING count(*) > 1 LIMIT 1")
+        )
+
     def highest(self, table: Table, column: Column, where: Where) -> str | None:
         name = quoted(column.name)
         finite = f"lower({name}::text) NOT IN ('infinity', '-infinity', 'nan')"
@@ -77,13 +84,15 @@ class PgSession:
 
     def _from(self, table: Table, where: Where | None) -> str:
         if where is None:
-            return f"FROM {own(table).sql}"
+            return f"FROM {quoted(*table.name)}"
         column = where.column
         if column.sql_type == "money":  # what its literals mean depends on the locale
             raise ConfigError(f"{table.name}: the money column `{column.name}` cannot bound a read. Choose another.")
         cast = "::bigint" if "integer" in column.schema.get("type", ()) else ""  # an end may pass a smaller type
         condition = where.sql(quoted(column.name), lambda end: self._link.literal(end) + cast)
-        return f"FROM {own(table).sql} WHERE ({condition})"
+        if where.or_in_children:
+            condition += f" OR tableoid <> {own(table).oid}"
+        return f"FROM {quoted(*table.name)} WHERE ({condition})"
 
 
 def _texts(rows: list[memoryview], width: int) -> list[pa.Array]:

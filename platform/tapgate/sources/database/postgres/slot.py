@@ -12,6 +12,25 @@ _STATUS = """
         greatest(pg_current_wal_lsn() - restart_lsn, 0)
     FROM pg_replication_slots WHERE slot_name = $1 AND database = current_database()
 """
+_IDLE = """
+    SELECT slot_name, database, coalesce(confirmed_flush_lsn, '0/0')::text, pg_size_pretty(greatest(
+        CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn() ELSE pg_current_wal_lsn() END - restart_lsn, 0))
+    FROM pg_replication_slots
+    WHERE starts_with(slot_name, 'tapgate_') AND slot_name <> $1 AND slot_type = 'logical' AND NOT (active OR temporary)
+    ORDER BY slot_name
+"""
+
+
+def idle_slot_warnings(link: Link, own_name: str) -> list[str]:
+    """Describe our other slots on the server. Between its syncs, a live source's slot is as idle as a forgotten one."""
+    return [
+        f"The idle replication slot {name} of the database {database} is not this source's, and makes the server keep "
+        f"{size} of WAL. If another Tapgate source still syncs with it, leave it: that source would lose its place. "
+        f"Such a slot moves on from {position} at that source's next sync. Only if its source was renamed, removed or "
+        f"given another destination, run this in {database}, or the WAL will fill the disk: "
+        f"SELECT pg_drop_replication_slot('{name}'); DROP PUBLICATION IF EXISTS {name};"
+        for name, database, position, size in link.rows(_IDLE, own_name)
+    ]
 
 
 def spelt(lsn: int) -> str:

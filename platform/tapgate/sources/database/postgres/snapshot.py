@@ -9,9 +9,10 @@ from tapgate.sources.database.postgres.link import Link, quoted
 ATTEMPTS = 5
 # pg_class is as the snapshot sees it, and the function tells how things are now.
 _REWRITTEN = """
-    SELECT c.oid::regclass::text FROM unnest($1::text[]) name, pg_class c
-    WHERE c.oid IN (SELECT name::regclass UNION SELECT relid FROM pg_partition_tree(name::regclass))
-        AND c.relfilenode <> pg_relation_filenode(c.oid)
+    WITH RECURSIVE tree (oid) AS (
+        SELECT unnest($1::text[])::regclass::oid UNION SELECT inhrelid FROM pg_inherits JOIN tree ON inhparent = oid
+    )
+    SELECT oid FROM tree JOIN pg_class USING (oid) WHERE relfilenode <> pg_relation_filenode(oid)
 """
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from tapgate.sources.database.engine import Column, Table, TableName
-from tapgate.sources.database.postgres.link import Link, quoted
+from tapgate.sources.database.postgres.link import Link
 from tapgate.sources.database.postgres.types import PgType, conversion
 
 _TABLES = """
@@ -17,18 +17,25 @@ _TABLES = """
         CASE c.relkind WHEN 'p' THEN
             (SELECT left(encode(sha256(string_agg(concat(p.oid, ':', p.relfilenode), ',' ORDER BY p.oid)::bytea),
                                 'hex'), 12)
-             FROM pg_partition_tree(c.oid) t JOIN pg_class p ON p.oid = t.relid) END
+             FROM pg_partition_tree(c.oid) t JOIN pg_class p ON p.oid = t.relid) END,
+        c.relkind <> 'p' AND EXISTS (SELECT FROM pg_inherits JOIN pg_class child ON child.oid = inhrelid
+                                     WHERE inhparent = c.oid AND child.relpersistence <> 't'),
+        ARRAY(SELECT DISTINCT attname::text
+              FROM (SELECT c.oid UNION SELECT relid FROM pg_partition_tree(c.oid) WHERE c.relkind = 'p') tree
+                  JOIN pg_attribute ON attrelid = tree.oid
+              WHERE attgenerated <> '' AND NOT attisdropped)
     FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
     WHERE c.relkind IN ('r', 'p', 'v', 'm', 'f') AND has_schema_privilege(n.oid, 'USAGE') AND
 """
+# TimescaleDB's chunks, like partitions, come and go, and are read with their parent.
 _OF_USERS = """
-    n.nspname !~ '^(pg_|information_schema$)' AND c.relname !~ '^_tapgate_' AND NOT c.relispartition
+    n.nspname !~ '^(pg_|_timescaledb_|information_schema$)' AND c.relname !~ '^_tapgate_' AND NOT c.relispartition
     AND c.relispopulated
     AND NOT EXISTS (SELECT FROM pg_depend WHERE classid = 'pg_class'::regclass AND objid = c.oid AND deptype = 'e')
 """
 _NAMED = "(n.nspname::text, c.relname::text) IN (SELECT * FROM unnest($1::text[], $2::text[]))"
 _COLUMNS = """
-    SELECT attrelid, attname, attnum, format_type(atttypid, atttypmod), atttypid, atttypmod, attgenerated <> '',
+    SELECT attrelid, attname, attnum, format_type(atttypid, atttypmod), atttypid, atttypmod,
         atthasmissing OR atthasdef OR attnotnull OR attidentity <> '' OR typdefault IS NOT NULL
     FROM pg_attribute JOIN pg_type t ON t.oid = atttypid
     WHERE attrelid = ANY($1::oid[]) AND attnum > 0 AND NOT attisdropped
@@ -45,13 +52,8 @@ _TYPES = """
 @dataclass(frozen=True, kw_only=True)
 class PgTable(Table):
     oid: int
-    kind: str
-    generated: frozenset[str]  # columns, which the log leaves out
-
-    @property
-    def sql(self) -> str:
-        """A table that inherits from this one is a stream of its own; a partition is not."""
-        return f"{'' if self.kind == 'p' else 'ONLY '}{quoted(*self.name)}"
+    is_partitioned: bool
+    generated: frozenset[str]  # columns, which the log may leave out
 
 
 def own(table: Table) -> PgTable:
@@ -69,15 +71,24 @@ def read_tables(link: Link, names: Collection[TableName] | None) -> list[PgTable
     types, money_scale = _types(link, {row[4] for row in attributes}), link.money_scale
     tables = []
     for oid, of_table in groupby(attributes, lambda row: row[0]):
-        schema, name, kind, count, keys, partitions = found[oid]
-        columns, generated = [], set()
-        for _, column, number, sql_type, type_, modifier, is_generated, is_filled in of_table:
+        schema, name, kind, count, keys, partitions, has_children, generated = found[oid]
+        columns = []
+        for _, column, number, sql_type, type_, modifier, is_filled in of_table:
             how = conversion(type_, modifier, types, money_scale)
             columns.append(Column(column, sql_type, how.schema, how.to_arrow, is_filled, f"#{number}"))
-            generated |= {column} if is_generated else set()
-        keys = keys if set(keys) <= {column.name for column in columns} else ()
-        about = (tuple(columns), tuple(keys), kind in "vm", count if count >= 0 else None, partitions or "")
-        tables.append(PgTable(TableName(schema, name), *about, oid=oid, kind=kind, generated=frozenset(generated)))
+        table = PgTable(
+            name=TableName(schema, name),
+            columns=tuple(columns),
+            keys=tuple(keys) if set(keys) <= {column.name for column in columns} else (),
+            is_view=kind in "vm",
+            row_count=count if count >= 0 and not has_children else None,
+            stamp=partitions or "",
+            has_children=has_children,
+            oid=oid,
+            is_partitioned=kind == "p",
+            generated=frozenset(generated),
+        )
+        tables.append(table)
     return tables
 
 

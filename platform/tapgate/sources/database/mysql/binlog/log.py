@@ -29,6 +29,9 @@ class Binlog:
         self._connection, self._observer, self._stored = connection, observer, positions
         self._label = connection.login.label
 
+    def protect_server(self) -> None:
+        """Do nothing, as we leave nothing on the server."""
+
     def end(self) -> Position:
         check_logging(self._connection)
         return self._position_at(end_of_log(self._connection))
