@@ -4,7 +4,7 @@ PYTHON ?= $(shell for p in python3 python3.13 python3.12 python3.11; do $$p -c '
 BIN := $(CURDIR)/.venv/bin
 READY := .venv/.ready
 
-.PHONY: setup compiled demo test lint faults bench schema pins
+.PHONY: setup compiled demo servers test lint faults bench schema pins
 
 setup: $(READY)
 
@@ -23,6 +23,9 @@ demo: compiled
 	@.venv/bin/tapgate init build/demo --demo > /dev/null
 	cd build/demo && "$(BIN)/tapgate" sync
 	@printf '\nTo see the assets and their checks: cd build/demo && ../../.venv/bin/tapgate ui\n'
+
+servers: $(READY)
+	.venv/bin/python tests/servers/builds.py
 
 test: compiled
 	.venv/bin/pytest --numprocesses auto --maxprocesses 4 --dist worksteal

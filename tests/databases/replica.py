@@ -47,6 +47,12 @@ class Replica:
             raise report.error
         return report
 
+    def follow(self, *tables, **settings):
+        """Sync those tables of Postgres's schema `public`, and no others, as log-based streams."""
+        streams = {f"public-{table}": {"replication": "log_based"} for table in tables}
+        self.configure(select=list(streams), streams=streams, **settings)
+        return self.sync()
+
     def state(self):
         return json.loads(read_state(self.destination, "db") or "{}")
 

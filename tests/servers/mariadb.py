@@ -1,7 +1,6 @@
-"""A MariaDB server of the caller's own, on loopback; or the MySQL 8 whose folder TAPGATE_TEST_MYSQL names."""
+"""A MariaDB or MySQL server of the caller's own, on loopback."""
 
 import getpass
-import os
 import shutil
 import subprocess
 import tempfile
@@ -11,22 +10,23 @@ from pathlib import Path
 import pymysql
 
 from project.harness import free_port, lacking, wait_until
+from servers.builds import program_of
 
 PASSWORD = "not-for-logs"
-MYSQL = os.environ.get("TAPGATE_TEST_MYSQL")
 _LOG = ["--server-id=1", "--log-bin=binlog", "--binlog-format=ROW", "--binlog-row-metadata=FULL", "--sync-binlog=0"]
 _LIGHT = ["--innodb-flush-log-at-trx-commit=0", "--innodb-buffer-pool-size=32M", "--performance-schema=OFF"]
 
 
 class Server:
-    def __init__(self, program, folder, options, folds_names):
+    def __init__(self, build, program, folder, options, folds_names):
+        self.build, self.is_mysql = build, build != "mariadb"
         self.port = free_port()
         self._folder = folder
         own = ["--no-defaults", f"--datadir={folder}/data", f"--user={getpass.getuser()}"]
         own.append(f"--lower-case-table-names={int(folds_names)}")
         self._command = [program, *own, *_LOG, *_LIGHT, "--bind-address=127.0.0.1", f"--port={self.port}", *options]
         self._command += [f"--socket={folder}/socket", f"--log-error={folder}/log", "--max-allowed-packet=64M"]
-        if MYSQL:
+        if self.is_mysql:
             self._command.append("--mysqlx=OFF")
             install = [program, *own, "--initialize-insecure"]
         else:
@@ -60,13 +60,16 @@ class Server:
 
 
 @contextmanager
-def mariadb_server(*options, folds_names=False):
+def mariadb_server(*options, folds_names=False, build="mariadb"):
     """With a binlog that log-based streams can use, and no fsync."""
-    program = f"{MYSQL}/bin/mysqld" if MYSQL else shutil.which("mariadbd") or shutil.which("/usr/sbin/mariadbd")
-    if program is None:
-        lacking("MariaDB's server (mariadbd)")
+    if build == "mariadb":
+        program = (
+            shutil.which("mariadbd") or shutil.which("/usr/sbin/mariadbd") or lacking("MariaDB's server (mariadbd)")
+        )
+    else:
+        program = program_of(build, "mysqld") or lacking(f"{build} (make servers)")
     with tempfile.TemporaryDirectory() as folder:
-        server = Server(program, folder, options, folds_names)
+        server = Server(build, program, folder, options, folds_names)
         try:
             server.start()
             yield server

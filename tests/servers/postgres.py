@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from project.harness import free_port, is_running, lacking, wait_until
+from servers.builds import program_of
 
 PASSWORD = "not-for-logs"
 # Only the superuser is trusted, so that other users' passwords are really checked.
@@ -33,6 +34,7 @@ class Server:
 
     def start(self):
         options = f"-c listen_addresses=127.0.0.1 -c port={self.port} -c unix_socket_directories="
+        options += " -c password_encryption=scram-sha-256"  # the default only from version 14
         options += "" if self._durable else " -c fsync=off -c wal_level=logical"
         self._run("pg_ctl", "-w", "-l", f"{self._folder}/log", "-o", options, "start")
 
@@ -55,11 +57,13 @@ class Server:
 
 
 @contextmanager
-def postgres_server(durable=False):
+def postgres_server(durable=False, build="postgres"):
     """With logical decoding and no fsync. A `durable` one has Postgres's own defaults, for benchmarks."""
-    initdb = shutil.which("initdb") or max(Path("/usr/lib/postgresql").glob("*/bin/initdb"), default=None)
-    if initdb is None:
-        lacking("PostgreSQL's server (initdb)")
+    if build == "postgres":
+        initdb = shutil.which("initdb") or max(Path("/usr/lib/postgresql").glob("*/bin/initdb"), default=None)
+        initdb = initdb or lacking("PostgreSQL's server (initdb)")
+    else:
+        initdb = program_of(build, "initdb") or lacking(f"{build} (make servers)")
     with tempfile.TemporaryDirectory() as folder:
         server = Server(initdb, folder, durable)
         server.start()

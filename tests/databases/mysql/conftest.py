@@ -4,14 +4,13 @@ from databases.mysql.rig import Shop
 from servers.mariadb import mariadb_server
 
 
-@pytest.fixture(scope="session")
-def mariadb():
-    with mariadb_server("--default-time-zone=+05:30") as server:
-        yield server
+@pytest.fixture(params=["mariadb", "mysql-8.4"])
+def build(request):
+    return request.param
 
 
 @pytest.fixture
-def shop(mariadb, project):
-    shop = Shop(mariadb, project)
+def shop(running, build, project):
+    shop = Shop(running(mariadb_server, build, "--default-time-zone=+05:30"), project)
     with shop.db:
         yield shop

@@ -4,13 +4,13 @@ import json
 
 import pytest
 
-from servers.mariadb import MYSQL, PASSWORD
+from servers.mariadb import PASSWORD
 from tapgate.model.errors import TapgateError
 from tapgate.model.observer import Observer
 from tapgate.project.project import read_project
 
-only_mariadb = pytest.mark.skipif(bool(MYSQL), reason="MySQL has no such feature")
-only_mysql = pytest.mark.skipif(not MYSQL, reason="needs a MySQL server: set TAPGATE_TEST_MYSQL")
+only_mariadb = pytest.mark.parametrize("build", ["mariadb"])
+only_mysql = pytest.mark.parametrize("build", ["mysql-8.4"])
 LOGGED = {"replication": "log_based", "deletes": "hard"}
 
 

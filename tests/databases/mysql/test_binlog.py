@@ -7,12 +7,13 @@ from databases.churn import churn
 from databases.mysql.rig import LOGGED, only_mariadb, only_mysql
 from databases.replica import Replica
 from project.harness import wait_until
-from servers.mariadb import MYSQL
 from tapgate.sources.database.mysql import snapshot
 from tapgate.sources.database.mysql.binlog import log, transactions
 from tapgate.sources.database.mysql.binlog.statements import statement_of
 
-STATUS = "SHOW BINARY LOG STATUS" if MYSQL else "SHOW MASTER STATUS"
+
+def status(shop):
+    return shop.run("SHOW BINARY LOG STATUS" if shop.server.is_mysql else "SHOW MASTER STATUS")
 
 
 def position(shop):
@@ -39,7 +40,7 @@ def test_changes_across_rotations_and_a_restart(shop):
 def test_the_position_moves_while_the_table_is_idle(shop):
     shop.follow()
     shop.run("CREATE TABLE other (id int); INSERT INTO other VALUES (1); FLUSH BINARY LOGS; DROP TABLE other")
-    end = shop.run(STATUS)[0][:2]
+    end = status(shop)[0][:2]
     assert shop.sync() == 0
     assert position(shop)[0] == end[0] and position(shop)[1] >= end[1]
 
@@ -127,7 +128,7 @@ def test_xa_prepared_before_a_snapshot_is_loaded_when_it_commits(shop):
 
 def test_compressed_events(shop):
     shop.follow()
-    setting = "binlog_transaction_compression" if MYSQL else "GLOBAL log_bin_compress"
+    setting = "binlog_transaction_compression" if shop.server.is_mysql else "GLOBAL log_bin_compress"
     shop.run(f"SET {setting} = ON")
     try:
         shop.run(f"TRUNCATE t /* {'long ' * 99}*/")
@@ -188,7 +189,7 @@ def test_a_purged_log_fails(shop):
     file = position(shop)[0]
 
     def is_purged():  # not before the server is sure of the file's commits
-        shop.run(f"PURGE BINARY LOGS TO '{shop.run(STATUS)[0][0]}'")
+        shop.run(f"PURGE BINARY LOGS TO '{status(shop)[0][0]}'")
         return file not in [row[0] for row in shop.run("SHOW BINARY LOGS")]
 
     shop.run("FLUSH BINARY LOGS")
@@ -197,13 +198,13 @@ def test_a_purged_log_fails(shop):
 
 
 def test_a_reset_log_fails_though_it_has_the_same_file_and_offset(shop):
-    reset = "RESET BINARY LOGS AND GTIDS" if MYSQL else "RESET MASTER"
+    reset = "RESET BINARY LOGS AND GTIDS" if shop.server.is_mysql else "RESET MASTER"
     shop.run(reset)
     shop.follow()
     second = int(time.time())
     wait_until(lambda: int(time.time()) > second, "a file would have another date")
     shop.run(reset, *(f"INSERT INTO t VALUES ({id}, 'x')" for id in range(10, 40)))
-    assert shop.run(STATUS)[0][:2] > position(shop)
+    assert status(shop)[0][:2] > position(shop)
     assert "was reset, or this is another server" in shop.failure()
 
 
@@ -229,6 +230,29 @@ def test_changes_that_may_be_missing_are_warned_of(shop):
     assert "logged as a statement" in statement
 
 
+def test_the_heartbeat_of_a_managed_server_is_no_cause_for_a_warning(shop):
+    shop.run("CREATE TABLE IF NOT EXISTS mysql.rds_heartbeat2 (id int PRIMARY KEY, t bigint)")
+    shop.follow()
+    shop.run(
+        "SET binlog_format = STATEMENT",
+        "INSERT INTO mysql.rds_heartbeat2 (id, t) VALUES (1, 7) ON DUPLICATE KEY UPDATE t = 7",
+        "UPDATE mysql.rds_heartbeat2 SET t = 8; DELETE FROM `mysql`.`rds_heartbeat2` WHERE t = 8",
+    )
+    assert (shop.sync(), shop.warnings) == (0, [])
+    shop.run("UPDATE mysql.rds_heartbeat2 beat RIGHT JOIN t USING (id) SET v = 'x'")
+    assert "shop.t as a statement" in shop.failure()
+
+
+def test_a_column_that_was_unsigned_for_a_while_is_not_misread(shop):
+    shop.run("CREATE TABLE t (id int PRIMARY KEY, v int)")
+    shop.configure(t=LOGGED)
+    shop.sync()
+    shop.run("ALTER TABLE t MODIFY v int unsigned; INSERT INTO t VALUES (1, 4000000000)")
+    shop.run("SET sql_mode = ''; ALTER TABLE t MODIFY v int")
+    shop.sync()
+    assert shop.loaded() == [(1, 2**31 - 1)]
+
+
 @only_mariadb
 def test_a_system_versioned_table_is_refused(shop):
     shop.run("CREATE TABLE t (id int PRIMARY KEY) WITH SYSTEM VERSIONING")
@@ -249,9 +273,9 @@ def test_a_commit_that_is_logged_but_not_yet_visible_is_not_missed(shop, monkeyp
     begin = snapshot.begin_placed_snapshot
 
     def during_a_commit(*given):
-        before = shop.run(STATUS)
+        before = status(shop)
         writer.start()
-        wait_until(lambda: shop.run(STATUS) != before, "the commit is logged")
+        wait_until(lambda: status(shop) != before, "the commit is logged")
         return begin(*given)
 
     monkeypatch.setattr(log, "begin_placed_snapshot", during_a_commit)

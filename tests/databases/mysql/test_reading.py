@@ -126,7 +126,7 @@ def test_failures_to_get_in_name_the_next_step(shop):
         assert advice in shop.failure()
 
 
-def test_tls_and_a_server_that_folds_names_and_filters_its_log(project):
+def test_tls_and_a_server_that_folds_names_and_filters_its_log(project, build):
     if not shutil.which("openssl"):
         lacking("openssl")
     for name in ("ours", "other"):
@@ -134,7 +134,7 @@ def test_tls_and_a_server_that_folds_names_and_filters_its_log(project):
         subprocess.run(["openssl", *request.split()], cwd=project.path, check=True, capture_output=True)
     ours, other = project.path / "ours", project.path / "other"
     options = f"--ssl-cert={ours}.pem", f"--ssl-key={ours}.key", "--binlog-ignore-db=unlogged"
-    with mariadb_server(*options, folds_names=True) as server:
+    with mariadb_server(*options, folds_names=True, build=build) as server:
         shop = Shop(server, project)
         shop.run("ALTER USER tapgate@'127.0.0.1' REQUIRE SSL")
         plain = shop.url

@@ -6,8 +6,9 @@ import random
 from datetime import UTC, date, datetime, time
 from decimal import Decimal
 
+import pytest
+
 from databases.mysql.rig import LOGGED, only_mariadb
-from servers.mariadb import MYSQL
 
 
 class Variant(str):
@@ -118,8 +119,18 @@ def on_both_routes(shop, literals, hashed=True):
 
 
 def test_every_type(shop):
-    cases = CASES if MYSQL else CASES | MARIADB_CASES
+    cases = CASES if shop.server.is_mysql else CASES | MARIADB_CASES
     assert on_both_routes(shop, cases) == cases
+
+
+@pytest.mark.parametrize("build", ["mariadb", "mysql-8.4", "mysql-8.0.20"])
+def test_integers_after_a_year_keep_their_sign(shop):
+    shop.run("CREATE TABLE t (id int PRIMARY KEY, built year, balance int, meters int unsigned, tilt int)")
+    shop.configure(t=LOGGED)
+    shop.sync()
+    shop.run("INSERT INTO t VALUES (1, 2024, -5, 4000000000, -7)")
+    shop.sync()
+    assert shop.loaded("built, balance, meters, tilt") == [(2024, -5, 4_000_000_000, -7)]
 
 
 def test_json(shop):

@@ -1,4 +1,4 @@
-"""One server, and for each test a database and a project."""
+"""Each test has a database and a project, on the oldest and the newest Postgres. Parametrize `build` for others."""
 
 import secrets
 
@@ -6,13 +6,22 @@ import psycopg
 import pytest
 
 from databases.replica import Replica
+from servers.builds import is_installed
 from servers.postgres import postgres_server
 
+BUILDS = ["postgres-13", "postgres-18"]
+if not any(map(is_installed, BUILDS)):
+    BUILDS.append("postgres")  # the system's own
 
-@pytest.fixture(scope="session")
-def server():
-    with postgres_server() as server:
-        yield server
+
+@pytest.fixture(params=BUILDS)
+def build(request):
+    return request.param
+
+
+@pytest.fixture
+def server(running, build):
+    return running(postgres_server, build)
 
 
 @pytest.fixture

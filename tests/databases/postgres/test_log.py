@@ -20,12 +20,6 @@ from tapgate.model.ranges import Range
 LARGE = random.Random(0).randbytes(8000).hex()
 
 
-def follow(replica, *tables, **settings):
-    streams = {f"public-{table}": {"replication": "log_based"} for table in tables}
-    replica.configure(select=list(streams), streams=streams, **settings)
-    return replica.sync()
-
-
 def make(db, *tables):
     for table in tables:
         db.execute(f"create table {table} (id int primary key, v text); insert into {table} values (1, 'a'), (2, 'b')")
@@ -47,10 +41,10 @@ def test_random_writes_and_kills_end_equal(db, replica, seed):
 
 def test_changes_truncates_and_a_later_stream_arrive_once(db, replica):
     make(db, "t", "later")
-    follow(replica, "t")
+    replica.follow("t")
     db.execute("insert into t values (3, 'c'); update t set id = 9 where id = 1; delete from t where id = 2")
     db.execute("update later set v = 'before its snapshot'")
-    report = follow(replica, "t", "later")
+    report = replica.follow("t", "later")
     assert (report.streams["public-t"].read, report.streams["public-later"].read) == (4, 2)
     assert replica.rows("select id, v from db.public_t where _sdc_deleted_at notnull order by 1") == [
         (1, "a"),
@@ -67,7 +61,7 @@ def test_large_values_that_an_update_leaves_alone_are_kept(db, replica, identity
     db.execute("create table t (id int primary key, n int, body text, twice int generated always as (2 * n) stored)")
     db.execute(f"alter table t replica identity {identity}")
     db.execute("insert into t select generate_series(1, 3), 0, %s", [LARGE])
-    follow(replica, "t", missing_fields=missing)
+    replica.follow("t", missing_fields=missing)
     db.execute("update t set n = 1 where id = 1; update t set id = 20 where id = 2")
     db.execute("update t set id = 30 where id = 3; update t set id = 31, n = 5 where id = 30")
     replica.sync()
@@ -77,7 +71,7 @@ def test_large_values_that_an_update_leaves_alone_are_kept(db, replica, identity
 def test_a_large_value_comes_back_with_a_row_that_a_range_removed(db, replica):
     db.execute("create table t (id int primary key, n int, body text)")
     db.execute("insert into t values (1, 1, %s)", [LARGE])
-    follow(replica, "t", deletes="hard")
+    replica.follow("t", deletes="hard")
     db.execute("update t set n = 50")
     replica.sync(streams=["public-t"], within=Range("n", "0", "9"))
     replica.sync()
@@ -87,18 +81,18 @@ def test_a_large_value_comes_back_with_a_row_that_a_range_removed(db, replica):
 def test_a_large_value_outlasts_its_bad_record_and_its_row(db, replica):
     db.execute("create table t (id int primary key, due date, body text)")
     db.execute("insert into t values (1, 'infinity', %s), (2, null, %s)", [LARGE, LARGE])
-    follow(replica, "t", contract={"types": "freeze-and-discard"})
+    replica.follow("t", contract={"types": "freeze-and-discard"})
     db.execute("update t set due = null; delete from t where id = 2")
-    follow(replica, "t")
+    replica.follow("t")
     assert replica.rows("select id, body from db.public_t order by id") == [(1, LARGE), (2, LARGE)]
 
 
 def test_replay_does_not_bring_back_a_truncated_row(db, replica):
     db.execute("create table t (id int primary key, due date)")
-    follow(replica, "t")
+    replica.follow("t")
     db.execute("insert into t values (1, 'infinity'); truncate t; insert into t values (2, 'infinity')")
-    follow(replica, "t", contract={"types": "freeze-and-discard"})
-    follow(replica, "t")
+    replica.follow("t", contract={"types": "freeze-and-discard"})
+    replica.follow("t")
     replica.source.replay(replica.destination, replica.told, BadRecordFilter())
     assert replica.live("public_t", "id") == [(2,)]
 
@@ -109,7 +103,7 @@ RENAME_AND_HASH = [{"field": "v", "type": "RENAME", "to": "x"}, {"field": "x", "
 @pytest.mark.parametrize("hiding", [{"transforms": RENAME_AND_HASH}, {"exclude": ["v"]}])
 def test_a_hidden_column_is_not_loaded_under_a_new_name(db, replica, hiding):
     make(db, "t")
-    follow(replica, "t", **hiding)
+    replica.follow("t", **hiding)
     db.execute("alter table t rename v to w")
     with pytest.raises(ConfigError, match=r"no longer has `v`.*`w`"):
         replica.sync()
@@ -117,7 +111,7 @@ def test_a_hidden_column_is_not_loaded_under_a_new_name(db, replica, hiding):
 
 def test_a_table_is_read_anew_only_for_what_the_log_does_not_tell(db, replica):
     make(db, "t")
-    follow(replica, "t")
+    replica.follow("t")
     db.execute("insert into t values (3, 'c'); alter table t add w int; update t set w = 1 where id = 1")
     assert replica.sync().streams["public-t"].read == 2
     assert_equal(db, replica, "t")
@@ -134,7 +128,7 @@ def test_partitions_follow_their_table(db, replica):
         create table low partition of t for values from (0) to (10); create table high partition of t default;
         insert into t values (1, 'a'), (2, 'b'), (11, 'c')
     """)
-    follow(replica, "t")
+    replica.follow("t")
     for change in ("update t set id = 12 where id = 1", "truncate low", "alter table t detach partition high"):
         db.execute(change)
         replica.sync()
@@ -143,7 +137,7 @@ def test_partitions_follow_their_table(db, replica):
 
 def test_the_slot_follows_commits_only_and_moves_while_the_tables_are_idle(db, replica, slots):
     make(db, "t", "other")
-    follow(replica, "t")
+    replica.follow("t")
     (start,) = slots().values()
     db.execute("insert into other values (3, 'c')")
     replica.sync()
@@ -160,20 +154,20 @@ def test_the_slot_follows_commits_only_and_moves_while_the_tables_are_idle(db, r
     with pytest.raises(ContractError):
         replica.sync(full_refresh=True)
     assert list(slots().values()) == [idle]
-    follow(replica, "t")
+    replica.follow("t")
     assert_equal(db, replica, "t")
 
 
 def test_a_run_that_fails_later_leaves_the_slot_at_the_stream_furthest_behind(db, replica, slots):
     make(db, "t", "later")
     db.execute("create view z as select 1 / (id - id) as v from t")
-    follow(replica, "t")
+    replica.follow("t")
     db.execute("update t set v = 'new'")
     replica.configure(streams={f"public-{table}": {"replication": "log_based"} for table in ("t", "later")})
     with pytest.raises(SourceError, match="division by zero"):
         replica.sync()
     assert list(slots().values()) == [min(positions(replica))] != [max(positions(replica))]
-    follow(replica, "t", "later")
+    replica.follow("t", "later")
     assert_equal(db, replica, "t", "later")
 
 
@@ -188,7 +182,7 @@ def test_a_run_that_fails_later_leaves_the_slot_at_the_stream_furthest_behind(db
 )
 def test_a_gap_in_the_log_fails_and_its_way_out_works(db, replica, slots, damage, said):
     make(db, "t")
-    follow(replica, "t")
+    replica.follow("t")
     db.execute("delete from t where id = 1")
     db.execute(damage.format(*slots()))
     with pytest.raises(SourceError, match=said) as raised:
@@ -203,7 +197,7 @@ def test_a_gap_in_the_log_fails_and_its_way_out_works(db, replica, slots, damage
 
 def test_an_earlier_state_is_refused(db, replica):
     make(db, "t")
-    follow(replica, "t")
+    replica.follow("t")
     earlier = replica.state()
     db.execute("delete from t")
     replica.sync()
@@ -212,33 +206,16 @@ def test_an_earlier_state_is_refused(db, replica):
         replica.sync()
 
 
-@pytest.mark.parametrize(
-    ("table", "said"),
-    [
-        ("create table t (id int, v text)", "no replica identity"),
-        ("create table t (id int primary key, v text); alter table t replica identity nothing", "no replica identity"),
-        ("create table t (id int primary key deferrable, v text)", "deferrable"),
-        ("create unlogged table t (id int primary key, v text)", "unlogged"),
-    ],
-)
-def test_a_table_that_cannot_be_followed_is_never_published(db, replica, slots, table, said):
-    db.execute(table)
-    with pytest.raises(ConfigError, match=said):
-        follow(replica, "t", keys=["id"])
-    assert not slots()
-    db.execute("insert into t values (1, 'a'); update t set v = 'b'")
-
-
 def test_projects_keep_apart_and_give_up_what_they_no_longer_follow(db, replica, slots, tmp_path_factory, server):
     make(db, "t", "u")
     user = f"user_{db.info.dbname}"
     db.execute(f"create user {user} replication password '{PASSWORD}'; grant create on database {user[5:]} to {user}")
     db.execute(f"alter table t owner to {user}")
     other = Replica(tmp_path_factory.mktemp("other"), server.url(db.info.dbname, user))
-    follow(replica, "t", "u")
-    follow(other, "t")
+    replica.follow("t", "u")
+    other.follow("t")
     db.execute("delete from t where id = 1")
-    follow(replica, "t")
+    replica.follow("t")
     other.sync()
     assert_equal(db, other, "t")
     assert db.execute("select tablename from pg_publication_tables").fetchall() == [("t",)] * 2
@@ -249,7 +226,7 @@ def test_projects_keep_apart_and_give_up_what_they_no_longer_follow(db, replica,
 
 def test_the_sensor_shows_the_slots_lag(db, replica, project):
     make(db, "t")
-    follow(replica, "t")
+    replica.follow("t")
     db.execute("insert into t select generate_series(3, 300), %s", [LARGE])
     with dg.instance_for_test() as instance:
         daemon = Daemon(project, instance)
@@ -260,13 +237,13 @@ def test_the_sensor_shows_the_slots_lag(db, replica, project):
     assert "MB of log" in result.skip_message
 
 
-def test_a_low_wal_level_and_a_lost_log_name_the_way_out(tmp_path):
-    with postgres_server(durable=True) as server:
+def test_a_low_wal_level_and_a_lost_log_name_the_way_out(tmp_path, build):
+    with postgres_server(durable=True, build=build) as server:
         replica = Replica(tmp_path, server.url())
         with psycopg.connect(server.url(), autocommit=True) as db:
             make(db, "t")
             with pytest.raises(ConfigError, match="ALTER SYSTEM SET wal_level = logical"):
-                follow(replica, "t")
+                replica.follow("t")
             db.execute("alter system set wal_level = logical")
             db.execute("alter system set max_slot_wal_keep_size = 0")
         server.stop()

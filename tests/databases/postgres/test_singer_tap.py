@@ -2,6 +2,8 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from project.harness import lacking, wait_until
 from servers.postgres import PASSWORD
 from tapgate.model.observer import Observer
@@ -16,6 +18,7 @@ class Polls(Observer):
         self.count += "wal message received was" in message
 
 
+@pytest.mark.parametrize("build", ["postgres"])  # the system's own, which has wal2json
 def test_pipelinewises_slot_never_passes_what_was_committed(db, server, replica, slots):
     name = db.info.dbname
     if not db.execute(

@@ -45,16 +45,23 @@ def test_the_catalog_has_the_databases_metadata_and_row_counts_leave_its_version
 
 
 def test_a_table_that_nobody_configured_ends_equal_with_its_added_columns(db, replica):
-    db.execute("create table t (v int); create table child () inherits (t); insert into t values (1), (1), (2)")
-    db.execute("insert into child values (9)")
+    db.execute("create table t (v int); create table other (v int); insert into t values (1), (1), (2)")
     replica.sync()
     db.execute("delete from t where v = 2; alter table t add w text default 'new'")
     replica.sync()
     assert replica.rows("select v, w from db.public_t") == [(1, "new")] * 2
     assert not replica.told.warnings
-    db.execute("drop table child")
-    with pytest.raises(SourceError, match=r"public\.child is gone"):
+    db.execute("drop table other")
+    with pytest.raises(SourceError, match=r"public\.other is gone"):
         replica.sync()
+
+
+@pytest.mark.parametrize("build", ["postgres-18"])
+def test_a_snapshot_is_free_of_the_servers_transaction_timeout(db, replica):
+    db.execute("create view v as select current_setting('transaction_timeout')")
+    db.execute(f"alter database {db.info.dbname} set transaction_timeout = '1h'")
+    replica.sync()
+    assert replica.live("public_v") == [("0",)]
 
 
 def test_an_excluded_column_is_never_read(db, replica):

@@ -56,19 +56,26 @@ ROUTES = {"whole": {}, "rising": {"replication_key": "id"}, "logged": {"replicat
 ROWS = 6
 
 
-def fill(db, replica, **settings):
+@pytest.fixture
+def cases(db):
+    if db.info.server_version >= 150000:
+        return CASES
+    return {name: case for name, case in CASES.items() if name not in ("rounded", "tiny")}  # their scales are new
+
+
+def fill(db, replica, cases, **settings):
     """The same rows reach each table: in one batch, in two, and by the log."""
     db.execute(TYPES)
     for name, value in ODD_SERVER.items():
         db.execute(f"alter database {db.info.dbname} set {name} = '{value}'")
     for table in ROUTES:
-        db.execute(f"create table {table} (id int primary key, {', '.join(f'{n} {c[0]}' for n, c in CASES.items())})")
+        db.execute(f"create table {table} (id int primary key, {', '.join(f'{n} {c[0]}' for n, c in cases.items())})")
     replica.configure(streams={f"public-{table}": route for table, route in ROUTES.items()}, **settings)
     replica.sync()
     for id in range(ROWS):
-        literals = [[*values, *[None] * ROWS][id] for _, values in CASES.values()]
+        literals = [[*values, *[None] * ROWS][id] for _, values in cases.values()]
         for table in ROUTES:
-            db.execute(f"insert into {table} values (%s{', %s' * len(CASES)})", [id, *literals])
+            db.execute(f"insert into {table} values (%s{', %s' * len(cases)})", [id, *literals])
         if id in (0, ROWS - 1):
             replica.sync()
 
@@ -79,20 +86,20 @@ def stored(replica, table):
     return [{name: value for name, value in zip(names, row, strict=True) if value is not None} for row in rows]
 
 
-def test_values_are_exact_on_every_route_whatever_the_servers_settings(db, replica):
-    fill(db, replica)
+def test_values_are_exact_on_every_route_whatever_the_servers_settings(db, replica, cases):
+    fill(db, replica, cases)
     expected = [{"id": id} for id in range(ROWS)]
-    for name, (_, values) in CASES.items():
+    for name, (_, values) in cases.items():
         for row, value in zip(expected, values.values(), strict=False):
             row |= {f"{name}__v_{k}": v for k, v in value.items()} if isinstance(value, dict) else {name: value}
     for table in ROUTES:
         assert stored(replica, table) == expected, table
 
 
-def test_a_hash_is_the_same_on_every_route_and_beside_any_other_value(db, replica):
-    fill(db, replica, transforms=[{"field": name, "type": "HASH"} for name in CASES])
+def test_a_hash_is_the_same_on_every_route_and_beside_any_other_value(db, replica, cases):
+    fill(db, replica, cases, transforms=[{"field": name, "type": "HASH"} for name in cases])
     rows = stored(replica, "whole")
-    assert rows[0].keys() == {"id", *CASES}
+    assert rows[0].keys() == {"id", *cases}
     assert rows[0]["moment"] == hashlib.sha256(b"2023-12-31 18:30:00.000000Z").hexdigest()
     assert rows[0]["wide"] == hashlib.sha256(WIDE.encode()).hexdigest()
     assert stored(replica, "rising") == stored(replica, "logged") == rows

@@ -1,0 +1,42 @@
+"""The database servers that the sources are tested on, beside the system's own. As a program, it installs them."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+PACKAGES = {
+    "postgres-13": "postgresql=13",
+    "postgres-18": "postgresql=18",
+    "mysql-8.4": "mysql-server=8.4",
+    "mysql-8.0.20": "mysql-server=8.0.20",
+}
+# Postgres refuses to run as root, and the user that it then runs as cannot read root's home.
+_CACHE = Path("/var/cache") if os.geteuid() == 0 else Path.home() / ".cache"
+FOLDER = Path(os.environ.get("TAPGATE_TEST_SERVERS") or _CACHE / "tapgate-test-servers")
+
+
+def is_installed(build):
+    return (FOLDER / build / ".ready").exists()
+
+
+def program_of(build, name):
+    """Give the path of one of the build's programs, or None where the build is not installed."""
+    return FOLDER / build / "bin" / name if is_installed(build) else None
+
+
+def install():
+    for build, package in PACKAGES.items():
+        if is_installed(build):
+            continue
+        if not shutil.which("micromamba"):
+            sys.exit(f"Installing {build} for the tests needs micromamba. Put it on the PATH and run this again.")
+        print(f"Installing {build} in {FOLDER}", flush=True)
+        options = ["--quiet", "--yes", "--override-channels", "--channel", "conda-forge", "--prefix", FOLDER / build]
+        subprocess.run(["micromamba", "create", *options, package], check=True)
+        (FOLDER / build / ".ready").touch()
+
+
+if __name__ == "__main__":
+    install()
