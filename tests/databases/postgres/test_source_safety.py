@@ -148,6 +148,14 @@ def test_a_publication_that_leaves_out_generated_columns_is_repaired_and_goes_on
     assert_equal(db, replica)
 
 
+def test_a_publication_that_another_source_left_is_repaired_and_a_users_own_is_not(db, replica):
+    db.execute("create table t (id int); create table u (id int); insert into t values (1)")
+    db.execute("create publication tapgate_old_0123456789ab for table t; create publication tapgate_mine for table u")
+    replica.sync()
+    db.execute("update t set id = 2")
+    assert published(db) == ["u"]
+
+
 def test_even_a_sync_that_fails_frees_a_table_that_has_lost_its_identity(db, replica):
     db.execute("create table a (id int primary key); create table t (id int primary key); insert into t values (1)")
     replica.follow("a", "t")

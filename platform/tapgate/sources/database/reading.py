@@ -11,7 +11,7 @@ from tapgate.model.observer import Observer
 from tapgate.model.ranges import Range
 from tapgate.singer.messages import message_line
 from tapgate.sources.database import bounds
-from tapgate.sources.database.bookmarks import is_logged, log_positions, read_bookmarks
+from tapgate.sources.database.bookmarks import Bookmark, is_logged, log_positions, read_bookmarks
 from tapgate.sources.database.changes import Changes
 from tapgate.sources.database.discovery import table_of
 from tapgate.sources.database.engine import Change, Follow, Position, Rewrite, Session, TableName, Truncation, Where
@@ -142,7 +142,7 @@ class DatabaseReading:
 
     def _from_snapshot(self, stream: Stream, position: Position) -> Blocks:
         before, where = self._marks.get(stream.id, {}), None
-        mark = {"replication": stream.selected.replication}
+        mark: Bookmark = {"replication": stream.selected.replication}
         if stream.selected.replication == "incremental":
             where, earned = bounds.increment(self._session, stream, before, self._observer.warning)
             mark |= earned

@@ -16,7 +16,7 @@ from tapgate.model.observer import Observer
 from tapgate.sources.database.engine import Boundary, Change, Follow, Position, TableName, Truncation
 from tapgate.sources.database.postgres.link import Link, quoted
 from tapgate.sources.database.postgres.pgoutput import Decoder, Row
-from tapgate.sources.database.postgres.publication import Publication
+from tapgate.sources.database.postgres.publication import Publication, repairable_publications
 from tapgate.sources.database.postgres.slot import Slot, Status, idle_slot_warnings, spelt
 from tapgate.sources.database.postgres.snapshot import ATTEMPTS, begin_snapshot, no_snapshot
 from tapgate.sources.database.postgres.tables import own
@@ -40,11 +40,12 @@ class PgLog:
     def protect_server(self) -> None:
         for warning in idle_slot_warnings(self._link, self._slot.name):
             self._observer.warning(warning)
-        for table in self._publication.repair():
-            self._observer.warning(
-                f"Took {table} out of the publication {self._slot.name}, under which Postgres could refuse updates "
-                "and deletes of it or of a new partition."
-            )
+        for name in repairable_publications(self._link):
+            for table in Publication(self._link, name).repair():
+                self._observer.warning(
+                    f"Took {table} out of the publication {name}, under which Postgres could refuse updates and "
+                    "deletes of it or of a new partition."
+                )
 
     def end(self) -> Position:
         level, is_standby = self._link.rows("SELECT current_setting('wal_level'), pg_is_in_recovery()")[0]

@@ -14,6 +14,10 @@ from tapgate.sources.database.postgres.tables import own
 
 _OTHERWISE = "set `replication` to full_table or incremental"
 _PUBLISHES_GENERATED_FROM = 180000
+_REPAIRABLE = """
+    SELECT pubname FROM pg_publication
+    WHERE pubname ~ '^tapgate_.+_[0-9a-f]{12}$' AND pg_has_role(pubowner, 'USAGE') AND NOT pg_is_in_recovery()
+"""
 _ENTRIES = """
     SELECT r.prrelid, r.oid FROM pg_publication p JOIN pg_publication_rel r ON r.prpubid = p.oid WHERE p.pubname = $1
 """
@@ -51,6 +55,11 @@ class _Relation(NamedTuple):
     def stays_writable(self) -> bool:
         """Tell whether it and all its partitions, present and future, take writes while it is published."""
         return self.is_ordinary and bool(self.identity) and self.virtual is None
+
+
+def repairable_publications(link: Link) -> list[str]:
+    """Name all that Tapgate made in this database and the user may alter. That of a renamed source has no other run."""
+    return [name for (name,) in link.rows(_REPAIRABLE)]
 
 
 class Publication:
