@@ -32,6 +32,7 @@ def db(server):
         with psycopg.connect(server.url(name), autocommit=True) as db:
             yield db
         admin.execute("select pg_drop_replication_slot(slot_name) from pg_replication_slots where not active")
+        admin.execute(f"drop database {name} with (force)")  # quick while its files are not yet on disk
 
 
 @pytest.fixture
