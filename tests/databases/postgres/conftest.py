@@ -1,4 +1,4 @@
-"""One server, and for each test a database and a project."""
+"""Each test has a database and a project, on the oldest and the newest Postgres. Parametrize `build` for others."""
 
 import secrets
 
@@ -6,13 +6,22 @@ import psycopg
 import pytest
 
 from databases.replica import Replica
+from servers.builds import is_installed
 from servers.postgres import postgres_server
 
+BUILDS = ["postgres-13", "postgres-18"]
+if not any(map(is_installed, BUILDS)):
+    BUILDS.append("postgres")  # the system's own
 
-@pytest.fixture(scope="session")
-def server():
-    with postgres_server() as server:
-        yield server
+
+@pytest.fixture(params=BUILDS)
+def build(request):
+    return request.param
+
+
+@pytest.fixture
+def server(running, build):
+    return running(postgres_server, build)
 
 
 @pytest.fixture
@@ -23,6 +32,7 @@ def db(server):
         with psycopg.connect(server.url(name), autocommit=True) as db:
             yield db
         admin.execute("select pg_drop_replication_slot(slot_name) from pg_replication_slots where not active")
+        admin.execute(f"drop database {name} with (force)")  # quick while its files are not yet on disk
 
 
 @pytest.fixture
