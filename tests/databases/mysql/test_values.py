@@ -94,7 +94,7 @@ def on_both_routes(shop, literals, hashed=True):
     columns = ", ".join(f"{name} {type_}" for name, type_ in zip(names, literals, strict=True))
     count = max(map(len, literals.values())) + 1
     cells = [[*each, *["NULL"] * count][:count] for each in literals.values()]
-    masks = [{"field": name, "type": "HASH"} for name in names]
+    masks = [{"field": name, "type": "HASH", "key": False} for name in names]
     tables = {"t": LOGGED, "masked": LOGGED | {"transforms": masks}} if hashed else {"t": LOGGED}
     shop.run("SET sql_mode = 'ALLOW_INVALID_DATES'")
     shop.run(*(f"CREATE TABLE {table} (id int PRIMARY KEY, {columns})" for table in tables))

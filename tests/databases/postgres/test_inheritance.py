@@ -115,3 +115,15 @@ def test_a_followed_table_is_refused_once_it_has_a_child_which_stays_writable(db
     with pytest.raises(ConfigError, match=r"other tables inherit from public\.t"):
         replica.sync()
     db.execute("update t set n = 11; delete from child")
+
+
+@pytest.mark.parametrize("hiding", ["public-t", "public-grandchild"])
+def test_a_column_that_one_of_the_family_hides_is_not_loaded_by_another(db, replica, hiding):
+    db.execute(FAMILY)
+    streams = {hiding: {"exclude": ["n"]}}
+    replica.configure(select=["public-child"], streams=streams)
+    with pytest.raises(ConfigError, match=f"shares rows with `{hiding}`.*`n`"):
+        replica.sync()
+    replica.configure(select=["public-child"], streams=streams, exclude=["n"])
+    replica.sync()
+    assert replica.live("public_child") == [(2, None), (3, None)]

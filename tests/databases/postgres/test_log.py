@@ -97,16 +97,29 @@ def test_replay_does_not_bring_back_a_truncated_row(db, replica):
     assert replica.live("public_t", "id") == [(2,)]
 
 
-RENAME_AND_HASH = [{"field": "v", "type": "RENAME", "to": "x"}, {"field": "x", "type": "HASH"}]
+RENAME_AND_HASH = [{"field": "v", "type": "RENAME", "to": "x"}, {"field": "x", "type": "HASH", "key": False}]
 
 
 @pytest.mark.parametrize("hiding", [{"transforms": RENAME_AND_HASH}, {"exclude": ["v"]}])
 def test_a_hidden_column_is_not_loaded_under_a_new_name(db, replica, hiding):
     make(db, "t")
+    db.execute("create table staff (v text)")
     replica.follow("t", **hiding)
     db.execute("alter table t rename v to w")
-    with pytest.raises(ConfigError, match=r"no longer has `v`.*`w`"):
-        replica.sync()
+    for _ in range(2):
+        with pytest.raises(ConfigError, match=r"hidden `v` is missing where the new `w`|No stream has the field `x`"):
+            replica.sync()
+        replica.source.discover(replica.told)
+    assert "w" not in [name for name, *_ in replica.rows("describe db.public_t")]
+
+
+@pytest.mark.parametrize("hiding", [{"transforms": RENAME_AND_HASH}, {"exclude": ["V*"]}])
+def test_a_new_column_beside_a_hidden_one_needs_no_discovery(db, replica, hiding):
+    make(db, "t")
+    replica.follow("t", **hiding)
+    db.execute("alter table t add w int; update t set w = id")
+    replica.sync()
+    assert replica.live("public_t", "w") == [(1,), (2,)]
 
 
 def test_a_table_is_read_anew_only_for_what_the_log_does_not_tell(db, replica):

@@ -119,7 +119,7 @@ def test_an_increment_loses_no_tie_no_null_and_nothing_behind_an_odd_date(db, re
 
     for stream, said in [
         ({"lookback": 5}, "does not fit"),
-        ({"transforms": [{"field": "at", "type": "HASH"}]}, "clear values"),
+        ({"transforms": [{"field": "at", "type": "HASH", "key": False}]}, "clear values"),
     ]:
         replica.configure(streams={"public-t": {"replication_key": "at", **stream}})
         with pytest.raises(ConfigError, match=said):

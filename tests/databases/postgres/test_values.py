@@ -97,7 +97,7 @@ def test_values_are_exact_on_every_route_whatever_the_servers_settings(db, repli
 
 
 def test_a_hash_is_the_same_on_every_route_and_beside_any_other_value(db, replica, cases):
-    fill(db, replica, cases, transforms=[{"field": name, "type": "HASH"} for name in cases])
+    fill(db, replica, cases, transforms=[{"field": name, "type": "HASH", "key": False} for name in cases])
     rows = stored(replica, "whole")
     assert rows[0].keys() == {"id", *cases}
     assert rows[0]["moment"] == hashlib.sha256(b"2023-12-31 18:30:00.000000Z").hexdigest()

@@ -40,6 +40,7 @@ class Table:
     row_count: int | None = None  # an estimate
     stamp: str = ""  # changes when its rows may have changed unlogged
     has_children: bool = False  # other tables inherit from it. It is read with their rows, so `keys` may repeat
+    relatives: frozenset[TableName] = frozenset()  # those, and the tables that it inherits from
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,13 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from tapgate.model.errors import SourceError
+from tapgate.model.errors import ConfigError, SourceError
+from tapgate.model.settings import StreamSettings
+from tapgate.schema.field_names import FieldSet
+from tapgate.sources.database.discovery import table_of
 from tapgate.sources.database.engine import Session, Where
 from tapgate.sources.database.stream import Stream
+from tapgate.sources.interface import Request
 
 
 def with_checked_keys(session: Session, stream: Stream, bookmark: Mapping[str, Any], where: Where | None) -> Stream:
@@ -28,3 +32,23 @@ def with_checked_keys(session: Session, stream: Stream, bookmark: Mapping[str, A
             "columns that are unique across those tables. Then sync it with --full-refresh."
         )
     return replace(stream, keys_repeat=True)
+
+
+def check_hidden_columns(stream: Stream, request: Request) -> None:
+    """Refuse a column that the stream of a parent or a child hides and this one does not, as they share rows."""
+    catalog, own = request.selection.catalog.streams, _hidden(stream.settings)
+    for id, settings in request.settings.streams.items() if stream.table.relatives else ():
+        if id not in catalog or table_of(catalog[id]) not in stream.table.relatives:
+            continue
+        theirs = _hidden(settings)
+        for path in ((column.name,) for column in stream.columns):
+            is_hidden_there = path in theirs or theirs.names_one_inside(path)
+            if is_hidden_there and not (path in own or own.names_one_inside(path)):
+                raise ConfigError(
+                    f"Stream `{stream.id}` shares rows with `{id}` by inheritance, and would load `{path[0]}` clear, "
+                    "which that one hides. Hide it on both or on the source, or select only that one."
+                )
+
+
+def _hidden(settings: StreamSettings) -> FieldSet:
+    return FieldSet(settings.exclude, (transform.field for transform in settings.transforms if transform.hides))

@@ -15,7 +15,7 @@ from tapgate.sources.database.bookmarks import Bookmark, is_logged, log_position
 from tapgate.sources.database.changes import Changes
 from tapgate.sources.database.discovery import table_of
 from tapgate.sources.database.engine import Change, Follow, Position, Rewrite, Session, TableName, Truncation, Where
-from tapgate.sources.database.inheritance import with_checked_keys
+from tapgate.sources.database.inheritance import check_hidden_columns, with_checked_keys
 from tapgate.sources.database.stream import Stream
 from tapgate.sources.interface import Request
 
@@ -84,7 +84,7 @@ class DatabaseReading:
                     "Grant SELECT on it, or run `tapgate discover` and take it out of the source's settings."
                 )
             streams[id] = Stream(request.selection.streams[id], request.settings.of(id), tables[name])
-            streams[id].check_hidden_columns()
+            check_hidden_columns(streams[id], request)
         return streams
 
     def _of_range(self, within: Range) -> Blocks:

@@ -7,18 +7,13 @@ from typing import Any
 
 from tapgate.model.errors import ConfigError
 from tapgate.model.settings import Mode, StreamSettings
-from tapgate.model.transforms import Kind
+from tapgate.schema.field_names import FieldSet
 from tapgate.singer.messages import message_line
 from tapgate.singer.selection import SelectedStream
 from tapgate.sources.database.discovery import json_schema
 from tapgate.sources.database.engine import Column, Follow, Position, Table
 
 _NOT_READ = "excluded"
-
-
-def _may_hold(schema: dict[str, Any], path: str) -> bool:
-    """Whether it has the column that the path starts with."""
-    return any(f"{path}.".startswith(f"{name}.") for name in schema.get("properties", ()))
 
 
 @dataclass(frozen=True)
@@ -44,8 +39,8 @@ class Stream:
 
     @cached_property
     def columns(self) -> tuple[Column, ...]:
-        unwanted = {*self.settings.exclude, *(path[0] for path in self.selected.deselected if len(path) == 1)}
-        return tuple(column for column in self.table.columns if column.name not in unwanted)
+        unwanted = FieldSet(self.settings.exclude, paths=self.selected.deselected)
+        return tuple(column for column in self.table.columns if (column.name,) not in unwanted)
 
     def column(self, name: str, role: str) -> Column:
         found = next((column for column in self.columns if column.name == name), None)
@@ -56,26 +51,10 @@ class Stream:
             )
         return found
 
-    def check_hidden_columns(self) -> None:
-        """One that was renamed since discovery would be loaded clear under its new name."""
-        known, now = self.selected.schema, json_schema(self.table.columns)
-        hidden = list(self.settings.exclude)
-        for each in reversed(self.settings.transforms):
-            feeds_one = each.kind is Kind.RENAME and any(f"{name}.".startswith(f"{each.to}.") for name in hidden)
-            if each.hides or feeds_one:
-                hidden.append(each.field)
-        new = [column.name for column in self.columns if column.name not in known.get("properties", ())]
-        for name in hidden if new else ():
-            if _may_hold(known, name) and not _may_hold(now, name):
-                raise ConfigError(
-                    f"Stream `{self.id}`: {self.table.name} no longer has `{name}`, which is masked or excluded, and "
-                    f"has the new {', '.join(f'`{each}`' for each in new)}, which may hold its values. "
-                    "Correct `transforms` or `exclude`, and run `tapgate discover`."
-                )
-
     def schema_line(self) -> bytes:
+        """With the columns that are not read, so that the run can tell when an excluded one is renamed."""
         keys = [self.column(key, "the key").name for key in self.keys]
-        return message_line("SCHEMA", stream=self.id, schema=json_schema(self.columns), key_properties=keys)
+        return message_line("SCHEMA", stream=self.id, schema=json_schema(self.table.columns), key_properties=keys)
 
     def follow(self, position: Position | None, is_incomplete: bool) -> Follow:
         if self.table.is_view or not self.keys:

@@ -1,5 +1,6 @@
 """What the system catalogs say of tables."""
 
+from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
 from itertools import groupby
@@ -42,6 +43,18 @@ _COLUMNS = """
         AND has_column_privilege(attrelid, attnum, 'SELECT')
     ORDER BY attrelid, attnum
 """
+_LINEAGE = """
+    WITH RECURSIVE link AS (
+        SELECT inhparent AS parent, inhrelid AS child FROM pg_inherits JOIN pg_class c ON c.oid = inhrelid
+        WHERE NOT c.relispartition
+    ), line AS (
+        TABLE link UNION SELECT line.parent, link.child FROM line JOIN link ON link.parent = line.child
+    )
+    SELECT own, n.nspname, c.relname
+    FROM (TABLE line UNION ALL SELECT child, parent FROM line) pair (own, other)
+        JOIN pg_class c ON c.oid = other JOIN pg_namespace n ON n.oid = c.relnamespace
+    WHERE own = ANY($1::oid[])
+"""
 _TYPES = """
     SELECT oid, CASE WHEN typnamespace = 'pg_catalog'::regnamespace THEN typname END, typbasetype, typtypmod,
         CASE WHEN typinput = 'array_in'::regproc THEN typelem ELSE 0 END, typdelim
@@ -69,6 +82,9 @@ def read_tables(link: Link, names: Collection[TableName] | None) -> list[PgTable
     found = {row[0]: row[1:] for row in rows}
     attributes = link.rows(_COLUMNS, list(found))
     types, money_scale = _types(link, {row[4] for row in attributes}), link.money_scale
+    relatives = defaultdict(set)
+    for oid, schema, name in link.rows(_LINEAGE, list(found)):
+        relatives[oid].add(TableName(schema, name))
     tables = []
     for oid, of_table in groupby(attributes, lambda row: row[0]):
         schema, name, kind, count, keys, partitions, has_children, generated = found[oid]
@@ -84,6 +100,7 @@ def read_tables(link: Link, names: Collection[TableName] | None) -> list[PgTable
             row_count=count if count >= 0 and not has_children else None,
             stamp=partitions or "",
             has_children=has_children,
+            relatives=frozenset(relatives[oid]),
             oid=oid,
             is_partitioned=kind == "p",
             generated=frozenset(generated),
