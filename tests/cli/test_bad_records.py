@@ -51,7 +51,19 @@ def test_filters_narrow_the_list(project):
 
 
 def test_no_cell_is_a_formula_and_no_character_acts_on_a_terminal(project):
-    names = ["=1+1", "+1", "-1", "@SUM(A1)", "  =1", "\t=1", "＝1", "a\r\n=1", "\x1b[2J\x9b\u202e\x7f"]
+    names = [
+        "=1+1",
+        "+1",
+        "-1",
+        "@SUM(A1)",
+        "  =1",
+        "\t=1",
+        "＝1",
+        "a;=1+2;b",
+        'a; "@b',
+        "a\r\n=1",
+        "\x1b[2J\x9b\u202e\x7f",
+    ]
     load(project, {"id": 0})
     load(project, *({"id": number, name: 1} for number, name in enumerate(names)), lines=["=cmd|x"])
     shown = {
@@ -60,6 +72,7 @@ def test_no_cell_is_a_formula_and_no_character_acts_on_a_terminal(project):
     assert all(line.isprintable() for text in shown.values() for line in text.split("\n"))
     rows = list(csv.DictReader(io.StringIO(shown["csv"])))
     assert not any(cell.lstrip().startswith(tuple("=+-@＝")) for row in rows for cell in row.values())
+    assert not any(part.lstrip(' "').startswith(tuple("=+-@＝")) for part in shown["csv"].split(";"))
     assert (len(rows), rows[0]["field"], rows[-1]["record"].strip("\\n")) == (len(names) + 1, "'=1+1", "'=cmd|x")
     assert [row["field"] for row in json.loads(shown["json"])] == [*names, None]
 

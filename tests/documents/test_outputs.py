@@ -3,12 +3,15 @@
 import json
 
 import jsonschema
+import pytest
+from markdown_it import MarkdownIt
 
 from documents.samples import SHOP, record
 from project.harness import stream
 from tapgate.assets import load_definitions
 from tapgate.model.observer import Observer
 from tapgate.project.project import read_project
+from tapgate.schema.markdown import markdown_text
 
 TREE = record(
     "tree",
@@ -26,7 +29,7 @@ def test_markdown(desk):
         "| Field(path) | Type | Documentation |",
         "|---|---|---|",
         "|  | record | Type: A tree |",
-        r"| id | int | a \| b &lt;img src=x> \[l\](http\://x)<br/>more |",
+        r"| id | int | a \| b &lt;img src=x> `[l](http://x)`<br/>more |",
         "| blob? | bytes |  |",
         "| price | decimal(20,10) |  |",
         "| kids[] | record | Type: A tree |",
@@ -34,6 +37,23 @@ def test_markdown(desk):
         "| either | int or string |  |",
     ]
     assert "| order[].note? | string |  |" in desk.schema(SHOP, "markdown")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Renew at https://example.test/renew, www.example.test or ann@example.test",
+        "# a *b* _c_ `d` ![e](f) <g> &amp; ~~h~~ i_j \\",
+        *("1. a", "2) a", "- a", "+ a", "> a", "---"),
+    ],
+)
+def test_markdown_shows_a_sources_words_as_they_are(text):
+    """GitHub's dialect, which Dagster renders, finds links in all but code."""
+    opening, inline, _ = MarkdownIt("commonmark").enable("strikethrough").parse(markdown_text(text))
+    assert opening.type == "paragraph_open"
+    assert "".join(token.content for token in inline.children) == text
+    assert all(token.type == "code_inline" or "example" not in token.content for token in inline.children)
+    assert {token.type for token in inline.children} <= {"text", "code_inline"}
 
 
 def test_bigquery(desk):

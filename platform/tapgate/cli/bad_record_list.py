@@ -67,9 +67,13 @@ def _write_csv(rows: Iterable[Row], file: IO[str]) -> None:
 
 def _csv_cell(value: str | bool | None) -> str:
     text = str(value).lower() if isinstance(value, bool) else one_line(value or "")
-    # Spreadsheets skip leading spaces, and some take the full-width signs too.
-    is_formula = unicodedata.normalize("NFKC", text.lstrip()[:1]).startswith(("=", "+", "-", "@"))
-    return f"'{text}" if is_formula else text
+    # In much of the world a spreadsheet splits at semicolons, so a cell may start after each.
+    return ";".join(f"'{part}" if _starts_formula(part) else part for part in text.split(";"))
+
+
+def _starts_formula(text: str) -> bool:
+    """Allow for spreadsheets that skip spaces and quotes, or take the full-width signs too."""
+    return unicodedata.normalize("NFKC", text).lstrip(' "').startswith(("=", "+", "-", "@"))
 
 
 def _show_table(scope: Scope, limit: int) -> None:

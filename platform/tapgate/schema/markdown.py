@@ -1,4 +1,4 @@
-"""A Markdown table of fields, types and documentation. Names and documentation never act as markup."""
+"""Markdown in which a source's names and words stay text, and a table of its fields, types and documentation."""
 
 import re
 from collections.abc import Collection, Iterator
@@ -8,9 +8,28 @@ from tapgate.schema import types as t
 from tapgate.schema.description import Array, Either, Leaf, Map, Record, Shape, innermost, type_name
 
 _HEADER = "| Field(path) | Type | Documentation |\n|---|---|---|\n"
-# An underscore inside a word is plain; `://`, `www.` and `@` would start links.
-_MARKUP = re.compile(r"[\\`*\[\]|~$@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=[Ww]{3})\.")
+_MARKUP = re.compile(r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])")  # an underscore inside a word is plain
+_BLOCK_MARKER = re.compile(r"^([0-9]+(?=[.)](?: |$))|(?=[#+=>-]))")  # what follows starts a list, heading or quote
 _ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;"})
+_LINK = re.compile(r"://|@|www(?:\.|$)", re.IGNORECASE)  # in a table, a dot and a field's name may follow
+
+
+def markdown_text(text: str) -> str:
+    """Put text on one line, so that no part of it renders as a link, an image or markup."""
+    return _BLOCK_MARKER.sub(r"\1\\", " ".join(map(_word, text.split())))
+
+
+def code(text: str) -> str:
+    """Make a code span. Escaping is not enough, as GitHub's dialect finds links in text after it is unescaped."""
+    shown = _visible(text) or " "
+    fence = "`" * (max(map(len, re.findall("`+", shown)), default=0) + 1)
+    padding = " " if shown.strip() and (shown[0] in "` " or shown[-1] in "` ") else ""
+    return f"{fence}{padding}{shown}{padding}{fence}"
+
+
+def code_cell(text: str) -> str:
+    """Make code for a table, where a bar ends the cell even inside a code span."""
+    return r"\|".join(part and code(part) for part in text.split("|"))
 
 
 def markdown_table(
@@ -22,11 +41,20 @@ def markdown_table(
     return table + (f"\nAnd {more:,} more.\n" if (more := sum(1 for _ in rows)) else "")
 
 
-def _text(text: str) -> str:
-    if text.isalnum():
+def _word(word: str) -> str:
+    if _LINK.search(word):
+        return code_cell(word)
+    return _MARKUP.sub(r"\\\g<0>", _visible(word).translate(_ENTITIES))
+
+
+def _visible(text: str) -> str:
+    if text.isprintable():
         return text
-    lines = (" ".join(line.split()) for line in text.translate(_ENTITIES).splitlines())
-    return "<br/>".join(_MARKUP.sub(r"\\\g<0>", line) for line in lines if line)
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def _text(text: str) -> str:
+    return "<br/>".join(markdown_text(line) for line in text.splitlines() if line.strip())
 
 
 def _rows(
