@@ -67,7 +67,7 @@ def test_a_schema_message_gives_keys_and_rules_and_records_add_to_it(drafts):
     ("content", "stream", "said"),
     [
         (LINES, None, "Say whose they are with --stream"),
-        (LINES + '{"password": "hunter2"', "s", "sample.json:4: not valid JSON"),
+        (LINES + '{"password": "hunter2"', "s", "sample.json:3: not valid JSON"),
         ('[{}, "hunter2"]', "s", "item 2: is not a JSON object"),
         ("[]", "s", "holds no record"),
         ('{"type": "RECORD", "stream": "orders", "record": {}}\n{"a": "hunter2"}', None, ":2: is not a whole Singer"),

@@ -4,6 +4,7 @@ import pytest
 
 from tapgate.model.errors import ConfigError
 from tapgate.project.document import read_document
+from tapgate.project.environment import Environment
 from tapgate.schema.values import dump_json
 
 
@@ -41,6 +42,20 @@ def test_encodings_and_line_ends(tmp_path, encoding):
     assert document.where(("b", "c")).endswith("a.yaml:3: b.c")
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_an_env_file_is_decoded_as_the_project_file_is(tmp_path, encoding):
+    (tmp_path / ".env").write_bytes("TAPGATE_A=é\r\nTAPGATE_B=b\r\n".encode(encoding))
+    assert Environment(tmp_path).fill("${TAPGATE_A}${TAPGATE_B}", "here") == "éb"
+
+
+def test_other_bytes_are_refused_with_their_line(tmp_path):
+    (tmp_path / ".env").write_bytes("A=1\nTAPGATE_A=é".encode("cp1252"))
+    with pytest.raises(ConfigError, match="line 2 is not UTF-8"):
+        Environment(tmp_path).fill("${TAPGATE_A}", "here")
+    with pytest.raises(ConfigError, match="line 2 is not UTF-8"):
+        read_document(tmp_path / ".env")
+
+
 def test_json_with_tabs_and_escaped_pairs(project):
     value = {"a": {"b": "😀\t/"}}
     assert read_document(project.write("a.json", json.dumps(value, indent="\t"))).data == value
@@ -61,7 +76,9 @@ def test_merge_keys_may_be_overridden(project):
         ("a: 1\npassword: hunter2: x", ":2: not valid YAML"),
         ("a:\n\tpassword: hunter2", "Indent with spaces"),
         ("a: 1\npassword:\xa0hunter2\nb: 2", "Line 2 has the character U+00A0"),
-        ("a:\n\xa0\xa0password: hunter2", ":2: a key starts with the character U+00A0"),
+        ("a:\n\xa0\xa0password: hunter2", ":2: has the character U+00A0"),
+        ("a:\n  password:\xa0hunter2", ":2: has the character U+00A0"),
+        ("password: hunter2\xa0", ":1: has the character U+00A0"),
         ("password: hunter2\x00", "control character"),
         ('password: "hunter2\\UFFFFFFFF"', "names no character"),
         ("a: &a [hunter2, *a]", "nests without end"),

@@ -16,7 +16,7 @@ def stream_metadata(**values):
 
 
 def test_trailing_commas_go_but_strings_numbers_and_unknown_keys_stay():
-    text = '\ufeff{"streams": [{"stream": "a", "note": "x\\",]", "schema": {"multipleOf": 0.10,},},], "more": 1e400}'
+    text = '{"streams": [{"stream": "a", "note": "x\\",]", "schema": {"multipleOf": 0.10,},},], "more": 1e400}'
     catalog = Catalog.parse(text, "test")
     assert list(catalog.streams) == ["a"]
     assert catalog.to_json() == '{"streams":[{"stream":"a","note":"x\\",]","schema":{"multipleOf":0.10}}],"more":1e400}'
@@ -49,6 +49,13 @@ def test_reads_a_file_that_powershell_wrote_and_names_a_missing_one(tmp_path):
         Catalog.read(tmp_path / "own.json")
     (tmp_path / "own.json").write_text('{"streams": [{"stream": "é"}]}', encoding="utf-16")
     assert list(Catalog.read(tmp_path / "own.json").streams) == ["é"]
+
+
+def test_a_taps_output_is_decoded_without_replacing_a_character():
+    text = '{"streams": [\n{"stream": "é"}]}'
+    assert list(Catalog.parse(text.encode("utf-8-sig"), "origin").streams) == ["é"]
+    with pytest.raises(SourceError, match="line 2 is not UTF-8"):
+        Catalog.parse(text.encode("cp1252"), "origin")
 
 
 def test_hash_ignores_order_and_row_counts_only():

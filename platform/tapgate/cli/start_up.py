@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from tapgate.model.decoding import text_reader
+
 _USERS_CODE = re.compile(r"""validators|retriever|python["']?\s*:\s*["']?[\w.]+:""")
 
 
@@ -23,8 +25,8 @@ def may_run_users_code() -> bool:
 def _head(file: Path) -> str:
     with suppress(OSError, ValueError):
         if file.is_file():
-            with file.open("rb") as opened:
-                return opened.read(2**22).replace(b"\0", b"").decode(errors="ignore")  # UTF-16 too
+            with file.open("rb") as data, text_reader(data) as reader:
+                return reader.read(2**22)
     return ""
 
 

@@ -9,6 +9,7 @@ from tapgate.cli.progress import watching
 from tapgate.cli.targets import streams_by_source
 from tapgate.cli.text import say
 from tapgate.loading.stored import read_state, reset_state, set_state
+from tapgate.model.decoding import NotText, decode
 from tapgate.model.errors import ConfigError, TapgateError
 from tapgate.project.project import find_project
 from tapgate.project.source import Source
@@ -66,11 +67,11 @@ def _read_state(given: str) -> str:
         raise ConfigError("No state was given. Pass JSON or a file's name, or pipe the JSON in.")
     try:
         if not inline:
-            given = (sys.stdin.buffer.read() if given == "-" else Path(given).read_bytes()).decode("utf-8-sig")
+            given = decode(sys.stdin.buffer.read() if given == "-" else Path(given).read_bytes())
         state = parse_json(given)
     except OSError as error:
         raise ConfigError(f"{origin} cannot be read: {error.strerror}. Pass a JSON object or a file of one.") from None
-    except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
+    except (json.JSONDecodeError, NotText, RecursionError) as error:
         raise ConfigError(f"{origin} is not JSON: {error}. `tapgate state show` prints the form it takes.") from None
     if isinstance(state, dict) and state.keys() == {"singer_state"}:  # as Meltano prints it
         state = state["singer_state"]

@@ -13,6 +13,7 @@ from fastavro.schema import SchemaParseException, UnknownType
 
 from tapgate.conversion.bigquery_schema import bigquery_schema
 from tapgate.formats.xml_records import XmlRecords
+from tapgate.model.decoding import NotText, decode, encoding_of
 from tapgate.model.errors import ConfigError
 from tapgate.schema.avro import described_schema
 from tapgate.schema.described_json_schema import json_schema_of
@@ -85,8 +86,9 @@ def blaming(path: Path) -> Iterator[None]:
 
 
 def is_xml(head: bytes) -> bool:
-    """From a file's first bytes, in any encoding."""
-    return head.lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n").startswith(b"<")
+    """Tell XML by a file's first bytes, whatever encoding it goes on to declare."""
+    _, start = encoding_of(head)
+    return head[start:].lstrip(b"\0 \t\r\n").startswith(b"<")
 
 
 def language_of(path: Path) -> Literal["xsd", "avro", "json-schema"]:
@@ -135,11 +137,10 @@ def _bytes(path: Path) -> bytes:
 
 
 def _json_text(path: Path) -> str:
-    data = _bytes(path)
     try:
-        parse_json(text := data.decode(json.detect_encoding(data)))
-    except UnicodeError:
-        raise ConfigError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+        parse_json(text := decode(_bytes(path)))
+    except NotText as error:
+        raise ConfigError(f"{path}: {error}. Save it as UTF-8.") from None
     except json.JSONDecodeError as error:
         raise ConfigError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}). Correct the schema.") from None
     return text

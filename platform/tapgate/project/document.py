@@ -1,6 +1,5 @@
 """YAML or JSON read into plain values, with the line of each."""
 
-import codecs
 import json
 import re
 from dataclasses import dataclass, field
@@ -9,6 +8,7 @@ from typing import Any
 
 import yaml
 
+from tapgate.model.decoding import NotText, decode
 from tapgate.model.errors import ConfigError
 from tapgate.schema.values import parse_json
 
@@ -27,6 +27,7 @@ _QUOTE_ADVICE = "Put quotes around a value that starts with one of * ! & % @ or 
 # Text pasted from a web page or a chat has spaces that YAML takes for letters.
 _ODD_SPACE = re.compile("([\xa0\u2000-\u200b\u202f\u3000])")
 _ODD_SPACE_AS_SYNTAX = re.compile(rf"""^ *(?:-|[\w"'. -]+:)?{_ODD_SPACE.pattern}""", re.MULTILINE)
+_ODD_SPACE_AT_AN_EDGE = re.compile(rf"^(?:-|[A-Za-z0-9_-]+:)?{_ODD_SPACE.pattern}|{_ODD_SPACE.pattern}$")
 
 
 @dataclass
@@ -88,13 +89,11 @@ def _odd_space(character: str) -> str:
 
 def _read_text(path: Path) -> str:
     try:
-        raw = path.read_bytes()
-        return raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        return decode(path.read_bytes())
     except OSError as error:
         raise ConfigError(f"{path}: cannot be read: {error.strerror}. Check the path.") from None
-    except UnicodeDecodeError as error:
-        line = error.object[: error.start].count(b"\n") + 1
-        raise ConfigError(f"{path}:{line}: is not UTF-8 text. Save the file as UTF-8.") from None
+    except NotText as error:
+        raise ConfigError(f"{path}: {error}. Save the file as UTF-8.") from None
 
 
 def _is_json(text: str) -> bool:
@@ -126,7 +125,12 @@ class _Builder:
         if isinstance(node, yaml.SequenceNode):
             return [self.value(item, (*place, index)) for index, item in enumerate(node.value)]
         assert isinstance(node, yaml.ScalarNode)
+        self._refuse_odd_space(node)
         return _text(node) if node.style else self._plain(node.value)
+
+    def _refuse_odd_space(self, node: yaml.ScalarNode) -> None:
+        if not node.style and (odd := _ODD_SPACE_AT_AN_EDGE.search(node.value)):
+            raise ConfigError(f"{self.document.origin}:{node.start_mark.line + 1}: has {_odd_space(odd[0][-1])}.")
 
     def _count(self, node: yaml.Node) -> None:
         if node in self._seen:
@@ -154,8 +158,7 @@ class _Builder:
                 raise ConfigError(f"{self.document.origin}:{line}: a key must be text. {_QUOTE_ADVICE}.")
             self._count(key_node)
             key = _text(key_node)
-            if not key_node.style and _ODD_SPACE.match(key):
-                raise ConfigError(f"{self.document.origin}:{line}: a key starts with {_odd_space(key[0])}.")
+            self._refuse_odd_space(key_node)
             if key == "<<" and not key_node.style:
                 merged += value_node.value if isinstance(value_node, yaml.SequenceNode) else [value_node]
                 continue

@@ -1,5 +1,6 @@
 """`${VAR}` in settings, filled in when a run starts."""
 
+import io
 import os
 import re
 from functools import cached_property
@@ -8,6 +9,7 @@ from typing import Any
 
 from dotenv import dotenv_values
 
+from tapgate.model.decoding import NotText, decode
 from tapgate.model.errors import ConfigError
 
 _REFERENCE = re.compile(r"\$\$\{|\$\{([A-Za-z_][A-Za-z0-9_]*)\}")
@@ -43,9 +45,12 @@ class Environment:
     @cached_property
     def _from_file(self) -> dict[str, str | None]:
         try:
-            # A password may hold `${`, so the file's own values are taken as they stand.
-            return dotenv_values(self._file, interpolate=False, encoding="utf-8-sig")
-        except UnicodeDecodeError:
-            raise ConfigError(f"{self._file}: is not UTF-8 text. Save it as UTF-8.") from None
+            text = decode(self._file.read_bytes())
+        except (FileNotFoundError, IsADirectoryError):  # a virtual environment may have that name
+            return {}
+        except NotText as error:
+            raise ConfigError(f"{self._file}: {error}. Save it as UTF-8.") from None
         except OSError as error:
             raise ConfigError(f"{self._file}: cannot be read: {error.strerror}. Check its permissions.") from None
+        # A password may hold `${`, so the file's own values are taken as they stand.
+        return dotenv_values(stream=io.StringIO(text, newline=None), interpolate=False)

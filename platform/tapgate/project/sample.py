@@ -1,6 +1,5 @@
 """Reads a sample of events: records or Singer messages, as JSON Lines, a JSON array or objects in a row."""
 
-import io
 import json
 import re
 from collections.abc import Iterator
@@ -9,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from tapgate.formats.text import TextFile, UnreadableFile, has_undecoded_bytes
+from tapgate.model.decoding import NotText, decode
 from tapgate.model.errors import ConfigError
 from tapgate.schema.values import dump_json, parse_json
 from tapgate.singer.catalog import parse_edited_json
@@ -80,12 +79,8 @@ def _values(path: Path, text: str) -> Iterator[tuple[int, Any]]:
 
 def _read_text(path: Path) -> str:
     try:
-        lines = list(TextFile.open(io.BytesIO(path.read_bytes())).lines())
+        return re.sub(r"\r\n?", "\n", decode(path.read_bytes()))
     except OSError as error:
         raise ConfigError(f"{path}: cannot be read: {error.strerror}. Give a file, or `--from catalog`.") from None
-    except UnreadableFile:
-        raise ConfigError(f"{path}: is not UTF-8 text. {_FORMS}") from None
-    for number, line in enumerate(lines, 1):
-        if has_undecoded_bytes(line):
-            raise ConfigError(f"{path}:{number}: is not UTF-8 text. {_FORMS}")
-    return "".join(line.rstrip("\r\n") + "\n" for line in lines)
+    except NotText as error:
+        raise ConfigError(f"{path}: {error}. {_FORMS}") from None

@@ -9,6 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
+from tapgate.model.decoding import decode
 from tapgate.model.errors import ConfigError, SourceError
 from tapgate.schema.values import dump_json, excerpt, is_deeper, is_unicode, parse_json
 from tapgate.singer.metadata import Breadcrumb, Metadata
@@ -82,10 +83,10 @@ class Catalog:
     streams: dict[str, CatalogStream]
 
     @classmethod
-    def parse(cls, text: str, origin: str) -> Self:
+    def parse(cls, text: str | bytes, origin: str) -> Self:
         """Raises `SourceError`. `origin` says in messages where the text came from."""
         try:
-            document = parse_edited_json(text)
+            document = parse_edited_json(decode(text) if isinstance(text, bytes) else text)
             return cls(document, _streams(document))
         except ValueError as error:
             raise SourceError(
@@ -125,8 +126,7 @@ class Catalog:
 
 
 def parse_edited_json(text: str) -> Any:
-    """JSON as people edit it, with a BOM or trailing commas. Raises `ValueError` with the line and the cause."""
-    text = text.removeprefix("\ufeff")
+    """JSON as people edit it, with trailing commas. Raises `ValueError` with the line and the cause."""
     if not text.strip():
         raise ValueError("it is empty")
     try:
@@ -142,12 +142,7 @@ def parse_edited_json(text: str) -> Any:
 
 def read_edited_json(path: Path) -> Any:
     """Raises `OSError` or `ValueError`."""
-    data = path.read_bytes()
-    try:
-        return parse_edited_json(data.decode(json.detect_encoding(data)))  # PowerShell's `>` writes UTF-16
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise ValueError(f"line {line} is not {error.encoding.upper()} text") from None
+    return parse_edited_json(decode(path.read_bytes()))
 
 
 def breadcrumb_of(item: Mapping[str, Any]) -> Breadcrumb:

@@ -4,6 +4,9 @@ import codecs
 import io
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import chain
+
+from tapgate.model.decoding import MARK_BYTES, encoding_of
 
 _KEPT_OF_A_LONG_LINE = 2**20
 
@@ -69,17 +72,14 @@ class _PartialLine:
 
 
 def _as_utf8(blocks: Iterator[bytes]) -> Iterator[bytes]:
-    """PowerShell saves a tap's output as UTF-16, with a BOM."""
-    start = b""
+    """Recode what PowerShell has saved as UTF-16. Bytes that are not text spoil only the message that has them."""
+    head = b""
     for block in blocks:
-        start += block
-        if len(start) >= 2:
+        head += block
+        if len(head) >= MARK_BYTES:
             break
-    if not start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        yield start
-        yield from blocks
-        return
-    decoder = codecs.getincrementaldecoder("utf-16")(errors="surrogatepass")
-    yield decoder.decode(start).encode(errors="surrogatepass")
-    for block in blocks:
-        yield decoder.decode(block).encode(errors="surrogatepass")
+    encoding, start = encoding_of(head)
+    blocks = chain([head[start:]], blocks)
+    if encoding == "utf-8":
+        return blocks
+    return map(str.encode, codecs.iterdecode(blocks, encoding, "backslashreplace"))

@@ -62,7 +62,7 @@ class Tap(Program):
                         "may be sending records. Narrow its `config`, or name a catalog file as the source's `catalog`."
                     )
         try:
-            return Catalog.parse(output.decode(errors="replace"), f"The output of `{self.name} --discover`")
+            return Catalog.parse(bytes(output), f"The output of `{self.name} --discover`")
         except SourceError as error:
             raise SourceError(self.redact(str(error))) from None
 
