@@ -42,6 +42,8 @@ def test_records_keep_their_spelling_and_their_line(text, path, rows):
         ('[{"a":1}\n{"a":2}]', None, r"line 2 is not valid JSON \(Expecting ','"),
         ('[{"a":\n\ntru}]', None, "line 3 is not valid JSON"),
         ('{"items":[]}', "data", "no field `data`.*`record_path`"),
+        ("// exported on Monday\n[{}]", None, "line 1 .*a comment"),
+        ("```json\n[{}]", None, "line 1 .*a code fence"),
         ("[" * 5000, None, "nested too deeply"),
     ],
 )

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from fuzz.effort import examples, usual_stack
 from fuzz.mutations import damaged
 from tapgate.formats.csv_columns import typed_parts
-from tapgate.formats.csv_file import CsvFile, CsvOptions
+from tapgate.formats.csv_file import CsvFile
+from tapgate.formats.csv_layout import CsvOptions
 from tapgate.formats.csv_stretches import text_parts
 from tapgate.formats.text import Row, Rows, TextFile, UnreadableFile
 
@@ -56,7 +57,9 @@ def one_by_one(parts):
 @usual_stack()
 def test_from_bytes_to_typed_rows(data, options, known, type_):
     try:
-        file = CsvFile.open(TextFile.open(io.BytesIO(data)), options, known)
+        text = TextFile.open(io.BytesIO(data))
+        text.check_lines()
+        file = CsvFile.open(text, options, known)
     except UnreadableFile:
         return
     if file is None:
@@ -66,8 +69,8 @@ def test_from_bytes_to_typed_rows(data, options, known, type_):
     taken = [number for row in rows for number in range(row.line, row.last_line + 1)]
     assert taken == sorted(set(taken))
     for number, line in enumerate(file.text.lines(), 1):
-        is_blank = not line.replace(file.layout.delimiter, "").replace('"', "").strip()
-        assert number in taken or number <= file.layout.header.last_line or is_blank
+        is_blank = not line.replace(file.layout.dialect.delimiter, "").replace('"', "").strip()
+        assert number in taken or number < file.layout.first_line or is_blank
     types = dict.fromkeys(file.layout.names, type_)
     try:
         typed = [row.line for row in file.typed_rows(types)]

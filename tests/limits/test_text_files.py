@@ -24,10 +24,10 @@ def opened(content, encoding="utf-8"):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
 @pytest.mark.parametrize("end", ["\n", "\r", "\r\n"])
 def test_a_line(end, encoding):
-    opened(end.join(["a", *["x" * 100] * 9]), encoding).check_line_lengths()
+    opened(end.join(["a", *["x" * 100] * 9]), encoding).check_lines()
     for after in ([], ["b"]):
         with pytest.raises(UnreadableFile, match="more than 100 characters"):
-            opened(end.join(["a", "x" * 101, *after]), encoding).check_line_lengths()
+            opened(end.join(["a", "x" * 101, *after]), encoding).check_lines()
 
 
 def test_a_json_record_and_not_its_file():
@@ -42,7 +42,7 @@ def test_a_quote_that_is_never_closed_holds_only_a_cells_worth(monkeypatch):
     lines = iter(['"open\n', *["a,b\n"] * 1000])
     before = csv.field_size_limit(1)
     try:
-        rows = (row for row, _ in csv_rows.split_rows(lines, ","))
+        rows = (row for row, _ in csv_rows.split_rows(lines, csv_rows.Dialect(",")))
         assert isinstance(next(rows), BadRow) and next(rows) == Row(2, 2, ["a", "b"])
     finally:
         csv.field_size_limit(before)

@@ -16,6 +16,7 @@ class FilesProject(Warehouse):
         self.heard = []
 
     def write(self, name, content, mode="wb"):
+        (self.folder / "in" / name).parent.mkdir(parents=True, exist_ok=True)
         with (self.folder / "in" / name).open(mode) as file:
             file.write(content if isinstance(content, bytes) else content.encode(errors="surrogateescape"))
         return self.folder / "in" / name
@@ -26,10 +27,10 @@ class FilesProject(Warehouse):
         (self.folder / "tapgate.yaml").write_text(json.dumps(text, indent=1))
         return read_project(self.folder / "tapgate.yaml").source("raw")
 
-    def sync(self, **settings):
+    def sync(self, full_refresh=False, **settings):
         """Returns what the run's error says, if it has one."""
         warnings = Warnings()
-        self.report = self.source(**settings).sync(self.destination, warnings)
+        self.report = self.source(**settings).sync(self.destination, warnings, full_refresh=full_refresh)
         self.heard = warnings.heard
         assert all(stream.balanced for stream in self.report.streams.values())
         return self.report.error and str(self.report.error)

@@ -118,7 +118,7 @@ def test_json_keeps_its_digits_and_bad_lines_say_where_they_are(inbox):
     inbox.write("b.csv", "n,t\n1\n")
     result = inbox.run()
     assert result.code == 0
-    assert good in result.stdout
+    assert '"n":1.10,"big":123456789012345678901234567890,"odd":NaN,"t":"a\u2028b"' in result.stdout
     assert [json.loads(line).get("record") for line in result.stdout.split("\n") if '"record":"' in line] == [
         'in/a.jsonl:3: not valid JSON (Expecting value at column 6): {"n": ',
         "in/a.jsonl:4: not a JSON object: [1]",
@@ -154,11 +154,11 @@ def test_inference_takes_a_type_only_where_nothing_is_lost(inbox):
     assert stream.keys == ("id",)
 
 
-def test_local_spellings_are_inferred_once_their_convention_is_named(inbox):
-    inbox.write("a.csv", "price;on\n1.234,5;03.04.2024\n")
-    assert inbox.run().records == [{"price": "1.234,5", "on": "03.04.2024"}]
-    inbox.settings |= {"decimal_mark": ",", "date_order": "dmy"}
-    assert inbox.run().records == [{"price": Decimal("1234.5"), "on": "2024-04-03"}]
+def test_a_full_table_without_rows_fails_so_that_no_target_swaps_it_in(inbox):
+    inbox.write("a.csv", "")
+    result = inbox.sync(replication="full_table")
+    assert result.code == 1
+    assert "no good row" in result.log
 
 
 def test_deselected_fields_are_not_sent_even_in_a_bad_row(inbox):

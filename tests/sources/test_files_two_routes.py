@@ -13,7 +13,8 @@ from tapgate.contracts.gate import Gate
 from tapgate.formats import csv_stretches
 from tapgate.formats.arrow_records import json_rows
 from tapgate.formats.csv_columns import typed_parts
-from tapgate.formats.csv_file import CsvFile, CsvOptions
+from tapgate.formats.csv_file import CsvFile
+from tapgate.formats.csv_layout import CsvOptions
 from tapgate.formats.text import BadRow, Rows, TextFile, UnreadableFile
 from tapgate.schema.values import dump_json
 from tapgate.sources.files import contents
@@ -46,7 +47,7 @@ def random_csv(chance):
     delimiter, end = chance.choice(",;\t|"), chance.choice(["\n", "\r\n", "\r"])
     header = delimiter.join(f"c{number}" for number in range(len(columns)))
     spare = chance.choice(["", "", "", delimiter])
-    faults = ["1" + delimiter * 7, '"open', '"a"b', '5" nail', header + spare, "\udcff", "\0", "a", " "]
+    faults = ["1" + delimiter * 7, '"open', '"a"b', '5" nail', header + spare, "\0", "a", " ", f'1{delimiter} "a"']
     odd_rows = ["", "", delimiter * (len(columns) - 1) + spare, *chance.sample(faults, chance.choice([0, 0, 1, 3]))]
 
     def cell(text):
@@ -87,8 +88,11 @@ def test_columns_mean_what_rows_do(monkeypatch, seed):
         monkeypatch.setattr(csv_stretches, "_STRETCH_CHARACTERS", chance.choice([40, 300, 10_000]))
         text, fields = random_csv(chance)
         options = CsvOptions(None, None, chance.choice([None, None, ".", ","]), chance.choice([None, "dmy"]))
-        data = io.BytesIO(text.encode(errors="surrogateescape"))
-        file = CsvFile.open(TextFile.open(data, "utf-8"), options, fields)
+        data = io.BytesIO(text.encode())
+        try:
+            file = CsvFile.open(TextFile.open(data), options, fields)
+        except UnreadableFile:
+            continue
         types = {name: type_ for name, type_ in cell_types({"properties": fields}).items() if type_}
         rows, count = spelt(lambda file=file, types=types: typed_parts(file, types))
         assert rows == spelt(lambda file=file, types=types: file.typed_rows(types))[0], text

@@ -42,12 +42,10 @@ def settle_conventions(
         if not evidence and delimiter != ";" and PLAIN_NUMBER.fullmatch(doubt.text):
             evidence = {"."}  # nothing suggests that 1.234 is anything but itself
         if len(evidence) != 1:
-            meanings = " or ".join(doubt.readings.values())
             choices = " or ".join(f'"{each}"' for each in doubt.readings)
-            way_out = f"Set the stream's `{unsettled[name]}` to {choices}"
             raise UnreadableFile(
-                f"line {doubt.line}: `{doubt.text}` in column `{name}` could be {meanings}. {way_out}",
-                f"line {doubt.line}: the value in column `{name}` has two meanings. {way_out}",
+                f"line {doubt.line}: the value in column `{name}` has two meanings. "
+                f"Set the stream's `{unsettled[name]}` to {choices}"
             )
         (conventions[name],) = evidence
     return conventions

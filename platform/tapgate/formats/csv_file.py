@@ -6,21 +6,11 @@ from itertools import islice
 
 from tapgate.formats.csv_cells import CellType, read_cell
 from tapgate.formats.csv_conventions import settle_conventions
-from tapgate.formats.csv_layout import Layout, find_layout
+from tapgate.formats.csv_layout import CsvOptions, Layout, find_layout
 from tapgate.formats.csv_rows import split_rows
-from tapgate.formats.text import BadRow, Row, TextFile, shown
+from tapgate.formats.text import BadRow, Row, TextFile
 
 TypedColumn = tuple[str, CellType, str | None]  # its name, its type and its convention
-
-
-@dataclass(frozen=True)
-class CsvOptions:
-    """None: find it out from the file."""
-
-    delimiter: str | None = None
-    header_line: int | None = None
-    decimal_mark: str | None = None
-    date_order: str | None = None
 
 
 @dataclass(frozen=True)
@@ -32,28 +22,30 @@ class CsvFile:
     @classmethod
     def open(cls, text: TextFile, options: CsvOptions, known_names: Collection[str]) -> "CsvFile | None":
         """None for an empty file. Raises `UnreadableFile`."""
-        layout = find_layout(text, known_names, options.delimiter, options.header_line)
+        layout = find_layout(text, known_names, options)
         return None if layout is None else cls(text, options, layout)
 
     def text_rows(self) -> Iterator[Row | BadRow]:
         """Each record maps column names to cells as they were written."""
-        header_end = self.layout.header.last_line
-        return self.rows_in(islice(self.text.lines(), header_end, None), header_end + 1)
+        first, last = self.layout.first_line, self.layout.last_line
+        return self.rows_in(islice(self.text.lines(), first - 1, last), first)
 
     def rows_in(self, lines: Iterable[str], first_line: int) -> Iterator[Row | BadRow]:
         """The `text_rows` of a stretch that begins with a row."""
         layout, header = self.layout, self.layout.header
         names, unnamed = layout.names, layout.names[layout.named_width :]
-        for row, raw in split_rows(lines, layout.delimiter, padded=layout.padded, first_line=first_line):
+        for row, raw in split_rows(lines, layout.dialect, first_line):
             if isinstance(row, BadRow):
                 yield row
                 continue
             cells = row.record
-            if len(cells) not in layout.widths or (len(cells) > len(names) and cells[-1].strip()):
+            if len(cells) not in layout.widths or (
+                len(cells) > len(names) and any(map(str.strip, cells[len(names) :]))
+            ):
                 cause = f"the header has {layout.named_width} cells and this row has {len(cells)}"
-                yield BadRow(row.line, row.last_line, cause, shown(raw))
+                yield BadRow(row.line, row.last_line, cause, raw)
             elif len(cells) > 1 and cells[1:] == header.record[1:] and cells[0].lstrip("\ufeff") == header.record[0]:
-                yield BadRow(row.line, row.last_line, "it repeats the header", shown(raw))
+                yield BadRow(row.line, row.last_line, "it repeats the header", raw)
             else:
                 record = dict(zip(names, cells, strict=False))
                 for name in unnamed:
@@ -70,7 +62,7 @@ class CsvFile:
         types = {name: type_ for name, type_ in types.items() if name in self.layout.names}
         given = {"decimal_mark": self.options.decimal_mark, "date_order": self.options.date_order}
         good_rows = (row for row in evidence if isinstance(row, Row))
-        conventions = settle_conventions(good_rows, types, given, self.layout.delimiter)
+        conventions = settle_conventions(good_rows, types, given, self.layout.dialect.delimiter)
         return [(name, type_, conventions.get(name)) for name, type_ in types.items()]
 
 

@@ -1,167 +1,231 @@
-"""Finds a CSV file's delimiter and its header, which may stand below a title."""
+"""Finds a CSV file's dialect, its header and where its rows begin and end. What stays in doubt is refused."""
 
 import re
-import unicodedata
-from collections import Counter
+from collections import deque
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 
-from tapgate.formats.csv_rows import split_rows
+from tapgate.formats import csv_header
+from tapgate.formats.csv_quoting import possible_quotings, quotes_are_text
+from tapgate.formats.csv_rows import Dialect, Quoting, split_rows
+from tapgate.formats.field_names import FieldNames, loose_name
 from tapgate.formats.text import Row, TextFile, UnreadableFile
 
-_DELIMITERS = (",", ";", "\t", "|")
+_DELIMITERS = ",;\t|"
 _SAMPLE_LINES = 200
-_MOST_TITLE_ROWS = 20
-_EXCEL_HINT = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)
-_VALUE_LIKE = re.compile(r"[-+]?[0-9][0-9.,:/ TZ+-]*")
+_FOOTER_ROWS = 5
+_EXCEL_HINT = re.compile(r'"?sep=(.)"?[,;\s]*', re.IGNORECASE)
+_UNDERLINE = re.compile(r"\s*(?::?(?:-{2,}|={2,}):?\s*)?")
+_NAME_THE_HEADER = "Set the stream's `header_line`, or its `column_names` if the file has no header"
+
+
+@dataclass(frozen=True)
+class CsvOptions:
+    """None: find it out from the file."""
+
+    delimiter: str | None = None
+    header_line: int | None = None
+    decimal_mark: str | None = None
+    date_order: str | None = None
+    quoting: Quoting | None = None
+    column_names: tuple[str, ...] | None = None
+    data_line: int | None = None
+    footer_lines: int | None = None
 
 
 @dataclass(frozen=True)
 class Layout:
-    delimiter: str
-    padded: bool
+    dialect: Dialect
     header: Row
     names: list[str]  # one for each header cell: a known name where it is one in another spelling
     named_width: int  # without the unnamed columns at the end
     widths: frozenset[int]  # how many cells a row may have
+    first_line: int  # of the rows
+    last_line: int | None  # None: the file's
 
 
 @dataclass(frozen=True)
 class _Reading:
-    """The start of the file under one delimiter."""
+    """The start of the file under one dialect."""
 
-    delimiter: str
-    padded: bool
-    rows: list[Row]  # from the header on
-    known_names: int
+    dialect: Dialect
+    header: Row
+    rows: list[Row]
+    known_names: int = 0
+    other_header: int | None = None  # a line that could be the header as well
 
     @property
-    def header(self) -> list[str]:
-        return [cell.strip().lstrip("\ufeff") for cell in self.rows[0].record]
+    def names(self) -> list[str]:
+        return [cell.strip() for cell in self.header.record]
 
     @property
     def merit(self) -> tuple[int, bool, int, int]:
-        width = len(self.header)
+        width = len(self.header.record)
         return self.known_names, width > 1, sum(len(row.record) == width for row in self.rows), width
 
 
-def find_layout(
-    file: TextFile, known: Collection[str], delimiter: str | None = None, header_line: int | None = None
-) -> Layout | None:
-    """None for a file with no rows. `known` are the column names to expect. Raises `UnreadableFile`."""
-    skipped = (header_line or 1) - 1
-    lines = list(islice(file.lines(), skipped + _SAMPLE_LINES))
+def find_layout(file: TextFile, known: Collection[str], options: CsvOptions) -> Layout | None:
+    """Give None for a file with no rows. `known` are the column names to expect. Raises `UnreadableFile`."""
+    footer = _last_lines(file, options.footer_lines) if options.footer_lines else []
+    last_line = footer[0][0] - 1 if footer else None
+    skipped = _lines_to_skip(options)
+    lines = list(islice(islice(file.lines(), last_line), max(skipped, options.data_line or 0) + _SAMPLE_LINES))
     if lines and (hint := _EXCEL_HINT.fullmatch(lines[0])):
-        delimiter, skipped = delimiter or hint[1], max(skipped, 1)
+        options, skipped = replace(options, delimiter=options.delimiter or hint[1]), max(skipped, 1)
     lines[:skipped] = ["\n"] * skipped
-    if not "".join(lines).strip("".join(_DELIMITERS) + " \r\n"):
-        if any(line.strip() for line in islice(file.lines(), len(lines), None)):
+    if all(map(_is_blank, lines)):
+        if not all(map(_is_blank, islice(file.lines(), len(lines), last_line))):
             raise UnreadableFile("it begins with many blank lines. Set the stream's `header_line`")
         return None
+    reading = _best_reading(lines, known, options)
+    is_open = options.quoting is None and reading.dialect.quoting == "double"
+    if is_open and quotes_are_text(file, reading.dialect, len(reading.names)):
+        reading = _best_reading(lines, known, replace(options, delimiter=reading.dialect.delimiter, quoting="none"))
+    layout = _layout(reading, known, options, last_line)
+    rows = [row for row in reading.rows if row.line >= layout.first_line]
+    if options.header_line is None:
+        _check_rows_fit(layout, rows, options)
+    if options.footer_lines is None:
+        _check_no_totals(file, layout, rows)
+    return layout
+
+
+def _lines_to_skip(options: CsvOptions) -> int:
+    if options.column_names:
+        return options.data_line - 1 if options.data_line else options.header_line or 0
+    return (options.header_line or 1) - 1
+
+
+def _is_blank(line: str) -> bool:
+    return not line.strip(f"{_DELIMITERS} \r\n")
+
+
+def _last_lines(file: TextFile, count: int) -> list[tuple[int, str]]:
+    """Give the last lines that are not blank, with their numbers."""
+    return list(deque((pair for pair in enumerate(file.lines(), 1) if not _is_blank(pair[1])), count))
+
+
+def _best_reading(lines: list[str], known: Collection[str], options: CsvOptions) -> _Reading:
     loose = {loose_name(name) for name in known}
-    readings = [
-        reading
-        for each in ([delimiter] if delimiter else _DELIMITERS)
-        if (reading := _read(lines, each, loose, header_is_first=header_line is not None))
-    ]
+    readings = []
+    for delimiter in options.delimiter or _DELIMITERS:
+        quotings = [options.quoting] if options.quoting else possible_quotings(lines, delimiter)
+        found = (_read_padded_or_not(lines, Dialect(delimiter, quoting), loose, options) for quoting in quotings)
+        if reading := max(filter(None, found), key=lambda reading: reading.merit, default=None):
+            readings.append(reading)
     if not readings:
-        raise UnreadableFile("its header has a broken quote or bytes that are not text. Correct the header")
+        raise UnreadableFile("its header has a broken quote. Correct it, or set the stream's `quoting`")
     best, *others = sorted(readings, key=lambda reading: reading.merit, reverse=True)
-    if others and others[0].merit == best.merit and len(best.header) > 1:
-        raise UnreadableFile(
-            f"both {best.delimiter!r} and {others[0].delimiter!r} could be its delimiter. Set the stream's `delimiter`"
-        )
-    if header_line is None and not best.known_names:
-        _check_is_header(best)
-    return _layout(best, known)
+    if others and others[0].merit == best.merit and len(best.names) > 1:
+        both = f"{best.dialect.delimiter!r} and {others[0].dialect.delimiter!r}"
+        raise UnreadableFile(f"both {both} could be its delimiter. Set the stream's `delimiter`")
+    if not best.known_names and not options.column_names:
+        if options.delimiter is None:
+            _check_delimiter(best)
+        if options.header_line is None:
+            _check_header(best, readings if len(best.names) == 1 else [best])
+    return best
 
 
-def loose_name(name: str) -> str:
-    """The same for `Order ID`, `order_id` and `orderId`."""
-    return re.sub(r"[\s_.-]+", "", unicodedata.normalize("NFC", name).casefold().lstrip("\ufeff")) or name
+def _read_padded_or_not(lines: list[str], dialect: Dialect, known: set[str], options: CsvOptions) -> _Reading | None:
+    reading = _read(lines, dialect, known, options)
+    if reading is None or dialect.delimiter == " ":
+        return reading
+    first = reading.rows[0] if options.column_names and reading.rows else reading.header
+    gaps = len(reading.names) - 1
+    if gaps and lines[first.line - 1].count(f"{dialect.delimiter} ") >= gaps:
+        return _read(lines, replace(dialect, padded=True), known, options)
+    return reading
 
 
-def _read(lines: list[str], delimiter: str, known: set[str], *, header_is_first: bool) -> _Reading | None:
-    def read(padded: bool) -> _Reading | None:
-        found = [row for row, _ in split_rows(lines, delimiter, padded=padded)]
-        rows = [row for row in found if isinstance(row, Row)]
-        if not rows:
-            return None
-        matches = [len(known.intersection(map(loose_name, row.record))) for row in rows[: _MOST_TITLE_ROWS + 1]]
-        start = 0 if header_is_first else _title_rows(rows)
-        if not header_is_first and max(matches) > matches[start] + (start == 0 and matches[0] > 0):
+def _read(lines: list[str], dialect: Dialect, known: set[str], options: CsvOptions) -> _Reading | None:
+    found = [row for row, _ in split_rows(lines, dialect)]
+    rows = [row for row in found if isinstance(row, Row)]
+    if options.column_names:
+        above = found[0].line - 1 if found else 0
+        return _Reading(dialect, Row(above, above, list(options.column_names)), rows)
+    if not rows:
+        return None
+    matches = [len(known.intersection(map(loose_name, row.record))) for row in rows[: csv_header.MOST_TITLE_ROWS + 1]]
+    start, other_header = 0, None
+    if options.header_line is None:
+        guess = csv_header.header_below_title(rows)
+        if guess and guess.is_sure:
+            start = guess.position
+        elif guess:
+            other_header = rows[guess.position].line
+        if max(matches) > matches[start] + (start == 0 and matches[0] > 0):
             start = matches.index(max(matches))
-        if start == 0 and found[0] is not rows[0] and not matches[0]:
-            return None  # the real header is broken, and this is the first row of data
-        return _Reading(delimiter, padded, rows[start:], matches[start])
-
-    spaced = read(padded=True)
-    if spaced and len(spaced.header) > 1 and delimiter != " ":
-        header_text = lines[spaced.rows[0].line - 1]
-        if header_text.count(f"{delimiter} ") >= len(spaced.header) - 1:
-            return spaced
-    return read(padded=False)
+    if start == 0 and found[0] is not rows[0] and not matches[0]:
+        return None  # the real header is broken, and this is the first row of data
+    return _Reading(dialect, rows[start], rows[start + 1 :], matches[start], other_header)
 
 
-def _filled(row: Row) -> int:
-    return sum(bool(cell.strip()) for cell in row.record)
+def _check_delimiter(reading: _Reading) -> None:
+    names = reading.names
+    if len(names) == 1 and (mark := csv_header.unknown_delimiter(reading.header, reading.rows)):
+        raise UnreadableFile(
+            f"it reads as one column, though every line has {mark}. Set the stream's `delimiter` "
+            '(to "," if it is one column), and its `quoting` to rows if each row is quoted whole'
+        )
+    edges = {name[-1:] for name in names[:-1]} | {name[:1] for name in names[1:]}
+    if len(edges) == 1 and re.fullmatch(r"[^\w'\"]", edges.pop()):  # as in `id~|~name`
+        raise UnreadableFile("its `delimiter` seems to be several characters long. Export the file with one")
 
 
-def _looks_like_header(row: Row) -> bool:
-    names = [cell.strip() for cell in row.record]
-    while not names[-1]:
-        names.pop()
-    return all(names) and len(set(names)) == len(names) and not any(map(_VALUE_LIKE.fullmatch, names))
+def _check_header(best: _Reading, readings: list[_Reading]) -> None:
+    line = best.header.line
+    for reading in readings:
+        if reading.other_header:
+            raise UnreadableFile(f"its header could be line {line} or {reading.other_header}. {_NAME_THE_HEADER}")
+    if csv_header.holds_values(best.header, best.rows):
+        raise UnreadableFile(f"line {line} looks like a row of values, not a header. {_NAME_THE_HEADER}")
 
 
-def _title_rows(rows: list[Row]) -> int:
-    """How many rows are a title, or details such as `Exported by,Ann` that a blank line parts from the table."""
-    widest = 0
-    for index, row in enumerate(rows[: _MOST_TITLE_ROWS + 1]):
-        if index and _filled(row) > widest and _looks_like_header(row):
-            after_gap = row.line > rows[index - 1].last_line + 1
-            widths = Counter(len(each.record) for each in rows[index + 1 :])
-            fits = widths[len(row.record)] * 2 >= widths.total() if widths else after_gap
-            if fits and (widest == 1 or after_gap):
-                return index
-        widest = max(widest, _filled(row))
-        if widest > 2:
-            break
-    return 0
+def _check_rows_fit(layout: Layout, rows: list[Row], options: CsvOptions) -> None:
+    if len(rows) > 1 and not any(len(row.record) in layout.widths for row in rows):
+        names = "`column_names`" if options.column_names else f"the header, at line {layout.header.line},"
+        raise UnreadableFile(
+            f"{names} has {layout.named_width} cells and line {rows[0].line} has {len(rows[0].record)}, and no row "
+            "near it fits either. Correct the file, or set the stream's `delimiter`, `quoting` or `header_line`"
+        )
+    if rows and options.data_line is None and csv_header.is_second_header(rows[0], rows[1:]):
+        raise UnreadableFile(
+            f"line {rows[0].line} looks like units or a header, not like the rows below it. "
+            "Set the stream's `data_line` to the line of the first row, or its `header_line`"
+        )
 
 
-def _check_is_header(reading: _Reading) -> None:
-    first, *rest = reading.rows
-    has_gaps = "" in reading.header[1:] and _filled(first) < len(reading.header) - 1
-    usual_width = Counter(len(row.record) for row in rest).most_common(1)[0][0] if rest else 0
-    if all(_VALUE_LIKE.fullmatch(name) for name in reading.header if name):
-        cause = f"line {first.line} holds values, not column names"
-    elif (has_gaps or usual_width > len(reading.header)) and any(
-        _looks_like_header(row) and _filled(row) > _filled(first) and len(row.record) == usual_width for row in rest[:5]
-    ):
-        cause = f"line {first.line} has fewer names than the rows below have cells, so it may not be the header"
-    else:
-        return
-    raise UnreadableFile(f"{cause}. Give the file a header, or set the stream's `header_line` to the line that has it")
+def _check_no_totals(file: TextFile, layout: Layout, rows: list[Row]) -> None:
+    footer = _last_lines(file, _FOOTER_ROWS)
+    for position, (number, line) in enumerate(footer):
+        for row, _ in split_rows([line], layout.dialect, number):
+            if isinstance(row, Row) and number > layout.first_line and csv_header.is_totals(row, rows):
+                raise UnreadableFile(
+                    f"line {number} looks like a row of totals. Set the stream's `footer_lines` to "
+                    f"{len(footer) - position} to leave it out, or to 0 to load it"
+                )
 
 
-def _layout(reading: _Reading, known: Collection[str]) -> Layout:
-    header = reading.header
-    spellings = Counter(map(loose_name, header))
-    known_spellings = Counter(map(loose_name, known))
-    by_spelling = {loose_name(name): name for name in known if known_spellings[loose_name(name)] == 1}
+def _layout(reading: _Reading, known: Collection[str], options: CsvOptions, last_line: int | None) -> Layout:
+    header = reading.names
+    respelt = FieldNames(known).respell(header)
     names: list[str] = []
     for position, cell in enumerate(header, 1):
-        name = by_spelling.get(loose_name(cell), cell) if spellings[loose_name(cell)] == 1 else cell
-        name = name or f"column_{position}"
+        name = respelt.get(cell, cell) or f"column_{position}"
         while name in names or (name != cell and name in header):
             name = f"{name}_{position}"
         names.append(name)
     named_width = max((position for position, cell in enumerate(header, 1) if cell), default=1)
+    first_line = reading.header.last_line + 1
+    if options.data_line:
+        first_line = max(first_line, options.data_line)
+    elif reading.rows and len(header) > 1 and all(map(_UNDERLINE.fullmatch, reading.rows[0].record)):
+        first_line = reading.rows[0].last_line + 1
     widths = set(range(named_width, len(header) + 1))
-    # One row with a spare empty cell may have shifted. Where all have it, the writer ends rows with a delimiter.
-    data = [row.record for row in reading.rows[1:]]
-    if len(data) > 1 and all(len(cells) == len(header) + 1 and not cells[-1].strip() for cells in data):
-        widths.add(len(header) + 1)
-    return Layout(reading.delimiter, reading.padded, reading.rows[0], names, named_width, frozenset(widths))
+    # A row with a spare empty cell may have shifted. Where all have one, the writer ends rows with a delimiter.
+    data = [row.record for row in reading.rows if row.line >= first_line]
+    if all(len(cells) > len(header) and not "".join(cells[len(header) :]).strip() for cells in data):
+        widths.update(map(len, data))
+    return Layout(reading.dialect, reading.header, names, named_width, frozenset(widths), first_line, last_line)

@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from tapgate.formats.csv_file import CsvFile
+from tapgate.formats.csv_rows import Dialect
 from tapgate.formats.text import Part, Rows
 
 _STRETCH_CHARACTERS = 4 * 2**20
@@ -20,13 +21,14 @@ _SPACES = "".join(filter(str.isspace, map(chr, range(0x3001))))  # what `str.str
 def text_parts(file: CsvFile) -> Iterator[Part]:
     """Every column is text, as it was written."""
     layout = file.layout
-    if layout.padded or not layout.delimiter.isascii():
+    delimiter = layout.dialect.delimiter
+    if layout.dialect != Dialect(delimiter) or not delimiter.isascii() or layout.last_line is not None:
         yield from file.text_rows()
         return
-    whole_rows = _whole_rows(layout.delimiter)
-    line, left = layout.header.last_line + 1, ""
+    whole_rows = _whole_rows(delimiter)
+    line, left = layout.first_line, ""
     with file.text.reader() as reader:
-        for _ in range(layout.header.last_line):
+        for _ in range(layout.first_line - 1):
             reader.readline()
         while text := left + reader.read(_STRETCH_CHARACTERS) + reader.readline():
             found = whole_rows.match(text) if '"' in text else None
@@ -42,9 +44,11 @@ def text_parts(file: CsvFile) -> Iterator[Part]:
 
 
 def _whole_rows(delimiter: str) -> re.Pattern[str]:
-    inside = rf"[^{re.escape(delimiter)}\r\n]"
+    mark = re.escape(delimiter)
+    inside, inside_unquoted = rf"[^{mark}\r\n]", rf'[^{mark}"\r\n]'
     quoted_cell = rf'(?<!{inside})"(?:[^"]++|"")*+"(?!{inside})'
-    return re.compile(rf'(?:(?>[^"\r\n]+|{quoted_cell}|(?<={inside})")*+(?:\r\n?|\n|\Z))*+')
+    plain_text = rf'(?<!{inside})(?! +"){inside_unquoted}{inside}*+'  # spaces before a quote are for `text_rows`
+    return re.compile(rf"(?:(?>{mark}|{quoted_cell}|{plain_text})*+(?:\r\n?|\n|\Z))*+")
 
 
 def _line_count(text: str) -> int:
@@ -55,7 +59,7 @@ def _line_count(text: str) -> int:
 def _split(file: CsvFile, text: str, first_line: int, line_count: int) -> Rows | None:
     """None where some row is bad, or may be."""
     layout = file.layout
-    cells = _cells(text, layout.delimiter, len(layout.names))
+    cells = _cells(text, layout.dialect.delimiter, len(layout.names))
     if cells is None:
         return None
     lines = last_lines = pa.arange(first_line, first_line + len(cells[0]))
@@ -89,7 +93,7 @@ def _cells(text: str, delimiter: str, width: int) -> list[pa.Array] | None:
             pyarrow.csv.ParseOptions(delimiter=delimiter, newlines_in_values=True, ignore_empty_lines=False),
             pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()), check_utf8=False),
         )
-    except (UnicodeEncodeError, pa.ArrowInvalid):
+    except pa.ArrowInvalid:
         return None
     return [column.combine_chunks() for column in table.columns]
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import msgspec
 
 from tapgate.formats.json_stream import Scanner
-from tapgate.formats.text import BadRow, Row, TextFile, has_undecoded_bytes, shown
+from tapgate.formats.text import BadRow, Row, TextFile
 
 
 def read_json_lines(file: TextFile) -> Iterator[Row | BadRow]:
@@ -17,14 +17,12 @@ def read_json_lines(file: TextFile) -> Iterator[Row | BadRow]:
         if not text:
             continue
         if cause := _fault(text, scanner):
-            yield BadRow(number, number, cause, shown(line))
+            yield BadRow(number, number, cause, line.rstrip("\r\n"))
         else:
             yield scanner.repetition(number, number, text) or Row(number, number, msgspec.Raw(text.encode()))
 
 
 def _fault(text: str, scanner: Scanner) -> str | None:
-    if has_undecoded_bytes(text):
-        return "it holds bytes that are not UTF-8"
     try:
         _, end = scanner.scan(text)  # takes NaN and half surrogate pairs, which are the contract's business
         if end < len(text):

@@ -6,11 +6,20 @@ from typing import IO, Any
 
 import msgspec
 
-from tapgate.formats.text import MOST_CHARACTERS, BadRow, Row, TextFile, UnreadableFile, has_undecoded_bytes, shown
+from tapgate.formats.text import MOST_CHARACTERS, BadRow, Row, TextFile, UnreadableFile
 from tapgate.schema.values import excerpt
 
 _READ_CHARACTERS = 2**20
 _LONGEST_WORD = 16  # this near the end of what was read, a number, an escape or `-Infinity` may be cut
+_NOT_JSON = {
+    "/": "a comment",
+    "#": "a comment",
+    "`": "a code fence, ```",
+    "'": "single quotes",
+    "“": "curly quotes",
+    "\xa0": "a no-break space, U+00A0",
+    "\0": "NUL bytes, as UTF-16 has when the stream's `encoding` does not name it",
+}
 
 _skip_spaces = json.decoder.WHITESPACE.match  # type: ignore[attr-defined]
 
@@ -84,8 +93,6 @@ def _row(cursor: "_Cursor") -> Row | BadRow:
     cursor.peek()
     line = cursor.line
     value, text = cursor.value()
-    if has_undecoded_bytes(text):
-        return BadRow(line, cursor.line, "it holds bytes that are not UTF-8", shown(text))
     if not isinstance(value, dict):
         return BadRow(line, cursor.line, "not a JSON object", text)
     if bad := cursor.scanner.repetition(line, cursor.line, text):
@@ -140,7 +147,10 @@ class _Cursor:
                 return value, self._move_to(end)
 
     def fault(self, cause: str) -> UnreadableFile:
-        cause = cause if self._at < len(self._text) else "it ends too soon"
+        if self._at >= len(self._text):
+            cause = "it ends too soon"
+        elif self._text[self._at] in _NOT_JSON:
+            cause = f"it has {_NOT_JSON[self._text[self._at]]}"
         return UnreadableFile(
             f"line {self.line} is not valid JSON ({cause}). "
             "Correct the file, or set the stream's `format` to jsonl if each line is a record"

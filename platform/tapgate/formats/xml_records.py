@@ -75,6 +75,7 @@ class XmlRecords:
         self.description: Record | None = None
         self._decode: Decoder = untyped_record
         self.zones_dropped: Counter[str] = Counter()  # dates that lost one, by field, for the caller to report
+        self.stand_ins: set[str] = set()  # members of a step's substitution group that the last file has
         if self._xsd:
             self._way = _declarations(self._xsd, root, document_root, self._steps)
             self._steps = [each.local_name for each in self._way]
@@ -91,6 +92,7 @@ class XmlRecords:
 
     def read(self, data: IO[bytes]) -> Iterator[XmlRow | BadXml]:
         first = xml.first_element(data)
+        self.stand_ins.clear()
         steps = self._steps_below(first)
         if not steps:
             *_, (document, _) = xml.growing(data, first.tag)
@@ -105,6 +107,7 @@ class XmlRecords:
                 row = self._row(element, check)
                 found, explained = True, explained or type(row) is BadXml
                 yield row
+        self.stand_ins.update(map(local_name, seen & self._substitutes))
         if violation and not explained:
             raise UnreadableFile(f"it breaks its XSD ({xml.plain(violation)}). Correct the file")
         if not found and seen and not self._xsd:
@@ -145,6 +148,11 @@ class XmlRecords:
                 f"line {line}: it breaks its XSD outside the records ({xml.plain(message)}). Correct the file"
             )
         return violation[1]
+
+    @cached_property
+    def _substitutes(self) -> set[str]:
+        heads = [step.ref if step.ref is not None else step for step in self._way[1:]] if self._xsd else []
+        return {member.name for head in heads for member in head.iter_substitutes()}
 
     @cached_property
     def _outline(self) -> Any:
@@ -209,7 +217,7 @@ def _finished(parent: Element, names: Sequence[str], is_open: bool, seen: set[st
         return
     last = parent[-1] if is_open else None
     last_is_on_path = False
-    if len(seen) < 20:
+    if len(seen) < 1000:
         seen.update(child.tag for child in parent)
     for child in parent.iterchildren(names[0]):
         last_is_on_path = child is last

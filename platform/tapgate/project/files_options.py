@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from tapgate.formats.csv_rows import Quoting
 from tapgate.project.environment import Environment
 from tapgate.project.validation import Section, Text
 from tapgate.sources.files.config import Format
@@ -22,6 +23,10 @@ class FileOptions(Section):
     encoding: Text | None = None
     delimiter: Text | None = None
     header_line: int | None = None
+    column_names: list[Text] | None = None
+    data_line: int | None = None
+    footer_lines: int | None = None
+    quoting: Quoting | None = None
     decimal_mark: Literal[".", ","] | None = None
     date_order: Literal["dmy", "mdy"] | None = None
 

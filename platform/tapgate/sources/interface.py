@@ -1,6 +1,6 @@
 """What a source must supply. It speaks Singer, and may send its records as columns too."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,6 +10,7 @@ from tapgate.model.bulk import Bulk
 from tapgate.model.observer import Observer
 from tapgate.model.ranges import Range
 from tapgate.model.settings import LoadSettings
+from tapgate.model.stored import Table
 from tapgate.singer.catalog import Catalog
 from tapgate.singer.selection import Selection
 
@@ -25,6 +26,8 @@ class Request:
     owner: str = ""  # tells this source and its destination from every other
     active_versions: Mapping[str, int | None] = field(default_factory=dict)  # by stream
     incomplete: Collection[str] = ()  # log-based streams whose table may lack rows or values that were read before
+    tables: Mapping[str, Sequence[Table]] = field(default_factory=dict)  # that each stream is stored in
+    full_refresh: bool = False
 
 
 class Reading(Protocol):

@@ -3,13 +3,16 @@
 from collections.abc import Iterable
 from typing import Any
 
+from tapgate.formats.field_names import loose_name
 from tapgate.model.observer import Observer
 from tapgate.schema.values import dump_json
 from tapgate.singer.catalog import Catalog
 from tapgate.singer.metadata import standard_metadata
 from tapgate.singer.selection_fields import closed_field_names
 from tapgate.sources.files.config import SOURCE_FILE, SOURCE_LINE, FileStream
-from tapgate.sources.files.inference import infer_schema
+from tapgate.sources.files.inference import infer_folder_columns, infer_schema
+from tapgate.sources.files.reading import cell_types
+from tapgate.sources.files.snapshot import matching_files
 
 _SOURCE_FIELDS = {
     SOURCE_FILE: {"type": ["null", "string"], "description": "The file that the row came from"},
@@ -24,21 +27,28 @@ def catalog_of(streams: Iterable[FileStream], observer: Observer) -> Catalog:
 def schema_of(stream: FileStream, observer: Observer, discovered: dict[str, Any] | None = None) -> dict[str, Any]:
     """Of what the files hold, so without the source columns. `discovered` is a catalog's."""
     if stream.schema is not None:
-        return stream.schema
+        return _with_folder_columns(stream, stream.schema)
     fields = (discovered or {}).get("properties") or {}
     if own := {name: field for name, field in fields.items() if not (stream.source_columns and name in _SOURCE_FIELDS)}:
         return (discovered or {}) | {"properties": own}
-    return infer_schema(
-        stream, lambda path, error: observer.warning(f"{path} is left out of the schema: {error.without_values}.")
-    )
+    return infer_schema(stream, observer.warning)
 
 
 def with_source_columns(stream: FileStream, schema: dict[str, Any]) -> dict[str, Any]:
-    if not stream.source_columns:
-        return schema
+    return _with_fields(schema, _SOURCE_FIELDS) if stream.source_columns else schema
+
+
+def _with_folder_columns(stream: FileStream, schema: dict[str, Any]) -> dict[str, Any]:
+    fields = infer_folder_columns(stream, matching_files(stream.path, stream.folder))
+    declared = {loose_name(name) for name in cell_types(schema)}
+    added = {name: field for name, field in fields.items() if loose_name(name) not in declared}
+    return _with_fields(schema, added) if added else schema
+
+
+def _with_fields(schema: dict[str, Any], added: dict[str, Any]) -> dict[str, Any]:
     fields = schema.get("properties") or {}
     stays_open = {"additionalProperties": True} if closed_field_names(schema) is None else {}
-    return stays_open | schema | {"properties": fields | _SOURCE_FIELDS | fields}
+    return stays_open | schema | {"properties": fields | added | fields}
 
 
 def _entry(stream: FileStream, observer: Observer) -> dict[str, Any]:

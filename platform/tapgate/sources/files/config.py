@@ -1,13 +1,14 @@
 """A stream of files, as the tap's config or the project file gives it. The keys are public."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import msgspec
 
-from tapgate.formats.csv_file import CsvOptions
+from tapgate.formats.csv_layout import CsvOptions
+from tapgate.formats.csv_rows import Quoting
 from tapgate.model.errors import ConfigError
 from tapgate.model.typed_in import did_you_mean, with_home
 from tapgate.schema.json_schema import SchemaError, parse_schema
@@ -27,9 +28,13 @@ _EXPECTED = {
     "schema": "a JSON Schema, or the path of a JSON Schema or XSD file",
     "format": "csv, json, jsonl, xml, avro or parquet",
     "record_path": "the path to the records, such as data.items or Document/Order",
-    "encoding": "the name of a text encoding, such as cp1252",
+    "encoding": "the name of a text encoding, such as windows-1252",
     "delimiter": "one character, not a quote or a line end",
     "header_line": "a line number from 1",
+    "column_names": "a list of names",
+    "data_line": "a line number from 1",
+    "footer_lines": "a number from 0 to 1000",
+    "quoting": "double, single, backslash, rows or none",
     "decimal_mark": '"." or ","',
     "date_order": "dmy or mdy",
 }
@@ -44,6 +49,10 @@ class _Written(msgspec.Struct):
     encoding: str | None = None
     delimiter: Annotated[str, msgspec.Meta(pattern=r'\A[^"\r\n]\Z')] | None = None
     header_line: Annotated[int, msgspec.Meta(ge=1, le=1_000_000)] | None = None
+    column_names: Annotated[tuple[str, ...], msgspec.Meta(min_length=1)] | None = None
+    data_line: Annotated[int, msgspec.Meta(ge=1, le=1_000_000)] | None = None
+    footer_lines: Annotated[int, msgspec.Meta(ge=0, le=1000)] | None = None
+    quoting: Quoting | None = None
     decimal_mark: Literal[".", ","] | None = None
     date_order: Literal["dmy", "mdy"] | None = None
 
@@ -103,7 +112,7 @@ def file_stream(name: str, settings: Any, place: str, folder: Path, source_colum
         "a".encode(written.encoding or "utf-8")
     except (LookupError, ValueError):
         raise ConfigError(f"{place}.encoding must be {_EXPECTED['encoding']}, not `{written.encoding}`.") from None
-    csv = CsvOptions(written.delimiter, written.header_line, written.decimal_mark, written.date_order)
+    csv = CsvOptions(**{option.name: getattr(written, option.name) for option in fields(CsvOptions)})
     xml = _xml(written, place, folder)
     schema = xml.schema if xml else _schema(written, place, folder)
     names = None if schema is None else closed_field_names(schema)

@@ -7,12 +7,14 @@ from typing import Any, NamedTuple
 
 from tapgate.formats.csv_cells import CellType
 from tapgate.formats.csv_columns import typed_parts
+from tapgate.formats.field_names import FieldNames
 from tapgate.formats.text import Part, TextFile
 from tapgate.schema.values import is_unicode
 from tapgate.sources.files.inference import infer_columns
 from tapgate.sources.files.job import Job
 from tapgate.sources.files.reading import cell_types, format_of, json_rows, open_csv, open_typed, xml_rows
 from tapgate.sources.files.snapshot import Snapshot
+from tapgate.sources.files.stored_columns import with_fixed_types
 
 BULK_FROM_BYTES = 64 * 1024  # the rows of a smaller CSV file are quicker one by one
 
@@ -23,12 +25,14 @@ class Contents:
     known_lines: int = 0
     fields: dict[str, Any] = field(default_factory=dict)
     may_fail_late: bool = False  # `parts` may raise `UnreadableFile` after its first
+    is_empty: bool = False  # it has not even a header
 
 
 class Opener(NamedTuple):
     job: Job
     types: dict[str, CellType | None]  # of the fields known so far
     dropped: Collection[str]
+    names: FieldNames
     warn: Callable[[str], None]
 
     def open(self, path: str, snapshot: Snapshot) -> Contents:
@@ -36,21 +40,19 @@ class Opener(NamedTuple):
         stream, known_bytes = self.job.stream, snapshot.known_bytes
         format_ = format_of(stream, path)
         if not snapshot.mark.size:
-            self.warn(f"{path} is empty.")
-            return Contents()
+            return Contents(is_empty=True)
         if format_ == "xml":  # no record can follow a document's end
             rows = xml_rows(stream, snapshot.data, lambda text: self.warn(f"{path}: {text}"))
             return Contents(rows, sys.maxsize if known_bytes else 0, may_fail_late=True)
         if format_ in ("avro", "parquet"):
             file = open_typed(format_, snapshot.data)
-            fields = file.schema["properties"].items()
+            respelt = self.names.respell(file.schema["properties"])
+            fields = [(respelt.get(name, name), each) for name, each in file.schema["properties"].items()]
             own = {name: each for name, each in fields if stream.schema is None or name not in self.types}
             return Contents(file.parts(), file.records_within(known_bytes) if known_bytes else 0, own, True)
         text = TextFile.open(snapshot.data, stream.encoding)
-        if text.encoding == "cp1252" and stream.encoding is None:
-            self.warn(f"{path} is not UTF-8, and is read as Windows-1252. Set the stream's `encoding` to say so.")
         if format_ != "json":  # which is not read by lines
-            text.check_line_lengths()
+            text.check_lines()
         known_lines = text.lines_within(known_bytes) if known_bytes else 0
         if format_ == "csv":
             return self._csv(path, text, known_lines, self.job.in_process and snapshot.mark.size >= BULK_FROM_BYTES)
@@ -58,18 +60,19 @@ class Opener(NamedTuple):
 
     def _csv(self, path: str, text: TextFile, known_lines: int, in_bulk: bool) -> Contents:
         stream = self.job.stream
-        file = open_csv(stream, text, self.types)
+        file = open_csv(stream, path, text, self.names.known)
         if file is None:
-            self.warn(f"{path} is empty.")
-            return Contents()
+            return Contents(is_empty=True)
         layout = file.layout
-        if layout.header.line > 1 and stream.csv.header_line is None:
+        if layout.header.line > 1 and stream.csv.header_line is None and not stream.csv.column_names:
             self.warn(
                 f"{path}: line {layout.header.line} is taken as the header, and the lines above it are skipped. "
                 "Set the stream's `header_line` to say so."
             )
         new = [name for name in layout.names[: layout.named_width] if name not in self.types and is_unicode(name)]
-        fields = infer_columns(file, new) if new and stream.schema is None else {}
+        fields = {}
+        if new and stream.schema is None:
+            fields = with_fixed_types(infer_columns(stream, file, new, self.warn), self.job.fixed_types)
         types = self.types | cell_types({"properties": fields})
         wanted = {name: type_ for name, type_ in types.items() if type_ and name not in self.dropped}
         return Contents(typed_parts(file, wanted) if in_bulk else file.typed_rows(wanted), known_lines, fields)

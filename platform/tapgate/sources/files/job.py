@@ -1,10 +1,10 @@
 """A stream's part in a run."""
 
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
-from tapgate.schema.types import FieldPath
+from tapgate.schema.types import FieldPath, Type
 from tapgate.sources.files.config import FileStream
 
 
@@ -16,9 +16,18 @@ class Job:
     catalog_schema: dict[str, Any]
     deselected: Collection[FieldPath]
     full_table: bool
-    has_keys: bool
+    keys: Collection[str]
     has_masks: bool = False
     in_process: bool = False  # records may be sent as columns, and `has_masks` is known
+    stored: Mapping[str, Type] = field(default_factory=dict)  # the columns of its table
+    rebuilds: bool = False  # its table takes new types
+    chosen: Mapping[str, Type] = field(default_factory=dict)  # the types that settings give
+    # Where the run replaces a table that has rows: the state with which those were read.
+    replaced_state: dict[str, Any] | None = None
+
+    @property
+    def fixed_types(self) -> dict[str, Type]:
+        return dict(self.chosen) if self.rebuilds else {**self.chosen, **self.stored}
 
     @property
     def hides_values(self) -> bool:

@@ -3,10 +3,12 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from tapgate.formats.arrow_records import json_rows
+from tapgate.formats.field_names import FieldNames
 from tapgate.formats.text import BadRow, Part, Row, Rows
 from tapgate.model.bulk import Bulk
 from tapgate.schema.values import dump_json, parse_json, printable
@@ -18,11 +20,15 @@ from tapgate.sources.files.job import Job
 _BLOCK_BYTES = 128 * 1024
 _ROWS_AT_ONCE = 2048
 
+_split_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+
 
 class Messages:
-    def __init__(self, job: Job) -> None:
-        self.dropped = {path[0] for path in job.deselected if len(path) == 1}
-        self.rows_sent = 0
+    def __init__(self, job: Job, names: FieldNames) -> None:
+        deselected = [path[0] for path in job.deselected if len(path) == 1]
+        self.dropped = {*deselected, *names.respell(deselected).values()}
+        self.rows_sent = self.bad_rows_sent = 0
+        self._names = names
         self._job = job
         self._name = job.stream.name
         self._start = b'{"type":"RECORD","stream":%b,"record":' % dump_json(self._name).encode()
@@ -37,29 +43,32 @@ class Messages:
         keys = self._job.stream.keys
         return message_line("SCHEMA", stream=self._name, schema=schema, key_properties=keys)
 
-    def records(self, path: str, parts: Iterable[Part], known_lines: int) -> Iterator[bytes | Bulk]:
-        """Those that end after `known_lines`."""
+    def records(
+        self, path: str, of_folders: dict[str, Any], parts: Iterable[Part], known_lines: int
+    ) -> Iterator[bytes | Bulk]:
+        """Spell those that end after `known_lines`. Each gets the fields `of_folders` that it lacks."""
         path, block = printable(path), bytearray()
+        shared = {name: value for name, value in of_folders.items() if name not in self.dropped}
         for part in _after(parts, known_lines):
             self.rows_sent += len(part.batch) if isinstance(part, Rows) else 1
             if isinstance(part, Rows):
                 yield bytes(block)
                 block.clear()
-                yield from self._columns(path, part)
+                yield from self._columns(path, shared, part)
                 continue
-            block += self._record(path, part) if isinstance(part, Row) else self._malformed(path, part)
+            block += self._record(path, shared, part) if isinstance(part, Row) else self._malformed(path, part)
             if len(block) >= _BLOCK_BYTES:
                 yield bytes(block)
                 block.clear()
         yield bytes(block)
 
-    def _record(self, path: str, row: Row) -> bytes:
-        """The source columns go first, so that a file's own fields of those names keep their values."""
+    def _record(self, path: str, shared: dict[str, Any], row: Row) -> bytes:
+        """Put the added fields first, so that a file's own of those names keep their values."""
         record = row.record
-        ours = {name: path if name == SOURCE_FILE else row.line for name in self._added}
+        ours = {name: path if name == SOURCE_FILE else row.line for name in self._added} | shared
         if not isinstance(record, dict):
             text = bytes(record)
-            if not self.dropped and b'"_sdc_source_' not in text:
+            if self._can_pass(text, ours):
                 comma = b"" if text[1:].lstrip() == b"}" else b","
                 text = dump_json(ours).encode()[:-1] + comma + text[1:] if ours else text
                 return self._start + text + b"}\n"
@@ -67,13 +76,25 @@ class Messages:
                 record = parse_json(text.decode())
             except RecursionError:
                 return self._malformed(path, BadRow(row.line, row.last_line, "it is nested too deeply", text.decode()))
+        if respelt := self._names.respell(record):
+            record = {respelt.get(name, name): value for name, value in record.items()}
         if self.dropped:
             record = {name: value for name, value in record.items() if name not in self.dropped}
         return self._start + dump_json(ours | record).encode() + b"}\n"
 
-    def _columns(self, path: str, rows: Rows) -> Iterator[bytes | Bulk]:
+    def _can_pass(self, text: bytes, ours: dict[str, Any]) -> bool:
+        """Tell whether a JSON record can go on as it was written."""
+        try:
+            names = _split_fields(text).keys()
+        except (ValueError, RecursionError):
+            return False
+        return names.isdisjoint(self.dropped) and names.isdisjoint(ours) and not self._names.respell(names)
+
+    def _columns(self, path: str, shared: dict[str, Any], rows: Rows) -> Iterator[bytes | Bulk]:
         ours = {name: pa.repeat(path, len(rows.lines)) if name == SOURCE_FILE else rows.lines for name in self._added}
-        theirs = zip(rows.batch.schema.names, rows.batch.columns, strict=True)
+        ours |= {name: _repeated(value, len(rows.lines)) for name, value in shared.items()}
+        respelt = self._names.respell(rows.batch.schema.names)
+        theirs = zip([respelt.get(name, name) for name in rows.batch.schema.names], rows.batch.columns, strict=True)
         batch = pa.record_batch(ours | {name: column for name, column in theirs if name not in self.dropped})
         if not batch.num_columns:
             yield (self._start + b"{}}\n") * len(rows.lines)
@@ -86,6 +107,7 @@ class Messages:
 
     def _malformed(self, path: str, row: BadRow) -> bytes:
         """A RECORD with text in place of an object is kept as a bad record of its stream."""
+        self.bad_rows_sent += 1
         fault = f"{path}:{row.line}: {row.cause}"
         if self._job.hides_values:
             text = f"{fault}: (the text is left out, as it may hold hidden fields)"
@@ -93,6 +115,12 @@ class Messages:
             in_full = f"{fault} ({row.detail})" if row.detail else fault
             fault, text = in_full if self._job.in_process else fault, f"{in_full}: {row.text}"
         return message_line("RECORD", stream=self._name, record=text, **{FAULT: fault})
+
+
+def _repeated(value: Any, count: int) -> pa.Array:
+    if value is None or isinstance(value, str):
+        return pa.repeat(pa.scalar(value, pa.string()), count)
+    return pa.ExtensionArray.from_storage(pa.json_(), pa.repeat(dump_json(value), count))
 
 
 def _after(parts: Iterable[Part], line: int) -> Iterator[Part]:

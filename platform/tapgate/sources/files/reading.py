@@ -6,11 +6,13 @@ from typing import IO, TYPE_CHECKING, Any
 
 from tapgate.formats.csv_cells import CellType
 from tapgate.formats.csv_file import CsvFile
+from tapgate.formats.field_names import loose_name
 from tapgate.formats.json_lines import read_json_lines
 from tapgate.formats.json_stream import read_json
 from tapgate.formats.text import BadRow, Row, TextFile, UnreadableFile
 from tapgate.schema.json_schema import Node, parse_schema
 from tapgate.sources.files.config import SOURCE_COLUMNS, FileStream, Format
+from tapgate.sources.files.folders import folder_cells
 
 if TYPE_CHECKING:
     from tapgate.formats.avro_container import AvroFile
@@ -26,8 +28,16 @@ _FORMATS: dict[str, Format] = {
 }
 
 
+def is_csv(stream: FileStream, path: str) -> bool:
+    return _named_format(stream, path) == "csv"
+
+
+def _named_format(stream: FileStream, path: str) -> Format | None:
+    return stream.format or _FORMATS.get(PurePath(path.lower().removesuffix(".gz")).suffix)
+
+
 def format_of(stream: FileStream, path: str) -> Format:
-    found = stream.format or _FORMATS.get(PurePath(path.lower().removesuffix(".gz")).suffix)
+    found = _named_format(stream, path)
     if found is None:
         raise UnreadableFile(
             "its name does not say what format it has. "
@@ -72,22 +82,24 @@ def _is_misnamed_json(text: TextFile) -> bool:
         return False
 
 
-def open_csv(stream: FileStream, text: TextFile, known_names: Collection[str]) -> CsvFile | None:
+def open_csv(stream: FileStream, path: str, text: TextFile, known_names: Collection[str]) -> CsvFile | None:
     """None for an empty file."""
-    keys = [key for key in stream.keys if not (stream.source_columns and key in SOURCE_COLUMNS)]
-    file = CsvFile.open(text, stream.csv, {*known_names, *keys})
+    given = {loose_name(name) for name in (*folder_cells(path), *(SOURCE_COLUMNS if stream.source_columns else ()))}
+    file = CsvFile.open(text, stream.csv, {*known_names, *stream.keys})
     if file is None:
         return None
     names = file.layout.names
-    if missing := [key for key in keys if key not in names]:
+    expected = {name for name in known_names if loose_name(name) not in given}
+    is_vouched_for = stream.schema is None and (stream.csv.header_line or stream.csv.column_names)
+    if missing := [key for key in stream.keys if key not in names and loose_name(key) not in given]:
         lack = f"lacks the key `{missing[0]}`"
-    elif stream.schema and known_names and set(names).isdisjoint(known_names):
-        lack = "has none of the schema's fields"
+    elif expected and expected.isdisjoint(names) and not is_vouched_for:
+        lack = "has none of the stream's fields"
     else:
         return file
     raise UnreadableFile(
         f"its header, at line {file.layout.header.line}, {lack}. "
-        "Correct the file, or the stream's `keys`, `schema`, `delimiter` or `header_line`"
+        "Correct the file, or the stream's `keys`, `schema`, `delimiter`, `header_line` or `column_names`"
     )
 
 

@@ -16,6 +16,7 @@ from tapgate.singer.catalog import Catalog
 from tapgate.sources.files.catalog import catalog_of
 from tapgate.sources.files.config import FileStream, file_stream
 from tapgate.sources.files.job import Job
+from tapgate.sources.files.stored_columns import chosen_columns, stored_columns
 from tapgate.sources.files.sync import read_streams
 from tapgate.sources.interface import Request
 
@@ -68,18 +69,33 @@ class Files:
                 raise ConfigError(f"The catalog selects `{id}`, which `files` lacks. Correct the source's `catalog`.")
             if selected.replication == "log_based":
                 raise ConfigError(f"Stream `{id}`: files have no change log. Remove its `replication`.")
-            full_table, has_keys = selected.replication == "full_table", bool(selected.keys)
-            stream = self._stream(written[id])
-            jobs.append(
-                Job(stream, selected.schema, selected.deselected, full_table, has_keys, self.has_masks, in_process=True)
-            )
-        state = parse_json(request.state or "null")
-        blocks = read_streams(jobs, state if isinstance(state, dict) else {}, observer)
+            jobs.append(self._job(written[id], request))
+        blocks = read_streams(jobs, _parsed(request.state), observer)
         try:
             yield FilesRun(blocks)
         finally:
             with suppress(ValueError):  # a commit failed while the other thread was reading on; it stops by itself
                 blocks.close()
+
+    def _job(self, written: WrittenStream, request: Request) -> Job:
+        selected, settings = request.selection.streams[written.name], request.settings.of(written.name)
+        tables = request.tables.get(written.name, ())
+        full_table = selected.replication == "full_table"
+        replaces = request.full_refresh or settings.replaces
+        has_rows = any(table.loaded for table in tables)
+        return Job(
+            self._stream(written),
+            selected.schema,
+            selected.deselected,
+            full_table,
+            selected.keys if settings.keys is None else settings.keys,
+            has_masks=self.has_masks,
+            in_process=True,
+            stored=stored_columns(tables, settings),
+            rebuilds=request.full_refresh,
+            chosen=chosen_columns(settings),
+            replaced_state=_parsed(request.stored_state) if replaces and has_rows else None,
+        )
 
     def _stream(self, written: WrittenStream) -> FileStream:
         return file_stream(*written, self.folder, source_columns=True)
@@ -89,3 +105,8 @@ class Files:
             with suppress(OSError):  # discovery will say what is wrong
                 return hashlib.sha256((self.folder / with_home(path)).read_bytes()).hexdigest()
         return None
+
+
+def _parsed(state: str | None) -> dict[str, Any]:
+    value = parse_json(state or "null")
+    return value if isinstance(value, dict) else {}

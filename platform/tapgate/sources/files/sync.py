@@ -4,23 +4,30 @@ import pickle
 import tempfile
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
+from copy import deepcopy
 from typing import Any
 
 import msgspec
 
+from tapgate.formats.csv_cells import read_cell
+from tapgate.formats.field_names import FieldNames, loose_name
 from tapgate.formats.text import UnreadableFile
 from tapgate.model.bulk import Bulk
 from tapgate.model.errors import ConfigError, SourceError
 from tapgate.model.observer import Observer
 from tapgate.model.temporary import spooled_file
+from tapgate.schema.types import Text
 from tapgate.schema.values import printable
 from tapgate.singer.messages import message_line
 from tapgate.sources.files.catalog import schema_of
 from tapgate.sources.files.contents import Opener
+from tapgate.sources.files.folders import folder_cells
+from tapgate.sources.files.inference import infer_folder_columns
 from tapgate.sources.files.job import Job
 from tapgate.sources.files.messages import Messages
-from tapgate.sources.files.reading import cell_types
+from tapgate.sources.files.reading import cell_types, is_csv
 from tapgate.sources.files.snapshot import Mark, Snapshot, is_untouched, matching_files, take_snapshot
+from tapgate.sources.files.stored_columns import with_fixed_types
 
 _SMALL_STATE = 64 * 1024
 _HELD_IN_MEMORY = 32 * 2**20
@@ -68,8 +75,7 @@ def read_streams(jobs: Iterable[Job], state: dict[str, Any], observer: Observer)
     for job in jobs:
         unreadable += yield from _StreamSync(job, kept, observer).run()
     if unreadable:
-        total = f"Files that could not be read: {len(unreadable)}. The next run tries them again."
-        raise SourceError("\n".join([*unreadable, total]))
+        raise SourceError("\n".join(unreadable) + " The next run tries again.")
 
 
 class _StreamSync:
@@ -78,23 +84,51 @@ class _StreamSync:
         self._state = state
         self._bookmark = state.bookmark(job.stream.name, forget=job.full_table)
         self._observer = observer
-        self._messages = Messages(job)
+        self._paths = matching_files(job.stream.path, job.stream.folder)
         self._schema = schema_of(job.stream, observer, job.catalog_schema)
         self._catalog_names = set(self._schema.get("properties") or ())
-        if job.stream.schema is None and self._bookmark.columns:
-            fields = self._schema["properties"]
-            self._schema = self._schema | {"properties": fields | self._bookmark.columns | fields}
-        self._opener = Opener(job, cell_types(self._schema), self._messages.dropped, observer.warning)
+        if job.stream.schema is None:
+            self._schema = self._schema | {"properties": self._inferred_fields()}
+        types = cell_types(self._schema)
+        self._names = FieldNames([*types, *job.stored, *job.keys])
+        self._messages = Messages(job, self._names)
+        self._opener = Opener(job, types, self._messages.dropped, self._names, observer.warning)
+        self._leave_out_new_folder_columns()
+
+    def _inferred_fields(self) -> dict[str, Any]:
+        """Give the catalog's fields and those met since, named and typed as the table has them."""
+        job, fields = self._job, self._schema["properties"]
+        fields = fields | (self._bookmark.columns or {}) | fields
+        respelt = FieldNames([*job.keys, *job.stored]).respell(fields)
+        self._catalog_names.update(known for name, known in respelt.items() if name in self._catalog_names)
+        fields = {respelt.get(name, name): field for name, field in fields.items()}
+        if not any(is_csv(job.stream, path) for path in self._paths):
+            return fields
+        # As a number, a key of 1.1 would be overwritten by a later file's 1.10.
+        keys = {key: Text() for key in job.keys if fields.get(key) == {"type": ["null", "number"]}}
+        return with_fixed_types(fields, keys | job.fixed_types)
+
+    def _leave_out_new_folder_columns(self) -> None:
+        """Add no column that stored rows should have a value in and would not, as queries on it would miss them."""
+        stored = set(map(loose_name, [*self._job.stored, *self._messages.dropped]))
+        names = {name for path in self._bookmark.files for name in folder_cells(path) if self._job.stored}
+        lacking = {name for name in names if loose_name(name) not in stored}
+        for name in sorted(lacking):
+            self._observer.warning(
+                f"Stream {self._job.stream.name}: its table has no column for the folders named `{name}=`. "
+                "Sync with --full-refresh to add it to every row, or `exclude` it."
+            )
+        self._left_out = lacking
+        fields = self._schema.get("properties") or {}
+        if lacking:
+            self._schema = self._schema | {"properties": {name: fields[name] for name in fields if name not in lacking}}
 
     def run(self) -> Generator[bytes | Bulk, None, list[str]]:
         """Returns a message for each file that could not be read."""
         stream, state, marks = self._job.stream, self._state, self._bookmark.files
         yield self._messages.schema(self._schema)
-        paths = matching_files(stream.path, stream.folder)
-        if not paths:
-            self._observer.warning(f"Stream {stream.name}: no file matches {stream.path}. Check its `path`.")
         unreadable = []
-        for path in paths:
+        for path in self._paths:
             earlier = marks.get(printable(path))
             if earlier and is_untouched(stream.folder / path, earlier):
                 continue
@@ -104,28 +138,63 @@ class _StreamSync:
                     if not is_same:
                         yield from self._file(path, snapshot, earlier)
             except UnreadableFile as error:
-                cause = error.without_values if self._job.hides_values else error
-                unreadable.append(printable(f"{path} was not read: {cause}."))
+                unreadable.append(printable(f"{path} was not read: {error}."))
                 continue
             marks[printable(path)] = snapshot.mark
             if not is_same and state.is_due_after(snapshot.mark):
                 yield state.line()
         yield state.line()
+        has_rows = self._messages.rows_sent > self._messages.bad_rows_sent
+        if self._job.replaced_state is not None and not has_rows and not unreadable:
+            cause = "its files have no good row" if self._paths else f"no file matches {stream.path}"
+            return [f"Stream {stream.name} keeps its table, as {cause}. Check its `path` and the export."]
+        if not self._paths:
+            self._observer.warning(f"Stream {stream.name}: no file matches {stream.path}. Check its `path`.")
         return unreadable
 
     def _file(self, path: str, snapshot: Snapshot, earlier: Mark | None) -> Iterator[bytes | Bulk]:
-        """Raises `UnreadableFile` only before its first block."""
-        contents, before = self._opener.open(path, snapshot), self._messages.rows_sent
-        records = self._messages.records(path, contents.parts, contents.known_lines)
+        """Raises `UnreadableFile` only before its first good row."""
+        messages = self._messages
+        contents, before, bad_before = self._opener.open(path, snapshot), messages.rows_sent, messages.bad_rows_sent
+        of_folders, fields = self._folder_columns(path)
+        records = messages.records(path, of_folders, contents.parts, contents.known_lines)
         with _held_to_the_end(records) if contents.may_fail_late else nullcontext(records) as blocks:
-            if earlier and earlier.size and not contents.known_lines and not self._job.has_keys:
+            if earlier and earlier.size and not contents.known_lines and not self._job.keys:
                 self._observer.warning(
                     f"{printable(path)} was changed, so all its rows are sent again. Without `keys` they will repeat."
                 )
-            yield from self._declare(contents.fields)
+            yield from self._declare(fields | contents.fields)
             yield from blocks
+        count, bad_count = messages.rows_sent - before, messages.bad_rows_sent - bad_before
+        has_failed = contents.is_empty or 0 < count == bad_count
+        if has_failed and self._had_other_content(path, snapshot.mark):
+            raise UnreadableFile("it has no good row now, so its old rows are kept. Export it again, or remove it")
+        if contents.is_empty:
+            self._observer.warning(f"{printable(path)} is empty.")
         added = " since the last run" if contents.known_lines else ""
-        self._observer.info(f"Rows read from {printable(path)}{added}: {self._messages.rows_sent - before}")
+        self._observer.info(f"Rows read from {printable(path)}{added}: {count}")
+
+    def _had_other_content(self, path: str, mark: Mark) -> bool:
+        """Tell whether the table that this run replaces was loaded from another version of the file."""
+        replaced = _State(deepcopy(self._job.replaced_state or {})).bookmark(self._job.stream.name, forget=False)
+        earlier = replaced.files.get(printable(path))
+        return earlier is not None and earlier.sha256 != mark.sha256
+
+    def _folder_columns(self, path: str) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Give the values that a file's folders name, and the schemas of those that the stream lacks."""
+        cells = {name: cell for name, cell in folder_cells(path).items() if name not in self._left_out}
+        respelt = self._names.respell(cells)
+        types, fields = self._opener.types, {}
+        if new := [name for name in cells if respelt.get(name, name) not in types]:
+            inferred = infer_folder_columns(self._job.stream, self._paths)
+            fields = with_fixed_types({respelt.get(name, name): inferred[name] for name in new}, self._job.fixed_types)
+            types = types | cell_types({"properties": fields})
+        values = {}
+        for name, cell in cells.items():
+            known = respelt.get(name, name)
+            type_ = types[known]
+            values[known] = read_cell(cell, type_, None) if cell and type_ else cell
+        return values, fields
 
     def _declare(self, fields: dict[str, Any]) -> Iterator[bytes]:
         """A file's own columns need no fresh discovery."""

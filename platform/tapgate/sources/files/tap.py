@@ -62,7 +62,7 @@ def _jobs(streams: list[FileStream], catalog: Catalog | None) -> Iterator[Job]:
         unwanted = (field_path(breadcrumb) for breadcrumb, node in entry.nodes.items() if node.wanted is False)
         deselected = {path for path in unwanted if path and not (len(path) == 1 and path[0] in stream.keys)}
         full_table = entry.metadata().replication_method == "full_table"
-        yield Job(stream, entry.schema, deselected, full_table, has_keys=bool(stream.keys))
+        yield Job(stream, entry.schema, deselected, full_table, stream.keys, replaced_state={} if full_table else None)
 
 
 def _selected(streams: list[FileStream], catalog: Catalog | None) -> list[tuple[FileStream, CatalogStream]]:

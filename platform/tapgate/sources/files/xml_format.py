@@ -8,6 +8,12 @@ from typing import IO
 from tapgate.formats.text import BadRow, Row, UnreadableFile
 from tapgate.formats.xml_records import XmlRecords, XmlRow
 
+_PARSERS_WORDS = re.compile(r"(?s) \(.*\)")
+_OF_STRUCTURE = re.compile(
+    r" \((?:Opening and ending tag|Premature end|Extra content|Start tag expected|XML or text declaration"
+    r"|Element '[^']*'(?:, attribute '[^']*')?: (?:This element|Missing child|The attribute))"
+)
+
 
 class XmlFormat:
     def __init__(self, xsd: Path | None, record_path: str | None) -> None:
@@ -26,8 +32,17 @@ class XmlFormat:
                 else:
                     yield BadRow(each.line, each.line, f"{each.path} is not valid", each.xml, each.cause)
         except UnreadableFile as error:
-            # The parser's own words, in brackets, may quote a value.
-            raise UnreadableFile(str(error), re.sub(r"(?s) \(.*\)", "", str(error))) from None
+            raise UnreadableFile(_PARSERS_WORDS.sub(_without_values, str(error))) from None
         if warn:
             for name, count in self._records.zones_dropped.items():
                 warn(f"{count:,} date{'' if count == 1 else 's'} in `{name}` lost a time zone. The day is as written.")
+            for name in sorted(self._records.stand_ins):
+                warn(f"its `{name}` elements are not loaded. Give them a stream with that name in its `record_path`.")
+
+
+def _without_values(words: re.Match[str]) -> str:
+    """Keep of the parser's words only what cannot quote a value."""
+    if _OF_STRUCTURE.match(words[0]):
+        return words[0]
+    element = re.match(r" \(Element '[^']*'", words[0])
+    return f"{element[0]})" if element else ""
