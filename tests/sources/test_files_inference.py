@@ -84,9 +84,9 @@ def test_a_key_of_1_1_is_not_overwritten_by_a_later_1_10(files, place):
 
 def test_cells_past_the_sample_are_not_bent_to_its_type(files, monkeypatch):
     monkeypatch.setattr(inference, "SAMPLED_ROWS", 2)
-    files.write("a.csv", "code\n1\n2\n3.5\n0042\n1_000\n")
+    files.write("a.csv", "code,version\n1,1.1\n2,1.2\n3.5,1.3\n0042,1.4\n1_000,1.10\n")
     assert not files.sync()
-    assert files.rows("VALUES t") == [["0042"], ["1"], ["1_000"], ["2"], ["3.5"]]
+    assert files.rows("VALUES t") == [["0042", "1.4"], ["1", "1.1"], ["1.10", "1_000"], ["1.2", "2"], ["1.3", "3.5"]]
 
 
 @pytest.mark.parametrize("settings", [{}, {"transforms": [{"field": "price", "type": "RENAME", "to": "cost"}]}])

@@ -37,10 +37,9 @@ def header_below_title(rows: list[Row]) -> HeaderGuess | None:
             is_title = all(_is_title(each, row) for each in above)
             is_prose = len(row.record) > 1 and all(cell.startswith(" ") for cell in row.record[1:])  # as in `Lee, Ann`
             return HeaderGuess(position, (is_title and heads_values) or (is_set_apart and not is_prose))
-        if heads_values and not ends_a_table:
+        if heads_values and row.record != above[0].record:
             is_detail = len(above[0].record) != len(row.record) or any(map(_is_value, above[0].record))
-            if is_detail or position == 1:
-                return HeaderGuess(position, is_detail)
+            return HeaderGuess(position, is_detail and not ends_a_table)
     return None
 
 
@@ -87,11 +86,22 @@ def unknown_delimiter(header: Row, below: list[Row]) -> str | None:
     if "  " in name:
         return "a run of spaces"
     for mark, count in Counter(re.findall(r"[^\w\"'()./@-]", name)).items():
-        if below and all(row.record[0].strip().count(mark) == count for row in below):
+        fitting = sum(row.record[0].strip().count(mark) == count for row in below)
+        if mark != " " and fitting * 2 > len(below):
+            return repr(mark)
+        if mark == " " and fitting == len(below) > 0:
             split = [row._replace(record=row.record[0].split()) for row in (header, *below)]
-            if mark != " " or count > 1 or _words_above_values(split[0], split[1:]):
-                return repr(mark)
+            if count > 1 or _words_above_values(split[0], split[1:]):
+                return "spaces"
     return None
+
+
+def is_table(rows: list[Row], delimiter: str) -> bool:
+    """Tell whether rows under a lone name are cells of several columns, and not texts or numbers with commas."""
+    widths = {len(row.record) for row in rows}
+    if len(widths) != 1 or widths == {1} or all(_is_value(delimiter.join(row.record)) for row in rows):
+        return False
+    return any(all(_is_value(row.record[position]) for row in rows) for position in range(widths.pop()))
 
 
 def _shape(cell: str) -> str | None:

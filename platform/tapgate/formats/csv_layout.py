@@ -13,6 +13,7 @@ from tapgate.formats.field_names import FieldNames, loose_name
 from tapgate.formats.text import Row, TextFile, UnreadableFile
 
 _DELIMITERS = ",;\t|"
+_BLANKS = f"{_DELIMITERS} \r\n"
 _SAMPLE_LINES = 200
 _FOOTER_ROWS = 5
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?[,;\s]*', re.IGNORECASE)
@@ -98,12 +99,12 @@ def _lines_to_skip(options: CsvOptions) -> int:
 
 
 def _is_blank(line: str) -> bool:
-    return not line.strip(f"{_DELIMITERS} \r\n")
+    return not line.strip(_BLANKS)
 
 
 def _last_lines(file: TextFile, count: int) -> list[tuple[int, str]]:
     """Give the last lines that are not blank, with their numbers."""
-    return list(deque((pair for pair in enumerate(file.lines(), 1) if not _is_blank(pair[1])), count))
+    return list(deque(((number, line) for number, line in enumerate(file.lines(), 1) if line.strip(_BLANKS)), count))
 
 
 def _best_reading(lines: list[str], known: Collection[str], options: CsvOptions) -> _Reading:
@@ -166,7 +167,7 @@ def _check_delimiter(reading: _Reading) -> None:
     names = reading.names
     if len(names) == 1 and (mark := csv_header.unknown_delimiter(reading.header, reading.rows)):
         raise UnreadableFile(
-            f"it reads as one column, though every line has {mark}. Set the stream's `delimiter` "
+            f"it reads as one column, though its lines have {mark}. Set the stream's `delimiter` "
             '(to "," if it is one column), and its `quoting` to rows if each row is quoted whole'
         )
     edges = {name[-1:] for name in names[:-1]} | {name[:1] for name in names[1:]}
@@ -179,6 +180,10 @@ def _check_header(best: _Reading, readings: list[_Reading]) -> None:
     for reading in readings:
         if reading.other_header:
             raise UnreadableFile(f"its header could be line {line} or {reading.other_header}. {_NAME_THE_HEADER}")
+        if len(reading.names) == 1 and csv_header.is_table(reading.rows, reading.dialect.delimiter):
+            raise UnreadableFile(
+                f"line {line} has one name, and the lines below have several cells. {_NAME_THE_HEADER}"
+            )
     if csv_header.holds_values(best.header, best.rows):
         raise UnreadableFile(f"line {line} looks like a row of values, not a header. {_NAME_THE_HEADER}")
 

@@ -45,10 +45,10 @@ def text_parts(file: CsvFile) -> Iterator[Part]:
 
 def _whole_rows(delimiter: str) -> re.Pattern[str]:
     mark = re.escape(delimiter)
-    inside, inside_unquoted = rf"[^{mark}\r\n]", rf'[^{mark}"\r\n]'
+    inside, letter = rf"[^{mark}\r\n]", rf"[^{mark}\r\n ]"
     quoted_cell = rf'(?<!{inside})"(?:[^"]++|"")*+"(?!{inside})'
-    plain_text = rf'(?<!{inside})(?! +"){inside_unquoted}{inside}*+'  # spaces before a quote are for `text_rows`
-    return re.compile(rf"(?:(?>{mark}|{quoted_cell}|{plain_text})*+(?:\r\n?|\n|\Z))*+")
+    quote_in_text = rf'(?<={inside})(?:(?<={letter})|(?<={letter} ))"'  # after only spaces, it opens a cell
+    return re.compile(rf'(?:(?>[^"\r\n]+|{quoted_cell}|{quote_in_text})*+(?:\r\n?|\n|\Z))*+')
 
 
 def _line_count(text: str) -> int:

@@ -8,8 +8,9 @@ from typing import Any
 
 from tapgate.formats.csv_file import CsvFile
 from tapgate.formats.csv_layout import CsvOptions
+from tapgate.formats.csv_stretches import text_parts
 from tapgate.formats.field_names import FieldNames
-from tapgate.formats.text import BadRow, Row, TextFile, UnreadableFile
+from tapgate.formats.text import BadRow, Row, Rows, TextFile, UnreadableFile
 from tapgate.schema.values import is_unicode, parse_json
 from tapgate.sources.files.config import FileStream, Format
 from tapgate.sources.files.folders import folder_cells
@@ -136,6 +137,23 @@ def _add_csv(file: CsvFile, kinds: dict[str, Kinds]) -> None:
             columns.setdefault(name, set()).add(cell.strip())
     filled = {name: cells - {""} for name, cells in columns.items()}
     add_cells(kinds, filled, file.options, file.layout.dialect.delimiter)
+    with_fractions = [name for name in columns if "number" in kinds[name].found and not kinds[name].is_text]
+    for name, cells in _all_cells(file, with_fractions).items():
+        kinds[name].look_for_twins(cells)
+
+
+def _all_cells(file: CsvFile, names: Collection[str]) -> dict[str, set[str]]:
+    """Give the distinct cells of some columns, past the sampled rows to the end of the sampled bytes."""
+    cells: dict[str, set[str]] = {name: set() for name in names}
+    for part in text_parts(file) if names else ():
+        for name in names:
+            if isinstance(part, Row):
+                cells[name].add(part.record.get(name, ""))
+            elif isinstance(part, Rows) and name in part.batch.schema.names:
+                cells[name].update(part.batch[name].unique().to_pylist())
+        if file.text.data.tell() > _SAMPLED_BYTES:
+            break
+    return cells
 
 
 def _sampled(rows: Iterable[Row | BadRow]) -> Iterable[Any]:

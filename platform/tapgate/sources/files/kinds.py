@@ -20,6 +20,7 @@ _MAY_BE_A_CODE = re.compile(
     r"|[0-9]{3}(?:[.,][0-9]{3}){2,}|[0-9]+(?:\.[0-9]+){3}"  # 101,102,103 and 10.100.100.100
     r"|[0-9]+(?:[.,][0-9]{2})+[.,][0-9]{3}"  # 1.10.100
 )
+_SHORT_FRACTION = re.compile(r"[.,][0-9]{2}$")  # three digits may be thousands
 _LARGEST_EXACT_IN_DOUBLE = 2**53
 _MARKS, _ORDERS = {".", ","}, {"dmy", "mdy"}
 _TEXT_KINDS = {"string", "date", "date-time"}
@@ -48,6 +49,11 @@ class Kinds:
             self.found.add("string")
         if abs(value := float(text)) < _LARGEST_EXACT_IN_DOUBLE and self.spellings.setdefault(value, text) != text:
             self.has_twins = True
+
+    def look_for_twins(self, cells: Collection[str]) -> None:
+        """Find a fraction that is another with zeros added, in more cells than could each be read."""
+        padded = (cell for cell in cells if cell.endswith("0") and _SHORT_FRACTION.search(cell))
+        self.has_twins |= any(cell[:-1] in cells for cell in padded)
 
     @property
     def why_text(self) -> str | None:
