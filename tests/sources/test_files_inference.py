@@ -139,6 +139,12 @@ def test_two_spellings_in_one_record_stay_apart_and_an_excluded_field_stays_out(
     assert files.rows("VALUES t") == [["1"], ["2", "3"]]
 
 
+def test_names_that_only_look_alike_stay_apart(files):
+    files.write("a.jsonl", '{"id": 1, "q11": 1}\n{"_id": 2, "q1.1": 2}\n')
+    assert not files.sync()
+    assert files.rows("COLUMNS t") == ["_id", "id", "q11", "q1_1"]
+
+
 def test_a_later_csv_without_a_header_does_not_become_new_columns(files):
     files.write("a.csv", "name,town\nAnn,Ely\n")
     files.write("b.csv", "Bob,Rye\nCy,Hay\n")

@@ -5,10 +5,14 @@ import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterable
 
+_GAP = re.compile(r"[\s_.-]+")
+_GAP_WITHOUT_MEANING = re.compile(r"(?<=\D) |(?<=\d) (?!\d)")
+
 
 def loose_name(name: str) -> str:
-    """Give the same for `Order ID`, `order_id` and `orderId`."""
-    return re.sub(r"[\s_.-]+", "", unicodedata.normalize("NFC", name).casefold()) or name
+    """Give the same for `Order ID`, `order_id` and `orderId`, but not for `_id` and `id`, or `q1.1` and `q11`."""
+    spelt = _GAP.sub(" ", unicodedata.normalize("NFC", name).casefold().strip())
+    return _GAP_WITHOUT_MEANING.sub("", spelt)
 
 
 class FieldNames:
