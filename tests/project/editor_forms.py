@@ -55,6 +55,7 @@ FORMS = {
     "discover_every": _INTERVAL,
     "transforms.*.type": _offered(_UNCOUNTED, _in_any_case(transform_options._COUNTED, "[-_][1-9][0-9]*")),
     "transforms.*.from": either({"enum": list(METADATA)}, _text(r"header\..+")),
+    "transforms.*.key": either(TEXT, {"enum": [False, None]}),
     "transforms.*.value": {},
     "transforms.*.when.*.equals": {},
     "config.*": {},

@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet
 import pytest
 
+from engine.warehouse import Warnings
 from sources.files_project import FilesProject
 from tapgate.formats import avro_container, parquet_file
 from tapgate.model.errors import ConfigError
@@ -207,7 +208,7 @@ def test_bad_records_name_their_file_and_line(files):
 
 @pytest.mark.parametrize(
     "settings",
-    [{"exclude": ["pin"]}, {"exclude": ["card.pin"]}, {"transforms": [{"field": "pin", "type": "HASH"}]}],
+    [{"exclude": ["pin"]}, {"exclude": ["card.pin"]}, {"transforms": [{"field": "pin", "type": "HASH", "key": False}]}],
     ids=["excluded", "nested", "masked"],
 )
 def test_no_clear_text_is_kept_where_fields_are_hidden(files, settings):
@@ -311,3 +312,20 @@ def test_a_tilde_that_names_no_user_is_part_of_a_path(files):
     files.stream = {"path": "~no-such-user/*.csv", "schema": "~no-such-user/t.json"}
     assert files.sync() is None
     assert files.rows("select n from t") == [[1]]
+
+
+@pytest.mark.parametrize("hiding", [{"exclude": ["pin"]}, {"transforms": [{"field": "pin", "type": "MASK-HIDDEN"}]}])
+@pytest.mark.parametrize(
+    ("extension", "spelt"),
+    [("csv", "id,{0}\n1,{1}\n"), ("csv", "id,{0}\n" + "1,{1}\n" * 9000), ("jsonl", '{{"id":1,"{0}":"{1}"}}\n')],
+    ids=["rows", "columns", "json"],
+)
+def test_a_later_file_does_not_store_a_hidden_field_in_another_spelling_or_name(files, hiding, extension, spelt):
+    for number, name in enumerate(["pin", "PIN"]):
+        files.write(f"{number}.{extension}", spelt.format(name, "hunter2"))
+        assert not files.sync(**hiding)
+    files.write(f"2.{extension}", spelt.format("code", "hunter2"))
+    for _ in range(2):
+        assert 'not_hidden: ["code"]' in files.sync(**hiding)
+        files.source(**hiding).discover(Warnings())
+    assert "hunter2" not in str(files.rows("VALUES t"))

@@ -109,7 +109,7 @@ def test_both_routes_give_the_same_tables(tmp_path, monkeypatch, seed):
     settings = {
         "contract": chance.choice(["evolve", "freeze-and-trim", "freeze-and-discard"]),
         "cast": chance.random() < 0.7,
-        "transforms": chance.choice([[], [], [{"field": "c0", "type": "HASH"}]]),
+        "transforms": chance.choice([[], [], [{"field": "c0", "type": "HASH", "key": False}]]),
     }
     cut, results = chance.randint(min(40, len(text)), len(text)), []
     for route, from_bytes in {"bulk": 0, "rows": 2**60}.items():

@@ -9,7 +9,7 @@ from itertools import islice
 from tapgate.formats import csv_header
 from tapgate.formats.csv_quoting import possible_quotings, quotes_are_text
 from tapgate.formats.csv_rows import Dialect, Quoting, split_rows
-from tapgate.formats.field_names import FieldNames, loose_name
+from tapgate.formats.spellings import FieldNames, loose_name
 from tapgate.formats.text import Row, TextFile, UnreadableFile
 
 _DELIMITERS = ",;\t|"

@@ -77,6 +77,8 @@ def sync_source(
         request = Request(selection, lineup.plans.keys(), settings, dump_state(first_state), dump_state(state), within)
         versions = {id: _active_version(stored, id) for id in streams_of(stored)}
         request = replace(request, owner=owner_of(destination, source), active_versions=versions)
+        tables = {id: tables_of(stored, id) for id in lineup.plans}
+        request = replace(request, tables=tables, full_refresh=full_refresh)
         if log_based:
             request = replace(request, incomplete=_incomplete(destination, source, stored, settings, log_based))
         with reader.read(request, LogFilter(settings, observer)) as reading:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from tapgate.formats.field_names import loose_name
+from tapgate.formats.spellings import loose_name
 from tapgate.model.observer import Observer
 from tapgate.schema.values import dump_json
 from tapgate.singer.catalog import Catalog

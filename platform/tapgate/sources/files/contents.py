@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from tapgate.formats.csv_cells import CellType
 from tapgate.formats.csv_columns import typed_parts
-from tapgate.formats.field_names import FieldNames
+from tapgate.formats.spellings import FieldNames
 from tapgate.formats.text import Part, TextFile
 from tapgate.schema.values import is_unicode
 from tapgate.sources.files.inference import infer_columns

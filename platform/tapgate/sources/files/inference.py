@@ -9,7 +9,7 @@ from typing import Any
 from tapgate.formats.csv_file import CsvFile
 from tapgate.formats.csv_layout import CsvOptions
 from tapgate.formats.csv_stretches import text_parts
-from tapgate.formats.field_names import FieldNames
+from tapgate.formats.spellings import FieldNames
 from tapgate.formats.text import BadRow, Row, Rows, TextFile, UnreadableFile
 from tapgate.schema.values import is_unicode, parse_json
 from tapgate.sources.files.config import FileStream, Format

@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from tapgate.schema.field_names import FieldSet
 from tapgate.schema.types import FieldPath, Type
 from tapgate.sources.files.config import FileStream
 
@@ -19,6 +20,7 @@ class Job:
     keys: Collection[str]
     has_masks: bool = False
     in_process: bool = False  # records may be sent as columns, and `has_masks` is known
+    excluded: FieldSet = field(default_factory=FieldSet)  # by the settings of a run in this process
     stored: Mapping[str, Type] = field(default_factory=dict)  # the columns of its table
     rebuilds: bool = False  # its table takes new types
     chosen: Mapping[str, Type] = field(default_factory=dict)  # the types that settings give

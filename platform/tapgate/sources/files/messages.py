@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tapgate.formats.arrow_records import json_rows
-from tapgate.formats.field_names import FieldNames
+from tapgate.formats.spellings import FieldNames
 from tapgate.formats.text import BadRow, Part, Row, Rows
 from tapgate.model.bulk import Bulk
 from tapgate.schema.values import dump_json, parse_json, printable
@@ -27,6 +27,8 @@ class Messages:
     def __init__(self, job: Job, names: FieldNames) -> None:
         deselected = [path[0] for path in job.deselected if len(path) == 1]
         self.dropped = {*deselected, *names.respell(deselected).values()}
+        # The run drops excluded fields itself, and must see them to notice when one is renamed.
+        self._unsent = {name for name in self.dropped if (name,) not in job.excluded}
         self.rows_sent = self.bad_rows_sent = 0
         self._names = names
         self._job = job
@@ -78,8 +80,8 @@ class Messages:
                 return self._malformed(path, BadRow(row.line, row.last_line, "it is nested too deeply", text.decode()))
         if respelt := self._names.respell(record):
             record = {respelt.get(name, name): value for name, value in record.items()}
-        if self.dropped:
-            record = {name: value for name, value in record.items() if name not in self.dropped}
+        if self._unsent:
+            record = {name: value for name, value in record.items() if name not in self._unsent}
         return self._start + dump_json(ours | record).encode() + b"}\n"
 
     def _can_pass(self, text: bytes, ours: dict[str, Any]) -> bool:
@@ -88,14 +90,14 @@ class Messages:
             names = _split_fields(text).keys()
         except (ValueError, RecursionError):
             return False
-        return names.isdisjoint(self.dropped) and names.isdisjoint(ours) and not self._names.respell(names)
+        return names.isdisjoint(self._unsent) and names.isdisjoint(ours) and not self._names.respell(names)
 
     def _columns(self, path: str, shared: dict[str, Any], rows: Rows) -> Iterator[bytes | Bulk]:
         ours = {name: pa.repeat(path, len(rows.lines)) if name == SOURCE_FILE else rows.lines for name in self._added}
         ours |= {name: _repeated(value, len(rows.lines)) for name, value in shared.items()}
         respelt = self._names.respell(rows.batch.schema.names)
         theirs = zip([respelt.get(name, name) for name in rows.batch.schema.names], rows.batch.columns, strict=True)
-        batch = pa.record_batch(ours | {name: column for name, column in theirs if name not in self.dropped})
+        batch = pa.record_batch(ours | {name: column for name, column in theirs if name not in self._unsent})
         if not batch.num_columns:
             yield (self._start + b"{}}\n") * len(rows.lines)
         elif self._job.in_process:

@@ -6,9 +6,9 @@ from typing import IO, TYPE_CHECKING, Any
 
 from tapgate.formats.csv_cells import CellType
 from tapgate.formats.csv_file import CsvFile
-from tapgate.formats.field_names import loose_name
 from tapgate.formats.json_lines import read_json_lines
 from tapgate.formats.json_stream import read_json
+from tapgate.formats.spellings import loose_name
 from tapgate.formats.text import BadRow, Row, TextFile, UnreadableFile
 from tapgate.schema.json_schema import Node, parse_schema
 from tapgate.sources.files.config import SOURCE_COLUMNS, FileStream, Format

@@ -11,6 +11,7 @@ from tapgate.model.bulk import Bulk
 from tapgate.model.errors import ConfigError
 from tapgate.model.observer import Observer
 from tapgate.model.typed_in import with_home
+from tapgate.schema.field_names import FieldSet
 from tapgate.schema.values import parse_json
 from tapgate.singer.catalog import Catalog
 from tapgate.sources.files.catalog import catalog_of
@@ -91,6 +92,7 @@ class Files:
             selected.keys if settings.keys is None else settings.keys,
             has_masks=self.has_masks,
             in_process=True,
+            excluded=FieldSet(settings.exclude),
             stored=stored_columns(tables, settings),
             rebuilds=request.full_refresh,
             chosen=chosen_columns(settings),

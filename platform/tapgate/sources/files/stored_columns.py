@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from tapgate.formats.field_names import FieldNames
+from tapgate.formats.spellings import FieldNames
 from tapgate.model.settings import StreamSettings
 from tapgate.model.stored import Table
 from tapgate.model.transforms import Kind

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from tapgate.formats.csv_cells import read_cell
-from tapgate.formats.field_names import FieldNames, loose_name
+from tapgate.formats.spellings import FieldNames, loose_name
 from tapgate.formats.text import UnreadableFile
 from tapgate.model.bulk import Bulk
 from tapgate.model.errors import ConfigError, SourceError

@@ -4,12 +4,12 @@ The user's retriever is asked first. Then comes the schema file, and then what t
 registry, or Connect's envelope. JSON with none of these is left to inference.
 """
 
-import json
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 from uuid import UUID
 
+from tapgate.model.decoding import decode
 from tapgate.model.errors import ConfigError
 from tapgate.model.schema_retriever import KafkaMessage
 from tapgate.schema.json_schema import SchemaError
@@ -68,8 +68,7 @@ class Decoder:
 
     def _of_file(self, file: Path, where: str) -> Codec:
         try:
-            data = file.read_bytes()
-            return self._codec(Registered("", data.decode(json.detect_encoding(data)), {}, 0))
+            return self._codec(Registered("", decode(file.read_bytes()), {}, 0))
         except OSError as error:
             raise ConfigError(f"{where}: {file} cannot be read: {error.strerror}. Correct the path.") from None
         except ValueError as error:
