@@ -80,6 +80,8 @@ class TestSettings:
         ("shared", "own", "column"),
         [
             ([hashed("a")], [hashed("a")], "a"),
+            ([hashed("a"), hashed("A")], [], "a"),
+            ([hashed("a")], [hashed("a", when=[{"field": "id", "equals": 1}])], "a"),
             ([*mask("a")["transforms"]], [hashed("a")], "a"),
             ([hashed("a")], [rename("a", "b"), hashed("b")], "b"),
             ([hashed("a")], [rename("a", "b")], "b"),
@@ -102,6 +104,17 @@ class TestSettings:
         steps = [{"field": "b", "type": "DROP"}, rename("a", "b")]
         warehouse.load(sends(a="kept", b=SECRET), transforms=steps, streams={"t": {"transforms": steps}})
         assert warehouse.rows("VALUES t") == [["1", "kept"]]
+
+    def test_a_name_that_was_hashed_is_hashed_again_for_a_new_value(self, warehouse):
+        steps = [hashed("a"), rename("a", "c"), rename("b", "a"), hashed("a")]
+        warehouse.load(sends(a=SECRET, b=SECRET), transforms=steps)
+        assert warehouse.rows("select a, c from t") == [[HASHED, HASHED]]
+
+    def test_two_spellings_are_not_masked_in_two_ways(self, warehouse):
+        stopped(warehouse.load(sends(a="x"), transforms=[hashed("A"), *mask("a")["transforms"]]), "two ways")
+
+    def test_an_excluded_field_names_no_table(self, warehouse):
+        stopped(warehouse.load(sends(kind=SECRET), route={"table": "t_{kind}"}, **exclude("kind")), "routed by `kind`")
 
     def test_hash_needs_a_key_or_false(self, warehouse):
         stopped(warehouse.load(sends(a=SECRET), transforms=[{"field": "a", "type": "HASH"}]), "`key`", "key: false")
@@ -141,6 +154,19 @@ class TestSpellings:
         assert warehouse.load(sends(schema=False, **fields), **hide("card.pin")).exit == 0
         assert not is_stored(warehouse)
 
+    @either_way
+    def test_so_are_the_flattened_fields_of_an_object(self, warehouse, hide):
+        warehouse.load(sends(card="x", card__pin=SECRET, card__c="own"), **hide("card"))
+        assert (is_stored(warehouse), warehouse.column("select card__c from t")) == (False, ["own"])
+
+    @pytest.mark.parametrize(
+        "text", [f'{{"pin": "{SECRET}', str({"pin": SECRET}), json.dumps(json.dumps({"pin": SECRET}))]
+    )
+    def test_an_object_as_text_that_cannot_be_searched_becomes_null(self, warehouse, text):
+        outcome = warehouse.load(sends(card=text) + sends(id=2, card="a visa"), **exclude("card.pin"))
+        assert warehouse.column("select card from t order by id") == [None, "a visa"]
+        assert "became null: 1" in outcome.said
+
     def test_the_old_name_of_a_renamed_field_is_masked_in_another_spelling(self, warehouse):
         warehouse.load(sends(a="x") + sends(id=2, A=SECRET), transforms=[rename("a", "b"), hashed("b")])
         assert (is_stored(warehouse), is_stored(warehouse, HASHED)) == (False, True)
@@ -152,9 +178,9 @@ class TestSpellings:
         assert warehouse.rows("select email, copy->>'email' from t") == [[HASHED, HASHED]]
 
     def test_fields_that_only_look_alike_stay(self, warehouse):
-        given = sends(user_id="x", _key="a", key="x", user={"id": "b"}, paid="c")
+        given = sends(user_id="x", _key="a", key="x", user={"id": "b"}, paid="c", **{"key %": "d"})
         warehouse.load(given, **exclude("key", "*r_id"))
-        assert warehouse.rows("COLUMNS t") == ["_key", "id", "paid", "user"]
+        assert warehouse.rows("COLUMNS t") == ["_key", "id", "key", "paid", "user"]
         assert warehouse.column("select user.id from t") == ["b"]
 
     @pytest.mark.parametrize("schema", [True, False])
@@ -289,10 +315,12 @@ class TestNamesThatMatchNothing:
         assert not is_stored(warehouse)
 
     def test_a_hidden_replication_key_stops_a_load(self, warehouse):
-        for bookmark in ({"replication_key": "email", "replication_key_value": SECRET}, {"email": SECRET}):
+        of_key = {"replication_key": "email", "replication_key_value": SECRET}
+        for bookmark in (of_key, {"email": SECRET}, {"partitions": [{"context": {"email": SECRET}}]}):
             state = f"STATE {json.dumps({'bookmarks': {'t': bookmark}})}"
             stopped(warehouse.load(sends(email=SECRET) + state, **mask("email")), "bookmark")
         assert not is_stored(warehouse)
+        assert warehouse.load(sends(email=SECRET) + state, not_hidden=["bookmarks.email"], **mask("email")).exit == 0
 
 
 class TestRenamedStreams:
@@ -310,6 +338,19 @@ class TestRenamedStreams:
         catalog(source, buyers=["email"])
         assert "'clients' may be 'buyers'" in str(source.sync(script, streams={"buyers": mask("email")}).error)
         assert not is_stored(warehouse)
+
+    def test_a_later_copy_of_a_masked_stream_is_asked_about_even_after_discovery(self, source, warehouse):
+        streams = {"buyers": exclude("email")}
+        catalog(source, buyers=["email", "town"], staff=["email", "town"])
+        assert not source.sync(sends("buyers") + sends("staff", email="x"), streams=streams).error
+        catalog(source, buyers=["email", "town"], leads=["email"], buyers_old=["email", "town"])
+        script = sends("buyers") + sends("leads", email="x") + sends("buyers_old", email=SECRET)
+        assert "'buyers_old' may be 'buyers'" in str(source.sync(script, streams=streams).error)
+        assert not is_stored(warehouse)
+        assert not source.sync(script, streams=streams | {"buyers_old": {}}).error
+
+    def test_a_masked_stream_may_be_quiet_where_the_others_are_named(self, warehouse):
+        assert warehouse.load(sends("orders"), streams={"buyers": mask("email"), "orders": {}}).exit == 0
 
     def test_another_stream_that_the_catalog_lacks_is_loaded(self, source, warehouse):
         catalog(source, buyers=["email"])
@@ -354,7 +395,8 @@ class TestUnreadableText:
             f"INFO row {{'id': 1, 'Email': '{SECRET}'}}",
             f"ERROR Key (email)=({SECRET}) exists",
             f'WARNING got "{{\\"api_token\\": \\"{SECRET}\\"}}"',
-            f"12:00 DEBUG {SECRET}",
+            f"12:00 DEBUG sent\n  {SECRET}",
+            f"ERROR On instance['email']:\n    '{SECRET}'",
         ],
     )
     def test_a_taps_log_is_cut_where_it_may_show_one(self, source, line):
@@ -430,10 +472,16 @@ class TestStoredBefore:
             (sends(pin=HASHED), 1, hashed("pin"), 0),
             (sends(pin=SECRET) + sends(id=2, pin=HASHED), 2, hashed("pin"), 2),
             (sends(pin=HASHED, Pin=SECRET), 1, hashed("pin"), 2),
+            (sends(pin=SECRET), 1, hashed("pin"), 2),
+            (sends(pin=SECRET), 1, hashed("pin", when=[{"field": "id", "equals": 2}]), 0),
+            (sends(pin="hidden"), 1, {"field": "pin", "type": "MASK-HIDDEN"}, 0),
+            (sends(pin="h*****2"), 1, {"field": "pin", "type": "MASK-STRING-SKIP-ENDS-1"}, 0),
+            (sends(pin="2020-01-01"), 1, {"field": "pin", "type": "MASK-DATE"}, 0),
+            (sends(pin=0), 1, {"field": "pin", "type": "MASK-NUMBER"}, 0),
             (sends(pin=f"Wu{HASHED}"), 1, hashed("pin", type="HASH-SKIP-FIRST-2"), 0),
             (sends(pin=f"Wu{hashlib.sha256().hexdigest()}"), 1, hashed("pin", type="HASH-SKIP-FIRST-2"), 2),
         ],
-        ids=["from the start", "added later", "another spelling", "a long value", "a short value"],
+        ids=lambda value: value["type"] if isinstance(value, dict) else str(value)[-16:].strip(),
     )
     def test_masks_of_the_first_release_go_on_unless_they_let_a_value_in(self, warehouse, rows, since, transform, exit):
         warehouse.load(rows + f'RECORD t {{"id":null,"pin":"{HASHED}"}}')

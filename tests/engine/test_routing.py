@@ -258,12 +258,9 @@ def test_a_mended_router_sees_in_a_replay_what_it_saw_in_the_run(warehouse, monk
     assert warehouse.column("select stream from bad where record like '%clear%'") == ["k"]
 
 
-def test_an_excluded_route_field_is_refused_in_a_sync_and_not_needed_in_a_replay(source, warehouse):
+def test_an_excluded_route_field_is_refused(source):
     with pytest.raises(ConfigError, match="routed by `v`, which is excluded"):
         source.sync(route={"table": "t_{v}"}, exclude=["v"])
-    given = {"route": BY_KIND, "exclude": ["kind"]}
-    warehouse.load(f'SCHEMA t {KINDS}\nRECORD t {{"id":1,"kind":"a","v":"x"}}', contract="freeze-and-discard", **given)
-    assert warehouse.replay(**given).streams["t"].replayed == 1
 
 
 def test_text_keys_are_not_made_one_by_another_streams_integer_column(warehouse):

@@ -138,9 +138,6 @@ class Shape:
     def keys(self) -> tuple[str, ...]:
         return self.table.keys or ()
 
-    def excludes_any(self, dotted: Sequence[str]) -> bool:
-        return any(self.excluded.covers(tuple(name.split("."))) for name in dotted)
-
     def take_row(self, row: t.Struct) -> None:
         self.table = with_names(replace(self.table, row=row), self.ground.naming, self.ground.name_table)
 

@@ -12,15 +12,17 @@ from tapgate.model.routed import is_routed_id, streams_of
 from tapgate.model.settings import StreamSettings
 from tapgate.model.stored import HiddenFields, StoredSource
 from tapgate.model.typed_in import did_you_mean
-from tapgate.schema.field_names import FieldSet, normalised
+from tapgate.schema.field_names import FieldSet, normalised, paths_in
+from tapgate.schema.types import FieldPath
 from tapgate.schema.union import walk
-from tapgate.schema.values import dump_json
-from tapgate.singer.selection_fields import find_field
+from tapgate.schema.values import dump_json, parse_json
+from tapgate.singer.selection_fields import declared_fields, find_field
 from tapgate.singer.state import bookmarks_of
 from tapgate.transforms.lineage import hidden_on_arrival, names_to_meet
 from tapgate.transforms.records import Transformer
-from tapgate.transforms.routes import Route
 from tapgate.transforms.watch import FieldWatch
+
+_TAPS_OWN = {"version", "offset", "context", "partitions", "lsn"}  # words of bookmarks that name no field
 
 Loaders = Mapping[str, StreamLoader]
 
@@ -31,6 +33,7 @@ class HiddenFieldCheck:
         self._settings = plan.settings
         self._stored = stored
         self._selection = plan.lineup.selection
+        self._described_by = self._selection.described_by if self._selection else "tap"
         self._watches: dict[str, FieldWatch] = {}
 
     def transformer(self, plan: StreamPlan) -> Transformer | None:
@@ -39,7 +42,7 @@ class HiddenFieldCheck:
         if not (own.transforms or self._settings.hides_values):
             return None
         watch = self.watch(plan.id) if self._settings.hides_values else None
-        return Transformer(own.transforms, own.exclude, watch, Route(plan.id, own.route).paths)
+        return Transformer(own.transforms, own.exclude, watch)
 
     def watch(self, stream: str) -> FieldWatch:
         if stream not in self._watches:
@@ -48,12 +51,19 @@ class HiddenFieldCheck:
                 hidden_on_arrival(own),
                 FieldSet(own.not_hidden),
                 self._stored.facts.hidden.get(stream, HiddenFields()),
-                (path for table in all_tables_of(self._stored, stream) for path, _, _ in walk(table.row)),
-                schemas_are_inferred=bool(selection and selection.is_inferred),
+                self._stored_fields(stream),
+                self._described_by,
             )
             if selection and stream in selection.streams:
                 watch.see_schema(selection.streams[stream].schema)
         return self._watches[stream]
+
+    def _stored_fields(self, stream: str) -> Iterator[FieldPath]:
+        """Yield those of its tables, and of their last schemas, which may name excluded ones too."""
+        for table in all_tables_of(self._stored, stream):
+            yield from (path for path, _, _ in walk(table.row))
+            for schema in table.rules[-1:]:
+                yield from declared_fields(parse_json(schema)).values()
 
     def objection(self, loaders: Loaders, skipped: Collection[str], state: Any) -> str | None:
         """Say why nothing may be stored yet. Messages that are still to come may lift it."""
@@ -73,13 +83,15 @@ class HiddenFieldCheck:
             vanished, new = self.watch(stream).doubts()
             if not new:
                 continue
+            discover = ", and run `tapgate discover`" if self._selection else ""
             message = (
                 f"Stream {stream!r}: the hidden {_listed(vanished)} is missing where the new {_listed(new)} appears, "
-                "which may hold its values. If it is the same field, add the new name to `exclude` or `transforms`. "
+                "which may hold its values. If it is the same field, hide the new name in `exclude` or `transforms`, "
+                f"in place of the old one unless that is still in use{discover}. "
                 f"If not, set `not_hidden: {dump_json(new)}` on the stream."
             )
             is_deselected = any(".".join(path) in vanished for path in loader.plan.deselected)
-            if is_deselected and self._selection and not self._selection.is_inferred:
+            if is_deselected and self._described_by == "tap":
                 message += " If the source has both, `tapgate discover` shows that."
             yield message
 
@@ -120,21 +132,26 @@ class HiddenFieldCheck:
     def _renamed_streams(self, loaders: Loaders) -> Iterator[str]:
         """A stream's own masks do not follow it to another name."""
         settings, stored = self._settings, streams_of(self._stored)
-        known = self._selection.catalog.streams if self._selection else {*stored, *settings.streams}
+        catalog = self._selection.catalog.streams if self._selection else None
         read = [stream for stream, loader in loaders.items() if loader.seen]
-        unknown = [stream for stream in read if stream not in known]
+        new = [stream for stream in read if stream not in stored and stream not in settings.streams]
+        unknown = new if catalog is None else [stream for stream in read if stream not in catalog]
         for stream, own in settings.streams.items():
             if is_routed_id(stream) or not _hides_more(own, settings.defaults):
                 continue
-            is_expected = stream in loaders or not self._selection
-            is_silent = is_expected and not (stream in loaders and loaders[stream].spoke)
+            is_silent = not loaders[stream].spoke if stream in loaders else catalog is None
             for other in unknown:
-                if is_silent or (self._selection and self._shows_fields_of(other, own)):
+                is_alike = catalog is not None or normalised(other) == normalised(stream)
+                if is_silent or (is_alike and self._shows_fields_of(other, own)):
                     yield self._alias(stream, other)
-            if is_silent and read and not self._selection and stream not in stored:
+            for other in new if stream in stored else ():
+                has_all_fields = self.watch(stream).met.keys() <= self.watch(other).met.keys()
+                if has_all_fields and self._shows_fields_of(other, own):
+                    yield self._alias(stream, other)
+            if is_silent and catalog is None and stream not in stored and (meant := did_you_mean(stream, read, 0.8)):
                 yield (
-                    f"No message named the stream {stream!r}, which has masks or exclusions. "
-                    f"{did_you_mean(stream, read, 0.5)}Correct its name under `streams`, or remove it."
+                    f"No message named the stream {stream!r}, which has masks or exclusions. {meant}"
+                    "Correct its name under `streams`, or have the tap send its SCHEMA."
                 )
 
     def _shows_fields_of(self, stream: str, other: StreamSettings) -> bool:
@@ -144,12 +161,11 @@ class HiddenFieldCheck:
         return any(not any(fields.covers(path) for fields in allowed) for path in paths)
 
     def _alias(self, stream: str, other: str) -> str:
-        if self._selection:
+        step = f"give {other!r} an entry under `streams`, even an empty one"
+        if self._selection and other not in self._selection.catalog.streams:
             step = f'run `tapgate discover`, or add "!{other}" to `select`'
-        else:
-            step = f"give {other!r} an entry under `streams`, even an empty one"
         return (
-            f"The unknown stream {other!r} may be {stream!r} under another name, and would escape its masks and "
+            f"The new stream {other!r} may be {stream!r} under another name, and would escape its masks and "
             f"exclusions. If it is, set those on the source, or on the name that the messages use. If not, {step}."
         )
 
@@ -164,17 +180,21 @@ class HiddenFieldCheck:
             )
 
     def _hidden_bookmarks(self, loaders: Loaders, state: Any) -> Iterator[str]:
-        for stream, bookmark in (bookmarks_of(state) or {}).items():
+        """A tap keeps a replication key's value, and that of a key or a parent's key under the field's name."""
+        bookmarks = bookmarks_of(state) if self._described_by == "tap" else None
+        for name, bookmark in (bookmarks or {}).items():
+            stream = next(iter(self._plan.lineup.ids_named(name)), name)
             if stream not in loaders or not isinstance(bookmark, dict):
                 continue
-            # Without a catalog, nothing else tells that a tap keeps a field's value under that field's name.
-            names = [] if self._selection else [name for name in bookmark if name != "version"]
-            hidden = hidden_on_arrival(self._settings.of(stream))
-            for name in (bookmark.get("replication_key"), *names):
-                if isinstance(name, str) and (name,) in hidden and self.watch(stream).has_met(name):
+            own = self._settings.of(stream)
+            hidden, accepted = hidden_on_arrival(own), FieldSet(own.not_hidden)
+            fields = {path[-1] for path in paths_in(bookmark)} - _TAPS_OWN | {str(bookmark.get("replication_key"))}
+            for field in sorted(fields):
+                if (field,) in hidden and self.watch(stream).has_met(field) and ("bookmarks", field) not in accepted:
                     yield (
-                        f"Stream {stream!r}: its bookmark holds a value of the hidden `{name}`, which would be stored "
-                        "with the state. Have the tap use another replication key, or leave that field clear."
+                        f"Stream {stream!r}: its bookmark holds a value of the hidden `{field}`, which would be stored "
+                        "with the state. Have the tap keep its place by another field, or accept that with "
+                        f'`not_hidden: ["bookmarks.{field}"]`.'
                     )
 
 

@@ -16,9 +16,8 @@ from tapgate.model.errors import ConfigError, DestinationError
 from tapgate.model.load import Load
 from tapgate.model.routed import streams_of, tables_of
 from tapgate.model.stored import HiddenFields, HidingRule, StoredSource, Table
-from tapgate.model.transforms import Kind
 from tapgate.schema.field_names import FieldSet
-from tapgate.transforms.masks import hash_of_nothing
+from tapgate.transforms.masks import could_leave
 from tapgate.transforms.rules import FieldRule, rules_of
 
 _MOST_LISTED = 10
@@ -77,23 +76,23 @@ class MaskHistory:
         if since is None:
             was_masked = key in stored.facts.hidden.get(stream, HiddenFields()).rules and not rule.exclude
             return NewRule(rule, stored.next_sequence, was_masked)
-        if self._had_gaps(stream, rule):
+        if self._had_gaps(stream, rule, since):
             return NewRule(rule, stored.next_sequence, was_masked=True)
         return NewRule(rule, since, was_masked=False)
 
-    def _had_gaps(self, stream: str, rule: FieldRule) -> bool:
-        """Tell whether a mask in `SourceFacts.masks` let values through, by another spelling or as short ones."""
+    def _had_gaps(self, stream: str, rule: FieldRule, since: int) -> bool:
+        """Tell whether values got past a mask of `SourceFacts.masks`, which does not say how it masked."""
         fields, destination = rule.stored_fields, self._plan.destination
         spelt = {mask.field for mask in rule.masks}
-        ends = tuple(hash_of_nothing(mask) for mask in rule.masks if mask.kind is Kind.HASH and mask.clear)
+        is_searched = destination.capabilities.holds_rows and not all(mask.when for mask in rule.masks)
         for table in all_tables_of(self.stored, stream):
             for column in columns_of(self.stored, table):
-                if column.path in fields and ".".join(column.path) not in spelt:
-                    return True
-                if ends and destination.capabilities.holds_rows and column.may_hold(fields):
-                    values = column.values_of(fields, destination, self.stored.next_sequence)
-                    if any(str(value).endswith(ends) for value in values):
+                if is_searched and column.may_hold(fields):
+                    values = column.values_of(fields, destination, range(since, self.stored.next_sequence))
+                    if not all(any(could_leave(mask, value) for mask in rule.masks) for value in values):
                         return True
+                elif column.path in fields and ".".join(column.path) not in spelt:
+                    return True
         return False
 
     def _checked(self, stream: str, rules: dict[str, FieldRule], known: dict[str, HidingRule]) -> dict[str, HidingRule]:
@@ -142,7 +141,7 @@ class MaskHistory:
 
     def _holds_values(self, column: StoredColumn, fields: FieldSet, before: int) -> bool:
         try:
-            return any(True for _ in column.values_of(fields, self._plan.destination, before))
+            return any(True for _ in column.values_of(fields, self._plan.destination, range(before)))
         except DestinationError as error:
             if self._plan.lineup.full_refresh:
                 return True

@@ -100,8 +100,7 @@ class _Replay:
         if kept.record is None or not loader.route.is_by_record:
             return loader
         route, meant_for = loader.route, kept.stored["table_name"]
-        saw_more = route.calls_python or loader.shape.excludes_any(route.fields)  # than is kept
-        if meant_for and (saw_more or kept.stored["action"] == "trimmed"):
+        if meant_for and (route.calls_python or kept.stored["action"] == "trimmed"):
             found = self._roster.branch(loader, meant_for)
         elif route.calls_python and not kept.is_routable:
             return Violation("tables", (), "its router may need its key and headers, which are not kept under masks")

@@ -19,7 +19,7 @@ from tapgate.model.stored import StoredSource, Table
 from tapgate.schema.field_names import FieldSet
 from tapgate.schema.union import walk
 from tapgate.singer.messages import Record, Schema
-from tapgate.transforms.checks import check_renames
+from tapgate.transforms.checks import check_hiding, check_route_is_loaded
 from tapgate.transforms.lineage import names_to_meet
 from tapgate.transforms.records import Transformer
 from tapgate.transforms.routes import Route, import_router
@@ -30,7 +30,7 @@ _MOST_REMEMBERED = 10_000
 class Roster:
     def __init__(self, run: RunPlan, stored: StoredSource, staging: Staging) -> None:
         lineup, settings, destination = run.lineup, run.settings, run.destination
-        check_renames(settings)
+        check_hiding(settings)
         self.lineup = lineup
         self.has_transforms = bool(settings.transforms) or settings.hides_values
         self.hides_values = settings.hides_values
@@ -126,10 +126,8 @@ class Roster:
 
     def _open(self, plan: StreamPlan) -> StreamLoader:
         stream, stored = plan.id, self._stored
-        # The transformer leaves an excluded field that the route needs, and the gate then drops it.
-        excluded = FieldSet(plan.settings.exclude)
-        routed_by = {path for path in Route(stream, plan.settings.route).paths if path in excluded}
-        plan = replace(plan, deselected=plan.deselected | routed_by)
+        excluded = FieldSet(plan.settings.exclude, paths=plan.deselected)
+        check_route_is_loaded(stream, Route(stream, plan.settings.route), excluded)
         anew = starts_anew(stored, self._settings, stream, self._naming)
         home = routed_home(self._settings, stream, self._naming)
         if home is None:

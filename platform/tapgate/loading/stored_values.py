@@ -39,11 +39,11 @@ class StoredColumn:
                 return True
         return self.is_declared_with(fields)
 
-    def values_of(self, fields: FieldSet, destination: Destination, before: int) -> Iterator[Any]:
-        """Yield those that are not null, from the rows with a sequence number below `before`."""
+    def values_of(self, fields: FieldSet, destination: Destination, sequences: range) -> Iterator[Any]:
+        """Yield those that are not null, from the rows with these sequence numbers."""
         name = self.field.name
         rows = destination.read_table(self.table, [name, SEQUENCE, *([STREAM] if self.stream else [])])
-        rows = rows.filter(pc.field(SEQUENCE) < before)
+        rows = rows.filter((pc.field(SEQUENCE) >= sequences.start) & (pc.field(SEQUENCE) < sequences.stop))
         if self.stream:
             rows = rows.filter(pc.field(STREAM) == self.stream)
         for batch in rows.select([name]).drop_null().to_batches(max_chunksize=1024):

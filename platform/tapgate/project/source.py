@@ -102,7 +102,9 @@ class Source:
             selection = select(catalog, self.options.select, self.options.settings())
         except SelectionError as error:
             raise ConfigError(f"{self.where(*error.setting)}: {error}") from None
-        return replace(selection, is_inferred=bool(self.options.files or self.options.kafka))
+        if self.options.tap:
+            return selection
+        return replace(selection, described_by="database" if self.options.database else "sample")
 
     def stream_id(self, name: str, catalog: Catalog) -> str:
         """The id of a stream that the user names by id or by asset."""

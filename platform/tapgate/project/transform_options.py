@@ -60,7 +60,8 @@ class TransformOptions(Section):
             raise key_error(
                 "type",
                 'HASH needs `key`, or a phone number or an address is found by guessing. Set `key: "${HASH_KEY}"`, or '
-                "`key: false` for the plain SHA-256 that other systems join on.",
+                "`key: false` for the plain SHA-256 that other systems join on. A table that holds plain hashes "
+                "needs `key: false`, or a sync with --full-refresh once it has a key.",
             )
         if kind is Kind.RENAME and not self.to:
             raise key_error("type", "RENAME needs `to`, the field's new name.")

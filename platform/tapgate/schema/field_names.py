@@ -11,6 +11,7 @@ from tapgate.schema.types import FieldPath
 
 _CACHED = 2**14
 _LEVELS = re.compile(r"\.|(?<=[^_])__(?=[^_])")  # taps that flatten objects join their names with `__`
+_FLATTENED = re.compile(r"(?<=[^_])__(?=[^_])(?!(?:c|pc|r|s)$)")  # but for the endings of Salesforce
 _WILDCARD = re.compile(r"[*?]|\[.+\]")
 _WORD_START = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])|[ -]+(?![^[]*\])")
 _DELETE_MARK = "_sdc_deleted_at"
@@ -20,14 +21,24 @@ _DELETE_MARK = "_sdc_deleted_at"
 def normalised(name: str) -> str:
     """Return the name without case, accents and punctuation: `E-Mail` and `email` are one field.
 
-    Dots stay, and so does a leading underscore, as `_id` is not `id`.
+    Dots, signs and a leading underscore stay, as `salary %` is not `salary`, and `_id` is not `id`.
     """
     levels = []
     for level in _LEVELS.split(name.strip()):
-        letters = "".join(char for char in unicodedata.normalize("NFKD", level).casefold() if char.isalnum())
+        letters = "".join(char for char in unicodedata.normalize("NFKD", level).casefold() if _has_meaning(char))
         if letters:
             levels.append(f"_{letters}" if level.startswith("_") else letters)
     return ".".join(levels) or name
+
+
+def _has_meaning(char: str) -> bool:
+    return char.isalnum() or char in "%#" or unicodedata.category(char).startswith("S")
+
+
+@lru_cache(_CACHED)
+def _flattened_from(name: str) -> tuple[str, ...]:
+    """Return the objects that a name such as `card__pin` was taken out of."""
+    return tuple(normalised(name[: join.start()]) for join in _FLATTENED.finditer(name))
 
 
 def normalised_path(path: FieldPath) -> str:
@@ -48,7 +59,7 @@ def steps_along(dotted: str, names: Iterable[str], *, exact: bool) -> Iterator[t
     wanted = dotted if exact else normalised(dotted)
     for name in names:
         start = name if exact else normalised(name)
-        if start == wanted:
+        if start == wanted or (not exact and wanted in _flattened_from(name)):
             yield name, None
         elif wanted.startswith(f"{start}."):
             yield name, wanted[len(start) + 1 :]
@@ -99,6 +110,9 @@ class FieldSet:
 
     def _find_match(self, path: FieldPath) -> bool:
         if path in self._paths or normalised_path(path) in self._names:
+            return True
+        outer = (normalised_path((*path[:-1], name)) for name in _flattened_from(path[-1]))
+        if not self._names.isdisjoint(outer):
             return True
         dotted = ".".join(path)
         if dotted == _DELETE_MARK:  # `*_at` must not turn deletes into updates

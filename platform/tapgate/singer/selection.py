@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, Literal
 
 from tapgate.model.errors import ConfigError
 from tapgate.model.settings import LoadSettings, Replication, StreamSettings
@@ -44,7 +44,8 @@ class Selection:
     streams: dict[str, SelectedStream]
     wanted: tuple[str, ...] = ()  # the globs of `select`
     unwanted: tuple[str, ...] = ()  # those with `!`
-    is_inferred: bool = False  # a stream's schema joins the fields of many files or messages
+    # A database lists columns in their order. A sample joins the fields of many files or messages in one schema.
+    described_by: Literal["tap", "database", "sample"] = "tap"
 
     def rules_out(self, name: str) -> bool:
         """For a stream that the catalog lacks."""

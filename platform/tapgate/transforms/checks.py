@@ -1,13 +1,14 @@
 """Whether a source's transforms fit its catalog. A mask that misses its field would let the clear values in."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 from tapgate.model.errors import ConfigError
 from tapgate.model.settings import LoadSettings
 from tapgate.model.transforms import Kind, Transform
 from tapgate.model.typed_in import did_you_mean
-from tapgate.schema.field_names import FieldSet
+from tapgate.schema.field_names import FieldSet, normalised
 from tapgate.singer.selection import SelectedStream, Selection
 from tapgate.singer.selection_fields import FieldSearch, find_field
 from tapgate.transforms.routes import Route
@@ -34,10 +35,11 @@ def check_transforms(selection: Selection, settings: LoadSettings) -> None:
             raise _no_such_field("No stream has the", transform, [name for each in found for name in each.alternatives])
 
 
-def check_renames(settings: LoadSettings) -> None:
-    """Refuse a RENAME that would carry an excluded field past `exclude`."""
+def check_hiding(settings: LoadSettings) -> None:
+    """Refuse settings that would carry an excluded field past `exclude`, or mask one field in two ways."""
     for own in (settings.defaults, *settings.streams.values()):
         excluded = FieldSet(own.exclude)
+        masks: dict[str, Transform] = {}
         for transform in own.transforms:
             path = tuple(transform.field.split("."))
             if transform.kind is Kind.RENAME and (excluded.covers(path) or excluded.names_one_inside(path)):
@@ -45,6 +47,22 @@ def check_renames(settings: LoadSettings) -> None:
                     f"The RENAME of `{transform.field}` clashes with a field which is excluded, as that would be "
                     "loaded under its new name. Use a DROP before the RENAME instead."
                 )
+            if transform.hides and not transform.is_alias:
+                first = masks.setdefault(normalised(transform.field), transform)
+                if first.field != transform.field and replace(first, field=transform.field) != transform:
+                    raise ConfigError(
+                        f"`{first.field}` and `{transform.field}` are one field to a mask, but are masked in two ways. "
+                        "Keep one, or RENAME one of the fields first."
+                    )
+
+
+def check_route_is_loaded(stream: str, route: Route, excluded: FieldSet) -> None:
+    for name in route.fields:
+        if excluded.covers((name,)) or excluded.covers(tuple(name.split("."))):
+            raise ConfigError(
+                f"Stream `{stream}` is routed by `{name}`, which is excluded or deselected, and its values would "
+                "stand in the tables' names. Load that field, or change the `route`."
+            )
 
 
 def _search(schema: dict[str, Any], transform: Transform) -> FieldSearch:
@@ -106,12 +124,6 @@ def check_routes(selection: Selection, settings: LoadSettings, warn: Callable[[s
 def _check_route_fields(
     stream: SelectedStream, route: Route, transforms: tuple[Transform, ...], warn: Callable[[str], None]
 ) -> None:
-    for name in route.fields:
-        if any(f"{name}.".startswith(f"{'.'.join(path)}.") for path in stream.deselected):
-            raise ConfigError(
-                f"Stream `{stream.id}` is routed by `{name}`, which is excluded or deselected, so the source would "
-                "not send it. Load that field, or change the `route`."
-            )
     # A later rule may be meant for the streams that lack an earlier one's field.
     for name in route.rules[-1].fields if len(route.rules) == 1 else ():
         search = find_field(transformed_schema(stream.schema, transforms), name, exact=True)

@@ -7,8 +7,8 @@ from tapgate.model.observer import Observer
 from tapgate.model.settings import LoadSettings
 from tapgate.schema.field_names import FieldSet
 
-# As in `'email': …`, `email=…` and `(email)=(…)`.
-_NAME = re.compile(r"""["'(]([^"'(){}:=]{1,100}?)\\?["')]\s*[:=]|([\w-]{1,100})\s*[:=]""")
+# As in `'email': …`, `['email']:`, `email=…` and `(email)=(…)`.
+_NAME = re.compile(r"""["'(]([^"'(){}:=]{1,100}?)\\?["')]\]?\s*[:=]|([\w-]{1,100})\s*[:=]""")
 _DEBUG = re.compile(r"\b(?:DEBUG|TRACE)\b|\"level\": ?\"debug\"")
 _LEFT_OUT = "(left out, as it may hold hidden values)"
 
@@ -25,12 +25,19 @@ class LogFilter(Observer):
         self._observer = observer
 
     def filtered(self, text: str) -> str:
-        return "\n".join(map(self._line, text.split("\n"))) if self._hidden else text
-
-    def _line(self, line: str) -> str:
-        ends = [found.end() for found in _NAME.finditer(line) if (found[1] or found[2],) in self._hidden]
-        ends += [found.end() for found in _DEBUG.finditer(line, 0, 160)]
-        return f"{line[: min(ends)]} {_LEFT_OUT}" if ends else line
+        if not self._hidden:
+            return text
+        kept: list[str] = []
+        cut_indent: int | None = None  # lines that are indented more than a cut one continue it
+        for line in text.split("\n"):
+            indent = len(line) - len(line.lstrip())
+            if cut_indent is not None and indent > cut_indent:
+                continue
+            ends = [found.end() for found in _NAME.finditer(line) if (found[1] or found[2],) in self._hidden]
+            ends += [found.end() for found in _DEBUG.finditer(line, 0, 160)]
+            cut_indent = indent if ends else None
+            kept.append(f"{line[: min(ends)]} {_LEFT_OUT}" if ends else line)
+        return "\n".join(kept)
 
     def info(self, message: str) -> None:
         self._observer.info(self.filtered(message))

@@ -2,6 +2,7 @@
 
 import hashlib
 import hmac
+import re
 from collections.abc import Callable, Sequence
 from datetime import datetime, timedelta
 from functools import partial
@@ -44,8 +45,20 @@ def rule_fingerprint(transforms: Sequence[Transform]) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
 
-def hash_of_nothing(transform: Transform) -> str:
-    return _hashed(0, (transform.key or "").encode(), "")
+def could_leave(transform: Transform, stored: Any) -> bool:
+    """Tell whether a value that a table holds has the form that this mask gives."""
+    text = str(stored)
+    match transform.kind:
+        case Kind.HASH:
+            is_whole = transform.clear and text.endswith(_hashed(0, (transform.key or "").encode(), ""))
+            return not is_whole and bool(re.fullmatch(f"(?s:.{{{transform.clear}}})?[0-9a-f]{{64}}", text))
+        case Kind.MASK_HIDDEN | Kind.MASK_STRING:
+            return bool(mask_for(transform)(text) == text)
+        case Kind.MASK_NUMBER:
+            return stored in (0, "0")
+        case Kind.MASK_DATE:
+            return text[4:10] == "-01-01"
+    return False
 
 
 def text_of(value: Any) -> str:

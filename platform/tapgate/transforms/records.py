@@ -1,7 +1,8 @@
 """A stream's transforms and exclusions, applied to one record. Every route comes through here."""
 
+import re
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, cached_property, lru_cache
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 from tapgate.model.errors import ConfigError
 from tapgate.model.settings import MAX_DEPTH
 from tapgate.model.transforms import Condition, Kind, Transform
-from tapgate.schema.field_names import FieldSet, steps_along
+from tapgate.schema.field_names import FieldSet, is_within, normalised, steps_along
 from tapgate.schema.scalars import MISFIT, exact
 from tapgate.schema.types import FieldPath
 from tapgate.schema.values import Number, dump_json, is_deeper, parse_json
@@ -21,6 +22,7 @@ from tapgate.transforms.watch import FieldWatch
 Record = dict[str, Any]
 _Change = Callable[[Record, str, Mapping[str, Any]], None]  # given an object, a name in it and the metadata
 _CACHED = 2**12
+_MAY_BE_OBJECT = re.compile(r'[\s"\[]*\{')  # as text: whole, cut, encoded twice or as Python prints it
 
 
 @cache
@@ -55,17 +57,14 @@ class Transformer:
         transforms: Sequence[Transform],
         exclude: Sequence[str] = (),
         watch: FieldWatch | None = None,
-        spared: Collection[FieldPath] = (),
     ) -> None:
-        """`spared` are excluded fields that a route needs first."""
         self.transforms = transforms
         self.watch = watch
-        self.nulled: Counter[tuple[str, Kind]] = Counter()  # values that a mask could not handle
+        self.nulled: Counter[tuple[str, str]] = Counter()  # by field and mask, the values that it could not handle
         self.reads_metadata = any(each.origin for each in transforms)
         self.touched = lru_cache(_CACHED)(self._touched)
         self._exclude = exclude
         self._excluded = FieldSet(exclude)
-        self._spared = spared
         self._steps = [(each, self._change(each)) for each in transforms]
         self._parsers = [  # the watch must see the fields inside JSON text too
             (replace(transform, field=name), parse)
@@ -80,7 +79,7 @@ class Transformer:
             for path in (transform.field, transform.new_field, *(when.field for when in transform.when)):
                 needed.update(name for name, _ in steps_along(path, names, exact=False))
         others = [name for name in names if name not in needed]
-        dropped = tuple(name for name in others if self._is_dropped((name,)))
+        dropped = tuple(name for name in others if (name,) in self._excluded)
         if_nested = tuple(name for name in others if name not in dropped and self._excluded.may_lie_inside((name,)))
         return Touched(tuple(name for name in names if name in needed), if_nested, dropped)
 
@@ -91,10 +90,17 @@ class Transformer:
             for transform, parse in self._parsers:
                 arrived = self._walk(arrived, transform.field, transform, parse, metadata)
             self.watch.see_record(tuple(record) if names is None else names, arrived)
-        result = record
+        result, hashed = record, set[str]()
         for transform, change in self._steps:
-            if not transform.when or all(_holds(each, record, transform.hides) for each in transform.when):
-                result = self._walk(result, transform.field, transform, change, metadata)
+            if transform.when and not all(_holds(each, record, transform.hides) for each in transform.when):
+                continue
+            if transform.kind is Kind.HASH:  # two may name one field, by two spellings or conditions
+                if normalised(transform.field) in hashed:
+                    continue
+                hashed.add(normalised(transform.field))
+            elif not transform.hides:
+                hashed = {field for field in hashed if not is_within(field, transform.new_field)}
+            result = self._walk(result, transform.field, transform, change, metadata)
         return self._without_excluded(result, ()) if self._excluded else result
 
     @cached_property
@@ -102,20 +108,20 @@ class Transformer:
         """For a message's key, whose fields are the record's too."""
         return Transformer([transform for transform in self.transforms if transform.hides], self._exclude)
 
-    def _is_dropped(self, path: FieldPath) -> bool:
-        return path in self._excluded and path not in self._spared
-
     def _without_excluded(self, value: Any, path: FieldPath) -> Any:
         if path and not self._excluded.may_lie_inside(path):
             return value
         if type(value) is list:
             return [self._without_excluded(item, path) for item in value]
         if type(value) is dict:
-            kept = (name for name in value if not self._is_dropped((*path, name)))
+            kept = (name for name in value if (*path, name) not in self._excluded)
             return {name: self._without_excluded(value[name], (*path, name)) for name in kept}
-        if type(value) is str and self._excluded.names_one_inside(path):  # it may be the object, as text
+        if type(value) is str and _MAY_BE_OBJECT.match(value) and self._excluded.names_one_inside(path):
             parsed = _parsed(value)
-            if type(parsed) in (dict, list) and (rest := self._without_excluded(parsed, path)) != parsed:
+            if type(parsed) is str:
+                self.nulled[".".join(path), "`exclude`"] += 1
+                return None
+            if (rest := self._without_excluded(parsed, path)) != parsed:
                 return dump_json(rest)
         return value
 

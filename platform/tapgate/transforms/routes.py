@@ -44,7 +44,6 @@ class Route:
             if not (rule.fields or rule.python):
                 break
         self.fields = tuple(dict.fromkeys(field for rule in self.rules for field in rule.fields))
-        self.paths = {path for field in self.fields for path in ((field,), tuple(field.split(".")))}
         self.calls_python = any(rule.python for rule in self.rules)
         self.is_by_record = bool(self.fields) or self.calls_python
         self.fixed = self.rules[0].table[0] if self.rules and not self.is_by_record else None

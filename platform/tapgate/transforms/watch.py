@@ -26,9 +26,10 @@ class FieldWatch:
         not_hidden: FieldSet,
         memory: HiddenFields,
         stored_fields: Iterable[FieldPath],
-        schemas_are_inferred: bool,
+        described_by: str,
     ) -> None:
-        self._schemas_are_inferred = schemas_are_inferred
+        """`described_by` is as in `Selection`."""
+        self._described_by = described_by
         self.met: dict[str, FieldPath] = {}  # all that is declared, sent or stored
         self._hidden = hidden
         self._not_hidden = not_hidden
@@ -39,6 +40,8 @@ class FieldWatch:
         self._known = {key: path for key, path in self.met.items() if key not in self._seen_hidden}
         self._is_first_run = not self.met
         self._doubts: dict[str, tuple[FieldPath, set[str]]] = {}  # with the hidden fields that it may be
+        self._followed, self._follows = dict(memory.follows), memory.follows  # at first, and now
+        self._displaced: dict[str, str] = {}  # by the column that stands in a hidden one's place
         self._last_schema: dict[str, Any] = {}
         self._declared_parents: set[str] = set()
         self._present: set[str] = set()  # the hidden fields of this run
@@ -59,10 +62,21 @@ class FieldWatch:
         self._last_schema = schema
         paths = declared_fields(schema).values()
         self._declared_parents.update(normalised_path(path[:-1]) for path in paths)
-        if self._schemas_are_inferred:  # it would show an old file's field beside a new file's
+        if self._described_by == "database":
+            self._see_order([path[0] for path in paths if len(path) == 1])
+        if self._described_by == "sample":  # it would show an old file's field beside a new file's
             self._note(paths)
         elif paths:
             self._see(paths)
+
+    def _see_order(self, columns: list[str]) -> None:
+        """A renamed column keeps its place, also where a new column has taken its old name."""
+        after = dict(zip(["", *columns], columns, strict=False))
+        self._follows = {column: before for before, column in after.items() if (column,) in self._hidden}
+        for column, before in self._follows.items():
+            in_its_place = after.get(self._followed.setdefault(column, before), column)
+            if not (self._hidden.covers((in_its_place,)) or self._not_hidden.covers((in_its_place,))):
+                self._displaced[in_its_place] = column
 
     def see_record(self, names: tuple[str, ...], values: Mapping[str, Any]) -> None:
         """`values` are those of the fields in which a hidden one may lie."""
@@ -120,7 +134,8 @@ class FieldWatch:
     def doubts(self) -> tuple[list[str], list[str]]:
         """Return the hidden fields that have vanished, and the new ones that may hold their values."""
         vanished = {self._seen_hidden[key] for _, may_be in self._doubts.values() for key in may_be}
-        return sorted(map(".".join, vanished)), sorted(".".join(path) for path, _ in self._doubts.values())
+        new = {".".join(path) for path, _ in self._doubts.values()}
+        return sorted({*map(".".join, vanished), *self._displaced.values()}), sorted(new | self._displaced.keys())
 
     def has_met(self, dotted: str) -> bool:
         return normalised(dotted) in self.met
@@ -149,7 +164,8 @@ class FieldWatch:
         # With the hidden ones that only a schema has named, so that they still count as met.
         met = {key: path for key, path in self.met.items() if path in self._hidden}
         known = (path for key, path in (self._known | met).items() if key not in hidden)
-        return HiddenFields(tuple(hidden.values()), tuple(known)) if met else HiddenFields()
+        follows = self._followed if self._displaced else self._follows
+        return HiddenFields(tuple(hidden.values()), tuple(known), follows) if met else HiddenFields()
 
 
 def _looks_like(name: str, other: str) -> bool:

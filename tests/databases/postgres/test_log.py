@@ -122,6 +122,19 @@ def test_a_new_column_beside_a_hidden_one_needs_no_discovery(db, replica, hiding
     assert replica.live("public_t", "w") == [(1,), (2,)]
 
 
+def test_a_hidden_column_is_not_loaded_when_a_new_one_takes_its_name(db, replica):
+    make(db, "t")
+    replica.follow("t", exclude=["v"])
+    db.execute("alter table t rename v to v_old; alter table t add v text")
+    for _ in range(2):
+        with pytest.raises(ConfigError, match="`v_old`"):
+            replica.sync()
+        replica.source.discover(replica.told)
+    replica.follow("t", exclude=["v"], not_hidden=["v_old"])
+    replica.follow("t", exclude=["v"])
+    assert replica.live("public_t", "count(v_old)") == [(2,)]
+
+
 def test_a_table_is_read_anew_only_for_what_the_log_does_not_tell(db, replica):
     make(db, "t")
     replica.follow("t")

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import dropwhile
 from typing import Any
 
 from tapgate.model.errors import ConfigError
@@ -87,7 +88,10 @@ class Stream:
         known = bookmark.get("columns", now["columns"])
         if bookmark.get("storage", now["storage"]) != now["storage"]:
             return "its partitions have changed"
-        may_be_renamed = bool(known.keys() - now["columns"].keys())
+        # An excluded column has no stamp, but one that took its name after a rename stands behind the renamed one.
+        from_first_new = dropwhile(known.__contains__, now["columns"])
+        is_name_reused = any(known.get(name) == _NOT_READ for name in from_first_new)
+        may_be_renamed = is_name_reused or bool(known.keys() - now["columns"].keys())
         for column in self.columns:
             if column.name not in known:
                 if column.is_filled or may_be_renamed:
