@@ -80,6 +80,24 @@ def test_ids_come_as_numbers_or_guids_in_the_payload_or_a_header(avro, cluster, 
     assert (avro.column("select id from t order by id"), avro.rows("VALUES raw")) == ([0, 1, 2], [["/w=="]])
 
 
+def test_an_id_is_looked_up_in_the_context_of_its_topics_subject(avro, cluster, registry):
+    order, money = record("Order", order_id="long", total="Money"), record("Money", cents="long")
+    registry.add(2, record("Money", dollars="long"))
+    references = [{"name": "Money", "subject": "subject/2", "version": 1}]
+    of_orders = {"subject": ":.shop:orders-value", "schema": json.dumps(order), "references": references}
+    registry.answers["/schemas/ids/1?subject=orders-value"] = of_orders
+    registry.answers["/subjects/:.shop:subject/2/versions/1"] = {"schema": json.dumps(money)}
+    payload = registry.writer(1, record("User", user_id="long", age="long"))({"user_id": 7, "age": 30})
+    for topic in ("orders", "users"):
+        cluster.send(topic, payload)
+    assert not avro.sync()
+    assert (
+        avro.rows("select order_id, total.cents from orders")
+        == avro.rows("select user_id, age from users")
+        == [[7, 30]]
+    )
+
+
 def test_references_are_followed_and_a_union_of_events_names_each(avro, cluster, registry):
     money, paid = record("m.Money", cents="long"), record("e.Paid", total="m.Money", tip="m.Money")
     for id, schema, references in ((1, money, {}), (2, paid, {"m.Money": 1}), (3, record("e.Void", why="string"), {})):

@@ -62,6 +62,7 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         registry, path = self.server, unquote(urlsplit(self.path).path)
         registry.requests.append(path)
+        path = unquote(self.path) if unquote(self.path) in registry.answers else path
         if registry.failures:
             status, body = registry.failures.pop(0), {"message": "out of order"}
         elif registry.login != self.headers["Authorization"]:

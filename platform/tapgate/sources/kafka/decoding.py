@@ -43,7 +43,8 @@ class Decoder:
         self._own = None if self._format == "text" else own
         self._is_framed = self._format in FRAMED
         self._header = f"__{side}_schema_id"
-        self._by_id: dict[bytes, Codec] = {}
+        self._by_id: dict[tuple[str, bytes], Codec] = {}  # and by topic
+        self._by_schema: dict[str, Codec] = {}
         self._by_text: dict[str, Codec] = {}
         self._fixed: Codec | None = None
         if file := config.schema_files.get(side):
@@ -61,9 +62,10 @@ class Decoder:
                 id, data = data[:size], data[size:]
             if len(id) != _ID_BYTES.get(id[:1]):
                 raise Undecodable("has no schema id in Confluent's framing")
-        codec = (self._own and self._of_retriever(self._own, message)) or self._fixed or self._by_id.get(id)
+        codec = (self._own and self._of_retriever(self._own, message)) or self._fixed
+        codec = codec or self._by_id.get((message.topic, id))
         if codec is None:
-            codec = self._by_id[id] = self._of_registry(id)
+            codec = self._by_id[message.topic, id] = self._of_registry(message.topic, id)
         return codec.decode(data)
 
     def _of_file(self, file: Path, where: str) -> Codec:
@@ -81,17 +83,22 @@ class Decoder:
             self._by_text[text] = self._or_refusal(f"a schema from {own.name}", lambda: given)
         return None if text is None else self._by_text[text]
 
-    def _of_registry(self, framed: bytes) -> Codec:
+    def _of_registry(self, topic: str, framed: bytes) -> Codec:
         registry = self._registry
         if not (registry and framed):
             return _Refusal("has no schema: the `retriever` gave none")
         id = UUID(bytes=framed[1:]) if framed[0] else int.from_bytes(framed[1:])
-        return self._or_refusal(f"the schema id {id}", lambda: registry.schema(id))
+        return self._or_refusal(f"the schema id {id}", lambda: registry.schema(id, f"{topic}-{self._side}"))
 
     def _or_refusal(self, name: str, find: Callable[[], Registered | None]) -> Codec:
         try:
             found = find()
-            return self._codec(found) if found else _Refusal(f"has {name}, which the registry lacks")
+            if found is None:
+                return _Refusal(f"has {name}, which the registry lacks")
+            # Topics that share a schema share its codec, so that a stream of many topics declares it once.
+            if repr(found) not in self._by_schema:
+                self._by_schema[repr(found)] = self._codec(found)
+            return self._by_schema[repr(found)]
         except SchemaError as error:
             return _Refusal(f"has {name}, which cannot be used: {error}")
 

@@ -2,6 +2,7 @@
 
 import base64
 import http.client
+import re
 import ssl
 import time
 import urllib.error
@@ -20,6 +21,7 @@ PAUSES = (0.5, 1.0, 2.0, 4.0)
 # A 404 without one of these comes from a proxy or a wrong URL, and says nothing about the message.
 _NO_SUBJECT_VERSION_OR_SCHEMA = (40401, 40402, 40403)
 _MOST_LEVELS = 50
+_CONTEXT = re.compile(r":\.[^:]*:")  # how a subject outside the default context starts
 
 
 class Registered(NamedTuple):
@@ -47,10 +49,17 @@ class Registry:
         self._login = f"Bearer {config.token.strip()}" if config.token else basic
         self._tls = self._tls_context(config) if url.scheme == "https" else None
 
-    def schema(self, id: int | UUID) -> Registered | None:
-        """None for an id that the registry lacks. Raises `SchemaError` where it lacks one that this refers to."""
-        answer = self._get(f"/schemas/{'ids' if isinstance(id, int) else 'guids'}/{id}")
-        return self._registered(answer | {"id": id} if isinstance(id, int) else answer, 0) if answer else None
+    def schema(self, id: int | UUID, subject: str) -> Registered | None:
+        """None for an id that the registry lacks. Raises `SchemaError` where it lacks one that this refers to.
+
+        An id means another schema in each context, and the subject tells the registry which. A schema that is
+        registered under its record's name has no such subject.
+        """
+        if isinstance(id, UUID):
+            answer = self._get(f"/schemas/guids/{id}")
+            return self._registered(answer, 0) if answer else None
+        answer = self._get(f"/schemas/ids/{id}?subject={quote(subject, safe='')}") or self._get(f"/schemas/ids/{id}")
+        return self._registered(answer | {"id": id}, 0) if answer else None
 
     def _registered(self, answer: dict[str, Any], level: int) -> Registered:
         if level > _MOST_LEVELS:
@@ -58,6 +67,8 @@ class Registry:
         references = {}
         for each in answer.get("references") or ():
             subject, version = each["subject"], each["version"]
+            if (context := _CONTEXT.match(answer.get("subject") or "")) and not _CONTEXT.match(subject):
+                subject = context[0] + subject
             # Messages outlive the soft deletion of their schemas.
             found = self._get(f"/subjects/{quote(subject, safe='')}/versions/{version}?deleted=true")
             if found is None:
