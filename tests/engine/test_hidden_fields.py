@@ -167,6 +167,11 @@ class TestSpellings:
         assert warehouse.column("select card from t order by id") == [None, "a visa"]
         assert "became null: 1" in outcome.said
 
+    def test_an_entry_of_a_map_is_excluded(self, warehouse):
+        given = f'RECORD t {{"card":{{"pin":1}}}}\nRECORD t {{"card":[["pin","{SECRET}"],["kind","visa"]]}}'
+        warehouse.load(given, **exclude("card.pin"))
+        assert (is_stored(warehouse), is_stored(warehouse, "visa")) == (False, True)
+
     def test_the_old_name_of_a_renamed_field_is_masked_in_another_spelling(self, warehouse):
         warehouse.load(sends(a="x") + sends(id=2, A=SECRET), transforms=[rename("a", "b"), hashed("b")])
         assert (is_stored(warehouse), is_stored(warehouse, HASHED)) == (False, True)
@@ -218,6 +223,28 @@ class TestRenamedFields:
         later = sends(b=SECRET, c="new")
         assert warehouse.load(later, **exclude("email") | answer).exit == 0
         assert warehouse.column("select c from t") == ["new"]
+
+    def test_the_old_name_does_not_come_back_clear_once_the_new_one_has_its_place(self, warehouse):
+        warehouse.load(sends(email="x"), **exclude("email"))
+        both = sends(id=2, email=SECRET) + sends(id=3, contact=SECRET)
+        stopped(warehouse.load(both, **exclude("contact")), "Hide both")
+        assert warehouse.load(sends(id=3, contact=SECRET), **exclude("contact")).exit == 0
+        stopped(warehouse.load(sends(id=2, email=SECRET), **exclude("contact")), "Hide both")
+        assert warehouse.load(both, **exclude("email", "contact")).exit == 0
+        assert not is_stored(warehouse)
+
+    @pytest.mark.parametrize(("name", "exit"), [("coupon", 0), ("email_address", 2)])
+    def test_a_hidden_field_that_comes_again_has_not_vanished_unless_the_names_are_alike(self, warehouse, name, exit):
+        with_email = sends(schema=False, email="x")
+        warehouse.load(with_email, **exclude("email"))
+        given = with_email + sends(id=2, schema=False, **{name: "x"}) + with_email
+        assert warehouse.load(given, **exclude("email")).exit == exit
+
+    @pytest.mark.parametrize(("files", "exit"), [("aaa", 0), ("aab", 0), ("abb", 0), ("abc", 2)])
+    def test_in_files_it_must_be_missing_from_the_new_fields_whole_file(self, warehouse, files, exit):
+        records = zip(files, ["email", "coupon", "email"], strict=True)
+        given = "".join(sends(schema=False, _sdc_source_file=file, **{name: "x"}) for file, name in records)
+        assert warehouse.load(given, **exclude("email")).exit == exit
 
     def test_each_of_two_needs_its_answer(self, warehouse):
         warehouse.load(sends(a="x", b="x"), **exclude("a", "b"))
@@ -314,6 +341,13 @@ class TestNamesThatMatchNothing:
         stopped(warehouse.load(sends("buyers", email=SECRET), **config), "'buyres'", "Did you mean `buyers`")
         assert not is_stored(warehouse)
 
+    @pytest.mark.parametrize(
+        "state", [{"t": {"email": SECRET}}, {"bookmarks": {"logins": {"partitions": [{"context": {"email": SECRET}}]}}}]
+    )
+    def test_so_does_a_hidden_field_elsewhere_in_the_state(self, warehouse, state):
+        given = f"{sends(email=SECRET)}{sends('logins')}STATE {json.dumps(state)}"
+        stopped(warehouse.load(given, **exclude("email")), "bookmark")
+
     def test_a_hidden_replication_key_stops_a_load(self, warehouse):
         of_key = {"replication_key": "email", "replication_key_value": SECRET}
         for bookmark in (of_key, {"email": SECRET}, {"partitions": [{"context": {"email": SECRET}}]}):
@@ -343,7 +377,7 @@ class TestRenamedStreams:
         streams = {"buyers": exclude("email")}
         catalog(source, buyers=["email", "town"], staff=["email", "town"])
         assert not source.sync(sends("buyers") + sends("staff", email="x"), streams=streams).error
-        catalog(source, buyers=["email", "town"], leads=["email"], buyers_old=["email", "town"])
+        catalog(source, buyers=["email", "town"], leads=["email", "score"], buyers_old=["email", "town", "zip"])
         script = sends("buyers") + sends("leads", email="x") + sends("buyers_old", email=SECRET)
         assert "'buyers_old' may be 'buyers'" in str(source.sync(script, streams=streams).error)
         assert not is_stored(warehouse)
@@ -372,7 +406,7 @@ class TestRenamedStreams:
 
     @pytest.mark.parametrize(
         ("pattern", "advice"),
-        [("!*.password*", '["password*"]` on the source'), ("!t.pin", "`streams.t`"), ("!t.*", 'Write "!t"')],
+        [("!*.password*", '["password*"]` on the source'), ("!T.pin", "`streams.t`"), ("!t.*", 'Write "!t"')],
     )
     def test_a_field_pattern_in_select_is_refused(self, source, pattern, advice):
         catalog(source, t=["password_hash"], **{"db.password_resets": []})
@@ -462,7 +496,7 @@ class TestStoredBefore:
         catalog(source, a=["pin"], b=["pin"])
         source.sync(sends("a", pin="x") + sends("b", pin=SECRET))
         for config in ({"patterns": ["a"]}, {"streams": {"b": {"table": "c"}}}):
-            with pytest.raises(ConfigError, match=r"b\.pin"):
+            with pytest.raises(ConfigError, match=r"b\.pin. This run no longer loads there"):
                 source.sync(sends("a", pin="x"), full_refresh=True, **mask("pin"), **config)
         assert "b.pin" in str(source.sync(sends("a", pin="x"), full_refresh=True, **mask("pin")).error)
 

@@ -80,7 +80,7 @@ def test_documented_projects_are_valid(text):
         "route: none",
         "route: {table: 2024}",
         "columns: {a: 'NUMERIC(9, 2)', b: varchar, c: json}",
-        "transforms: [{field: a, type: hash_skip_first_2}, {field: b, type: SET, from: header.id}]",
+        "transforms: [{field: a, type: hash_skip_first_2, key: false}, {field: b, type: SET, from: header.id}]",
         "streams: {a: , b: {replication: LOG_BASED, freshness: none, keys: [], partition_by: day(at), write: }}",
         "discover_every: never",
         "kafka: {brokers: ['a:1'], topics: [t], value_format: avro, registry: 'https://r', client: {a: true, b: 1}}",

@@ -13,7 +13,7 @@ from tapgate.model.load import EXTRACTED_AT, SEQUENCE, VERSION
 from tapgate.schema.arrow import TIMESTAMP
 from tapgate.schema.scalars import spelt_time
 from tapgate.schema.values import dump_json
-from tapgate.singer.messages import Record
+from tapgate.singer.messages import SOURCE_FILE, Record
 
 
 def sort_bulk(loader: StreamLoader, bulk: Bulk, first: int) -> tuple[pa.Table, list[tuple[int, Record]]]:
@@ -23,6 +23,8 @@ def sort_bulk(loader: StreamLoader, bulk: Bulk, first: int) -> tuple[pa.Table, l
     changed: list[dict[str, Any]] = [{}] * count
     if transformer := loader.transformer:
         fields = tuple(batch.schema.names)
+        if transformer.watch and SOURCE_FILE in fields:
+            transformer.watch.enter_file(batch[SOURCE_FILE][0].as_py())
         needed = transformer.touched(fields)
         touched = [*needed.read, *(name for name in needed.if_nested if _may_nest(batch[name].type))]
         metadata = {"stream": bulk.stream, "version": bulk.version, "time_extracted": time}

@@ -12,17 +12,17 @@ from tapgate.model.routed import is_routed_id, streams_of
 from tapgate.model.settings import StreamSettings
 from tapgate.model.stored import HiddenFields, StoredSource
 from tapgate.model.typed_in import did_you_mean
-from tapgate.schema.field_names import FieldSet, normalised, paths_in
+from tapgate.schema.field_names import FieldSet, normalised
 from tapgate.schema.types import FieldPath
 from tapgate.schema.union import walk
 from tapgate.schema.values import dump_json, parse_json
 from tapgate.singer.selection_fields import declared_fields, find_field
-from tapgate.singer.state import bookmarks_of
 from tapgate.transforms.lineage import hidden_on_arrival, names_to_meet
 from tapgate.transforms.records import Transformer
 from tapgate.transforms.watch import FieldWatch
 
-_TAPS_OWN = {"version", "offset", "context", "partitions", "lsn"}  # words of bookmarks that name no field
+_ALIKE = 0.6  # of two streams' fields, the share that both have where one may be a copy
+_TAPS_OWN = {"bookmarks", "version", "offset", "context", "partitions", "lsn"}  # words of bookmarks that name no field
 
 Loaders = Mapping[str, StreamLoader]
 
@@ -34,6 +34,7 @@ class HiddenFieldCheck:
         self._stored = stored
         self._selection = plan.lineup.selection
         self._described_by = self._selection.described_by if self._selection else "tap"
+        self._hidden_sets: dict[int, FieldSet] = {}  # by the settings' id
         self._watches: dict[str, FieldWatch] = {}
 
     def transformer(self, plan: StreamPlan) -> Transformer | None:
@@ -80,15 +81,20 @@ class HiddenFieldCheck:
 
     def _renamed_fields(self, loaders: Loaders) -> Iterator[str]:
         for stream, loader in loaders.items():
+            if returned := self.watch(stream).returned():
+                yield (
+                    f"Stream {stream!r}: {_listed(returned)} was hidden until a new name took its place in the "
+                    f"settings, but records still have it. Hide both names, or set `not_hidden: {dump_json(returned)}` "
+                    "on the stream."
+                )
             vanished, new = self.watch(stream).doubts()
             if not new:
                 continue
-            discover = ", and run `tapgate discover`" if self._selection else ""
+            discover = " Then run `tapgate discover`, and remove the old name if no stream has it any more."
             message = (
-                f"Stream {stream!r}: the hidden {_listed(vanished)} is missing where the new {_listed(new)} appears, "
-                "which may hold its values. If it is the same field, hide the new name in `exclude` or `transforms`, "
-                f"in place of the old one unless that is still in use{discover}. "
-                f"If not, set `not_hidden: {dump_json(new)}` on the stream."
+                f"Stream {stream!r}: the new {_listed(new)} may be the hidden {_listed(vanished)} under another name. "
+                f"If not, set `not_hidden: {dump_json(new)}` on the stream. If it is, add the new name to `exclude` or "
+                f"`transforms`.{discover if self._selection else ''}"
             )
             is_deselected = any(".".join(path) in vanished for path in loader.plan.deselected)
             if is_deselected and self._described_by == "tap":
@@ -145,8 +151,8 @@ class HiddenFieldCheck:
                 if is_silent or (is_alike and self._shows_fields_of(other, own)):
                     yield self._alias(stream, other)
             for other in new if stream in stored else ():
-                has_all_fields = self.watch(stream).met.keys() <= self.watch(other).met.keys()
-                if has_all_fields and self._shows_fields_of(other, own):
+                its, others = self.watch(stream).met.keys(), self.watch(other).met.keys()
+                if len(its & others) >= _ALIKE * len(its | others) and self._shows_fields_of(other, own):
                     yield self._alias(stream, other)
             if is_silent and catalog is None and stream not in stored and (meant := did_you_mean(stream, read, 0.8)):
                 yield (
@@ -181,21 +187,39 @@ class HiddenFieldCheck:
 
     def _hidden_bookmarks(self, loaders: Loaders, state: Any) -> Iterator[str]:
         """A tap keeps a replication key's value, and that of a key or a parent's key under the field's name."""
-        bookmarks = bookmarks_of(state) if self._described_by == "tap" else None
-        for name, bookmark in (bookmarks or {}).items():
-            stream = next(iter(self._plan.lineup.ids_named(name)), name)
-            if stream not in loaders or not isinstance(bookmark, dict):
+        if self._described_by != "tap":
+            return
+        for path, value in _entries(state):
+            streams = (next(iter(self._plan.lineup.ids_named(name)), name) for name in path[:-1])
+            stream = next((stream for stream in streams if stream in loaders), None)
+            own = self._settings.of(stream) if stream else self._settings.defaults
+            field = value if path[-1] == "replication_key" and isinstance(value, str) else path[-1]
+            if field in _TAPS_OWN or field in loaders or (field,) not in self._hidden_in(own):
                 continue
-            own = self._settings.of(stream)
-            hidden, accepted = hidden_on_arrival(own), FieldSet(own.not_hidden)
-            fields = {path[-1] for path in paths_in(bookmark)} - _TAPS_OWN | {str(bookmark.get("replication_key"))}
-            for field in sorted(fields):
-                if (field,) in hidden and self.watch(stream).has_met(field) and ("bookmarks", field) not in accepted:
-                    yield (
-                        f"Stream {stream!r}: its bookmark holds a value of the hidden `{field}`, which would be stored "
-                        "with the state. Have the tap keep its place by another field, or accept that with "
-                        f'`not_hidden: ["bookmarks.{field}"]`.'
-                    )
+            is_a_field = any(self.watch(other).has_met(field) for other in loaders)
+            if is_a_field and ("bookmarks", field) not in FieldSet(own.not_hidden):
+                yield (
+                    f"The tap's bookmark {'.'.join(path)} holds a value of the hidden `{field}`, which would be stored "
+                    "with the state. Have the tap keep its place by another field, or accept that with "
+                    f'`not_hidden: ["bookmarks.{field}"]`.'
+                )
+
+    def _hidden_in(self, settings: StreamSettings) -> FieldSet:
+        if id(settings) not in self._hidden_sets:
+            self._hidden_sets[id(settings)] = hidden_on_arrival(settings)
+        return self._hidden_sets[id(settings)]
+
+
+def _entries(state: Any, path: FieldPath = ()) -> Iterator[tuple[FieldPath, Any]]:
+    """Yield each name in a state that has a value, at any depth."""
+    if isinstance(state, list):
+        for item in state:
+            yield from _entries(item, path)
+    elif isinstance(state, dict):
+        for name, value in state.items():
+            if value is not None:
+                yield (*path, name), value
+                yield from _entries(value, (*path, name))
 
 
 def _hides_more(own: StreamSettings, shared: StreamSettings) -> bool:

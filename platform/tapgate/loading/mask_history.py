@@ -115,18 +115,21 @@ class MaskHistory:
             else:
                 self._awaiting_swap[stream] = self._refusal(stream, {rule.field: [column for _, column in found]})
         if blocking:
-            raise ConfigError(self._refusal(stream, blocking))
+            raise ConfigError(self._refusal(stream, blocking, is_left=bool(replaced) or self._is_left(stream)))
         return checked
+
+    def _is_left(self, stream: str) -> bool:
+        """Tell whether the stream's tables are no longer loaded, so that no refresh would clear them."""
+        plan = self._plan
+        is_deselected = bool(plan.lineup.plans) and stream not in plan.lineup.plans
+        return is_deselected or starts_anew(self.stored, plan.settings, stream, plan.destination.naming)
 
     def _replaced(self, stream: str) -> list[Table]:
         """List the tables whose rows this run is to replace."""
         plan, stored = self._plan, self.stored
         own = plan.lineup.plans.get(stream)
-        if plan.lineup.plans and not own:
-            return []
         restarts = plan.lineup.full_refresh or (own.settings if own else plan.settings.of(stream)).replaces
-        is_moved = starts_anew(stored, plan.settings, stream, plan.destination.naming)
-        return tables_of(stored, stream) if restarts and not is_moved else []
+        return tables_of(stored, stream) if restarts and not self._is_left(stream) else []
 
     def _with_clear_values(self, table: Table, rule: FieldRule, before: int) -> Iterator[StoredColumn]:
         capabilities, fields = self._plan.destination.capabilities, rule.stored_fields
@@ -150,22 +153,22 @@ class MaskHistory:
                 f"column, add it again or sync with --full-refresh. {error}"
             ) from None
 
-    def _refusal(self, stream: str, columns_by_field: dict[str, list[str]]) -> str:
+    def _refusal(self, stream: str, columns_by_field: dict[str, list[str]], is_left: bool = False) -> str:
         plan, capabilities = self._plan, self._plan.destination.capabilities
         columns = sorted({column for found in columns_by_field.values() for column in found})
         listed = ", ".join(columns[:_MOST_LISTED]) + (" and more" if len(columns) > _MOST_LISTED else "")
+        refresh = "Sync it with --full-refresh, which reads all its rows again."
         if not plan.lineup.plans:
-            step = "Load all its rows once with `write: replace`, or sync it with --full-refresh."
-        elif stream in plan.lineup.plans:
-            step = "Sync it with --full-refresh, which reads all its rows again."
-        else:
-            step = "Select it and sync it with --full-refresh."
+            refresh = "Load all its rows once with `write: replace`, or sync it with --full-refresh."
+        by_hand = (
+            "set those values to null, or drop the table." if capabilities.merges else "remove the table's folder."
+        )
         if not capabilities.holds_rows:
-            step = f"Clear them where the target stored them. Then: {step}"
-        elif capabilities.merges:
-            step += " To keep rows that the source no longer has, set those values to null yourself, or drop the table."
+            step = f"Clear them where the target stored them. Then, with its earlier `select` and table: {refresh}"
+        elif is_left:
+            step = f"This run no longer loads there, so {by_hand}"
         else:
-            step += " Or remove the table's folder."
+            step = f"{refresh} If the source no longer has them all, {by_hand}"
         fields = ", ".join(f"`{field}`" for field in columns_by_field)
         return (
             f"Stream {stream!r}: values of {fields} that were stored before today's mask or exclusion are still in "

@@ -94,6 +94,7 @@ class HiddenFields(msgspec.Struct, frozen=True, omit_defaults=True):
     hidden: tuple[FieldPath, ...] = ()  # the hidden fields that it has had, as they arrive
     known: tuple[FieldPath, ...] = ()  # its other fields
     follows: dict[str, str] = {}  # in a database, the column before each hidden one; empty for the first
+    replaced: tuple[FieldPath, ...] = ()  # hidden until the settings named a new field in their place
     rules: dict[str, HidingRule] = {}  # by masked field or `exclude` pattern
 
 

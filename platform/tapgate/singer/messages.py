@@ -23,6 +23,7 @@ ORIGIN = "_tapgate_origin"  # in such a SCHEMA: `key` and `value` as they were r
 MESSAGE = "_tapgate_message"  # in a RECORD: its topic, partition, offset, timestamp, key and headers
 # In the bad record of such a message that a router gave no table: all else that the router saw, or null under masks.
 ROUTING = "_tapgate_routing"
+SOURCE_FILE = "_sdc_source_file"  # the field in which taps of files name a record's file
 
 _read_integer = reader_for(Integer(), cast=True)
 _MAX_LEVELS = MAX_DEPTH + 1  # the record inside its message

@@ -137,7 +137,7 @@ def _refuse_field_pattern(catalog: Catalog, chosen: Sequence[CatalogStream], pat
     for dot in re.finditer(r"(?<!\[)\.", pattern):
         streams, field = pattern[: dot.start()], pattern[dot.end() :]
         fields = FieldSet([field])
-        for stream in (stream for stream in chosen if _matches(stream.id, [streams])):
+        for stream in (stream for stream in chosen if _matches(stream.id.lower(), [streams.lower()])):
             if not names_a_stream or any(path in fields for path in declared_fields(stream.schema).values()):
                 place = "the source" if streams == "*" else f"`streams.{stream.id}`"
                 remedy = f'Write "!{streams}"' if field == "*" else f'Set `exclude: ["{field}"]` on {place}'

@@ -8,7 +8,7 @@ import msgspec
 
 from tapgate.model.transforms import HEADER
 from tapgate.schema.values import dump_json, encode_json, parse_json
-from tapgate.singer.messages import MESSAGE, NUMBER, Record, Schema, parse_message
+from tapgate.singer.messages import MESSAGE, NUMBER, SOURCE_FILE, Record, Schema, parse_message
 from tapgate.transforms.records import Transformer
 
 _NULL = msgspec.Raw(b"null")
@@ -36,6 +36,8 @@ def transformed_line(line: bytes, transformer_of: Callable[[str], Transformer | 
         if transformer is None:
             return line
         fields, names = message.record, tuple(message.record)
+        if transformer.watch and SOURCE_FILE in fields:
+            transformer.watch.enter_file(_value(fields[SOURCE_FILE]))
         needed = transformer.touched(names)
         touched = {name: _value(fields[name]) for name in needed.read}
         for name in needed.if_nested:

@@ -50,7 +50,7 @@ def could_leave(transform: Transform, stored: Any) -> bool:
     text = str(stored)
     match transform.kind:
         case Kind.HASH:
-            is_whole = transform.clear and text.endswith(_hashed(0, (transform.key or "").encode(), ""))
+            is_whole = len(text) > 64 and text.endswith(_hashed(0, (transform.key or "").encode(), ""))
             return not is_whole and bool(re.fullmatch(f"(?s:.{{{transform.clear}}})?[0-9a-f]{{64}}", text))
         case Kind.MASK_HIDDEN | Kind.MASK_STRING:
             return bool(mask_for(transform)(text) == text)

@@ -112,7 +112,9 @@ class Transformer:
         if path and not self._excluded.may_lie_inside(path):
             return value
         if type(value) is list:
-            return [self._without_excluded(item, path) for item in value]
+            # A map of Parquet comes as a list of pairs.
+            items = (item for item in value if not (_is_pair(item) and (*path, item[0]) in self._excluded))
+            return [self._without_excluded(item, path) for item in items]
         if type(value) is dict:
             kept = (name for name in value if (*path, name) not in self._excluded)
             return {name: self._without_excluded(value[name], (*path, name)) for name in kept}
@@ -177,6 +179,10 @@ class Transformer:
                 self.nulled[transform.field, transform.kind] += 1
 
         return mask
+
+
+def _is_pair(item: Any) -> bool:
+    return type(item) is list and len(item) == 2 and type(item[0]) is str
 
 
 def _parsed(text: str) -> Any:

@@ -1,7 +1,8 @@
 """Noticing that a hidden field may have been renamed at the source.
 
 Each schema and each record is a sighting of some fields. A new field is known to be another than a hidden one once
-both are in one sighting. Until then it is in doubt, and nothing may be stored.
+both are in one sighting. Until then it is in doubt, and nothing may be stored. Records may be sparse, so for one
+with an unlike name it is enough that the hidden field comes again later or, in a file, anywhere in that file.
 """
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -38,7 +39,15 @@ class FieldWatch:
         watched = (*memory.hidden, *stored_fields)
         self._seen_hidden = {normalised_path(path): path for path in watched if path in hidden}
         self._known = {key: path for key, path in self.met.items() if key not in self._seen_hidden}
-        self._is_first_run = not self.met
+        self._has_no_memory = bool(stored_fields)
+        self._known_before = set(self.met)
+        # Hidden once, but no longer: by the last change of the settings, or by an earlier one that named a successor.
+        self._lifted = {normalised_path(path): path for path in memory.hidden if not hidden.covers(path)}
+        self._replaced = {normalised_path(path): path for path in memory.replaced if not hidden.covers(path)}
+        self._sent: set[str] = set()
+        self._firm: set[str] = set()  # doubts that only a sighting of both fields lifts
+        self._file: object = None
+        self._in_file: set[str] = set()  # its hidden fields so far
         self._doubts: dict[str, tuple[FieldPath, set[str]]] = {}  # with the hidden fields that it may be
         self._followed, self._follows = dict(memory.follows), memory.follows  # at first, and now
         self._displaced: dict[str, str] = {}  # by the column that stands in a hidden one's place
@@ -66,8 +75,10 @@ class FieldWatch:
             self._see_order([path[0] for path in paths if len(path) == 1])
         if self._described_by == "sample":  # it would show an old file's field beside a new file's
             self._note(paths)
+            if self._has_no_memory:  # no table has an excluded field, so only the sample tells of it
+                self._seen_hidden |= {normalised_path(path): path for path in paths if path in self._hidden}
         elif paths:
-            self._see(paths)
+            self._see(paths, is_record=False)
 
     def _see_order(self, columns: list[str]) -> None:
         """A renamed column keeps its place, also where a new column has taken its old name."""
@@ -78,11 +89,18 @@ class FieldWatch:
             if not (self._hidden.covers((in_its_place,)) or self._not_hidden.covers((in_its_place,))):
                 self._displaced[in_its_place] = column
 
+    def enter_file(self, file: object) -> None:
+        """Say which file the next records are of."""
+        if file != self._file:
+            self._file, self._in_file = file, set()
+            self._firm |= self._doubts.keys()
+            self._sighted.clear()
+
     def see_record(self, names: tuple[str, ...], values: Mapping[str, Any]) -> None:
         """`values` are those of the fields in which a hidden one may lie."""
         inner = tuple(dict.fromkeys(self._inner_paths(values)))
         if (names, inner) not in self._sighted:
-            self._see([*((name,) for name in names), *inner])
+            self._see([*((name,) for name in names), *inner], is_record=True)
             if len(self._sighted) < _MOST_REMEMBERED:
                 self._sighted.add((names, inner))
 
@@ -94,7 +112,7 @@ class FieldWatch:
                     if path in self._hidden or self._hidden.names_one_inside(path[:-1]):
                         yield path
 
-    def _see(self, paths: Collection[FieldPath]) -> None:
+    def _see(self, paths: Collection[FieldPath], is_record: bool) -> None:
         self._note(paths)
         fields = {normalised_path(path): path for path in paths if not path[0].startswith(_OURS)}
         parents = {normalised_path(path[:-1]) for path in fields.values()}
@@ -107,9 +125,12 @@ class FieldWatch:
             self._sighted.clear()
         self._seen_hidden |= hidden
         self._present |= hidden.keys()
-        if self._is_first_run:  # the settings were written for this data, so a field that comes back is only sparse
-            for key, (path, may_be) in list(self._doubts.items()):
-                self._settle(key, path, may_be - hidden.keys())
+        if is_record:
+            self._sent |= fields.keys() & (self._lifted.keys() | self._replaced.keys())
+            self._in_file |= hidden.keys() if self._file else set()
+            for key in self._doubts.keys() - self._firm:
+                path, may_be = self._doubts[key]
+                self._settle(key, path, may_be - self._unlike(key, hidden))
         for key, path in fields.items():
             if key in self._known or self._hidden.covers(path):
                 continue
@@ -119,23 +140,38 @@ class FieldWatch:
             elif key in parents:
                 self._settle(key, path, set())
             else:
-                self._settle(key, path, missing & self._doubts.get(key, (path, missing))[1])
+                self._firm |= set() if is_record else {key}
+                may_be = missing & self._doubts.get(key, (path, missing))[1]
+                self._settle(key, path, may_be - self._unlike(key, self._in_file))
+
+    @staticmethod
+    def _unlike(key: str, hidden: Iterable[str]) -> set[str]:
+        return {other for other in hidden if not _looks_like(key.rpartition(".")[2], other.rpartition(".")[2])}
 
     def _settle(self, key: str, path: FieldPath, may_be: set[str]) -> None:
         if may_be:
+            if key not in self._doubts:
+                self._sighted.clear()  # a record like an earlier one may lift this doubt
             self._doubts[key] = path, may_be
-            if self._is_first_run:
-                self._sighted.clear()
         else:
             self._doubts.pop(key, None)
             if len(self._known) < _MOST_REMEMBERED:
                 self._known[key] = path
 
     def doubts(self) -> tuple[list[str], list[str]]:
-        """Return the hidden fields that have vanished, and the new ones that may hold their values."""
+        """Return the hidden fields that may have been renamed, and the new ones that may hold their values."""
         vanished = {self._seen_hidden[key] for _, may_be in self._doubts.values() for key in may_be}
         new = {".".join(path) for path, _ in self._doubts.values()}
         return sorted({*map(".".join, vanished), *self._displaced.values()}), sorted(new | self._displaced.keys())
+
+    def returned(self) -> list[str]:
+        """Return the fields that the settings gave up for their new names, and that records still have."""
+        return sorted(".".join(path) for key, path in self._given_up().items() if key in self._sent)
+
+    def _given_up(self) -> dict[str, FieldPath]:
+        has_successor = bool(self._present - self._known_before)
+        given_up = self._replaced | (self._lifted if has_successor else {})
+        return {key: path for key, path in given_up.items() if not self._not_hidden.covers(path)}
 
     def has_met(self, dotted: str) -> bool:
         return normalised(dotted) in self.met
@@ -164,8 +200,9 @@ class FieldWatch:
         # With the hidden ones that only a schema has named, so that they still count as met.
         met = {key: path for key, path in self.met.items() if path in self._hidden}
         known = (path for key, path in (self._known | met).items() if key not in hidden)
+        replaced = tuple(self._given_up().values())
         follows = self._followed if self._displaced else self._follows
-        return HiddenFields(tuple(hidden.values()), tuple(known), follows) if met else HiddenFields()
+        return HiddenFields(tuple(hidden.values()), tuple(known), follows, replaced) if met else HiddenFields()
 
 
 def _looks_like(name: str, other: str) -> bool:

@@ -107,7 +107,7 @@ def test_a_hidden_column_is_not_loaded_under_a_new_name(db, replica, hiding):
     replica.follow("t", **hiding)
     db.execute("alter table t rename v to w")
     for _ in range(2):
-        with pytest.raises(ConfigError, match=r"hidden `v` is missing where the new `w`|No stream has the field `x`"):
+        with pytest.raises(ConfigError, match=r"new `w` may be the hidden `v`|No stream has the field `x`"):
             replica.sync()
         replica.source.discover(replica.told)
     assert "w" not in [name for name, *_ in replica.rows("describe db.public_t")]
