@@ -237,8 +237,8 @@ def test_an_invalid_xml_record_is_kept_and_the_others_load_exactly(files):
     assert message.startswith("in/a.xml:3: /all/one/sum is not valid (")
     assert record.endswith("<one><n>2</n><sum>hunter22</sum></one>")
     files.write("b.xml", xml("secret99"))
-    files.sync(transforms=[{"field": "sum", "type": "MASK-NUMBER"}])
-    assert files.column("select count(*) from bad") == [2]
+    files.sync(full_refresh=True, transforms=[{"field": "sum", "type": "MASK-NUMBER"}])
+    assert files.column("select count(*) from bad where message like 'in/b.xml:%'") == [1]
     assert "secret99" not in str(files.rows("from bad"))
 
 
@@ -251,8 +251,8 @@ def test_source_columns_can_be_keys_or_left_out_and_replace_no_value(files):
     files.sync()
     assert files.placed("n") == [["in/a.csv", 2, 3], ["in/a.csv", 3, 2], ["in/b.json", 1, None], ["first.csv", 1, 4]]
     del files.stream["keys"]
-    files.sync(exclude=["_sdc_source_file"], streams={"t": {"table": "u"}})
-    assert files.column("select column_name from (describe u) where column_name like '_sdc_s%'") == [
+    files.sync(full_refresh=True, exclude=["_sdc_source_file"])
+    assert files.column("select column_name from (describe t) where column_name like '_sdc_s%'") == [
         "_sdc_source_lineno"
     ]
 
