@@ -101,6 +101,8 @@ def test_a_lone_column_name_is_not_taken_for_a_title():
         ("a,b;c\nx,y;z\n", "delimiter", ";", {"a,b": "x,y", "c": "z"}),
         ("Who,,Where,\na,b,c,d\n1,2,3,4\n", "header_line", 2, {"a": "1", "b": "2", "c": "3", "d": "4"}),
         ("2023,2024\n1,2\n", "header_line", 1, {"2023": "1", "2024": "2"}),
+        ("a,b\nWhen?,Age?\nQID1,QID2\n2024-01-01,33\n2024-01-02,34\n", "data_line", 4, {"a": "2024-01-01", "b": "33"}),
+        ("a,b,\n,Red,Blue\n1,Red,\n2,,Blue\n", "data_line", 3, {"a": "1", "b": "Red"}),
     ],
 )
 def test_a_doubtful_layout_names_the_setting_that_settles_it(content, setting, value, first):
@@ -131,11 +133,35 @@ def test_years_may_be_the_names_of_columns(above):
         ("x\n1,5\n2,25\n", ["1,5", "2,25"]),
         ("id,x,y\n1,n/a,unknown\n2,5,6\n3,7,8\n", ["n/a", "5", "7"]),
         (",x\nAnn,Ely\nBob,Rye\n", ["Ely", "Rye"]),
+        ("x,revenue\nShell,300\nBP,200\nTotal,180\n", ["Shell", "BP", "Total"]),
+        ("id,x,n\n1,a,2\n2,b,3\n,,9\n", ["a", "b", ""]),
+        ("id,Q1,x\n1,Q2,x\n2,Q1,y\n", ["x", "y"]),
+        ("People,,\nx,y,z\nAnn,Ely,red\n", ["Ann"]),
+        ("x\n---\nAnn\nBob\n\n(2 rows affected)\n", ["Ann", "Bob"]),
+        ("x,name\n-,----\n1,Ann\n", ["1"]),
+        (" id | x \n----+---\n  1 | Ann\n(1 row)\n\n", ["Ann"]),
     ],
-    ids=range(10),
+    ids=range(17),
 )
 def test_cells_that_have_one_meaning(content, cells):
     assert [record["x"] for record in read(content)] == cells
+
+
+def test_names_that_look_like_data_or_like_several_names():
+    assert read(",0,1\n0,0.5,2\n") == [{"column_1": "0", "0": "0.5", "1": "2"}]
+    assert read("Date of birth\n25 Mar 2024\n") == [{"Date of birth": "25 Mar 2024"}]
+
+
+def test_one_cell_that_is_a_known_name_does_not_move_the_header():
+    assert read("who,where\nBob,city\nDi,Bern\n", known=["name", "city"])[0] == {"who": "Bob", "where": "city"}
+
+
+@pytest.mark.parametrize("last", ["Total,all,$750", "Total (300 items),,750.00", ",,750", "Sum,,1", "Total,all,900"])
+def test_a_row_of_totals_is_not_loaded_unasked(last):
+    text = "item,shop,price\n" + "pen,Ely,$2.50\n" * 300 + last
+    with pytest.raises(UnreadableFile, match=r"line 302 .*`footer_lines` to 1"):
+        read(text)
+    assert len(read(text, footer_lines=1)) == 300
 
 
 def test_lines_to_leave_out_above_and_below():

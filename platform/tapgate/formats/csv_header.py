@@ -1,4 +1,4 @@
-"""Tells a CSV file's header from titles, units, totals and data, by what the cells look like."""
+"""Tells a CSV file's header from titles, units and data, by what the cells look like."""
 
 import re
 from collections import Counter
@@ -11,7 +11,6 @@ MOST_TITLE_ROWS = 20
 _YEAR = re.compile(r"(?:19|20)[0-9]{2}")
 _ADDRESS = re.compile(r"[^@\s]+@[^@\s.]+\.\S+|https?://\S+|[0-9a-fA-F-]{32,}")
 _NO_VALUE = re.compile(r"[-–—?.]*|#.*|\\N|n[./]?a\.?|-?inf(?:inity)?|nan|null|nil|none|unknown|missing|tbd", re.I)
-_TOTAL = re.compile(r"(?:(?:grand )?total[est]?|totaal|sum|summe|suma|gesamt(?:summe)?|razem|итого|合[计計]):?", re.I)
 _TYPED = ("number", "date", "boolean")
 
 
@@ -36,7 +35,8 @@ def header_below_title(rows: list[Row]) -> HeaderGuess | None:
         if is_wider and not ends_a_table:
             is_title = all(_is_title(each, row) for each in above)
             is_prose = len(row.record) > 1 and all(cell.startswith(" ") for cell in row.record[1:])  # as in `Lee, Ann`
-            return HeaderGuess(position, (is_title and heads_values) or (is_set_apart and not is_prose))
+            is_padded = all(_filled(each) == 1 and len(each.record) == len(row.record) > 2 for each in above)
+            return HeaderGuess(position, is_padded or (is_title and heads_values) or (is_set_apart and not is_prose))
         if heads_values and row.record != above[0].record:
             is_detail = len(above[0].record) != len(row.record) or any(map(_is_value, above[0].record))
             return HeaderGuess(position, is_detail and not ends_a_table)
@@ -46,9 +46,14 @@ def header_below_title(rows: list[Row]) -> HeaderGuess | None:
 def holds_values(row: Row, below: list[Row]) -> bool:
     """Tell whether some cell of a supposed header looks like the data under it."""
     below = [other for other in below if "".join(other.record).lstrip("\ufeff") != "".join(row.record)]
+    if row.record == ["", *map(str, range(len(row.record) - 1))]:  # as pandas writes a frame without names
+        return False
+    has_names = bool(_words_above_values(row, below))
     for position, cell in enumerate(map(str.strip, row.record)):
         column = _column(below, position)
         shape = _shape(cell)
+        if has_names and shape not in (*_TYPED, "address"):
+            continue  # `Q1` may be both a name and an answer
         if shape is None:
             if cell in column:
                 return True
@@ -63,21 +68,17 @@ def holds_values(row: Row, below: list[Row]) -> bool:
     return False
 
 
-def is_second_header(row: Row, below: list[Row]) -> bool:
+def is_second_header(header: Row, row: Row, below: list[Row]) -> bool:
     """Tell whether the first row of data has units or names wherever the others have numbers and dates."""
-    if len(below) < 2 or len(row.record) < 2 or any(_shape(cell.strip()) in _TYPED for cell in row.record):
+    if _names_merged_cells(header, row, below):
+        return True
+    if len(below) < 2 or len(row.record) < 2 or _has_typed_cell(row):
         return False
+    if not _has_typed_cell(below[0]) and len(_words_above_values(row, below[1:])) > 1:
+        return True  # and a third header follows, as Qualtrics writes
     words = _words_above_values(row, below)
     others = [cell.strip() for position, cell in enumerate(row.record) if position not in words]
     return len(words) > 1 or (bool(words) and all(_NO_VALUE.fullmatch(cell) or cell[0] in "([" for cell in others))
-
-
-def is_totals(row: Row, above: list[Row]) -> bool:
-    """Tell a row such as `Total,,12.50`, unless others have the same word."""
-    label, *sums = [cell.strip() for cell in row.record if cell.strip()]
-    if not _TOTAL.fullmatch(label) or not sums or not all(map(number_readings, sums)):
-        return False
-    return not any(label in other.record for other in above if other.line < row.line)
 
 
 def unknown_delimiter(header: Row, below: list[Row]) -> str | None:
@@ -89,7 +90,7 @@ def unknown_delimiter(header: Row, below: list[Row]) -> str | None:
         fitting = sum(row.record[0].strip().count(mark) == count for row in below)
         if mark != " " and fitting * 2 > len(below):
             return repr(mark)
-        if mark == " " and fitting == len(below) > 0:
+        if mark == " " and fitting == len(below) > 0 and not all(date_readings(row.record[0]) for row in below):
             split = [row._replace(record=row.record[0].split()) for row in (header, *below)]
             if count > 1 or _words_above_values(split[0], split[1:]):
                 return "spaces"
@@ -119,6 +120,17 @@ def _shape(cell: str) -> str | None:
 
 def _is_value(cell: str) -> bool:
     return _shape(cell.strip()) in _TYPED and not _YEAR.fullmatch(cell.strip())
+
+
+def _has_typed_cell(row: Row) -> bool:
+    return any(_shape(cell.strip()) in _TYPED for cell in row.record)
+
+
+def _names_merged_cells(header: Row, row: Row, below: list[Row]) -> bool:
+    """Tell a row that names the columns which the header leaves blank, and has no first cell where the others do."""
+    under_blanks = [cell for name, cell in zip(header.record, row.record, strict=False) if not name.strip()]
+    lacks_first = not row.record[0].strip() and len(_column(below, 0)) == len(below) > 0
+    return lacks_first and bool(under_blanks) and all(map(str.strip, under_blanks))
 
 
 def _column(rows: list[Row], position: int) -> list[str]:

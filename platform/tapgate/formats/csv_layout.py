@@ -2,13 +2,14 @@
 
 import re
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
 
 from tapgate.formats import csv_header
 from tapgate.formats.csv_quoting import possible_quotings, quotes_are_text
 from tapgate.formats.csv_rows import Dialect, Quoting, split_rows
+from tapgate.formats.csv_totals import is_totals
 from tapgate.formats.spellings import FieldNames, loose_name
 from tapgate.formats.text import Row, TextFile, UnreadableFile
 
@@ -17,7 +18,8 @@ _BLANKS = f"{_DELIMITERS} \r\n"
 _SAMPLE_LINES = 200
 _FOOTER_ROWS = 5
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?[,;\s]*', re.IGNORECASE)
-_UNDERLINE = re.compile(r"\s*(?::?(?:-{2,}|={2,}):?\s*)?")
+_UNDERLINE = re.compile(r"(?=.*(?:--|==))[-=+: ]+")
+_ROW_COUNT = re.compile(r"\([0-9]+ rows?(?: affected)?\)\s*")  # as psql and sqlcmd end their output
 _NAME_THE_HEADER = "Set the stream's `header_line`, or its `column_names` if the file has no header"
 
 
@@ -68,7 +70,8 @@ class _Reading:
 
 def find_layout(file: TextFile, known: Collection[str], options: CsvOptions) -> Layout | None:
     """Give None for a file with no rows. `known` are the column names to expect. Raises `UnreadableFile`."""
-    footer = _last_lines(file, options.footer_lines) if options.footer_lines else []
+    ending = _last_lines(file, _FOOTER_ROWS if options.footer_lines is None else options.footer_lines)
+    footer = ending if options.footer_lines else [each for each in ending[-1:] if _ROW_COUNT.fullmatch(each[1])]
     last_line = footer[0][0] - 1 if footer else None
     skipped = _lines_to_skip(options)
     lines = list(islice(islice(file.lines(), last_line), max(skipped, options.data_line or 0) + _SAMPLE_LINES))
@@ -88,7 +91,7 @@ def find_layout(file: TextFile, known: Collection[str], options: CsvOptions) -> 
     if options.header_line is None:
         _check_rows_fit(layout, rows, options)
     if options.footer_lines is None:
-        _check_no_totals(file, layout, rows)
+        _check_no_totals(file, layout, rows, ending)
     return layout
 
 
@@ -156,8 +159,10 @@ def _read(lines: list[str], dialect: Dialect, known: set[str], options: CsvOptio
             start = guess.position
         elif guess:
             other_header = rows[guess.position].line
-        if max(matches) > matches[start] + (start == 0 and matches[0] > 0):
-            start = matches.index(max(matches))
+        best = matches.index(max(matches))
+        may_be_chance = matches[best] == 1 < len(known) and len(rows[best].record) == len(rows[0].record)
+        if matches[best] > matches[start] + (start == 0 and matches[0] > 0) and not may_be_chance:
+            start = best
     if start == 0 and found[0] is not rows[0] and not matches[0]:
         return None  # the real header is broken, and this is the first row of data
     return _Reading(dialect, rows[start], rows[start + 1 :], matches[start], other_header)
@@ -193,24 +198,30 @@ def _check_rows_fit(layout: Layout, rows: list[Row], options: CsvOptions) -> Non
         names = "`column_names`" if options.column_names else f"the header, at line {layout.header.line},"
         raise UnreadableFile(
             f"{names} has {layout.named_width} cells and line {rows[0].line} has {len(rows[0].record)}, and no row "
-            "near it fits either. Correct the file, or set the stream's `delimiter`, `quoting` or `header_line`"
+            "near it fits either. Correct the file, or set the stream's `delimiter`, `quoting` or `header_line`. "
+            "If the header lacks a name, set both `header_line` and `column_names`"
         )
-    if rows and options.data_line is None and csv_header.is_second_header(rows[0], rows[1:]):
+    if rows and options.data_line is None and csv_header.is_second_header(layout.header, rows[0], rows[1:]):
         raise UnreadableFile(
             f"line {rows[0].line} looks like units or a header, not like the rows below it. "
             "Set the stream's `data_line` to the line of the first row, or its `header_line`"
         )
 
 
-def _check_no_totals(file: TextFile, layout: Layout, rows: list[Row]) -> None:
-    footer = _last_lines(file, _FOOTER_ROWS)
+def _check_no_totals(file: TextFile, layout: Layout, rows: list[Row], footer: list[tuple[int, str]]) -> None:
     for position, (number, line) in enumerate(footer):
         for row, _ in split_rows([line], layout.dialect, number):
-            if isinstance(row, Row) and number > layout.first_line and csv_header.is_totals(row, rows):
+            if isinstance(row, Row) and is_totals(row, rows, _rows_above(file, layout, number)):
                 raise UnreadableFile(
                     f"line {number} looks like a row of totals. Set the stream's `footer_lines` to "
                     f"{len(footer) - position} to leave it out, or to 0 to load it"
                 )
+
+
+def _rows_above(file: TextFile, layout: Layout, line: int) -> Iterator[Row]:
+    for row, _ in split_rows(islice(file.lines(), layout.first_line - 1, line - 1), layout.dialect):
+        if isinstance(row, Row):
+            yield row
 
 
 def _layout(reading: _Reading, known: Collection[str], options: CsvOptions, last_line: int | None) -> Layout:
@@ -226,7 +237,7 @@ def _layout(reading: _Reading, known: Collection[str], options: CsvOptions, last
     first_line = reading.header.last_line + 1
     if options.data_line:
         first_line = max(first_line, options.data_line)
-    elif reading.rows and len(header) > 1 and all(map(_UNDERLINE.fullmatch, reading.rows[0].record)):
+    elif reading.rows and _UNDERLINE.fullmatch(" ".join(reading.rows[0].record)):
         first_line = reading.rows[0].last_line + 1
     widths = set(range(named_width, len(header) + 1))
     # A row with a spare empty cell may have shifted. Where all have one, the writer ends rows with a delimiter.
