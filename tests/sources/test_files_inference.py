@@ -24,6 +24,7 @@ def test_a_column_with_one_meaning_is_typed(files):
         "millions": (["1,234,567", "12,345"], [1234567, 12345]),
         "spaced": (["1\xa0234,5", "2 000"], [1234.5, 2000.0]),
         "owed": (["(7.25)", "3-"], [-7.25, -3.0]),
+        "zero": (["0.0", "-0.00"], [0.0, 0.0]),
         "exponent": (["0.5", "1e-05"], [0.5, 1e-05]),
         "in_full": (["0.5", "0.30000000000000004"], [0.5, 0.30000000000000004]),
         "day_first": (["25.03.2024", "03.04.2024"], ["2024-03-25", "2024-04-03"]),
@@ -62,6 +63,36 @@ def test_codes_and_cells_that_would_become_equal_stay_as_written(files):
     assert {name: files.column(f'select "{name}" from t') for name in columns} == columns
     version, amount, day = files.heard
     assert "`version`" in version and "`decimal_mark`" in amount and "`date_order`" in day
+
+
+@pytest.mark.parametrize(
+    ("cells", "numbers"), [(["1,2", "2,5", "4"], [1.2, 2.5, 4]), (["246.601", "1.200", "950"], [246601, 1200, 950])]
+)
+def test_choices_and_thousands_are_not_taken_for_fractions(files, cells, numbers):
+    files.write("a.csv", "id,x\n" + "".join(f'1,"{cell}"\n' for cell in cells))
+    assert not files.sync()
+    assert files.column("select x from t order by _tapgate_sequence") == cells
+    assert "`decimal_mark`" in files.heard[0]
+    files.stream["decimal_mark"] = ","
+    assert not files.sync(full_refresh=True)
+    assert files.column("select x from t order by _tapgate_sequence") == numbers
+
+
+@pytest.mark.parametrize("hiding", [{"exclude": ["email"]}, {"transforms": [{"field": "email", "type": "SET-NULL"}]}])
+def test_a_repeated_name_does_not_bring_a_hidden_field_into_the_table(files, hiding):
+    files.write("a.csv", "id,email,email\n1,ann@a.test,ann@b.test\n")
+    assert "would be stored as `email_3`" in files.sync(**hiding)
+    assert not files.sync(**hiding, streams={"t": {"exclude": ["email_3"]}})
+    assert files.column("select id from t") == [1]
+    assert "ann@" not in str(files.rows("VALUES t"))
+
+
+def test_a_glob_passes_over_what_spark_leaves_beside_its_output(files):
+    files.stream["path"] = "in/**/*"
+    for name in ("part-0.csv", "_temporary/0/part-0.csv", "_SUCCESS", "_committed_123"):
+        files.write(name, "id\n1\n")
+    assert not files.sync()
+    assert files.column("select _sdc_source_file from t") == ["in/part-0.csv"]
 
 
 def test_another_column_or_a_setting_settles_a_doubtful_one(files):
@@ -145,7 +176,9 @@ def test_names_that_only_look_alike_stay_apart(files):
     assert files.rows("COLUMNS t") == ["_id", "id", "q11", "q1_1"]
 
 
-def test_a_later_csv_without_a_header_does_not_become_new_columns(files):
+@pytest.mark.parametrize("settings", [{}, {"header_line": 1}])
+def test_a_later_csv_without_a_header_does_not_become_new_columns(files, settings):
+    files.stream |= settings
     files.write("a.csv", "name,town\nAnn,Ely\n")
     files.write("b.csv", "Bob,Rye\nCy,Hay\n")
     assert "in/b.csv was not read: its header, at line 1, has none of the stream's fields" in files.sync()

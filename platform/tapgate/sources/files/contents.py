@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from tapgate.formats.csv_cells import CellType
 from tapgate.formats.csv_columns import typed_parts
 from tapgate.formats.spellings import FieldNames
-from tapgate.formats.text import Part, TextFile
+from tapgate.formats.text import Part, TextFile, UnreadableFile
 from tapgate.schema.values import is_unicode
 from tapgate.sources.files.inference import infer_columns
 from tapgate.sources.files.job import Job
@@ -64,6 +64,12 @@ class Opener(NamedTuple):
         if file is None:
             return Contents(is_empty=True)
         layout = file.layout
+        for cell, name in zip(layout.header.record, layout.names, strict=True):
+            if (cell.strip(),) in self.job.hidden and (name,) not in self.job.hidden:
+                raise UnreadableFile(
+                    f"its header repeats the hidden `{cell.strip()}`, which would be stored as `{name}`. "
+                    "Add that name to `exclude` or `transforms`"
+                )
         if layout.header.line > 1 and stream.csv.header_line is None and not stream.csv.column_names:
             self.warn(
                 f"{path}: line {layout.header.line} is taken as the header, and the lines above it are skipped. "

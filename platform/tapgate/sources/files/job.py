@@ -21,6 +21,7 @@ class Job:
     has_masks: bool = False
     in_process: bool = False  # records may be sent as columns, and `has_masks` is known
     excluded: FieldSet = field(default_factory=FieldSet)  # by the settings of a run in this process
+    hidden: FieldSet = field(default_factory=FieldSet)  # those and the masked ones
     stored: Mapping[str, Type] = field(default_factory=dict)  # the columns of its table
     rebuilds: bool = False  # its table takes new types
     chosen: Mapping[str, Type] = field(default_factory=dict)  # the types that settings give

@@ -47,13 +47,14 @@ class Kinds:
         self.found.add(_value_kind(int(text) if _INTEGER.fullmatch(text) else Number(text)))
         if re.fullmatch("-?[0-9]{19,}", text):
             self.found.add("string")
-        if abs(value := float(text)) < _LARGEST_EXACT_IN_DOUBLE and self.spellings.setdefault(value, text) != text:
+        value = float(text)  # zero is left out, as one writer may spell it 0, 0.00 and -0.0
+        if 0 < abs(value) < _LARGEST_EXACT_IN_DOUBLE and self.spellings.setdefault(value, text) != text:
             self.has_twins = True
 
     def look_for_twins(self, cells: Collection[str]) -> None:
         """Find a fraction that is another with zeros added, in more cells than could each be read."""
         padded = (cell for cell in cells if cell.endswith("0") and _SHORT_FRACTION.search(cell))
-        self.has_twins |= any(cell[:-1] in cells for cell in padded)
+        self.has_twins |= any(cell[:-1] in cells and cell.strip("-0.,") for cell in padded)
 
     @property
     def why_text(self) -> str | None:
@@ -115,15 +116,28 @@ def add_cells(
             continue
         evidence = shown[name] or shown_in_file & (_MARKS if is_number else _ORDERS)
         if is_number and not shown[name] and not any("," in cell for cell in cells):
-            evidence = _evidence_for_points(evidence, delimiter)
+            evidence = _evidence_for_points(cells, evidence, delimiter)
+        if not given and delimiter == "," and _may_be_choices(cells):
+            own.doubt = setting
+            continue
         _add_column(own, readings[name], given or (next(iter(evidence)) if len(evidence) == 1 else None), setting)
         if not own.is_text:
             shown_in_file |= shown[name]
 
 
-def _evidence_for_points(of_other_columns: set[str], delimiter: str) -> set[str]:
+def _may_be_choices(cells: Collection[str]) -> bool:
+    """Tell a survey's answers, such as `1,3` for the first and the third."""
+    pairs = [cell for cell in cells if not cell.isdigit()]
+    return bool(pairs) and all(re.fullmatch("[1-9],[1-9]", cell) and cell[0] < cell[2] for cell in pairs)
+
+
+def _evidence_for_points(cells: Collection[str], of_other_columns: set[str], delimiter: str) -> set[str]:
     """Weigh what says whether 1.234 is itself or 1234."""
-    if delimiter != ";" and not of_other_columns:
+    # What writes a fraction as 1.200 would write 950 as 950.000.
+    looks_grouped = any(re.fullmatch("[1-9][0-9]{0,2}", cell) for cell in cells) and any(
+        "." in cell and cell.endswith("0") for cell in cells
+    )
+    if delimiter != ";" and not of_other_columns and not looks_grouped:
         return {"."}
     if delimiter == "," and "," in of_other_columns:  # another column's "1,2" may be a list
         return set()

@@ -90,16 +90,16 @@ def open_csv(stream: FileStream, path: str, text: TextFile, known_names: Collect
         return None
     names = file.layout.names
     expected = {name for name in known_names if loose_name(name) not in given}
-    is_vouched_for = stream.schema is None and (stream.csv.header_line or stream.csv.column_names)
     if missing := [key for key in stream.keys if key not in names and loose_name(key) not in given]:
         lack = f"lacks the key `{missing[0]}`"
-    elif expected and expected.isdisjoint(names) and not is_vouched_for:
+    elif expected and expected.isdisjoint(names):
         lack = "has none of the stream's fields"
     else:
         return file
     raise UnreadableFile(
         f"its header, at line {file.layout.header.line}, {lack}. "
-        "Correct the file, or the stream's `keys`, `schema`, `delimiter`, `header_line` or `column_names`"
+        "Correct the file, give it a stream of its own, "
+        "or correct the stream's `keys`, `schema`, `delimiter`, `header_line` or `column_names`"
     )
 
 

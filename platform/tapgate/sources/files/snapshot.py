@@ -22,6 +22,7 @@ from tapgate.model.typed_in import with_home
 
 _GZIP = b"\x1f\x8b"
 _CHUNK_BYTES = 1024 * 1024
+_SPARKS_OWN = re.compile(r"(?:^|/)_(?:temporary/|(?:SUCCESS|(?:common_)?metadata|(?:started|committed)_\w+)$)")
 _IN_MEMORY_BYTES = 32 * 1024 * 1024
 _CLOCK_TICK_NS = 2 * 10**9  # the coarsest that file systems have
 
@@ -52,6 +53,8 @@ def matching_files(pattern: str, folder: Path) -> list[str]:
         any_case = re.sub(r"(?:\.[A-Za-z]+)+$", lambda suffix: "".join(map(_either_case, suffix[0])), pattern)
         found = glob.glob(any_case, root_dir=folder, recursive=True)  # noqa: PTH207  it may be absolute
     files = {os.path.normpath(path) for path in found if not (folder / path).is_dir()}
+    if not _SPARKS_OWN.search(pattern):
+        files = {path for path in files if not _SPARKS_OWN.search(Path(path).as_posix())}
     return sorted((path for path in files if not Path(path).name.startswith("~$")), key=_natural_order)
 
 
