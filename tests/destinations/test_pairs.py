@@ -71,7 +71,7 @@ def test_a_snapshot_and_a_change_log(request, dataset, engine):
 def test_files(dataset):
     types = {"id": {"type": "integer"}, "amount": {"type": ["number", "null"], "format": "decimal(38,10)"}}
     types |= {"day": {"type": ["string", "null"], "format": "date"}, "mail": {"type": ["string", "null"]}}
-    files = {"t": {"path": "*.jsonl", "keys": ["id"], "schema": {"properties": types}}}
+    files = {"t": {"path": "[0-9].jsonl", "keys": ["id"], "schema": {"properties": types}}}
     first = f'{{"id":1,"amount":{BIG},"day":"2024-02-29","mail":"a@b"}}\n{{"id":2}}\n'
     for name, text in {
         "1.jsonl": first,

@@ -329,3 +329,20 @@ def test_a_later_file_does_not_store_a_hidden_field_in_another_spelling_or_name(
         assert 'not_hidden: ["code"]' in files.sync(**hiding)
         files.source(**hiding).discover(Warnings())
     assert "hunter2" not in str(files.rows("VALUES t"))
+
+
+def test_a_field_that_names_folders_cannot_be_masked(files):
+    (files.folder / "in" / "pin=4471").mkdir()
+    files.write("pin=4471/a.csv", "id\n1\n")
+    files.stream["path"] = "in/*/*.csv"
+    assert "names of its folders" in files.sync(transforms=[{"field": "pin", "type": "MASK-HIDDEN"}])
+    assert files.destination.read_source("raw").state is None
+
+
+def test_a_given_schema_shows_that_a_new_field_is_not_the_hidden_one(files):
+    files.write("1.jsonl", '{"id":1,"pin":"x"}')
+    for names in (["id", "pin"], ["id", "pin", "coupon"]):
+        files.stream["schema"] = {"properties": {name: {"type": ["string", "integer"]} for name in names}}
+        assert not files.sync(exclude=["pin"])
+        files.write("2.jsonl", '{"id":2,"coupon":"SPRING"}')
+    assert files.column("select coupon from t order by id") == [None, "SPRING"]

@@ -16,6 +16,7 @@ from tapgate.schema.field_names import FieldSet, normalised
 from tapgate.schema.types import FieldPath
 from tapgate.schema.union import walk
 from tapgate.schema.values import dump_json, parse_json
+from tapgate.singer.selection import SourceKind
 from tapgate.singer.selection_fields import declared_fields, find_field
 from tapgate.transforms.lineage import hidden_on_arrival, names_to_meet
 from tapgate.transforms.records import Transformer
@@ -33,7 +34,7 @@ class HiddenFieldCheck:
         self._settings = plan.settings
         self._stored = stored
         self._selection = plan.lineup.selection
-        self._described_by = self._selection.described_by if self._selection else "tap"
+        self._kind: SourceKind = self._selection.kind if self._selection else "tap"
         self._hidden_sets: dict[int, FieldSet] = {}  # by the settings' id
         self._watches: dict[str, FieldWatch] = {}
 
@@ -53,10 +54,10 @@ class HiddenFieldCheck:
                 FieldSet(own.not_hidden),
                 self._stored.facts.hidden.get(stream, HiddenFields()),
                 self._stored_fields(stream),
-                self._described_by,
+                self._kind,
             )
             if selection and stream in selection.streams:
-                watch.see_schema(selection.streams[stream].schema)
+                watch.see_declaration(selection.streams[stream].schema, is_sampled=stream in selection.sampled)
         return self._watches[stream]
 
     def _stored_fields(self, stream: str) -> Iterator[FieldPath]:
@@ -97,7 +98,7 @@ class HiddenFieldCheck:
                 f"`transforms`.{discover if self._selection else ''}"
             )
             is_deselected = any(".".join(path) in vanished for path in loader.plan.deselected)
-            if is_deselected and self._described_by == "tap":
+            if is_deselected and self._kind == "tap":
                 message += " If the source has both, `tapgate discover` shows that."
             yield message
 
@@ -187,7 +188,7 @@ class HiddenFieldCheck:
 
     def _hidden_bookmarks(self, loaders: Loaders, state: Any) -> Iterator[str]:
         """A tap keeps a replication key's value, and that of a key or a parent's key under the field's name."""
-        if self._described_by != "tap":
+        if self._kind != "tap":
             return
         for path, value in _entries(state):
             streams = (next(iter(self._plan.lineup.ids_named(name)), name) for name in path[:-1])

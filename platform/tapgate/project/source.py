@@ -102,9 +102,12 @@ class Source:
             selection = select(catalog, self.options.select, self.options.settings())
         except SelectionError as error:
             raise ConfigError(f"{self.where(*error.setting)}: {error}") from None
-        if self.options.tap:
-            return selection
-        return replace(selection, described_by="database" if self.options.database else "sample")
+        if files := self.options.files:
+            sampled = (id for id in catalog.streams if id not in files or files[id].schema_ is None)
+            return replace(selection, kind="files", sampled=frozenset(sampled))
+        if self.options.kafka:
+            return replace(selection, kind="kafka", sampled=frozenset(catalog.streams))
+        return replace(selection, kind="database" if self.options.database else "tap")
 
     def stream_id(self, name: str, catalog: Catalog) -> str:
         """The id of a stream that the user names by id or by asset."""

@@ -18,6 +18,8 @@ from tapgate.singer.metadata import field_path
 from tapgate.singer.selection_catalog import EntryWriter
 from tapgate.singer.selection_fields import closed_field_names, declared_fields, find_field
 
+SourceKind = Literal["tap", "database", "files", "kafka"]
+
 _MOST_NAMES_LISTED = 30
 
 
@@ -44,8 +46,8 @@ class Selection:
     streams: dict[str, SelectedStream]
     wanted: tuple[str, ...] = ()  # the globs of `select`
     unwanted: tuple[str, ...] = ()  # those with `!`
-    # A database lists columns in their order. A sample joins the fields of many files or messages in one schema.
-    described_by: Literal["tap", "database", "sample"] = "tap"
+    kind: SourceKind = "tap"
+    sampled: frozenset[str] = frozenset()  # streams whose schema joins the fields of many files or messages
 
     def rules_out(self, name: str) -> bool:
         """For a stream that the catalog lacks."""

@@ -12,6 +12,7 @@ from typing import Any
 from tapgate.model.stored import HiddenFields
 from tapgate.schema.field_names import FieldSet, normalised, normalised_path, paths_in
 from tapgate.schema.types import FieldPath
+from tapgate.singer.selection import SourceKind
 from tapgate.singer.selection_fields import declared_fields
 
 _MOST_REMEMBERED = 10_000
@@ -27,10 +28,9 @@ class FieldWatch:
         not_hidden: FieldSet,
         memory: HiddenFields,
         stored_fields: Iterable[FieldPath],
-        described_by: str,
+        kind: SourceKind,
     ) -> None:
-        """`described_by` is as in `Selection`."""
-        self._described_by = described_by
+        self._kind = kind
         self.met: dict[str, FieldPath] = {}  # all that is declared, sent or stored
         self._hidden = hidden
         self._not_hidden = not_hidden
@@ -66,18 +66,23 @@ class FieldWatch:
         return self._hidden.may_lie_inside(tuple(dotted.split(".")))
 
     def see_schema(self, schema: dict[str, Any]) -> None:
-        if schema == self._last_schema:  # some taps send it before each record
-            return
-        self._last_schema = schema
+        if schema != self._last_schema:  # some taps send it before each record
+            self._last_schema = schema
+            self.see_declaration(schema, is_sampled=self._kind == "files")
+
+    def see_declaration(self, schema: dict[str, Any], is_sampled: bool) -> None:
+        """A sampled schema is no sighting, as it may show an old file's field beside a new file's."""
         paths = declared_fields(schema).values()
         self._declared_parents.update(normalised_path(path[:-1]) for path in paths)
-        if self._described_by == "database":
+        self._note(paths)
+        hidden = {normalised_path(path): path for path in paths if path in self._hidden}
+        if self._kind == "database":
             self._see_order([path[0] for path in paths if len(path) == 1])
-        if self._described_by == "sample":  # it would show an old file's field beside a new file's
-            self._note(paths)
+        if is_sampled:
             if self._has_no_memory:  # no table has an excluded field, so only the sample tells of it
-                self._seen_hidden |= {normalised_path(path): path for path in paths if path in self._hidden}
-        elif paths:
+                self._seen_hidden |= hidden
+        # A topic may have a schema for each kind of event, of which only some have the hidden fields.
+        elif paths and (hidden or self._kind != "kafka"):
             self._see(paths, is_record=False)
 
     def _see_order(self, columns: list[str]) -> None:

@@ -85,6 +85,7 @@ class _StreamSync:
         self._bookmark = state.bookmark(job.stream.name, forget=job.full_table)
         self._observer = observer
         self._paths = matching_files(job.stream.path, job.stream.folder)
+        self._refuse_masked_folders()
         self._schema = schema_of(job.stream, observer, job.catalog_schema)
         self._catalog_names = set(self._schema.get("properties") or ())
         if job.stream.schema is None:
@@ -94,6 +95,15 @@ class _StreamSync:
         self._messages = Messages(job, self._names)
         self._opener = Opener(job, types, self._messages.dropped, self._names, observer.warning)
         self._leave_out_new_folder_columns()
+
+    def _refuse_masked_folders(self) -> None:
+        job = self._job
+        for name in {name for path in self._paths for name in folder_cells(path)}:
+            if (name,) in job.hidden and (name,) not in job.excluded:
+                raise ConfigError(
+                    f"Stream {job.stream.name}: the masked `{name}` is in the names of its folders, and a file's path "
+                    "is stored with its rows and in the state. Export the files without such folders."
+                )
 
     def _inferred_fields(self) -> dict[str, Any]:
         """Give the catalog's fields and those met since, named and typed as the table has them."""
