@@ -80,7 +80,7 @@ class Roster:
         return [each for loader in self.loaders.values() for each in loader.family]
 
     def transformer(self, name: str) -> Transformer | None:
-        loader = self.loader(name) if name else None
+        loader = self._by_name.get(name) or (self.loader(name) if name else None)
         return loader.transformer if loader else None
 
     def known_loader(self, name: str | None) -> StreamLoader | None:

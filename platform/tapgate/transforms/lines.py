@@ -36,27 +36,35 @@ def transformed_line(line: bytes, transformer_of: Callable[[str], Transformer | 
         if transformer is None:
             return line
         fields, names = message.record, tuple(message.record)
-        if transformer.watch and SOURCE_FILE in fields:
+        if SOURCE_FILE in fields and transformer.watch:
             transformer.watch.enter_file(_value(fields[SOURCE_FILE]))
-        needed = transformer.touched(names)
-        touched = {name: _value(fields[name]) for name in needed.read}
-        for name in needed.if_nested:
-            if memoryview(fields[name])[0] in b"[{":
-                touched[name] = _value(fields[name])
-        metadata = {}
-        if transformer.reads_metadata:
-            metadata = _metadata(
-                message.stream, *map(_value, (message.version, message.time_extracted, message.message))
-            )
-        changed = transformer(touched, metadata, names)
+        read, if_nested, dropped = transformer.touched(names)
+        if if_nested and (line.rfind(b"{", line.find(b"{", 1) + 1) > 0 or b"[" in line):  # else the record is flat
+            read += tuple(name for name in if_nested if memoryview(fields[name])[0] in b"[{")
+        if read or transformer.transforms:
+            _transform(message, transformer, names, read)
+        else:
+            if transformer.watch:
+                transformer.watch.see_record(names, {})
+            if not dropped:
+                return line
     except (ValueError, RecursionError):
         return _transformed_slowly(line, transformer_of)
-    if not (touched or changed or needed.dropped):
-        return line
-    for name in (*needed.dropped, *(touched.keys() - changed.keys())):
+    for name in dropped:
         del fields[name]
-    fields |= {name: msgspec.Raw(dump_json(value)) for name, value in changed.items()}
     return encode_json(message)
+
+
+def _transform(message: _Line, transformer: Transformer, names: tuple[str, ...], read: tuple[str, ...]) -> None:
+    fields, metadata = message.record, {}
+    if transformer.reads_metadata:
+        metadata = _metadata(message.stream, *map(_value, (message.version, message.time_extracted, message.message)))
+    changed = transformer({name: _value(fields[name]) for name in read}, metadata, names)
+    for name in read:
+        if name not in changed:
+            del fields[name]
+    for name, value in changed.items():
+        fields[name] = msgspec.Raw(dump_json(value))
 
 
 def transformed_record(message: Record, transformer: Transformer) -> Record:

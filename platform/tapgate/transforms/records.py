@@ -101,7 +101,7 @@ class Transformer:
             elif not transform.hides:
                 hashed = {field for field in hashed if not is_within(field, transform.new_field)}
             result = self._walk(result, transform.field, transform, change, metadata)
-        return self._without_excluded(result, ()) if self._excluded else result
+        return self._without_excluded(result, ()) if self._exclude else result
 
     @cached_property
     def _hider(self) -> "Transformer":

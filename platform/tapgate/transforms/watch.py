@@ -16,6 +16,7 @@ from tapgate.singer.selection import SourceKind
 from tapgate.singer.selection_fields import declared_fields
 
 _MOST_REMEMBERED = 10_000
+_NESTED = frozenset((dict, list))
 _OURS = ("_sdc_", "_tapgate")
 
 
@@ -103,7 +104,8 @@ class FieldWatch:
 
     def see_record(self, names: tuple[str, ...], values: Mapping[str, Any]) -> None:
         """`values` are those of the fields in which a hidden one may lie."""
-        inner = tuple(dict.fromkeys(self._inner_paths(values)))
+        is_flat = _NESTED.isdisjoint(map(type, values.values()))
+        inner = () if is_flat else tuple(dict.fromkeys(self._inner_paths(values)))
         if (names, inner) not in self._sighted:
             self._see([*((name,) for name in names), *inner], is_record=True)
             if len(self._sighted) < _MOST_REMEMBERED:
@@ -112,7 +114,7 @@ class FieldWatch:
     def _inner_paths(self, values: Mapping[str, Any]) -> Iterator[FieldPath]:
         """Only objects on the way to a hidden field count: the names in others may be data."""
         for name, value in values.items():
-            if type(value) in (dict, list):
+            if type(value) in _NESTED:
                 for path in paths_in(value, (name,)):
                     if path in self._hidden or self._hidden.names_one_inside(path[:-1]):
                         yield path
