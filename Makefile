@@ -4,7 +4,7 @@ PYTHON ?= $(shell for p in python3 python3.13 python3.12 python3.11; do $$p -c '
 BIN := $(CURDIR)/.venv/bin
 READY := .venv/.ready
 
-.PHONY: setup compiled demo servers test lint faults bench schema pins
+.PHONY: setup compiled demo servers test lint faults bench reference pins
 
 setup: $(READY)
 
@@ -46,8 +46,8 @@ bench: compiled
 	.venv/bin/python benchmarks/run.py
 	.venv/bin/python benchmarks/run_sync.py
 
-schema: $(READY)
-	cd tests && ../.venv/bin/python -m project.editor_schema
+reference: $(READY)
+	.venv/bin/python docs/generate.py
 
 # Keeps the versions that still fit; delete the file first to move them all.
 pins:

@@ -1,4 +1,4 @@
-# The same file on every machine. docs/scale-out.md explains it.
+# The same file on every machine. docs/guides/scale-out.md explains it.
 workers:
   broker: "${BROKER_URL}"
   storage: "${STORAGE_URL}"

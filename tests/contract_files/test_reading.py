@@ -55,7 +55,7 @@ def test_version_1_keeps_its_meaning(read):
 
 
 def test_the_manuals_example_is_valid(read):
-    example = (REPOSITORY / "docs" / "contract-files.md").read_text().partition("```yaml\n")[2].partition("```")[0]
+    example = (REPOSITORY / "docs/reference/contract-files.md").read_text().split("```yaml\n")[1].split("```")[0]
     assert read(example).agreed["public-orders"].name == "orders"
 
 

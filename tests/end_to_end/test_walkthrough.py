@@ -1,4 +1,4 @@
-"""Runs docs/walkthrough.md."""
+"""Runs docs/guides/walkthrough.md."""
 
 import os
 import re
@@ -7,6 +7,8 @@ import subprocess
 from decimal import Decimal
 
 from project.harness import BIN, PATIENCE_SECONDS, REPOSITORY, Folder
+
+PAGE = REPOSITORY / "docs/guides/walkthrough.md"
 
 
 def edit(folder, block):
@@ -25,7 +27,7 @@ def matches(shown, printed):
 
 def test_the_page_does_what_it_shows(tmp_path):
     folder = tmp_path
-    for kind, block in re.findall(r"```(\w+)\n(.*?)```\n", (REPOSITORY / "docs/walkthrough.md").read_text(), re.S):
+    for kind, block in re.findall(r"```(\w+)\n(.*?)```\n", PAGE.read_text(), re.S):
         if kind == "diff":
             edit(folder, block)
             continue

@@ -99,7 +99,7 @@ def test_verdicts_agree_with_the_test_suite(draft):
                     agreed += 1
                 elif test["valid"] or not is_lenient:
                     differing.add(group["description"])
-    # Each of these, and each leniency above, is a row of the table in docs/contracts.md.
+    # Each of these, and each leniency above, is a row of the table in docs/reference/contracts.md.
     assert differing <= {
         "schema that uses custom metaschema with with no validation vocabulary",
         "ref overrides any sibling keywords",

@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 from jsonschema import Draft7Validator
 
-from project.editor_schema import FILE, Builder
 from project.harness import REPOSITORY
 from tapgate.model.errors import ConfigError
 from tapgate.project.document import parse_document
+from tapgate.project.editor_schema import FILE
 from tapgate.project.file import ProjectOptions, SourceOptions
 from tapgate.project.validation import validate
 from tapgate.schema.values import dump_json
@@ -41,26 +41,20 @@ def with_source(*lines):
 def documented_projects():
     """The examples, and each block of the docs that is a project file or a part of one."""
     found = {f"examples/{file.parent.name}": file.read_text() for file in REPOSITORY.glob("examples/*/tapgate.yaml")}
-    for page in (REPOSITORY / "README.md", *REPOSITORY.glob("docs/*.md")):
+    for page in (REPOSITORY / "README.md", *REPOSITORY.glob("docs/**/*.md")):
         for number, block in enumerate(re.findall(r"(?s)```yaml\n(.*?)```", page.read_text())):
             keys = re.findall(r"(?m)^(\w+):", block)
             if keys and keys[0] in ProjectOptions.model_fields:
                 block += ("" if "destinations" in keys else WAREHOUSE) + ("" if "sources" in keys else "sources:")
-                found[f"{page.name}-{number}"] = block
+                found[f"{page.parent.name}/{page.name}-{number}"] = block
             elif keys and keys[0] in SourceOptions.model_fields:
                 is_alternatives = len(set(keys)) < len(keys)
                 for each, part in enumerate(re.split(r"\n(?=\w)", block) if is_alternatives else [block]):
-                    found[f"{page.name}-{number}-{each}"] = with_source(*part.splitlines())
+                    found[f"{page.parent.name}/{page.name}-{number}-{each}"] = with_source(*part.splitlines())
     return [pytest.param(text, id=name) for name, text in sorted(found.items())]
 
 
-def test_the_reference_has_a_row_for_each_setting_and_no_other():
-    built = Builder()
-    assert built.settings == built.descriptions.keys()
-
-
-def test_the_schema_is_up_to_date():
-    assert FILE.read_text() == Builder().text, "Run `make schema`"
+def test_the_schema_is_valid_draft_7():
     Draft7Validator.check_schema(editor().schema)
 
 

@@ -6,8 +6,11 @@ from typing import Annotated, Any
 
 from pydantic import PlainValidator
 
+from tapgate.project.editor_forms import matching, takes
+
 _UNITS = {"d": 86_400, "h": 3_600, "m": 60, "s": 1}
 _FORM = "a whole number with s, m, h or d, such as 90m"
+_TIME = matching("[0-9]{1,6} ?[smhd]")
 
 
 def spelt(seconds: float) -> str:
@@ -41,6 +44,6 @@ def _lookback(given: Any) -> timedelta | int:
     return found
 
 
-Lookback = Annotated[timedelta | int | None, PlainValidator(_lookback)]
-Interval = Annotated[timedelta | None, PlainValidator(_interval)]
-Window = Annotated[timedelta | None, PlainValidator(_window)]
+Lookback = Annotated[timedelta | int | None, PlainValidator(_lookback), takes({"type": "integer", "minimum": 1}, _TIME)]
+Interval = Annotated[timedelta | None, PlainValidator(_interval), takes({"enum": ["never"]}, _TIME)]
+Window = Annotated[timedelta | None, PlainValidator(_window), takes({"enum": ["none"]}, _TIME)]

@@ -6,11 +6,12 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema, model_validator
 
 from tapgate.model.typed_in import with_home
 from tapgate.programs.user_code import OBJECT_NAME
 from tapgate.project.duration import Interval
+from tapgate.project.editor_forms import TEXT, ShortForms, takes
 from tapgate.project.environment import Environment
 from tapgate.project.options import Count, Seconds
 from tapgate.project.validation import Section, Text, as_written, key_error
@@ -46,12 +47,12 @@ def _importable(name: str) -> str:
 
 
 class RegistryOptions(Section):
-    url: Annotated[Text, Field(repr=False)]
-    user: Text | None = None
-    password: Annotated[Text | None, Field(repr=False)] = None
-    token: Annotated[Text | None, Field(repr=False)] = None
-    ca_file: Text | None = None
-    certificate_file: Text | None = None
+    url: Text = Field(repr=False, description="The registry's URL.")
+    user: Text | None = Field(default=None, description="The user for basic authentication.")
+    password: Text | None = Field(default=None, repr=False, description="That user's password.")
+    token: Text | None = Field(default=None, repr=False, description="A bearer token, in place of `user`.")
+    ca_file: Text | None = Field(default=None, description="The certificates to trust. Default: the system's.")
+    certificate_file: Text | None = Field(default=None, description="A client certificate with its key.")
 
     @classmethod
     def spelt_out(cls, given: Any) -> Any:
@@ -67,8 +68,8 @@ class RegistryOptions(Section):
 
 
 class RenameOptions(Section):
-    match: Text
-    stream: Text
+    match: Text = Field(description="A regular expression on the topic's whole name.")
+    stream: Text = Field(description="The stream's name, in which `\\1` is a group of `match`.")
 
     @model_validator(mode="after")
     def _fit_together(self) -> Self:
@@ -84,8 +85,8 @@ class RenameOptions(Section):
 
 
 class LagOptions(Section):
-    messages: Count | None = None
-    age: Interval = None
+    messages: Count | None = Field(default=None, description="The count of unread messages.")
+    age: Interval = Field(default=None, description="The age of the oldest unread message, such as `5m`.")
 
     @model_validator(mode="after")
     def _has_limit(self) -> Self:
@@ -94,24 +95,53 @@ class LagOptions(Section):
         return self
 
 
+_Brokers = Annotated[
+    Text,
+    BeforeValidator(lambda given: ",".join(map(str, given)) if type(given) is list else given),
+    takes(TEXT, {"type": "array", "items": TEXT, "minItems": 1}),
+]
+_ClientValue = Annotated[str, BeforeValidator(_client_value), WithJsonSchema({"type": ["string", "number", "boolean"]})]
+_Registry = Annotated[RegistryOptions, ShortForms(lambda _: [{"type": "string", "minLength": 1}])]
+
+
 class KafkaOptions(Section):
-    brokers: Annotated[Text, BeforeValidator(lambda given: ",".join(map(str, given)) if type(given) is list else given)]
-    topics: Annotated[list[Text], AfterValidator(_globs)]
-    rename: list[RenameOptions] | None = None
-    key_format: Format | None = None
-    value_format: Format = "json"
-    registry: RegistryOptions | None = None
-    key_schema: Text | None = None
-    value_schema: Text | None = None
-    retriever: Annotated[Text, AfterValidator(_importable)] | None = None
-    client: Annotated[
-        Annotated[dict[str, Annotated[str, BeforeValidator(_client_value)]], AfterValidator(_client_settings)] | None,
-        Field(repr=False),
-    ] = None
-    group: Text | None = None
-    lost_offsets: Literal["fail", "skip"] = "fail"
-    timeout_seconds: Seconds = 30
-    max_lag: LagOptions | None = None
+    brokers: _Brokers = Field(description="`HOST:PORT`, or several as a list or with commas.")
+    topics: Annotated[list[Text], AfterValidator(_globs)] = Field(
+        description="Globs over topic names; `!` leaves topics out."
+    )
+    rename: list[RenameOptions] | None = Field(
+        default=None, description="A list of rules that name a topic's stream; the first that fits wins."
+    )
+    key_format: Format | None = Field(
+        default=None, description="How keys are decoded, with the choices of `value_format`."
+    )
+    value_format: Format = Field(
+        default="json",
+        description="How values are decoded: `avro` or `json_schema` with a schema id, `bare_avro`, `json` or `text`.",
+    )
+    registry: _Registry | None = Field(default=None, description="The schema registry: its URL, or a mapping.")
+    key_schema: Text | None = Field(default=None, description="A file with the keys' schema.")
+    value_schema: Text | None = Field(default=None, description="A file with the values' schema.")
+    retriever: Annotated[Text, AfterValidator(_importable)] | None = Field(
+        default=None, description="A `SchemaRetriever` of your own, as `module:object`."
+    )
+    client: Annotated[dict[str, _ClientValue], AfterValidator(_client_settings)] | None = Field(
+        default=None,
+        repr=False,
+        description="Librdkafka's settings, such as `security.protocol`, except those that Tapgate sets itself. "
+        "Default: empty.",
+    )
+    group: Text | None = Field(
+        default=None,
+        description="The consumer group that committed offsets are copied to. Default: `tapgate-<source>`.",
+    )
+    lost_offsets: Literal["fail", "skip"] = Field(
+        default="fail", description="`fail` or `skip`, when the brokers no longer have a stored offset."
+    )
+    timeout_seconds: Seconds = Field(default=30, description="How long to wait for an answer.")
+    max_lag: LagOptions | None = Field(
+        default=None, description="A sensor starts a sync once either of its limits is reached."
+    )
 
     @model_validator(mode="after")
     def _schemas_can_be_found(self) -> Self:

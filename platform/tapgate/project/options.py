@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterable
 from dataclasses import replace
 from decimal import Decimal
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
-from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, PlainValidator, WithJsonSchema
 
 from tapgate.model.errors import ConfigError
 from tapgate.model.settings import (
@@ -26,10 +26,11 @@ from tapgate.model.settings import (
 from tapgate.programs.user_code import OBJECT_NAME
 from tapgate.project.document import Document
 from tapgate.project.duration import Lookback, Window
+from tapgate.project.editor_forms import Form, ShortForms, in_any_case, matching, takes
 from tapgate.project.route_options import RouteOptions
 from tapgate.project.transform_options import TransformOptions
 from tapgate.project.validation import Section, Text, key_error, nearest, validate
-from tapgate.schema.types import parse_type
+from tapgate.schema.types import _NAMED_TYPES, _OTHER_SPELLINGS, parse_type
 from tapgate.schema.values import Number
 from tapgate.transforms.lineage import joined
 
@@ -83,18 +84,57 @@ def _distinct(names: list[str]) -> list[str]:
     return names
 
 
+def _offer_data_type(schema: Form) -> None:
+    schema["properties"]["data_type"] = {"description": "dlt's name for `types`.", **_MODES}
+
+
+_MODES = {"enum": [*(mode.value for mode in Mode), *_DLT_MODES]}
+_NONE = {"enum": ["none", None]}
+_FUNCTION = matching(r"[^\s:]+:[^\s:]+")
+
 Count = Annotated[int, Field(gt=0)]
 Seconds = Annotated[float, Field(gt=0), BeforeValidator(lambda n: float(n.text) if isinstance(n, Number) else n)]
-ModeName = Annotated[Mode, PlainValidator(_mode)]
+ModeName = Annotated[Mode, PlainValidator(_mode), WithJsonSchema(_MODES)]
+_MaxBad = Annotated[
+    Any,
+    PlainValidator(_max_bad),
+    takes(_NONE, {"type": "integer", "minimum": 0}, matching(r"[0-9]+|[0-9]*\.?[0-9]+ ?%")),
+]
+_Validators = Annotated[
+    Any, PlainValidator(_validators), takes(_NONE, _FUNCTION, {"type": "array", "items": _FUNCTION})
+]
+_ColumnType = Annotated[
+    str,
+    AfterValidator(parse_type),
+    takes(
+        {"enum": list(_NAMED_TYPES)},
+        in_any_case([*_NAMED_TYPES, *_OTHER_SPELLINGS]),
+        in_any_case(["decimal", "numeric"], r" *\( *[0-9]+ *(, *[0-9]+ *)?\)"),
+    ),
+]
+_Partitioning = Annotated[
+    Any, PlainValidator(_partitioning), WithJsonSchema({"type": ["string", "null"], "minLength": 1})
+]
+_Replication = Annotated[
+    Annotated[Replication, BeforeValidator(lambda given: str(given).lower())] | None,
+    takes({"enum": list(get_args(Replication))}, in_any_case(get_args(Replication))),
+]
 
 
 class ContractOptions(Section):
-    tables: ModeName = Mode.EVOLVE
-    columns: ModeName = Mode.EVOLVE
-    types: ModeName = Mode.EVOLVE
-    rules: ModeName = Mode.EVOLVE
-    max_bad: Annotated[Any, PlainValidator(_max_bad)] = None
-    validators: Annotated[Any, PlainValidator(_validators)] = ()
+    model_config = ConfigDict(json_schema_extra=_offer_data_type)
+
+    tables: ModeName = Field(default=Mode.EVOLVE, description="The mode for a new table.")
+    columns: ModeName = Field(default=Mode.EVOLVE, description="The mode for a new field.")
+    types: ModeName = Field(default=Mode.EVOLVE, description="The mode for a value that does not fit its column.")
+    rules: ModeName = Field(default=Mode.EVOLVE, description="The mode for a value that breaks a rule of its schema.")
+    max_bad: _MaxBad = Field(
+        default=None,
+        description="The bad records past which a run fails: a count (`10`), a percentage (`0.5%`) or `none`.",
+    )
+    validators: _Validators = Field(
+        default=(), description="Functions that check each record, as a list of `module:function`."
+    )
 
     @classmethod
     def spelt_out(cls, given: Any) -> Any:
@@ -111,23 +151,65 @@ class ContractOptions(Section):
 class SharedOptions(Section):
     """What may stand on a source and on a stream."""
 
-    contract: ContractOptions | None = None
-    write: Write | None = None
-    keys: Annotated[list[Text], AfterValidator(_distinct)] | None = None
-    deletes: Literal["soft", "hard"] | None = None
-    missing_fields: Literal["clear", "keep"] | None = None
-    numbers: Literal["double", "decimal"] | None = None
-    nesting: Nesting | None = None
-    cast: bool | None = None
-    text_widths: bool | None = None
-    columns: dict[str, Annotated[str, AfterValidator(parse_type)]] | None = None
-    exclude: list[Text] | None = None
-    not_hidden: list[Text] | None = None
-    table: Text | None = None
-    transforms: list[TransformOptions] | None = None
-    route: RouteOptions | None = None
-    partition_by: Annotated[Any, PlainValidator(_partitioning)] = None
-    cluster_by: Annotated[list[Text], AfterValidator(_distinct), AfterValidator(_at_most_four)] | None = None
+    contract: Annotated[ContractOptions | None, ShortForms(lambda _: [_MODES])] = Field(
+        default=None,
+        description="The contract: one mode for `tables`, `columns`, `types` and `rules`, or a mapping. Default: "
+        "`evolve`.",
+    )
+    write: Write | None = Field(
+        default=None,
+        description="How rows reach the table: `merge`, `append` or `replace`. Default: `merge` with keys, else "
+        "`append`.",
+    )
+    keys: Annotated[list[Text], AfterValidator(_distinct)] | None = Field(
+        default=None, description="A list of the key fields; `[]` for none. Default: the source's own."
+    )
+    deletes: Literal["soft", "hard"] | None = Field(
+        default=None, description="`soft` marks the row, `hard` removes it. Default: `soft`."
+    )
+    missing_fields: Literal["clear", "keep"] | None = Field(
+        default=None,
+        description="Whether a field that a record lacks becomes null (`clear`) or keeps its stored value (`keep`)."
+        " Default: `clear`; `keep` when log-based.",
+    )
+    numbers: Literal["double", "decimal"] | None = Field(
+        default=None, description="The column type of plain numbers: `double` or `decimal`. Default: `double`."
+    )
+    nesting: Nesting | None = Field(
+        default=None,
+        description="How objects and lists are stored: `native`, `flatten` or `tables`. Default: `native`.",
+    )
+    cast: bool | None = Field(
+        default=None, description='Convert values where nothing is lost, such as `"12"` to 12. Default: `true`.'
+    )
+    text_widths: bool | None = Field(default=None, description="Give text columns their `maxLength`. Default: `false`.")
+    columns: dict[str, _ColumnType] | None = Field(
+        default=None,
+        description="A type for each dotted field: `integer`, `double`, `decimal`, `decimal(P,S)`, `boolean`, "
+        "`text`, `date`, `time`, `timestamp`, `json`.",
+    )
+    exclude: list[Text] | None = Field(
+        default=None, description="Dotted fields, or globs over them, that are never stored."
+    )
+    not_hidden: list[Text] | None = Field(
+        default=None, description="New fields, or globs over them, that are no hidden one under a new name."
+    )
+    table: Text | None = Field(default=None, description="The table's name. Default: the stream's name in snake_case.")
+    transforms: list[TransformOptions] | None = Field(
+        default=None, description="An ordered list of masks and field changes."
+    )
+    route: RouteOptions | None = Field(
+        default=None,
+        description="A rule or a list of rules that pick each record's table; the first that gives one wins.",
+    )
+    partition_by: _Partitioning = Field(
+        default=None,
+        description="BigQuery: a timestamp or date field, alone or as `hour(FIELD)`, `day(FIELD)`, `month(FIELD)`, "
+        "`year(FIELD)`.",
+    )
+    cluster_by: Annotated[list[Text], AfterValidator(_distinct), AfterValidator(_at_most_four)] | None = Field(
+        default=None, description="BigQuery: up to four fields."
+    )
 
     def over(self, base: StreamSettings) -> StreamSettings:
         given = {key: getattr(self, key, None) for key in StreamSettings.__dataclass_fields__}
@@ -144,34 +226,60 @@ class SharedOptions(Section):
 
 
 class StreamOptions(SharedOptions):
-    replication: Annotated[Replication, BeforeValidator(lambda given: str(given).lower())] | None = None
-    replication_key: Text | None = None
-    lookback: Lookback = None
-    freshness: Window = None
+    replication: _Replication = Field(
+        default=None,
+        description="On a stream only: `incremental`, `log_based`, or `full_table`, which makes `replace` the "
+        "default. Default: the catalog's.",
+    )
+    replication_key: Text | None = Field(
+        default=None,
+        description="On a stream only: the field that an incremental stream is bookmarked by. Default: the catalog's.",
+    )
+    lookback: Lookback = Field(
+        default=None,
+        description="On a stream only: how far behind its bookmark a database's incremental stream reads, as a time"
+        " or a number.",
+    )
+    freshness: Window = Field(default=None, description="How old a stream's last materialization may be, from `1m`.")
 
 
 class CheckpointOptions(Section):
-    rows: Count = Checkpoint.rows
-    seconds: Seconds = Checkpoint.seconds
+    rows: Count = Field(default=Checkpoint.rows, description="The records between commits.")
+    seconds: Seconds = Field(default=Checkpoint.seconds, description="The time between commits.")
 
 
 class LimitOptions(Section):
-    message_bytes: Count = Limits.message_bytes
-    depth: Annotated[Count, Field(le=MAX_DEPTH)] = Limits.depth
-    columns: Count = Limits.columns
-    tables: Count = Limits.tables
+    message_bytes: Count = Field(default=Limits.message_bytes, description="The length of a message, in bytes.")
+    depth: Count = Field(
+        default=Limits.depth, le=MAX_DEPTH, description="The levels of nesting in a record, at most 200."
+    )
+    columns: Count = Field(default=Limits.columns, description="The columns of a table.")
+    tables: Count = Field(default=Limits.tables, description="The tables that one stream is routed to.")
 
 
 class BadRecordOptions(Section):
-    retention_days: Annotated[Count, Field(le=100_000)] | None = None
+    retention_days: Annotated[Count, Field(le=100_000)] | None = Field(
+        default=None,
+        description="After each successful run, older bad records are deleted; a warning counts those never replayed.",
+    )
 
 
 class LoadOptions(SharedOptions):
-    streams: dict[str, StreamOptions] | None = None
-    checkpoint: CheckpointOptions | None = None
-    limits: LimitOptions | None = None
-    bad_records: BadRecordOptions | None = None
-    buffer: Annotated[int, Field(ge=0)] = LoadSettings.buffer_megabytes
+    streams: dict[str, StreamOptions] | None = Field(
+        default=None,
+        description="Loading settings for single streams, by `tap_stream_id`; an id that the catalog lacks is an "
+        "error.",
+    )
+    checkpoint: CheckpointOptions | None = Field(
+        default=None, description="A commit falls at the first STATE after either of its limits."
+    )
+    limits: LimitOptions | None = Field(default=None, description="Past one of these, a record is kept aside.")
+    bad_records: BadRecordOptions | None = Field(default=None, description="How bad records are kept.")
+    buffer: int = Field(
+        default=LoadSettings.buffer_megabytes,
+        ge=0,
+        description="Megabytes that are read ahead while a checkpoint commits.",
+    )
 
     def settings(self, run_contract: ContractOptions | None = None) -> LoadSettings:
         def for_run(settings: StreamSettings) -> StreamSettings:

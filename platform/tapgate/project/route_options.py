@@ -3,19 +3,27 @@
 import re
 from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from tapgate.model.routes import Rule
 from tapgate.programs.user_code import OBJECT_NAME
+from tapgate.project.editor_forms import ShortForms
 from tapgate.project.validation import Section, Text, key_error
 
 _FIELD = re.compile(r"\{([^{}]+)\}")
 
 
 class RuleOptions(Section):
-    match: Text | None = None
-    table: Text | None = None
-    python: Text | None = None
+    match: Text | None = Field(
+        default=None, description="A regular expression on the stream's whole name. Default: every stream."
+    )
+    table: Text | None = Field(
+        default=None,
+        description="The table's name, in which `\\1` is a group of `match` and `{field}` a field's value.",
+    )
+    python: Text | None = Field(
+        default=None, description="In place of `table`: a router of your own, as `module:object`."
+    )
 
     @model_validator(mode="after")
     def _gives_a_table(self) -> Self:
@@ -51,4 +59,6 @@ def _listed(given: Any) -> Any:
     return [] if given == "none" else [given] if isinstance(given, dict) else given
 
 
-RouteOptions = Annotated[list[RuleOptions], BeforeValidator(_listed)]
+RouteOptions = Annotated[
+    list[RuleOptions], BeforeValidator(_listed), ShortForms(lambda rules: [{"enum": ["none"]}, rules["items"]])
+]

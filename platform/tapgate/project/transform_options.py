@@ -9,11 +9,13 @@ from pydantic import Field, PlainValidator, model_validator
 from tapgate.model.errors import ConfigError
 from tapgate.model.settings import LoadSettings, StreamSettings
 from tapgate.model.transforms import METADATA, Condition, Kind, Transform, metadata_name
+from tapgate.project.editor_forms import TEXT, in_any_case, matching, takes
 from tapgate.project.environment import Environment
 from tapgate.project.validation import Section, Text, as_written, key_error, nearest
 
 _COUNTED = {"HASH-SKIP-FIRST": Kind.HASH, "MASK-STRING-SKIP-ENDS": Kind.MASK_STRING}
-_SPELLINGS = [*(kind.value for kind in Kind if kind is not Kind.MASK_STRING), *(f"{name}-n" for name in _COUNTED)]
+_UNCOUNTED = [kind.value for kind in Kind if kind is not Kind.MASK_STRING]
+_SPELLINGS = [*_UNCOUNTED, *(f"{name}-n" for name in _COUNTED)]
 _ONLY_FOR = {"key": Kind.HASH, "to": Kind.RENAME, "value": Kind.SET, "origin": Kind.SET}
 
 
@@ -25,10 +27,17 @@ def _key(given: Any) -> str | Literal[False] | None:
     raise ValueError('must be a secret such as "${HASH_KEY}", or false for a plain SHA-256')
 
 
+_Type = Annotated[Text, takes({"enum": _UNCOUNTED}, in_any_case(_UNCOUNTED), in_any_case(_COUNTED, "[-_][1-9][0-9]*"))]
+_Key = Annotated[Any, PlainValidator(_key), takes(TEXT, {"enum": [False, None]})]
+_Origin = Annotated[Text | None, takes({"enum": list(METADATA)}, matching(r"header\..+"))]
+
+
 class _ConditionOptions(Section):
-    field: Text
-    equals: Any = None
-    matches: Text | None = None
+    field: Text = Field(description="The dotted field to test.")
+    equals: Any = Field(default=None, description="The value that it must have.")
+    matches: Text | None = Field(
+        default=None, description="In place of `equals`: a regular expression to search it for."
+    )
 
     @model_validator(mode="after")
     def _one_test(self) -> Self:
@@ -42,13 +51,27 @@ class _ConditionOptions(Section):
 
 
 class TransformOptions(Section):
-    field: Text
-    type: Text
-    when: list[_ConditionOptions] | None = None
-    key: Annotated[Any, PlainValidator(_key), Field(repr=False)] = None
-    to: Text | None = None
-    value: Any = None
-    origin: Annotated[Text | None, Field(alias="from")] = None
+    field: Text = Field(description="The dotted field to change.")
+    type: _Type = Field(
+        description="`SET-NULL`, `MASK-HIDDEN`, `MASK-NUMBER`, `MASK-DATE`, `MASK-STRING-SKIP-ENDS-n`, `HASH`, "
+        "`HASH-SKIP-FIRST-n`, `RENAME`, `DROP`, `PARSE-JSON` or `SET`."
+    )
+    when: list[_ConditionOptions] | None = Field(
+        default=None, description="A list of conditions, all of which must hold. Default: always."
+    )
+    key: _Key = Field(
+        default=None,
+        repr=False,
+        description="For `HASH`, which needs it: the secret of an HMAC, or `false` for a plain SHA-256.",
+    )
+    to: Text | None = Field(default=None, description="For `RENAME`: the field's new name.")
+    value: Any = Field(default=None, description="For `SET`: a constant.")
+    origin: _Origin = Field(
+        default=None,
+        alias="from",
+        description="For `SET`: `stream`, `time_extracted` or `version`; from Kafka also `topic`, `partition`, "
+        "`offset`, `timestamp`, `key` or `header.NAME`.",
+    )
 
     @model_validator(mode="after")
     def _fits_its_type(self) -> Self:

@@ -3,12 +3,13 @@
 from collections.abc import Iterable
 from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, WithJsonSchema, model_validator
 from pydantic_core import ErrorDetails, PydanticCustomError
 
 from tapgate.model.errors import ConfigError
 from tapgate.model.typed_in import did_you_mean
 from tapgate.project.document import Document
+from tapgate.project.editor_forms import TEXT
 from tapgate.schema.values import Number, printable
 
 _EXPECTED = {
@@ -29,7 +30,7 @@ def as_written(given: Any) -> Any:
     return str(given) if type(given) in (int, Number) else given
 
 
-Text = Annotated[str, BeforeValidator(as_written), Field(min_length=1)]
+Text = Annotated[str, BeforeValidator(as_written), Field(min_length=1), WithJsonSchema(TEXT)]
 
 
 def nearest(word: str, choices: Iterable[str]) -> str:
