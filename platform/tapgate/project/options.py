@@ -30,7 +30,7 @@ from tapgate.project.editor_forms import Form, ShortForms, in_any_case, matching
 from tapgate.project.route_options import RouteOptions
 from tapgate.project.transform_options import TransformOptions
 from tapgate.project.validation import Section, Text, key_error, nearest, validate
-from tapgate.schema.types import _NAMED_TYPES, _OTHER_SPELLINGS, parse_type
+from tapgate.schema.types import NAMED_TYPES, OTHER_SPELLINGS, parse_type
 from tapgate.schema.values import Number
 from tapgate.transforms.lineage import joined
 
@@ -107,8 +107,8 @@ _ColumnType = Annotated[
     str,
     AfterValidator(parse_type),
     takes(
-        {"enum": list(_NAMED_TYPES)},
-        in_any_case([*_NAMED_TYPES, *_OTHER_SPELLINGS]),
+        {"enum": list(NAMED_TYPES)},
+        in_any_case([*NAMED_TYPES, *OTHER_SPELLINGS]),
         in_any_case(["decimal", "numeric"], r" *\( *[0-9]+ *(, *[0-9]+ *)?\)"),
     ),
 ]

@@ -87,7 +87,7 @@ VARIANT_TYPES: dict[str, Type] = {
     "json": Json(),
 }
 
-_NAMED_TYPES: dict[str, Type] = {
+NAMED_TYPES: dict[str, Type] = {
     "integer": Integer(),
     "double": Double(),
     "decimal": Numeric(MAX_PRECISION, DEFAULT_SCALE),
@@ -98,7 +98,7 @@ _NAMED_TYPES: dict[str, Type] = {
     "timestamp": Timestamp(),
     "json": Json(),
 }
-_OTHER_SPELLINGS = {"bigint": "integer", "string": "text", "varchar": "text", "numeric": "decimal"}
+OTHER_SPELLINGS = {"bigint": "integer", "string": "text", "varchar": "text", "numeric": "decimal"}
 
 
 def named_fields(**types: Type) -> tuple[Field, ...]:
@@ -114,9 +114,9 @@ def parse_type(text: str) -> Type:
         if not 1 <= precision <= MAX_PRECISION or scale > precision:
             raise ValueError(f"{text!r} needs a precision from 1 to {MAX_PRECISION} and a scale no larger than that")
         return Numeric(precision, scale)
-    if named := _NAMED_TYPES.get(_OTHER_SPELLINGS.get(spelt, spelt)):
+    if named := NAMED_TYPES.get(OTHER_SPELLINGS.get(spelt, spelt)):
         return named
-    raise ValueError(f"{text!r} is not a type; use {', '.join(_NAMED_TYPES)} or decimal(PRECISION,SCALE)")
+    raise ValueError(f"{text!r} is not a type; use {', '.join(NAMED_TYPES)} or decimal(PRECISION,SCALE)")
 
 
 def describe(type_: Type) -> str:
