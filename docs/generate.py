@@ -9,10 +9,10 @@ import click
 from pydantic.fields import FieldInfo
 
 from tapgate.cli.main import tapgate, target_tapgate
+from tapgate.project.config.file import DestinationOptions, ProjectOptions, SourceOptions
+from tapgate.project.config.options import StreamOptions
+from tapgate.project.config.validation import Section
 from tapgate.project.editor_schema import FILE, editor_schema
-from tapgate.project.file import DestinationOptions, ProjectOptions, SourceOptions
-from tapgate.project.options import StreamOptions
-from tapgate.project.validation import Section
 
 REFERENCE = Path(__file__).resolve().parent / "reference"
 NOTICE = "<!-- Written by `make reference`. Edit the code's descriptions, or docs/generate.py. -->"

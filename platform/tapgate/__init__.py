@@ -19,21 +19,21 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from tapgate.conversion.converting import convert_files, read_records
-    from tapgate.conversion.schema_files import convert_schema
-    from tapgate.model.errors import TapgateError
-    from tapgate.model.routes import RoutedRecord, TableRouter
-    from tapgate.model.schema_retriever import KafkaMessage, SchemaRetriever
+    from tapgate.convert.converting import convert_files, read_records
+    from tapgate.convert.schema_files import convert_schema
+    from tapgate.core.errors import TapgateError
+    from tapgate.core.routes import RoutedRecord, TableRouter
+    from tapgate.core.schema_retriever import KafkaMessage, SchemaRetriever
 else:
     _HOMES = {
-        "KafkaMessage": "model.schema_retriever",
-        "RoutedRecord": "model.routes",
-        "SchemaRetriever": "model.schema_retriever",
-        "TableRouter": "model.routes",
-        "TapgateError": "model.errors",
-        "convert_files": "conversion.converting",
-        "convert_schema": "conversion.schema_files",
-        "read_records": "conversion.converting",
+        "KafkaMessage": "core.schema_retriever",
+        "RoutedRecord": "core.routes",
+        "SchemaRetriever": "core.schema_retriever",
+        "TableRouter": "core.routes",
+        "TapgateError": "core.errors",
+        "convert_files": "convert.converting",
+        "convert_schema": "convert.schema_files",
+        "read_records": "convert.converting",
     }
 
     def __getattr__(name: str) -> Any:

@@ -6,7 +6,7 @@ import pytest
 
 from project.harness import ID_AND_AMOUNT, stream
 from tapgate.cli import bad_record_commands
-from tapgate.model import bad_records
+from tapgate.core import bad_records
 
 TARGET = ("--to", "duckdb:///warehouse.duckdb", "--dataset", "raw")
 

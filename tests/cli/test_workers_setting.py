@@ -10,7 +10,7 @@ from project.harness import free_port
 from tapgate.assets import load_definitions
 from tapgate.cli.worker import become_worker
 from tapgate.cli.worker_home import dagster_environment
-from tapgate.model.errors import ConfigError, TapgateError
+from tapgate.core.errors import ConfigError, TapgateError
 from tapgate.project.project import read_project
 
 

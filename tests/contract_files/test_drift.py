@@ -3,8 +3,8 @@ import json
 import pytest
 
 from tapgate.contracts.drift import Drift, StreamOutline, compare, consequence
-from tapgate.model.settings import LoadSettings
-from tapgate.project.options import LoadOptions
+from tapgate.core.settings import LoadSettings
+from tapgate.project.config.options import LoadOptions
 from tapgate.schema.values import parse_json
 
 INTEGER, NUMBER, TEXT = ({"type": name} for name in ("integer", "number", "string"))

@@ -3,12 +3,12 @@ from decimal import Decimal
 import pytest
 
 from project.harness import REPOSITORY
-from tapgate.model.errors import ConfigError
-from tapgate.project.contract_file import contract_path, settings_under_contract
-from tapgate.project.options import LoadOptions, parse_run_contract
+from tapgate.core.errors import ConfigError
+from tapgate.project.config.options import LoadOptions, parse_run_contract
+from tapgate.project.contracts.file import contract_path, settings_under_contract
 from tapgate.schema import types as t
-from tapgate.schema.from_json_schema import TypeChoices, declared_row
-from tapgate.schema.json_schema import parse_schema
+from tapgate.schema.jsonschema.nodes import parse_schema
+from tapgate.schema.jsonschema.to_row import TypeChoices, declared_row
 
 # Version 1 as users have it in their repositories. Never change this text.
 VERSION_1 = """\

@@ -14,16 +14,16 @@ from engine.warehouse import PUBLIC, Warehouse
 from tapgate.contracts.drift import StreamOutline, compare
 from tapgate.contracts.fitting import Found, row_fitter
 from tapgate.contracts.rules import Rules
-from tapgate.model.settings import LoadSettings
-from tapgate.project.contract_drafts import Drafter
-from tapgate.project.contract_file import parse_contract
-from tapgate.project.document import parse_document
-from tapgate.project.yaml_text import yaml_text
+from tapgate.core.settings import LoadSettings
+from tapgate.project.config.document import parse_document
+from tapgate.project.contracts.drafts import Drafter
+from tapgate.project.contracts.file import parse_contract
+from tapgate.project.contracts.yaml_text import yaml_text
 from tapgate.schema import types as t
-from tapgate.schema.from_json_schema import TypeChoices, declared_row
 from tapgate.schema.from_values import sampled_row
-from tapgate.schema.json_schema import SchemaError, parse_schema
-from tapgate.schema.to_json_schema import row_schema
+from tapgate.schema.jsonschema.from_row import row_schema
+from tapgate.schema.jsonschema.nodes import SchemaError, parse_schema
+from tapgate.schema.jsonschema.to_row import TypeChoices, declared_row
 from tapgate.schema.values import dump_json, parse_json
 
 HEADING = {"version": 1, "contract": "freeze-and-discard"}

@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from tapgate.model.errors import ConfigError
-from tapgate.model.settings import LoadSettings
-from tapgate.project.contract_drafts import Drafter
+from tapgate.core.errors import ConfigError
+from tapgate.core.settings import LoadSettings
+from tapgate.project.contracts.drafts import Drafter
 
 EVENTS = [
     {"type": "state", "n": 1, "at": "2024-06-01T12:00:00Z", "user": {"zip": "007"}, "never": None},

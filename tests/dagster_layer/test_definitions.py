@@ -8,7 +8,7 @@ import tapgate.assets
 import tapgate.resources
 from project.harness import stream, wait_until
 from tapgate.assets import load_definitions
-from tapgate.model.errors import ConfigError
+from tapgate.core.errors import ConfigError
 
 
 def asset_names(definitions):

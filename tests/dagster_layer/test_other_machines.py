@@ -11,7 +11,7 @@ from dagster._core.definitions.reconstruct import repository_def_from_target_def
 from project.harness import Folder, stream
 from sensors.rig import Daemon
 from tapgate.assets import load_definitions
-from tapgate.model.observer import Observer
+from tapgate.core.observer import Observer
 from tapgate.project.project import read_project
 
 

@@ -10,8 +10,8 @@ import pytest
 
 from project.harness import stream
 from tapgate.assets import contract_check, load_definitions
-from tapgate.model.errors import ConfigError
-from tapgate.model.observer import Observer
+from tapgate.core.errors import ConfigError
+from tapgate.core.observer import Observer
 from tapgate.project.project import read_project
 from tapgate.resources import DuckDBIOManager
 

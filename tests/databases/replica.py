@@ -8,8 +8,8 @@ from pathlib import Path
 
 import duckdb
 
-from tapgate.loading.stored import read_state
-from tapgate.model.observer import Observer
+from tapgate.core.observer import Observer
+from tapgate.pipeline.stored import read_state
 from tapgate.project.project import read_project
 
 

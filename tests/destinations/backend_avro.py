@@ -2,7 +2,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from destinations.files import Avro
-from tapgate.model.observer import Observer
+from tapgate.core.observer import Observer
 
 CAPABILITIES = Avro().open(Path(), "any", Observer()).capabilities
 

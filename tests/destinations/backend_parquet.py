@@ -2,7 +2,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from destinations.files import Parquet
-from tapgate.model.observer import Observer
+from tapgate.core.observer import Observer
 
 CAPABILITIES = Parquet().open(Path(), "any", Observer()).capabilities
 

@@ -4,8 +4,8 @@ from contextlib import ExitStack, contextmanager
 from itertools import count
 from unittest import mock
 
+from tapgate.core.errors import DestinationError
 from tapgate.destinations.sql.session import Check
-from tapgate.model.errors import DestinationError
 
 LOST = "The connection was lost."
 

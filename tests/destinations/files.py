@@ -9,12 +9,12 @@ import fastavro
 import pyarrow as pa
 
 from destinations.backend import Backend
+from tapgate.core.layout import layout_of
 from tapgate.destinations.files.folder import Folder
 from tapgate.destinations.scratch import listed, quote
 from tapgate.destinations.sql.shaping import shapes_of
-from tapgate.model.layout import layout_of
 from tapgate.schema.arrow import arrow_schema, conform
-from tapgate.schema.avro import original_name
+from tapgate.schema.avro.to_avro import original_name
 
 CURRENT_ROWS = """
 SELECT * EXCLUDE (_tapgate_change, _tapgate_unset, _tapgate_offset) FROM (

@@ -26,8 +26,8 @@ from destinations.test_commits import FIRST, SCHEMA
 from engine.warehouse import Warnings, messages
 from tapgate.destinations import open_destination
 from tapgate.destinations.bigquery.tables import Tables
-from tapgate.loading.plan import Lineup, RunPlan
-from tapgate.loading.run import Run
+from tapgate.pipeline.plan import RunPlan, SelectedStreams
+from tapgate.pipeline.run import Run
 from tapgate.resources import BigQueryIOManager
 
 pytestmark = pytest.mark.parametrize("dataset", ["bigquery"], indirect=True)
@@ -67,7 +67,9 @@ def load(dataset, given, **config):
 
 def refresh(dataset, given, **config):
     dataset.forget_copy()
-    plan = RunPlan("raw", dataset.destination, dataset.settings(**config), Warnings(), Lineup(full_refresh=True))
+    plan = RunPlan(
+        "raw", dataset.destination, dataset.settings(**config), Warnings(), SelectedStreams(full_refresh=True)
+    )
     assert not Run(plan, dataset.destination.read_source("raw")).execute([messages(given)], lambda _: None).error
 
 
@@ -392,7 +394,7 @@ def test_more_tables_than_a_transaction_takes_are_refused_before_any_is_made(dat
 
 
 def test_checkpoints_do_not_come_faster_than_the_quotas_allow(dataset, wire):
-    with mock.patch("tapgate.loading.run.time", monotonic=iter(range(0, 10**6, 10)).__next__):
+    with mock.patch("tapgate.pipeline.run.time", monotonic=iter(range(0, 10**6, 10)).__next__):
         states = load(
             dataset, "\n".join(f'RECORD t {{"id":1}}\nSTATE {n}' for n in range(12)), checkpoint={"rows": 1}
         ).states

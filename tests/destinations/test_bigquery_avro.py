@@ -10,10 +10,10 @@ import fastavro
 import pyarrow as pa
 
 from engine.seeds import seeds
+from tapgate.core.load import Rows
 from tapgate.destinations.bigquery import avro_blocks
 from tapgate.destinations.bigquery.columns import column_for
 from tapgate.destinations.bigquery.encoding import Encoder
-from tapgate.model.load import Rows
 from tapgate.schema import types as t
 from tapgate.schema.arrow import arrow_fields
 

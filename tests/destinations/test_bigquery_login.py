@@ -12,12 +12,12 @@ from google.auth.exceptions import DefaultCredentialsError
 from destinations.bigquery_wire import Wire, answer
 from engine.warehouse import Warehouse
 from project.harness import free_port
+from tapgate.core.errors import ConfigError, DestinationError
+from tapgate.core.load import Load, Rows, Share, TableLoad
+from tapgate.core.stored import SourceFacts, SyncedRange, Table
 from tapgate.destinations import open_destination
 from tapgate.destinations.address import Address
 from tapgate.destinations.sql.destination import SqlDestination
-from tapgate.model.errors import ConfigError, DestinationError
-from tapgate.model.load import Load, Rows, Share, TableLoad
-from tapgate.model.stored import SourceFacts, SyncedRange, Table
 
 
 def read(folder, url="bigquery://shop", dataset="raw", **settings):

@@ -8,9 +8,9 @@ import pytest
 
 from destinations.faults import failing_at_the_end, failing_from, losing_the_answer
 from engine.warehouse import Warnings, messages
-from tapgate.loading.plan import Lineup, RunPlan
-from tapgate.loading.run import Run
-from tapgate.model.errors import DestinationError, TransientError
+from tapgate.core.errors import DestinationError, TransientError
+from tapgate.pipeline.plan import RunPlan, SelectedStreams
+from tapgate.pipeline.run import Run
 
 SCHEMA = 'SCHEMA t ["id"] {"id":{"type":"integer"}}'
 FIRST = f'{SCHEMA}\nRECORD t {{"id":1}}\nSTATE 1'
@@ -29,7 +29,9 @@ AFTER = ({"t": [1, 2], "u": [3]}, [1], ["2"])
 
 def refresh(dataset, run, **config):
     dataset.forget_copy()
-    plan = RunPlan("raw", dataset.destination, dataset.settings(**config), Warnings(), Lineup(full_refresh=True))
+    plan = RunPlan(
+        "raw", dataset.destination, dataset.settings(**config), Warnings(), SelectedStreams(full_refresh=True)
+    )
     return Run(plan, dataset.destination.read_source("raw")).execute([messages(run)], lambda _: None)
 
 

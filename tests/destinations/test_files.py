@@ -20,11 +20,11 @@ from destinations.test_meaning import same
 from engine.seeds import seeds
 from engine.test_nesting import random_run
 from engine.warehouse import DATA, Warehouse, messages
+from tapgate.core.bad_records import BadRecordFilter
+from tapgate.core.errors import ConfigError, DestinationBusyError, DestinationError
 from tapgate.destinations import open_destination
 from tapgate.destinations.address import Address
-from tapgate.loading import stored
-from tapgate.model.bad_records import BadRecordFilter
-from tapgate.model.errors import ConfigError, DestinationBusyError, DestinationError
+from tapgate.pipeline import stored
 from tapgate.resources import FilesIOManager
 
 KEYED = 'SCHEMA t ["id"] {"id":{"type":"integer"},"a":{"type":["integer","null"]},"b":{"type":["string","null"]}}\n'

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tapgate.model.bad_records import BadRecordFilter
+from tapgate.core.bad_records import BadRecordFilter
 
 PIN = {"type": "object", "properties": {"pin": {"type": "string"}, "kind": {"type": "string"}}}
 FIELDS = {"id": {"type": "integer"}, "code": {"type": "integer"}, "card": PIN, "free": {}}

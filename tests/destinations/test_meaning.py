@@ -7,8 +7,8 @@ from datetime import UTC, datetime, timedelta
 from engine.seeds import seeds
 from engine.test_nesting import random_run
 from engine.warehouse import Warehouse
-from tapgate.loading import stored
-from tapgate.model.bad_records import BadRecordFilter
+from tapgate.core.bad_records import BadRecordFilter
+from tapgate.pipeline import stored
 
 EDGES = {
     "integer": ({"type": "integer"}, ["-9223372036854775808", "9223372036854775807"]),

@@ -7,10 +7,10 @@ import pytest
 
 from destinations.backend import Dataset
 from destinations.target import ScriptedTarget, received
-from tapgate.destinations import interface
-from tapgate.model.bad_records import BadRecordFilter
-from tapgate.model.errors import DestinationError
-from tapgate.model.stored import FORMAT_VERSION
+from tapgate.core.bad_records import BadRecordFilter
+from tapgate.core.errors import DestinationError
+from tapgate.core.stored import FORMAT_VERSION
+from tapgate.destinations import base as interface
 
 FIRST = 'SCHEMA t ["id"] {"id":{"type":"integer"}}\nRECORD t {"id":1}\nRECORD t {}\nSTATE 1'
 SECOND = 'RECORD u {"id":2}\nSTATE 2'

@@ -18,10 +18,10 @@ from destinations.test_commits import FIRST, RETYPED, SCHEMA, refresh
 from engine.warehouse import Warehouse, messages
 from project.harness import BIN, free_port, wait_until
 from servers.postgres import PASSWORD
+from tapgate.core.errors import ConfigError, DestinationBusyError
 from tapgate.destinations import open_destination, retry
 from tapgate.destinations.address import Address
 from tapgate.destinations.postgres.session import PostgresSession
-from tapgate.model.errors import ConfigError, DestinationBusyError
 from tapgate.resources import PostgresIOManager
 from tapgate.schema.values import dump_json
 

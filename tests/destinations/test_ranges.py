@@ -3,9 +3,9 @@ import pytest
 from destinations.backend import backends_with
 from engine.warehouse import messages
 from tapgate.contracts.shape import StreamPlan
-from tapgate.loading.plan import Lineup
-from tapgate.loading.ranges import for_range
-from tapgate.model.ranges import parse_range
+from tapgate.core.ranges import parse_range
+from tapgate.pipeline.plan import SelectedStreams
+from tapgate.pipeline.ranges import for_range
 
 
 def days(keys, *rows):
@@ -15,8 +15,8 @@ def days(keys, *rows):
 
 
 def sync_range(dataset, text, run, **config):
-    lineup = Lineup({"t": StreamPlan("t", dataset.settings(**config).of("t"))}, selected=["t"])
-    return dataset.run([messages(run)], for_range(lineup, parse_range(text), dataset.destination), **config)
+    selected_streams = SelectedStreams({"t": StreamPlan("t", dataset.settings(**config).of("t"))}, selected=["t"])
+    return dataset.run([messages(run)], for_range(selected_streams, parse_range(text), dataset.destination), **config)
 
 
 @pytest.mark.parametrize("dataset", backends_with("merges"), indirect=True)

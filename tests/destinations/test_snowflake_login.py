@@ -10,9 +10,9 @@ from cryptography.hazmat.primitives.asymmetric import rsa
 from snowflake.connector import errors
 from snowflake.connector.connection import DEFAULT_CONFIGURATION
 
+from tapgate.core.errors import ConfigError, DestinationError, TransientError
 from tapgate.destinations import open_destination, retry
 from tapgate.destinations.address import Address
-from tapgate.model.errors import ConfigError, DestinationError, TransientError
 
 URL = "snowflake://loader:hunter2@org-account/db"
 NO_PASSWORD = "snowflake://loader@org-account/db"

@@ -15,10 +15,10 @@ from engine.cases import CASES, check_case, unmet
 from engine.warehouse import messages
 from project.harness import stream
 from tapgate.assets import load_definitions
-from tapgate.loading import stored
-from tapgate.model.bad_records import BadRecordFilter
-from tapgate.model.capabilities import Capabilities
-from tapgate.model.errors import ConfigError
+from tapgate.core.bad_records import BadRecordFilter
+from tapgate.core.capabilities import Capabilities
+from tapgate.core.errors import ConfigError
+from tapgate.pipeline import stored
 from tapgate.project.project import read_project
 
 KEYED = 'SCHEMA t ["id"] {"id":{"type":"integer"},"n":{"type":["integer","null"],"maximum":9}}\n'

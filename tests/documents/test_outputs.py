@@ -9,7 +9,7 @@ from markdown_it import MarkdownIt
 from documents.samples import SHOP, record
 from project.harness import stream
 from tapgate.assets import load_definitions
-from tapgate.model.observer import Observer
+from tapgate.core.observer import Observer
 from tapgate.project.project import read_project
 from tapgate.schema.markdown import markdown_text
 

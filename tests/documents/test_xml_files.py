@@ -11,7 +11,7 @@ import pytest
 import tapgate
 from documents.samples import MANY, SHOP, element, leaf, record, restricted, shop, xsd
 from tapgate.formats.text import UnreadableFile
-from tapgate.formats.xml_records import XmlRecords
+from tapgate.formats.xml.records import XmlRecords
 from tapgate.schema.values import Number
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from documents.samples import MANY, OPTIONAL, element, leaf, restricted, xsd
 from tapgate import TapgateError
-from tapgate.schema.avro import original_name
+from tapgate.schema.avro.to_avro import original_name
 
 XSI = 'xmlns:xsi="http://www.w3.org/2001/XMLSchema-instance"'
 

@@ -5,11 +5,11 @@ import shlex
 import sys
 
 from engine.warehouse import Warnings, messages
-from tapgate.loading import stored
-from tapgate.loading.sync import sync_source
+from tapgate.pipeline import stored
+from tapgate.pipeline.sync import sync_source
 from tapgate.singer.catalog import Catalog
 from tapgate.singer.selection import select
-from tapgate.sources.tap import Tap
+from tapgate.sources.singer import Tap
 
 PLAY = """
 import pathlib, sys

@@ -5,10 +5,10 @@ import pyarrow as pa
 import pytest
 
 from engine.warehouse import messages
-from tapgate.loading import buffer as buffer_module
-from tapgate.loading.buffer import Buffer
-from tapgate.model.bulk import Bulk
-from tapgate.model.errors import SourceError
+from tapgate.core.bulk import Bulk
+from tapgate.core.errors import SourceError
+from tapgate.pipeline import buffer as buffer_module
+from tapgate.pipeline.buffer import Buffer
 
 
 def fill(buffer):

@@ -12,8 +12,8 @@ import pytest
 from engine.seeds import seeds
 from engine.warehouse import Warehouse, messages
 from tapgate.contracts.gate import Gate
-from tapgate.loading.bulk import as_lines
-from tapgate.model.bulk import Bulk
+from tapgate.core.bulk import Bulk
+from tapgate.pipeline.bulk import as_lines
 
 MOMENT = datetime(2020, 2, 29, 23, 30, tzinfo=UTC)
 ARRAYS = [

@@ -3,7 +3,7 @@
 import pytest
 
 from engine.cases import CASES, check_case, unmet
-from tapgate.model.capabilities import Capabilities
+from tapgate.core.capabilities import Capabilities
 
 NAMES = [
     name for name, case in CASES.items() if not (case.get("whole") or unmet(case.get("needs", []), Capabilities()))

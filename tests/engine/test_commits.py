@@ -14,7 +14,7 @@ from tapgate.destinations import open_destination
 from tapgate.destinations.address import Address
 from tapgate.destinations.duckdb import file as duckdb_file
 from tapgate.destinations.duckdb.session import DuckDBSession
-from tapgate.loading import stored
+from tapgate.pipeline import stored
 
 SCHEMA = 'SCHEMA t ["id"] {"id":{"type":"integer"}}'
 FIRST = f'{SCHEMA}\nRECORD t {{"id":1}}\nSTATE 1'

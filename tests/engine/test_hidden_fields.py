@@ -6,7 +6,7 @@ import json
 import pytest
 
 from engine.played import Source, entry
-from tapgate.model.errors import ConfigError
+from tapgate.core.errors import ConfigError
 
 SECRET = "hunter2"
 TEXT = {"type": ["string", "null"]}

@@ -1,8 +1,8 @@
 import pytest
 
+from tapgate.core.bad_records import BadRecordFilter
+from tapgate.core.errors import DestinationError
 from tapgate.destinations.sql import own_tables
-from tapgate.model.bad_records import BadRecordFilter
-from tapgate.model.errors import DestinationError
 
 KEYED = 'SCHEMA t ["id"] {"id":{"type":"integer"},"n":{"type":"integer","maximum":9},"s":{"type":"string"}}\n'
 KEYLESS = KEYED.replace('["id"]', "[]")

@@ -12,8 +12,8 @@ from engine.seeds import seeds
 from engine.test_two_paths import assert_same, load_all, make_runs, small_steps
 from engine.warehouse import Warehouse
 from tapgate.contracts.gate import Gate
-from tapgate.loading import sorter, stored
-from tapgate.model.errors import ConfigError, DestinationError, SourceError
+from tapgate.core.errors import ConfigError, DestinationError, SourceError
+from tapgate.pipeline import sorter, stored
 
 MERGED = {"table": "merged"}
 BY_KIND = {"table": "e_{kind}"}

@@ -11,7 +11,7 @@ from jsonschema import Draft202012Validator
 from engine.warehouse import PUBLIC
 from tapgate.contracts.keywords import kind_of
 from tapgate.contracts.rules import Rules
-from tapgate.schema.json_schema import SchemaError, parse_schema
+from tapgate.schema.jsonschema.nodes import SchemaError, parse_schema
 from tapgate.schema.types import Json
 from tapgate.schema.values import dump_json, parse_json
 

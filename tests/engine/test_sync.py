@@ -6,10 +6,10 @@ import pytest
 
 from engine.played import FIELDS, Source, entry, sends
 from engine.warehouse import Warnings
-from tapgate.loading.plan import RunPlan
-from tapgate.loading.replay import replay
-from tapgate.model.bad_records import BadRecordFilter
-from tapgate.model.errors import ConfigError
+from tapgate.core.bad_records import BadRecordFilter
+from tapgate.core.errors import ConfigError
+from tapgate.pipeline.plan import RunPlan
+from tapgate.pipeline.replay import replay
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import pytest
 
 from engine.test_sync import Source, entry, sends
 from engine.warehouse import PUBLIC
-from tapgate.model.errors import ConfigError
+from tapgate.core.errors import ConfigError
 
 SCHEMA = 'SCHEMA t ["id"] {"id":{"type":"integer"},"v":{"type":"string"},"n":{"type":"integer"}}\n'
 HIDE = [{"field": "v", "type": "MASK-HIDDEN"}]
@@ -42,7 +42,7 @@ def test_no_spelling_gets_past_a_mask(warehouse, line):
     outcome = warehouse.load(
         SCHEMA + line, transforms=transforms, limits={"message_bytes": 600}, columns={"o.a": "text"}, not_hidden=["o"]
     )
-    assert outcome.report.stray + outcome.report.streams["t"].read == 1
+    assert outcome.report.unreadable_lines + outcome.report.streams["t"].read == 1
     assert "hunter2" not in everything(warehouse, outcome)
 
 

@@ -11,10 +11,10 @@ from engine.warehouse import Warehouse
 from tapgate.contracts import fast_lane
 from tapgate.contracts.gate import Gate
 from tapgate.contracts.shape import Shape
-from tapgate.loading import intake, lanes, staging, target
-from tapgate.model.capabilities import Capabilities
-from tapgate.model.load import SEQUENCE, Written
-from tapgate.model.stored import StoredSource
+from tapgate.core.capabilities import Capabilities
+from tapgate.core.load import SEQUENCE, Written
+from tapgate.core.stored import StoredSource
+from tapgate.pipeline import intake, lanes, staging, target
 from tapgate.schema.names import Naming
 
 

@@ -11,17 +11,17 @@ from textwrap import dedent
 import duckdb
 
 from tapgate.cli.summary import summary
+from tapgate.core.bad_records import BadRecordFilter
+from tapgate.core.errors import TapgateError
+from tapgate.core.observer import Observer
+from tapgate.core.report import RunReport
 from tapgate.destinations import open_destination
 from tapgate.destinations.address import Address
 from tapgate.destinations.scratch import attached
-from tapgate.loading.plan import Lineup, RunPlan
-from tapgate.loading.replay import replay
-from tapgate.loading.run import Run
-from tapgate.loading.target import load_messages
-from tapgate.model.bad_records import BadRecordFilter
-from tapgate.model.errors import TapgateError
-from tapgate.model.observer import Observer
-from tapgate.model.report import RunReport
+from tapgate.pipeline.plan import RunPlan, SelectedStreams
+from tapgate.pipeline.replay import replay
+from tapgate.pipeline.run import Run
+from tapgate.pipeline.target import load_messages
 from tapgate.project.target_config import target_for
 
 DATA = Path(__file__).parents[1] / "data"
@@ -112,9 +112,11 @@ class Warehouse:
         assert all(stream.balanced for stream in report.streams.values()), said
         return Outcome(report, report.error.exit_code if report.error else 0, said, list(map(json.loads, states)))
 
-    def run(self, blocks, lineup=None, **config):
+    def run(self, blocks, selected_streams=None, **config):
         """For input that is more than lines."""
-        plan = RunPlan("raw", self.destination, self.settings(**config), Warnings(), lineup or Lineup())
+        plan = RunPlan(
+            "raw", self.destination, self.settings(**config), Warnings(), selected_streams or SelectedStreams()
+        )
         report = Run(plan, self.destination.read_source("raw")).execute(blocks, lambda _: None)
         assert all(stream.balanced for stream in report.streams.values())
         return report

@@ -12,11 +12,11 @@ import time
 from collections import Counter
 from contextlib import suppress
 
+from tapgate.core.errors import TapgateError
+from tapgate.core.observer import Observer
 from tapgate.destinations.duckdb.session import DuckDBSession
 from tapgate.destinations.postgres.session import PostgresSession
-from tapgate.loading import staging
-from tapgate.model.errors import TapgateError
-from tapgate.model.observer import Observer
+from tapgate.pipeline import staging
 from tapgate.project.project import find_project
 
 _FIRST_GUESSES = {"start": 0.3, "reading": 0.01, "checkpoint": 0.1, "commit": 0.005}  # seconds

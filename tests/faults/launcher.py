@@ -37,7 +37,7 @@ def launcher():
 
 
 def _serve():
-    from tapgate.model.dataframes import hide_dataframe_libraries
+    from tapgate.core.dataframes import hide_dataframe_libraries
 
     hide_dataframe_libraries()  # as the commands do
     from faults import driver

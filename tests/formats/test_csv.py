@@ -2,8 +2,8 @@ import io
 
 import pytest
 
-from tapgate.formats.csv_file import CsvFile
-from tapgate.formats.csv_layout import CsvOptions
+from tapgate.formats.csv.file import CsvFile
+from tapgate.formats.csv.layout import CsvOptions
 from tapgate.formats.text import BadRow, TextFile, UnreadableFile
 from tapgate.schema.values import Number
 

@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 
 from fuzz.effort import examples, usual_stack
 from fuzz.mutations import as_json, damaged, mutated
-from tapgate.model.errors import TapgateError
-from tapgate.model.settings import LoadSettings, StreamSettings
+from tapgate.core.errors import TapgateError
+from tapgate.core.settings import LoadSettings, StreamSettings
 from tapgate.singer.catalog import Catalog
 from tapgate.singer.selection import select
 

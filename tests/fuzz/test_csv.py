@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 
 from fuzz.effort import examples, usual_stack
 from fuzz.mutations import damaged
-from tapgate.formats.csv_columns import typed_parts
-from tapgate.formats.csv_file import CsvFile
-from tapgate.formats.csv_layout import CsvOptions
-from tapgate.formats.csv_stretches import text_parts
+from tapgate.formats.csv.columns import typed_parts
+from tapgate.formats.csv.file import CsvFile
+from tapgate.formats.csv.layout import CsvOptions
+from tapgate.formats.csv.stretches import text_parts
 from tapgate.formats.text import Row, Rows, TextFile, UnreadableFile
 
 NAMES = ["id", "Name", "name", "", " ", "on day", "column_2", "1", "é", "\ufeff", "a\0", "a\nb"]

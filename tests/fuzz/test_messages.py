@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from engine.warehouse import Warehouse
 from fuzz.effort import examples, usual_stack
 from fuzz.mutations import as_json, damaged, mutated
-from tapgate.model.errors import TapgateError
+from tapgate.core.errors import TapgateError
 from tapgate.singer.messages import Record, Unreadable, parse_message
 
 SCHEMA = {
@@ -71,7 +71,7 @@ def test_a_whole_load(data, settings):
         outcome = warehouse.load(data, **settings)
         assert "DuckDB could not" not in outcome.said and "could not be prepared" not in outcome.said
         if outcome.exit == 0:
-            streams, stray = outcome.report.streams.values(), outcome.report.stray
+            streams, stray = outcome.report.streams.values(), outcome.report.unreadable_lines
             assert records_in(data) in (None, stray + sum(stream.read for stream in streams))
             assert warehouse.column("select count(*) from bad") == [stray + sum(stream.bad for stream in streams)]
 

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from fuzz.effort import examples, usual_stack
 from fuzz.mutations import as_json, damaged, mutated
-from tapgate.model.errors import ConfigError
-from tapgate.project.document import parse_document
+from tapgate.core.errors import ConfigError
+from tapgate.project.config.document import parse_document
 from tapgate.project.project import read_project
 
 VALID = b"""\

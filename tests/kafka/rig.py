@@ -3,7 +3,7 @@
 import json
 
 from engine.warehouse import Warehouse, Warnings
-from tapgate.model.bad_records import BadRecordFilter
+from tapgate.core.bad_records import BadRecordFilter
 from tapgate.project.project import read_project
 
 

@@ -7,7 +7,7 @@ import pytest
 from engine.warehouse import Warnings
 from kafka.rig import record
 from servers.kafka import avro_bytes, framed
-from tapgate.model.errors import SourceError
+from tapgate.core.errors import SourceError
 
 ID = record("Id", id="long")
 

@@ -5,14 +5,14 @@ import pytest
 
 from project.harness import Folder, free_port
 from sensors.rig import Daemon
-from tapgate.loading.stored import set_state
+from tapgate.pipeline.stored import set_state
 
 
 @pytest.fixture
 def daemon(topics, monkeypatch):
     with dg.DagsterInstance.ephemeral() as instance:
         daemon = Daemon(Folder(topics.folder), instance)
-        monkeypatch.setattr("tapgate.assets.ticks.now", daemon.now)
+        monkeypatch.setattr("tapgate.assets.sensors.ticks.now", daemon.now)
         yield daemon
 
 

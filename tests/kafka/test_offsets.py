@@ -7,8 +7,8 @@ from confluent_kafka import Consumer, Producer, TopicPartition
 from engine.warehouse import Warnings
 from project.harness import free_port
 from servers.kafka import kafka_cluster
-from tapgate.loading.stored import reset_state, set_state
-from tapgate.model.errors import ConfigError, SourceError
+from tapgate.core.errors import ConfigError, SourceError
+from tapgate.pipeline.stored import reset_state, set_state
 from tapgate.sources.kafka import cluster as client
 from tapgate.sources.kafka import source as kafka_source
 

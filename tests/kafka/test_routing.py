@@ -8,7 +8,7 @@ from destinations.backend_duckdb import start as start_duckdb
 from engine.warehouse import Warnings
 from kafka.rig import record
 from servers.kafka import avro_bytes, framed
-from tapgate.model.bad_records import BadRecordFilter
+from tapgate.core.bad_records import BadRecordFilter
 
 WHEN = {"type": "long", "logicalType": "timestamp-millis"}
 # Two versions of each kind. The second drops a field and adds another, at the top or below it.

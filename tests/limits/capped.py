@@ -38,8 +38,8 @@ def _note_peak():
 
 def _read_yaml():
     """Without the second that a command takes to start."""
-    from tapgate.model.errors import ConfigError
-    from tapgate.project.document import read_document
+    from tapgate.core.errors import ConfigError
+    from tapgate.project.config.document import read_document
 
     try:
         read_document(Path(sys.argv[1]))

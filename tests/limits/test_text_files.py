@@ -5,7 +5,8 @@ import io
 
 import pytest
 
-from tapgate.formats import csv_rows, json_stream, text
+from tapgate.formats import json_stream, text
+from tapgate.formats.csv import rows as csv_rows
 from tapgate.formats.text import BadRow, Row, TextFile, UnreadableFile
 
 

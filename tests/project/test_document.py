@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from tapgate.model.errors import ConfigError
-from tapgate.project.document import read_document
-from tapgate.project.environment import Environment
+from tapgate.core.errors import ConfigError
+from tapgate.project.config.document import read_document
+from tapgate.project.config.environment import Environment
 from tapgate.schema.values import dump_json
 
 

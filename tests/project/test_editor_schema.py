@@ -7,11 +7,11 @@ import pytest
 from jsonschema import Draft7Validator
 
 from project.harness import REPOSITORY
-from tapgate.model.errors import ConfigError
-from tapgate.project.document import parse_document
+from tapgate.core.errors import ConfigError
+from tapgate.project.config.document import parse_document
+from tapgate.project.config.file import ProjectOptions, SourceOptions
+from tapgate.project.config.validation import validate
 from tapgate.project.editor_schema import FILE
-from tapgate.project.file import ProjectOptions, SourceOptions
-from tapgate.project.validation import validate
 from tapgate.schema.values import dump_json
 
 WAREHOUSE = 'destinations: {w: {url: "duckdb:///w.duckdb"}}\n'

@@ -3,10 +3,10 @@ from decimal import Decimal
 import pytest
 
 from project.harness import stream
-from tapgate.model.errors import ConfigError
-from tapgate.model.observer import Observer
-from tapgate.model.settings import Checkpoint, Contract, MaxBad, Mode
-from tapgate.project.options import parse_run_contract
+from tapgate.core.errors import ConfigError
+from tapgate.core.observer import Observer
+from tapgate.core.settings import Checkpoint, Contract, MaxBad, Mode
+from tapgate.project.config.options import parse_run_contract
 from tapgate.project.project import find_project, read_project
 from tapgate.schema.types import Numeric, Text
 

@@ -8,7 +8,7 @@ from sensors.rig import Daemon, slack
 def daemon(project, monkeypatch):
     with dg.DagsterInstance.ephemeral() as instance:
         daemon = Daemon(project, instance)
-        monkeypatch.setattr("tapgate.assets.ticks.now", daemon.now)
+        monkeypatch.setattr("tapgate.assets.sensors.ticks.now", daemon.now)
         yield daemon
 
 

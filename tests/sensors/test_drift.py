@@ -5,8 +5,8 @@ import pytest
 from filelock import FileLock
 
 from project.harness import ID_AND_AMOUNT, stream
-from tapgate.model.errors import ConfigError
-from tapgate.model.observer import Observer
+from tapgate.core.errors import ConfigError
+from tapgate.core.observer import Observer
 from tapgate.project.project import read_project
 
 TEXT = {"type": ["string", "null"]}

@@ -7,7 +7,7 @@ import dagster as dg
 import pytest
 
 from project.harness import ID_AND_AMOUNT, is_running, stream, wait_until
-from tapgate.loading.stored import set_state
+from tapgate.pipeline.stored import set_state
 from tapgate.project.positions import directions, positions
 from tapgate.project.project import read_project
 from tapgate.schema.values import parse_json

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from tapgate.model.errors import ConfigError, SourceError
+from tapgate.core.errors import ConfigError, SourceError
 from tapgate.singer.catalog import Catalog
 from tapgate.singer.metadata import field_path, standard_metadata
 

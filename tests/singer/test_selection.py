@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from tapgate.model.errors import ConfigError
-from tapgate.model.settings import LoadSettings, StreamSettings
+from tapgate.core.errors import ConfigError
+from tapgate.core.settings import LoadSettings, StreamSettings
 from tapgate.singer.catalog import Catalog
 from tapgate.singer.selection import select
 

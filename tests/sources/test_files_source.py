@@ -13,8 +13,9 @@ import pytest
 
 from engine.warehouse import Warnings
 from sources.files_project import FilesProject
-from tapgate.formats import avro_container, parquet_file
-from tapgate.model.errors import ConfigError
+from tapgate.core.errors import ConfigError
+from tapgate.formats import parquet as parquet_file
+from tapgate.formats.avro import container as avro_container
 from tapgate.sources.files import inference
 
 TAP = {"command": f"{sys.executable} -m tapgate.sources.files.tap"}

@@ -8,7 +8,7 @@ from decimal import Decimal
 
 import pytest
 
-from tapgate.model.settings import LoadSettings, StreamSettings
+from tapgate.core.settings import LoadSettings, StreamSettings
 from tapgate.singer.catalog import Catalog
 from tapgate.singer.selection import select
 from tapgate.sources.files import snapshot

@@ -10,11 +10,11 @@ from engine.seeds import seeds
 from sources.files_project import FilesProject
 from tapgate.contracts.fast_columns import Judge
 from tapgate.contracts.gate import Gate
-from tapgate.formats import csv_stretches
 from tapgate.formats.arrow_records import json_rows
-from tapgate.formats.csv_columns import typed_parts
-from tapgate.formats.csv_file import CsvFile
-from tapgate.formats.csv_layout import CsvOptions
+from tapgate.formats.csv import stretches as csv_stretches
+from tapgate.formats.csv.columns import typed_parts
+from tapgate.formats.csv.file import CsvFile
+from tapgate.formats.csv.layout import CsvOptions
 from tapgate.formats.text import BadRow, Rows, TextFile, UnreadableFile
 from tapgate.schema.values import dump_json
 from tapgate.sources.files import contents

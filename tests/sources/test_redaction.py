@@ -5,7 +5,7 @@ from urllib.parse import quote, quote_plus
 import pytest
 
 from tapgate.schema.values import excerpt
-from tapgate.sources.tap import Tap
+from tapgate.sources.singer import Tap
 
 AWKWARD = "p\"a's\\s wö/rd&1"
 

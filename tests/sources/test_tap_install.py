@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import pytest
 
-from tapgate.model.errors import ConfigError, SourceError
-from tapgate.model.observer import Observer
-from tapgate.sources.tap import Tap
+from tapgate.core.errors import ConfigError, SourceError
+from tapgate.core.observer import Observer
+from tapgate.sources.singer import Tap
 
 MODULE = """
 import importlib.util, json, os

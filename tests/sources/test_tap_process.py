@@ -12,9 +12,9 @@ from pathlib import Path
 
 import pytest
 
-from tapgate.model.errors import ConfigError, SourceError, TapgateError
-from tapgate.model.observer import Observer
-from tapgate.sources.tap import Tap
+from tapgate.core.errors import ConfigError, SourceError, TapgateError
+from tapgate.core.observer import Observer
+from tapgate.sources.singer import Tap
 
 PRELUDE = """
 import json, os, signal, subprocess, sys, time
@@ -160,8 +160,8 @@ def test_nothing_outlives_our_own_death(make_tap, tmp_path, number):
     tap = make_tap(f"{FAMILY}time.sleep(60)")
     script = f"""
 import os, pathlib
-from tapgate.model.observer import Observer
-from tapgate.sources.tap import Tap
+from tapgate.core.observer import Observer
+from tapgate.sources.singer import Tap
 with Tap({tap.command!r}, {{}}, pathlib.Path(), pathlib.Path()).run(None, None, Observer()) as run:
     for block in run.blocks():
         os.write(1, block)

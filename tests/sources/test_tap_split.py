@@ -8,11 +8,11 @@ from pathlib import Path
 import pytest
 
 from project.harness import is_running
-from tapgate.model.errors import ConfigError, SourceError
-from tapgate.model.observer import Observer
+from tapgate.core.errors import ConfigError, SourceError
+from tapgate.core.observer import Observer
 from tapgate.project.project import read_project
-from tapgate.sources.tap import merging
-from tapgate.sources.tap.shares import Shares, deal
+from tapgate.sources.singer import merging
+from tapgate.sources.singer.shares import Shares, deal
 
 TAP = shlex.join([sys.executable, "-S", str(Path(__file__).with_name("split_tap.py"))])
 SCHEMA = {"type": "object", "properties": {"id": {"type": "integer"}}}

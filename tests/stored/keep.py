@@ -8,7 +8,7 @@ from pathlib import Path
 
 from project.harness import REPOSITORY, Folder
 from stored.shop import kept_folder, set_up
-from tapgate.model.stored import FORMAT_VERSION
+from tapgate.core.stored import FORMAT_VERSION
 
 
 def main():

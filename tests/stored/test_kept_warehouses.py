@@ -9,11 +9,11 @@ from decimal import Decimal
 import pytest
 
 from stored.shop import kept_folder, set_up
-from tapgate.model.bad_records import BadRecordFilter
-from tapgate.model.observer import Observer
-from tapgate.model.stored import FORMAT_VERSION
+from tapgate.core.bad_records import BadRecordFilter
+from tapgate.core.observer import Observer
+from tapgate.core.stored import FORMAT_VERSION
+from tapgate.project.config.options import parse_run_contract
 from tapgate.project.drift_review import review_catalog
-from tapgate.project.options import parse_run_contract
 from tapgate.project.project import read_project
 
 

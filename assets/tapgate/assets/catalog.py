@@ -7,14 +7,14 @@ import dagster as dg
 from dagster._check import CheckError
 from pydantic import Field
 
+from tapgate.assets.checks.drift import drift_result, drift_spec, not_compared
 from tapgate.assets.downstream import downstream_assets
-from tapgate.assets.drift_check import drift_result, drift_spec, not_compared
 from tapgate.assets.keys import catalog_key, catalog_spec, customized
+from tapgate.assets.run_outcome import RunOutcome
 from tapgate.assets.shared_catalog import sharing_catalog
 from tapgate.assets.watched import Watched
-from tapgate.assets.witness import Witness
-from tapgate.model.errors import ConfigError, TapgateError
-from tapgate.model.observer import Observer
+from tapgate.core.errors import ConfigError, TapgateError
+from tapgate.core.observer import Observer
 from tapgate.project.drift_review import Review, review_catalog, stored_review
 from tapgate.project.source import Source
 from tapgate.resources.markdown import markdown_text
@@ -32,7 +32,7 @@ def catalog_op_name(source: Source) -> str:
     return f"{source.name}_catalog"
 
 
-def catalog_asset(source: Source, witness: Witness, problem: ConfigError | None = None) -> dg.AssetsDefinition:
+def catalog_asset(source: Source, run_outcome: RunOutcome, problem: ConfigError | None = None) -> dg.AssetsDefinition:
     description = "The streams that the source offers. Materialize it to discover them."
     if problem:
         description = f"**This source cannot sync.** {markdown_text(str(problem))}"
@@ -40,15 +40,15 @@ def catalog_asset(source: Source, witness: Witness, problem: ConfigError | None 
 
     @dg.multi_asset(name=catalog_op_name(source), specs=[spec], check_specs=[drift_spec(spec.key)], can_subset=True)
     def discover(context: dg.AssetExecutionContext, config: DiscoverConfig) -> Iterator[Any]:
-        with witness.watching(context.op_execution_context) as observer:
+        with run_outcome.watching(context.op_execution_context) as observer:
             with sharing_catalog(context.instance, source):
                 cached = None if source.options.catalog else source.known_catalog(allow_stale=True)
-                catalog = witness.catalog = source.discover(observer) if context.selected_asset_keys else None
+                catalog = run_outcome.catalog = source.discover(observer) if context.selected_asset_keys else None
             review = _review(context, source, catalog, cached, config.accept, observer)
         if catalog is not None:
             yield _materialization(context, source, catalog, review)
         if isinstance(review, Review):
-            witness.review = review
+            run_outcome.review = review
         if context.selected_asset_check_keys:
             yield _check(context, source, review)
 

@@ -10,9 +10,9 @@ from tapgate.assets.jobs import source_definitions
 from tapgate.assets.keys import Translation, with_translation
 from tapgate.assets.reconstruction import streams_to_define
 from tapgate.assets.replay import replay_job
+from tapgate.assets.run_outcome import RunOutcome
 from tapgate.assets.schedule import source_schedule
-from tapgate.assets.sensors import source_sensors
-from tapgate.assets.witness import Witness
+from tapgate.assets.sensors.definitions import source_sensors
 from tapgate.project.project import PROJECT_FILE, Project, read_project
 from tapgate.resources.io_manager import io_manager_for
 
@@ -35,9 +35,9 @@ def load_definitions(path: str | os.PathLike[str], *, translation: Translation |
 def project_definitions(project: Project) -> dg.Definitions:
     known = [(source, streams_to_define(source)) for source in project.sources.values()]
     return dg.Definitions.merge(
-        *(source_definitions(source, streams, Witness()) for source, streams in known),
+        *(source_definitions(source, streams, RunOutcome()) for source, streams in known),
         dg.Definitions(
-            jobs=[replay_job(source, Witness()) for source in project.sources.values()],
+            jobs=[replay_job(source, RunOutcome()) for source in project.sources.values()],
             schedules=[source_schedule(source) for source in project.sources.values()],
             sensors=[sensor for source, streams in known for sensor in source_sensors(source, streams)],
             resources={name: io_manager_for(store) for name, store in project.stores.items()},

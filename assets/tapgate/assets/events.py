@@ -7,11 +7,11 @@ from typing import Any
 
 import dagster as dg
 
-from tapgate.assets.checks import run_verdicts
+from tapgate.assets.checks.streams import run_verdicts
 from tapgate.assets.keys import routed_key
-from tapgate.destinations.interface import Destination
-from tapgate.model.errors import ContractError, DestinationError
-from tapgate.model.report import RunReport, StreamReport
+from tapgate.core.errors import ContractError, DestinationError
+from tapgate.core.report import RunReport, StreamReport
+from tapgate.destinations.base import Destination
 from tapgate.project.source import Source
 from tapgate.resources.findings import Findings, count_kept
 from tapgate.resources.io_manager import Receipt
@@ -79,7 +79,7 @@ def check_events(
             loaded,
             destination.dataset,
             report.source,
-            report.stray,
+            report.unreadable_lines,
             loaded.failure or run_failure,
             still_kept=None if kept is None else kept[stream],
             stopped=report.stopped,

@@ -8,8 +8,8 @@ from dagster._core.definitions.unresolved_asset_job_definition import Unresolved
 
 from tapgate.assets.catalog import catalog_asset, catalog_op_name
 from tapgate.assets.keys import catalog_key
+from tapgate.assets.run_outcome import RunOutcome
 from tapgate.assets.streams import KnownStreams, known_streams, stream_assets, sync_op, sync_op_name
-from tapgate.assets.witness import Witness
 from tapgate.project.source import Source
 from tapgate.resources.io_manager import io_manager_for
 
@@ -25,12 +25,14 @@ def discover_job_name(source: Source) -> str:
     return f"{source.name}_discover"
 
 
-def source_definitions(source: Source, known: KnownStreams, witness: Witness) -> dg.Definitions:
+def source_definitions(source: Source, known: KnownStreams, run_outcome: RunOutcome) -> dg.Definitions:
     """The source's assets and its jobs, without resources."""
-    assets = [catalog_asset(source, witness, known.problem)]
+    assets = [catalog_asset(source, run_outcome, known.problem)]
     if sync := sync_asset_job(source, known):
-        return dg.Definitions([*assets, stream_assets(source, known, witness)], jobs=[sync, discover_asset_job(source)])
-    graph = dg.GraphDefinition(sync_job_name(source), node_defs=[sync_op(source, witness)])
+        return dg.Definitions(
+            [*assets, stream_assets(source, known, run_outcome)], jobs=[sync, discover_asset_job(source)]
+        )
+    graph = dg.GraphDefinition(sync_job_name(source), node_defs=[sync_op(source, run_outcome)])
     of_ops = graph.to_job(description=_sync_description(source), executor_def=_EXECUTOR)
     return dg.Definitions(assets, jobs=[of_ops, discover_asset_job(source)])
 
@@ -56,16 +58,16 @@ def _sync_description(source: Source) -> str:
     return f"Loads the selected streams of {source.name}."
 
 
-def sync_job(source: Source, witness: Witness) -> dg.JobDefinition:
+def sync_job(source: Source, run_outcome: RunOutcome) -> dg.JobDefinition:
     """For a command to execute."""
     around = dg.Definitions(resources={source.destination_name: io_manager_for(source.store)})
-    own = source_definitions(source, known_streams(source), witness)
+    own = source_definitions(source, known_streams(source), run_outcome)
     return dg.Definitions.merge(own, around).resolve_job_def(sync_job_name(source))
 
 
-def discovery_job(source: Source, witness: Witness) -> dg.JobDefinition:
+def discovery_job(source: Source, run_outcome: RunOutcome) -> dg.JobDefinition:
     """For a command to execute."""
-    definitions = dg.Definitions([catalog_asset(source, witness)], jobs=[discover_asset_job(source)])
+    definitions = dg.Definitions([catalog_asset(source, run_outcome)], jobs=[discover_asset_job(source)])
     return definitions.resolve_job_def(discover_job_name(source))
 
 

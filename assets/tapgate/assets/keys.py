@@ -5,8 +5,8 @@ from dataclasses import dataclass, field, fields
 
 import dagster as dg
 
+from tapgate.core.errors import ConfigError
 from tapgate.destinations import kind_of
-from tapgate.model.errors import ConfigError
 from tapgate.project.catalog_cache import CATALOG_ASSET
 from tapgate.project.source import Source
 from tapgate.resources.markdown import markdown_text

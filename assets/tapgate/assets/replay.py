@@ -6,20 +6,20 @@ from typing import Any, get_args
 import dagster as dg
 from pydantic import Field
 
-from tapgate.assets.checks import stored_verdicts
+from tapgate.assets.checks.streams import stored_verdicts
 from tapgate.assets.events import routed_events
 from tapgate.assets.keys import stream_keys
+from tapgate.assets.run_outcome import RunOutcome
 from tapgate.assets.shared_catalog import sharing_catalog
 from tapgate.assets.streams import known_streams
-from tapgate.assets.witness import Witness
-from tapgate.destinations.interface import Destination
-from tapgate.model.bad_records import Action, BadRecordFilter, Reason
-from tapgate.model.errors import ConfigError
-from tapgate.model.report import ReplayReport, StreamReplay
+from tapgate.core.bad_records import Action, BadRecordFilter, Reason
+from tapgate.core.errors import ConfigError
+from tapgate.core.report import ReplayReport, StreamReplay
+from tapgate.destinations.base import Destination
 from tapgate.project.bad_record_filter import parse_since, with_stream_ids
-from tapgate.project.options import parse_run_contract
+from tapgate.project.config.options import parse_run_contract
+from tapgate.project.config.validation import nearest
 from tapgate.project.source import Source
-from tapgate.project.validation import nearest
 from tapgate.resources.io_manager import io_manager_for, store_of
 from tapgate.resources.metadata import table_metadata
 from tapgate.resources.verdict import CONTRACT
@@ -42,13 +42,13 @@ def _op_name(source: Source) -> str:
 
 
 def replay_job(
-    source: Source, witness: Witness, on_report: Callable[[ReplayReport], None] = lambda _: None
+    source: Source, run_outcome: RunOutcome, on_report: Callable[[ReplayReport], None] = lambda _: None
 ) -> dg.JobDefinition:
     """Without resources."""
 
     @dg.op(name=_op_name(source), required_resource_keys={source.destination_name}, out={})
     def replay(context: dg.OpExecutionContext, config: ReplayConfig) -> Iterator[Any]:
-        with witness.watching(context) as observer, sharing_catalog(context.instance, source):
+        with run_outcome.watching(context) as observer, sharing_catalog(context.instance, source):
             contract = parse_run_contract([config.contract], "run config `contract`")
             destination = store_of(getattr(context.resources, source.destination_name)).open(source.dataset, observer)
             which = with_stream_ids(_filter(config), source, destination)
@@ -66,11 +66,11 @@ def replay_job(
 
 def replay_command(
     source: Source, which: BadRecordFilter, contract: str, on_report: Callable[[ReplayReport], None]
-) -> tuple[Callable[[Witness], dg.JobDefinition], dict[str, Any]]:
+) -> tuple[Callable[[RunOutcome], dg.JobDefinition], dict[str, Any]]:
     """The job and its run config, for a command to execute."""
 
-    def job(witness: Witness) -> dg.JobDefinition:
-        bare = replay_job(source, witness, on_report)
+    def job(run_outcome: RunOutcome) -> dg.JobDefinition:
+        bare = replay_job(source, run_outcome, on_report)
         resources = {source.destination_name: io_manager_for(source.store)}
         return dg.Definitions(jobs=[bare], resources=resources).resolve_job_def(bare.name)
 
@@ -113,9 +113,9 @@ def _outcome(report: ReplayReport, dry_run: bool) -> str:
         counts = ", ".join(f"{count:,} {name.removeprefix('replay_')}" for name, count in _counts(replayed).items())
         lines.append(f"{stream}: {counts}.")
         lines += [f"{stream}: {count:,} left: {cause}." for cause, count in replayed.left.items()]
-    if report.stray:
-        lines.append(f"Lines of no stream, which stay kept: {report.stray:,}.")
-    return "\n".join(lines if report.streams or report.stray else [*lines, "No kept bad record matches."])
+    if report.unreadable_lines:
+        lines.append(f"Lines of no stream, which stay kept: {report.unreadable_lines:,}.")
+    return "\n".join(lines if report.streams or report.unreadable_lines else [*lines, "No kept bad record matches."])
 
 
 def _events(source: Source, destination: Destination, report: ReplayReport) -> Iterator[Any]:

@@ -10,7 +10,7 @@ from tapgate.assets.jobs import sync_job_name
 from tapgate.assets.last_sync import last_sync
 from tapgate.assets.shared_catalog import runs_are_local
 from tapgate.assets.watched import Watched
-from tapgate.model.errors import ConfigError, TapgateError
+from tapgate.core.errors import ConfigError, TapgateError
 from tapgate.project.findings import pause_reason
 from tapgate.project.source import Source
 

@@ -9,23 +9,23 @@ from typing import Any
 import dagster as dg
 from pydantic import Field
 
-from tapgate.assets.checks import check_specs, stored_verdicts
+from tapgate.assets.checks.streams import check_specs, stored_verdicts
 from tapgate.assets.events import check_events, load_events, routed_events
 from tapgate.assets.keys import customized, stream_keys, stream_specs
+from tapgate.assets.run_outcome import RunOutcome
 from tapgate.assets.shared_catalog import sharing_catalog
-from tapgate.assets.witness import Witness
-from tapgate.destinations.interface import Destination
-from tapgate.model.errors import ConfigError
-from tapgate.model.observer import Observer
-from tapgate.model.ranges import parse_range
-from tapgate.project.options import parse_run_contract
+from tapgate.core.errors import ConfigError
+from tapgate.core.observer import Observer
+from tapgate.core.ranges import parse_range
+from tapgate.destinations.base import Destination
+from tapgate.project.config.options import parse_run_contract
 from tapgate.project.source import Source
 from tapgate.resources.failure import fail
 from tapgate.resources.io_manager import store_of
 from tapgate.resources.markdown import markdown_text
 from tapgate.schema.description import Record
-from tapgate.schema.json_schema import SchemaError, parse_schema
-from tapgate.schema.json_schema_description import describe_json_schema
+from tapgate.schema.jsonschema.nodes import SchemaError, parse_schema
+from tapgate.schema.jsonschema.to_description import describe_json_schema
 from tapgate.schema.markdown import markdown_table
 from tapgate.singer.selection import SelectedStream
 
@@ -64,7 +64,7 @@ def sync_op_name(source: Source) -> str:
     return f"{source.name}_streams"
 
 
-def stream_assets(source: Source, known: KnownStreams, witness: Witness) -> dg.AssetsDefinition:
+def stream_assets(source: Source, known: KnownStreams, run_outcome: RunOutcome) -> dg.AssetsDefinition:
     specs = _specs(source, known)
     keys = {stream: spec.key for stream, spec in specs.items()}
     # Dagster would give a stream `orders_contract` the output name of the `contract` check of `orders`.
@@ -86,7 +86,7 @@ def stream_assets(source: Source, known: KnownStreams, witness: Witness) -> dg.A
         can_subset=True,
     )
     def streams(context: dg.AssetExecutionContext, config: SyncConfig) -> Iterator[Any]:
-        step = _Step(source, keys | known.keys, witness, context.op_execution_context)
+        step = _Step(source, keys | known.keys, run_outcome, context.op_execution_context)
         outputs, checks = context.selected_asset_keys, context.selected_asset_check_keys
         asked = [stream for stream, key in keys.items() if key in outputs]
         if asked:
@@ -96,12 +96,12 @@ def stream_assets(source: Source, known: KnownStreams, witness: Witness) -> dg.A
     return streams
 
 
-def sync_op(source: Source, witness: Witness) -> dg.OpDefinition:
+def sync_op(source: Source, run_outcome: RunOutcome) -> dg.OpDefinition:
     """Syncs a source none of whose streams is known yet."""
 
     @dg.op(name=sync_op_name(source), required_resource_keys={source.destination_name}, out={})
     def streams(context: dg.OpExecutionContext, config: SyncConfig) -> Iterator[Any]:
-        yield from _Step(source, {}, witness, context).sync(config, None, set(), set())
+        yield from _Step(source, {}, run_outcome, context).sync(config, None, set(), set())
 
     return streams
 
@@ -146,7 +146,7 @@ def _description(stream: SelectedStream) -> str:
 class _Step:
     source: Source
     keys: Mapping[str, dg.AssetKey]
-    witness: Witness
+    run_outcome: RunOutcome
     context: dg.OpExecutionContext
 
     def sync(
@@ -157,12 +157,12 @@ class _Step:
         checks: AbstractSet[dg.AssetCheckKey],
     ) -> Generator[Any, None, AbstractSet[dg.AssetCheckKey]]:
         """Returns the checks of streams that the run did not read."""
-        with self.witness.watching(self.context) as observer, sharing_catalog(self.context.instance, self.source):
+        with self.run_outcome.watching(self.context) as observer, sharing_catalog(self.context.instance, self.source):
             contract = parse_run_contract([config.contract], "run config `contract`")
             destination = self._destination(observer)
             within = parse_range(config.range)
             report = self.source.sync(destination, observer, streams, contract, config.full_refresh, within=within)
-        self.witness.report, self.witness.error = report, report.error
+        self.run_outcome.report, self.run_outcome.error = report, report.error
         keys = dict(self.keys) | stream_keys(self.source, [each for each in report.streams if each not in self.keys])
         yield from load_events(report, destination, keys, outputs)
         yield from routed_events(self.source, report.streams.values(), destination)
@@ -183,7 +183,7 @@ class _Step:
         streams = {key: stream for stream, key in self.keys.items() if key in wanted}
         if not streams:
             return
-        with self.witness.watching(self.context) as observer:
+        with self.run_outcome.watching(self.context) as observer:
             found = stored_verdicts(self.source, self._destination(observer), streams.values())
         yield from (found[streams[check.asset_key]][check.name].result(check) for check in sorted(checks))
 

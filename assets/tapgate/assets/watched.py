@@ -11,10 +11,10 @@ from typing import Any, TypeVar, cast
 import dagster as dg
 import msgspec
 
-from tapgate.destinations.interface import Destination
+from tapgate.core.observer import Observer
+from tapgate.core.stored import StoredSource
+from tapgate.destinations.base import Destination
 from tapgate.destinations.metered import Marks, Metered
-from tapgate.model.observer import Observer
-from tapgate.model.stored import StoredSource
 from tapgate.project.source import Source
 
 T = TypeVar("T")

@@ -16,8 +16,8 @@ import pyarrow as pa
 
 from tapgate.cli.bad_record_scope import Scope
 from tapgate.cli.text import counted, one_line, say, table
-from tapgate.model.bad_records import BAD_RECORD_ROW
-from tapgate.model.errors import ConfigError
+from tapgate.core.bad_records import BAD_RECORD_ROW
+from tapgate.core.errors import ConfigError
 from tapgate.project.project import Project
 
 _COLUMNS = [field.name for field in BAD_RECORD_ROW.fields if not field.name.startswith("_")]

@@ -7,10 +7,10 @@ from tapgate.cli.progress import watching
 from tapgate.cli.start_up import importing
 from tapgate.cli.summary import violations
 from tapgate.cli.text import counted, one_line, paragraphs, say, section, table
-from tapgate.loading.plan import RunPlan
-from tapgate.loading.replay import replay
-from tapgate.model.report import ReplayReport, StreamReplay
-from tapgate.project.options import parse_run_contract
+from tapgate.core.report import ReplayReport, StreamReplay
+from tapgate.pipeline.plan import RunPlan
+from tapgate.pipeline.replay import replay
+from tapgate.project.config.options import parse_run_contract
 from tapgate.project.project import Project
 
 # Heading, count, and whether the column is shown when all its counts are zero.
@@ -48,9 +48,9 @@ def _recorded(project: Project, scope: Scope, contract: str) -> ReplayReport:
     reports: list[ReplayReport] = []
     job, config = replay_command(project.source(scope.name), scope.which, contract, reports.append)
     with open_instance(project) as instance:
-        witness = execute(instance, Request(f"Replaying {scope.name}", job, config))
-    if witness.error:
-        raise witness.error
+        run_outcome = execute(instance, Request(f"Replaying {scope.name}", job, config))
+    if run_outcome.error:
+        raise run_outcome.error
     return reports[0]
 
 
@@ -58,7 +58,7 @@ def _summary(report: ReplayReport, scope: Scope, dry_run: bool) -> str:
     destination, streams = scope.destination, report.streams
     sections = [
         [one_line(f"{report.source} -> {destination.label}, dataset {destination.dataset}")],
-        _counts(streams) if streams else [] if report.stray else ["No kept bad record matches."],
+        _counts(streams) if streams else [] if report.unreadable_lines else ["No kept bad record matches."],
         section("Schema changes", [f"{name}: {each}" for name in streams for each in streams[name].report.changes]),
         violations([each.report for each in streams.values()]),
         section(
@@ -77,9 +77,11 @@ def _counts(streams: dict[str, StreamReplay]) -> list[str]:
 
 
 def _outcome(report: ReplayReport, dry_run: bool) -> Iterator[str]:
-    if report.stray:
-        yield f"{counted(report.stray, 'line')} of no stream cannot be replayed."
+    if report.unreadable_lines:
+        yield f"{counted(report.unreadable_lines, 'line')} of no stream cannot be replayed."
     if dry_run:
         yield "This was a dry run: nothing was committed."
-    elif kept := report.stray + sum(each.tried - each.replayed - each.superseded for each in report.streams.values()):
+    elif kept := report.unreadable_lines + sum(
+        each.tried - each.replayed - each.superseded for each in report.streams.values()
+    ):
         yield f"{counted(kept, 'bad record')} still kept. `tapgate bad-records list` shows why."

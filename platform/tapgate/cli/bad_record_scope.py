@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from tapgate.cli.progress import Warnings
+from tapgate.core.bad_records import BadRecordFilter
+from tapgate.core.errors import ConfigError
+from tapgate.core.settings import LoadSettings
 from tapgate.destinations import open_destination
 from tapgate.destinations.address import Address
-from tapgate.destinations.interface import Destination
-from tapgate.model.bad_records import BadRecordFilter
-from tapgate.model.errors import ConfigError
-from tapgate.model.settings import LoadSettings
+from tapgate.destinations.base import Destination
 from tapgate.project.bad_record_filter import parse_since, with_stream_ids
 from tapgate.project.project import Project, find_project
 from tapgate.project.target_config import target_for

@@ -7,11 +7,11 @@ from collections.abc import Iterable
 
 from tapgate.cli.progress import watching
 from tapgate.cli.text import counted, one_line, say
-from tapgate.model.errors import ContractError
-from tapgate.project.contract_diff import diff_contract
-from tapgate.project.contract_file import contract_path
-from tapgate.project.freezing import freeze, write_contract
-from tapgate.project.options import parse_run_contract
+from tapgate.core.errors import ContractError
+from tapgate.project.config.options import parse_run_contract
+from tapgate.project.contracts.diff import diff_contract
+from tapgate.project.contracts.file import contract_path
+from tapgate.project.contracts.freeze import freeze, write_contract
 from tapgate.project.project import find_project
 
 _LABELS = ("breaking", "additive", "stricter")

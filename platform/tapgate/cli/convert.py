@@ -8,7 +8,7 @@ from tapgate.cli.text import counted, lines, one_line, say
 
 
 def print_schema(**options: Any) -> None:
-    from tapgate.conversion.schema_files import convert_schema
+    from tapgate.convert.schema_files import convert_schema
 
     text = convert_schema(**options)
     sys.stdout.buffer.write((lines(text) if options["to"] == "markdown" else text).encode())
@@ -16,7 +16,7 @@ def print_schema(**options: Any) -> None:
 
 
 def write_avro(out: Path, **options: Any) -> int:
-    from tapgate.conversion.converting import convert_files
+    from tapgate.convert.converting import convert_files
 
     done = convert_files(out=out, **options)
     for problem in done.problems:

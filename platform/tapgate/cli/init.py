@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tapgate.cli import dagster_home
 from tapgate.cli.text import say
-from tapgate.model.errors import ConfigError
+from tapgate.core.errors import ConfigError
 
 _GITIGNORE = """\
 .env

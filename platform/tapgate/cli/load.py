@@ -7,10 +7,10 @@ from pathlib import Path
 from tapgate.cli.progress import watching
 from tapgate.cli.summary import summary
 from tapgate.cli.text import say, show_error
+from tapgate.core.errors import ConfigError
 from tapgate.destinations import open_destination
 from tapgate.destinations.address import Address
-from tapgate.loading.target import load_messages
-from tapgate.model.errors import ConfigError
+from tapgate.pipeline.target import load_messages
 from tapgate.project.target_config import target_for
 
 

@@ -12,8 +12,8 @@ import click
 from tapgate.cli import bad_record_commands, contract_commands
 from tapgate.cli.start_up import importing, may_run_users_code
 from tapgate.cli.text import show_error
-from tapgate.model.dataframes import hide_dataframe_libraries
-from tapgate.model.errors import TapgateError
+from tapgate.core.dataframes import hide_dataframe_libraries
+from tapgate.core.errors import TapgateError
 
 _FILE = click.Path(path_type=Path)
 _INTERRUPTED = 130  # the shell's exit code for Ctrl-C
@@ -81,7 +81,7 @@ def sync(
     targets: tuple[str, ...], contract: tuple[str, ...], full_refresh: bool, dry_run: bool, within: str | None
 ) -> None:
     """Load sources, as recorded Dagster runs."""
-    from tapgate.model.ranges import parse_range
+    from tapgate.core.ranges import parse_range
 
     if within is not None and not (parse_range(within) and len(targets) == 1):
         raise click.UsageError("--range takes COLUMN=FROM..TO, and one SOURCE/STREAM.")

@@ -10,14 +10,14 @@ from typing import Any
 
 import dagster as dg
 
-from tapgate.assets.witness import Witness
+from tapgate.assets.run_outcome import RunOutcome
 from tapgate.cli.dagster_home import NO_CAPTURE
 from tapgate.cli.event_log import KeptOpenEventLog
 from tapgate.cli.progress import watching
 from tapgate.cli.ui import LOCATION, REPOSITORY
 from tapgate.cli.worker_home import dagster_environment
-from tapgate.model.errors import TapgateError
-from tapgate.project.document import read_document
+from tapgate.core.errors import TapgateError
+from tapgate.project.config.document import read_document
 from tapgate.project.project import Project
 
 # The command prints its own report, and the event log takes every level regardless.
@@ -43,18 +43,18 @@ def open_instance(project: Project) -> Iterator[dg.DagsterInstance]:
 @dataclass(frozen=True)
 class Request:
     title: str
-    job: Callable[[Witness], dg.JobDefinition]
+    job: Callable[[RunOutcome], dg.JobDefinition]
     config: Mapping[str, Any] | None = None
     assets: Sequence[dg.AssetKey] | None = None
 
 
-def execute(instance: dg.DagsterInstance, request: Request) -> Witness:
-    """The witness holds the run's report and its error. Raises KeyboardInterrupt once a cancelled run has ended."""
+def execute(instance: dg.DagsterInstance, request: Request) -> RunOutcome:
+    """The outcome holds the run's report and its error. Raises KeyboardInterrupt once a cancelled run has ended."""
     run_id = str(uuid.uuid4())
     with watching(request.title) as observer:
-        witness = Witness(observer)
+        run_outcome = RunOutcome(observer)
         try:
-            result = request.job(witness).execute_in_process(
+            result = request.job(run_outcome).execute_in_process(
                 run_config={**(request.config or {}), **_QUIET},
                 instance=instance,
                 raise_on_error=False,
@@ -65,9 +65,9 @@ def execute(instance: dg.DagsterInstance, request: Request) -> Witness:
             )
         except dg.DagsterExecutionInterruptedError:
             raise KeyboardInterrupt from None
-    if not result.success and witness.error is None:
-        witness.error = _unexpected(result)
-    return witness
+    if not result.success and run_outcome.error is None:
+        run_outcome.error = _unexpected(result)
+    return run_outcome
 
 
 def _unexpected(result: dg.ExecuteInProcessResult) -> TapgateError:

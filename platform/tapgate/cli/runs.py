@@ -7,7 +7,7 @@ from functools import partial
 
 import dagster as dg
 
-from tapgate.assets.drift_check import headline
+from tapgate.assets.checks.drift import headline
 from tapgate.assets.jobs import discovery_job, discovery_run_config, sync_job, sync_run_config
 from tapgate.assets.keys import stream_keys
 from tapgate.assets.schedule import source_schedule
@@ -16,10 +16,10 @@ from tapgate.cli.recorded import Request, execute, open_instance
 from tapgate.cli.summary import summary
 from tapgate.cli.targets import run_each, streams_by_source
 from tapgate.cli.text import counted, one_line, say, table
-from tapgate.model.errors import ConfigError, TapgateError
+from tapgate.core.errors import ConfigError, TapgateError
+from tapgate.project.config.options import parse_run_contract
 from tapgate.project.drift_review import Review
 from tapgate.project.findings import pause_reason, way_out
-from tapgate.project.options import parse_run_contract
 from tapgate.project.project import find_project
 from tapgate.project.source import Source
 from tapgate.singer.catalog import Catalog
@@ -51,13 +51,13 @@ def _discover(instance: dg.DagsterInstance, source: Source, accept: bool = False
     request = Request(
         f"Discovering {source.name}", partial(discovery_job, source), discovery_run_config(source, accept)
     )
-    witness = execute(instance, request)
-    if witness.error:
-        raise witness.error
-    assert witness.catalog is not None
-    if witness.review:
-        _show_drift(source, witness.review, accept)
-    return witness.catalog
+    run_outcome = execute(instance, request)
+    if run_outcome.error:
+        raise run_outcome.error
+    assert run_outcome.catalog is not None
+    if run_outcome.review:
+        _show_drift(source, run_outcome.review, accept)
+    return run_outcome.catalog
 
 
 def _show_drift(source: Source, review: Review, accept: bool) -> None:
@@ -121,8 +121,8 @@ def _sync(
         config=sync_run_config(source, contract, full_refresh, within),
         assets=[keys[stream] for stream in streams] or None,
     )
-    witness = execute(instance, request)
-    if witness.report:
-        say(summary(witness.report, destination.label, destination.dataset))
-    if witness.error:
-        raise witness.error
+    run_outcome = execute(instance, request)
+    if run_outcome.report:
+        say(summary(run_outcome.report, destination.label, destination.dataset))
+    if run_outcome.error:
+        raise run_outcome.error

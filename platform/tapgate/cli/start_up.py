@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from tapgate.model.decoding import text_reader
+from tapgate.core.decoding import text_reader
 
 _USERS_CODE = re.compile(r"""validators|retriever|python["']?\s*:\s*["']?[\w.]+:""")
 

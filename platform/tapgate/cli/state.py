@@ -8,9 +8,9 @@ from pathlib import Path
 from tapgate.cli.progress import watching
 from tapgate.cli.targets import streams_by_source
 from tapgate.cli.text import say
-from tapgate.loading.stored import read_state, reset_state, set_state
-from tapgate.model.decoding import NotText, decode
-from tapgate.model.errors import ConfigError, TapgateError
+from tapgate.core.decoding import NotText, decode
+from tapgate.core.errors import ConfigError, TapgateError
+from tapgate.pipeline.stored import read_state, reset_state, set_state
 from tapgate.project.project import find_project
 from tapgate.project.source import Source
 from tapgate.schema.values import dump_json, parse_json

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import islice
 
 from tapgate.cli.text import counted, one_line, paragraphs, section, table
-from tapgate.model.report import RunReport, StreamReport
+from tapgate.core.report import RunReport, StreamReport
 
 _CHANGES_SHOWN = 10
 _SAMPLES_SHOWN = 30
@@ -49,7 +49,8 @@ def dry_run_summary(report: RunReport, label: str, dataset: str) -> str:
         _changes(streams, most=None),
         violations(streams),
         ["For example", *islice(samples, _SAMPLES_SHOWN)] if any(each.samples for each in streams) else [],
-        [f"{counted(report.stray, 'line')} of no stream would be kept aside."] * bool(report.stray),
+        [f"{counted(report.unreadable_lines, 'line')} of no stream would be kept aside."]
+        * bool(report.unreadable_lines),
         ["Nothing was committed."],
     ]
     return paragraphs(sections)
@@ -83,11 +84,11 @@ def violations(streams: Sequence[StreamReport]) -> list[str]:
 
 
 def _bad_records(report: RunReport, dataset: str, in_project: bool) -> Iterator[str]:
-    if report.stray:
-        yield f"{counted(report.stray, 'line')} of no stream (malformed or past a limit) kept aside."
+    if report.unreadable_lines:
+        yield f"{counted(report.unreadable_lines, 'line')} of no stream (malformed or past a limit) kept aside."
     if report.stopped:
         yield "The contract stopped the run: tables and state are as they were before it."
-    if bad := report.stray + sum(each.bad for each in report.streams.values()) or int(report.stopped):
+    if bad := report.unreadable_lines + sum(each.bad for each in report.streams.values()) or int(report.stopped):
         place = [] if in_project else ["--to", "URL", "--dataset", dataset]
         yield f"{counted(bad, 'bad record')} stored. To see {'it' if bad == 1 else 'them'}, and why:"
         yield "  " + one_line(shlex.join(["tapgate", "bad-records", "list", report.source, *place]))

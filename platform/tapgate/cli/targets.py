@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 
 from tapgate.cli.text import say, show_error
-from tapgate.model.errors import TapgateError
+from tapgate.core.errors import TapgateError
 from tapgate.project.project import Project
 
 

@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Collection, Sequence
 from typing import TextIO
 
-from tapgate.model.errors import TapgateError
+from tapgate.core.errors import TapgateError
 
 _UNSEEN = {"Cc", "Cf", "Cs", "Zl", "Zp"}
 

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from tapgate.cli.text import say
 from tapgate.cli.worker_home import dagster_environment
-from tapgate.model.errors import ConfigError, TapgateError
+from tapgate.core.errors import ConfigError, TapgateError
 from tapgate.project.project import Project, find_project, read_project
 
 HOST = "127.0.0.1"

@@ -7,7 +7,7 @@ from typing import NoReturn
 
 from tapgate.cli.ui import PROJECT_VARIABLE
 from tapgate.cli.worker_home import BROKER_VARIABLE, dagster_environment
-from tapgate.model.errors import ConfigError
+from tapgate.core.errors import ConfigError
 from tapgate.project.project import find_project
 
 

@@ -7,13 +7,13 @@ from typing import Any
 import yaml
 
 from tapgate.cli.dagster_home import NO_CAPTURE, ensure_dagster_home
-from tapgate.model.errors import ConfigError, TapgateError
-from tapgate.programs.redaction import Redactor
+from tapgate.core.errors import ConfigError, TapgateError
+from tapgate.processes.redaction import Redactor
 from tapgate.project.catalog_cache import replace_file
-from tapgate.project.document import read_document
+from tapgate.project.config.document import read_document
+from tapgate.project.config.workers import Workers
 from tapgate.project.project import Project
 from tapgate.project.store import WORK_FOLDER
-from tapgate.project.workers import Workers
 
 # Dagster shows its configuration in the UI and sends it with each run, so that holds only these names.
 BROKER_VARIABLE, STORAGE_VARIABLE = "_TAPGATE_BROKER", "_TAPGATE_STORAGE"

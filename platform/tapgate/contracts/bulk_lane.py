@@ -14,8 +14,8 @@ from tapgate.contracts.fast_columns import Finished, Judge, NumberColumn, Tempor
 from tapgate.contracts.fast_nesting import ColumnChooser
 from tapgate.contracts.gate import Gate
 from tapgate.contracts.keywords import BOUNDS
+from tapgate.core.load import PRESENT
 from tapgate.formats.arrow_records import json_values
-from tapgate.model.load import PRESENT
 from tapgate.schema import types as t
 from tapgate.schema.arrow import arrow_type
 from tapgate.schema.scalars import MISFIT, fraction_digits

@@ -6,15 +6,15 @@ from decimal import Decimal
 from typing import Any, Literal
 
 from tapgate.contracts.rules import is_ours
-from tapgate.model.settings import LoadSettings, Mode, StreamSettings
+from tapgate.core.settings import LoadSettings, Mode, StreamSettings
 from tapgate.schema import types as t
-from tapgate.schema.declarations import Declaration
+from tapgate.schema.evolve import walk
 from tapgate.schema.field_names import FieldSet
-from tapgate.schema.from_json_schema import TypeChoices, declared_row, sized_decimal
-from tapgate.schema.json_schema import KINDS, UNDECLARED, SchemaError, parse_schema
-from tapgate.schema.union import walk
+from tapgate.schema.jsonschema.declarations import Declaration
+from tapgate.schema.jsonschema.nodes import KINDS, UNDECLARED, SchemaError, parse_schema
+from tapgate.schema.jsonschema.to_row import TypeChoices, declared_row, sized_decimal
+from tapgate.schema.jsonschema.vocabulary import allows
 from tapgate.schema.values import dump_json, excerpt
-from tapgate.schema.vocabulary import allows
 
 Kind = Literal[
     "stream_added",

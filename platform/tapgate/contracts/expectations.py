@@ -5,7 +5,7 @@ from typing import Any
 
 from tapgate.contracts.rules import Rules, property_schemas
 from tapgate.schema import types as t
-from tapgate.schema.json_schema import Node
+from tapgate.schema.jsonschema.nodes import Node
 
 
 class UndecidableError(Exception):

@@ -12,7 +12,7 @@ from tapgate.contracts.fast_columns import Finisher, Judge, Leaf, Packed, Tempor
 from tapgate.contracts.fast_nesting import ColumnChooser, can_match
 from tapgate.contracts.fitting import fitter_for
 from tapgate.contracts.gate import Gate
-from tapgate.model.load import EXTRACTED_AT, PRESENT, SEQUENCE, VERSION
+from tapgate.core.load import EXTRACTED_AT, PRESENT, SEQUENCE, VERSION
 from tapgate.schema import types as t
 
 FINISH_RECORDS = 8192

@@ -30,7 +30,7 @@ from tapgate.contracts.fast_columns import (
 )
 from tapgate.contracts.fitting import EXACT_IN_A_DOUBLE, fitter_for
 from tapgate.contracts.gate import Gate
-from tapgate.model.load import DELETED_AT
+from tapgate.core.load import DELETED_AT
 from tapgate.schema import types as t
 from tapgate.schema.values import is_unicode
 

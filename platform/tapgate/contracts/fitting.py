@@ -4,7 +4,7 @@ from collections.abc import Callable
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
-from tapgate.model.bad_records import ValuePath
+from tapgate.core.bad_records import ValuePath
 from tapgate.schema import types as t
 from tapgate.schema.scalars import MISFIT, is_rounded, reader_for, variant_for
 from tapgate.schema.values import dump_json

@@ -13,13 +13,13 @@ from tapgate.contracts.paths import refused_texts, with_null, without
 from tapgate.contracts.shape import Shape
 from tapgate.contracts.validators import Validator
 from tapgate.contracts.wide_rows import RowLimit
-from tapgate.model.bad_records import Action, ValuePath, Violation, dotted
-from tapgate.model.layout import stored_name
-from tapgate.model.load import DELETED_AT, PRESENT
-from tapgate.model.settings import Mode
+from tapgate.core.bad_records import Action, ValuePath, Violation, dotted
+from tapgate.core.layout import stored_name
+from tapgate.core.load import DELETED_AT, PRESENT
+from tapgate.core.settings import Mode
 from tapgate.schema import types as t
+from tapgate.schema.evolve import walk
 from tapgate.schema.scalars import MISFIT, is_double, read_timestamp, variant_for
-from tapgate.schema.union import walk
 from tapgate.schema.values import dump_json, encode_json, excerpt, is_deeper, is_unicode
 
 _STRICTNESS = {mode: rank for rank, mode in enumerate(Mode)}

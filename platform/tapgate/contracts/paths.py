@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
-from tapgate.model.bad_records import ValuePath
+from tapgate.core.bad_records import ValuePath
 from tapgate.schema.types import FieldPath
 
 

@@ -1,8 +1,8 @@
 """A range in terms of a table's column."""
 
-from tapgate.model.errors import ConfigError
-from tapgate.model.ranges import Range
-from tapgate.model.stored import SyncedRange, Table
+from tapgate.core.errors import ConfigError
+from tapgate.core.ranges import Range
+from tapgate.core.stored import SyncedRange, Table
 from tapgate.schema import types as t
 from tapgate.schema.scalars import MISFIT, reader_for
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from tapgate.schema import types as t
-from tapgate.schema.json_schema import Node
+from tapgate.schema.jsonschema.nodes import Node
 
 
 def required_paths(nodes: Sequence[Node], struct: t.Struct, path: t.FieldPath = ()) -> Iterator[t.FieldPath]:

@@ -8,11 +8,11 @@ from decimal import Decimal
 from typing import Any, NamedTuple
 
 from tapgate.contracts.keywords import Test, kind_of, test_for
-from tapgate.model.bad_records import ValuePath
+from tapgate.core.bad_records import ValuePath
 from tapgate.schema import types as t
 from tapgate.schema.field_names import FieldSet
-from tapgate.schema.from_json_schema import TypeChoices, declared_row
-from tapgate.schema.json_schema import Node
+from tapgate.schema.jsonschema.nodes import Node
+from tapgate.schema.jsonschema.to_row import TypeChoices, declared_row
 from tapgate.schema.scalars import NUMBER_TEXT, fraction_digits, shortest_form
 from tapgate.schema.values import Number, excerpt, parse_json
 

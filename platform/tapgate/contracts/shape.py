@@ -11,21 +11,21 @@ from msgspec.structs import replace
 from tapgate.contracts.fitting import Finding, Found
 from tapgate.contracts.required import required_paths
 from tapgate.contracts.rules import Rules, is_ours
-from tapgate.model.capabilities import Capabilities
-from tapgate.model.errors import ConfigError, SourceError
-from tapgate.model.layout import child_lists, flattened_names, stored_name, widest, with_names
-from tapgate.model.load import DELETED_AT
-from tapgate.model.ranges import Range
-from tapgate.model.routed import with_shape_of
-from tapgate.model.settings import AgreedTable, Limits, Mode, Replication, StreamSettings
-from tapgate.model.stored import Table, Unnesting
+from tapgate.core.capabilities import Capabilities
+from tapgate.core.errors import ConfigError, SourceError
+from tapgate.core.layout import child_lists, flattened_names, stored_name, widest, with_names
+from tapgate.core.load import DELETED_AT
+from tapgate.core.ranges import Range
+from tapgate.core.routed import with_shape_of
+from tapgate.core.settings import AgreedTable, Limits, Mode, Replication, StreamSettings
+from tapgate.core.stored import Table, Unnesting
 from tapgate.schema import types as t
+from tapgate.schema.evolve import Growth, inner_struct, known_part, offer_at, pruned, union, walk, with_type
 from tapgate.schema.field_names import FieldSet
-from tapgate.schema.from_json_schema import TypeChoices, declared_row
-from tapgate.schema.json_schema import SchemaError, parse_schema
+from tapgate.schema.jsonschema.nodes import SchemaError, parse_schema
+from tapgate.schema.jsonschema.to_row import TypeChoices, declared_row
 from tapgate.schema.names import Naming
 from tapgate.schema.scalars import variant_for
-from tapgate.schema.union import Growth, inner_struct, known_part, offer_at, pruned, union, walk, with_type
 from tapgate.schema.values import Number, dump_json, parse_json
 
 _MOST_ALTERNATIVES = 100

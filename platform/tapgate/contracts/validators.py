@@ -12,10 +12,10 @@ from types import NoneType
 from typing import Any
 
 from tapgate.contracts.returns import answer_of
-from tapgate.model.bad_records import Violation
-from tapgate.model.errors import ConfigError
-from tapgate.model.settings import Mode
-from tapgate.programs.user_code import described, import_object, own_copy
+from tapgate.core.bad_records import Violation
+from tapgate.core.errors import ConfigError
+from tapgate.core.settings import Mode
+from tapgate.processes.user_code import described, import_object, own_copy
 from tapgate.schema.values import printable
 
 _FRAMES_AT_EACH_END = 10

@@ -3,9 +3,9 @@
 import importlib
 import re
 
+from tapgate.core.errors import ConfigError
 from tapgate.destinations.address import Address
-from tapgate.destinations.interface import Destination
-from tapgate.model.errors import ConfigError
+from tapgate.destinations.base import Destination
 from tapgate.schema.values import is_unicode
 
 # By URL scheme, the package whose `destination` module has `at(address)`. Its extra has the same name.

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import SplitResult, parse_qsl, quote, unquote, urlsplit
 
-from tapgate.model.errors import ConfigError
-from tapgate.model.observer import Observer
-from tapgate.model.typed_in import did_you_mean
+from tapgate.core.errors import ConfigError
+from tapgate.core.observer import Observer
+from tapgate.core.typed_in import did_you_mean
 
 _SECRET_WORDS = ("password", "passphrase", "private_key", "token", "credentials")
 _SHORTEST_INSIDE_WORDS = 12

@@ -8,9 +8,9 @@ from uuid import uuid4
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tapgate.core.load import DELETED_AT, PRESENT, SEQUENCE, STAGED_COLUMNS, VERSION, Rows, TableLoad
+from tapgate.core.routed import STREAM
 from tapgate.destinations.scratch import Scratch, duckdb_type, listed, literal, quote
-from tapgate.model.load import DELETED_AT, PRESENT, SEQUENCE, STAGED_COLUMNS, VERSION, Rows, TableLoad
-from tapgate.model.routed import STREAM
 from tapgate.schema import types as t
 from tapgate.schema.arrow import arrow_schema, conform
 

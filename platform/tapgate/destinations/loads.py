@@ -6,7 +6,7 @@ from itertools import takewhile
 
 import msgspec
 
-from tapgate.model.load import Load, Tally
+from tapgate.core.load import Load, Tally
 from tapgate.schema import types as t
 
 FIELDS = t.named_fields(

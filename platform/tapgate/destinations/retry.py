@@ -3,8 +3,8 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
+from tapgate.core.errors import DestinationError, TransientError
 from tapgate.destinations.address import Address
-from tapgate.model.errors import DestinationError, TransientError
 
 PAUSES = (1.0, 2.0, 4.0, 8.0, 16.0, 32.0)  # seconds
 

@@ -13,7 +13,7 @@ from uuid import uuid4
 
 import duckdb
 
-from tapgate.model.errors import DestinationError
+from tapgate.core.errors import DestinationError
 from tapgate.schema import types as t
 
 Scratch = duckdb.DuckDBPyConnection

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import types
 
-from tapgate.model.settings import MAX_DEPTH
+from tapgate.core.settings import MAX_DEPTH
 from tapgate.schema.values import Number, dump_json, is_deeper, parse_json
 
 _BATCH_ROWS = 2048

@@ -11,8 +11,8 @@ from urllib.parse import unquote, urlsplit
 
 import pyarrow as pa
 
+from tapgate.core.errors import SourceError
 from tapgate.formats.arrow_records import json_records
-from tapgate.model.errors import SourceError
 
 _BLOCK_BYTES = 2**17
 
@@ -41,7 +41,7 @@ def batch_blocks(path: Path, format_: str) -> Iterator[bytes]:
         if format_ == "jsonl":
             yield from iter(partial(content.read, _BLOCK_BYTES), b"")
             return
-        from tapgate.formats.parquet_file import open_parquet
+        from tapgate.formats.parquet import open_parquet
 
         parquet = open_parquet(pa.BufferReader(content.read()) if is_gzip else file)
         for batch in parquet.iter_batches(batch_size=8192):

@@ -4,9 +4,9 @@ import re
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
-from tapgate.destinations.interface import Destination
-from tapgate.model.bad_records import BadRecordFilter
-from tapgate.model.errors import ConfigError
+from tapgate.core.bad_records import BadRecordFilter
+from tapgate.core.errors import ConfigError
+from tapgate.destinations.base import Destination
 from tapgate.project.source import Source
 
 _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days"}

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from tapgate.model.errors import TapgateError
+from tapgate.core.errors import TapgateError
 from tapgate.schema.names import Naming
 from tapgate.singer.catalog import Catalog
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tapgate.contracts.drift import compare, consequence
-from tapgate.destinations.interface import Destination
+from tapgate.destinations.base import Destination
 from tapgate.project.findings import Change, Finding, Outcome, add_finding, last_finding
 from tapgate.project.outlines import outlines
 from tapgate.project.source import Source

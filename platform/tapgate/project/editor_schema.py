@@ -6,7 +6,7 @@ from typing import Any
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import core_schema
 
-from tapgate.project.file import ProjectOptions
+from tapgate.project.config.file import ProjectOptions
 
 FILE = Path(__file__).with_name("tapgate.schema.json")
 

@@ -4,8 +4,8 @@ from typing import Literal
 
 import msgspec
 
-from tapgate.destinations.interface import Destination
-from tapgate.model.errors import DestinationError
+from tapgate.core.errors import DestinationError
+from tapgate.destinations.base import Destination
 
 _TOPIC = "drift"
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 
 from tapgate.contracts.drift import StreamOutline
-from tapgate.model.settings import LoadSettings, StreamSettings
+from tapgate.core.settings import LoadSettings, StreamSettings
 from tapgate.singer.catalog import Catalog, CatalogStream
 from tapgate.singer.selection import SelectionError, select
 from tapgate.singer.selection_fields import find_field

@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from tapgate.model.errors import ConfigError
-from tapgate.project.document import Document, read_document
-from tapgate.project.file import DestinationOptions, ProjectOptions
+from tapgate.core.errors import ConfigError
+from tapgate.project.config.document import Document, read_document
+from tapgate.project.config.file import DestinationOptions, ProjectOptions
+from tapgate.project.config.validation import nearest, validate
+from tapgate.project.config.workers import Workers
 from tapgate.project.source import Source
 from tapgate.project.store import Store, TargetSetup
-from tapgate.project.validation import nearest, validate
-from tapgate.project.workers import Workers
 
 PROJECT_FILE = "tapgate.yaml"
 

@@ -5,39 +5,39 @@ from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from tapgate.destinations.interface import Destination
-from tapgate.loading.plan import RunPlan
-from tapgate.loading.replay import replay
-from tapgate.loading.sync import is_syncing, owner_of, source_lock, sync_source, whole_lineup
-from tapgate.model.bad_records import BadRecordFilter
-from tapgate.model.errors import ConfigError
-from tapgate.model.observer import Observer
-from tapgate.model.ranges import Range
-from tapgate.model.report import ReplayReport, RunReport
-from tapgate.model.routed import is_routed_id
-from tapgate.model.settings import LoadSettings
-from tapgate.model.typed_in import with_home
+from tapgate.core.bad_records import BadRecordFilter
+from tapgate.core.errors import ConfigError
+from tapgate.core.observer import Observer
+from tapgate.core.ranges import Range
+from tapgate.core.report import ReplayReport, RunReport
+from tapgate.core.routed import is_routed_id
+from tapgate.core.settings import LoadSettings
+from tapgate.core.typed_in import with_home
+from tapgate.destinations.base import Destination
+from tapgate.pipeline.plan import RunPlan
+from tapgate.pipeline.replay import replay
+from tapgate.pipeline.sync import all_selected, is_syncing, owner_of, source_lock, sync_source
 from tapgate.project.catalog_cache import AssetNames, CatalogCache
-from tapgate.project.contract_file import settings_under_contract
-from tapgate.project.document import Document
-from tapgate.project.environment import Environment
-from tapgate.project.file import SourceOptions
-from tapgate.project.files_options import stream_settings
-from tapgate.project.kafka_options import kafka_config
-from tapgate.project.options import ContractOptions
+from tapgate.project.config.document import Document
+from tapgate.project.config.environment import Environment
+from tapgate.project.config.file import SourceOptions
+from tapgate.project.config.files_options import stream_settings
+from tapgate.project.config.kafka_options import kafka_config
+from tapgate.project.config.options import ContractOptions
+from tapgate.project.config.transform_options import with_keys_filled
+from tapgate.project.config.validation import nearest
+from tapgate.project.contracts.file import settings_under_contract
 from tapgate.project.store import WORK_FOLDER, Store
-from tapgate.project.transform_options import with_keys_filled
-from tapgate.project.validation import nearest
-from tapgate.schema.json_schema import UNDECLARED
+from tapgate.schema.jsonschema.nodes import UNDECLARED
 from tapgate.schema.values import dump_json
 from tapgate.singer.catalog import Catalog
 from tapgate.singer.selection import Selection, SelectionError, select
+from tapgate.sources.base import Decoder, LogKeeper, Reader
 from tapgate.sources.database.bookmarks import log_positions
 from tapgate.sources.database.database import Database, kind_of, with_default_replication
 from tapgate.sources.files.source import Files
-from tapgate.sources.interface import Decoder, LogKeeper, Reader
 from tapgate.sources.kafka.source import Kafka
-from tapgate.sources.tap import SplitTap, Tap
+from tapgate.sources.singer import SplitTap, Tap
 
 
 @dataclass(frozen=True)
@@ -186,9 +186,9 @@ class Source:
         settings = self._settings_of_a_run(contract)
         selection = self.select(self.known_catalog(allow_stale=True) or self.discover(observer))
         settings = self._for_selection(settings, selection)
-        lineup = whole_lineup(selection, settings)
+        selected_streams = all_selected(selection, settings)
         reader, schemas = self.reader(), {id: stream.schema for id, stream in selection.streams.items()}
-        plan = RunPlan(self.name, destination, settings, observer, lineup, self.folder, reader.redact)
+        plan = RunPlan(self.name, destination, settings, observer, selected_streams, self.folder, reader.redact)
         with source_lock(self.folder / WORK_FOLDER, self.name, observer):
             return replay(plan, which, dry_run, schemas, reader if isinstance(reader, Decoder) else None)
 

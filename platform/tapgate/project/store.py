@@ -5,15 +5,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from tapgate.core.errors import ConfigError
+from tapgate.core.observer import Observer
 from tapgate.destinations import open_destination
 from tapgate.destinations.address import Address
-from tapgate.destinations.interface import Destination
-from tapgate.destinations.target.destination import SingerTarget
-from tapgate.destinations.target.program import Target
-from tapgate.model.errors import ConfigError
-from tapgate.model.observer import Observer
-from tapgate.project.environment import Environment
-from tapgate.project.file import ProgramOptions
+from tapgate.destinations.base import Destination
+from tapgate.destinations.singer_target.destination import SingerTarget
+from tapgate.destinations.singer_target.program import Target
+from tapgate.project.config.environment import Environment
+from tapgate.project.config.file import ProgramOptions
 
 WORK_FOLDER = ".tapgate"
 

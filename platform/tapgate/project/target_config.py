@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from tapgate.model.errors import ConfigError
-from tapgate.model.settings import LoadSettings
+from tapgate.core.errors import ConfigError
+from tapgate.core.settings import LoadSettings
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ def target_for(
 ) -> TargetConfig:
     """What the command line gives wins over the file. `contract` is spelt as for `--contract`."""
     if config_file or contract or Path("contracts").exists():
-        from tapgate.project.target_options import read_options  # pydantic is slow to import
+        from tapgate.project.config.target_options import read_options  # pydantic is slow to import
 
         to, dataset, source, settings = read_options(to, dataset, source, config_file, contract)
     else:

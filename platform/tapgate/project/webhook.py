@@ -6,8 +6,8 @@ import json
 import urllib.error
 import urllib.request
 
-from tapgate.model.errors import ConfigError, TapgateError
-from tapgate.project.environment import Environment
+from tapgate.core.errors import ConfigError, TapgateError
+from tapgate.project.config.environment import Environment
 from tapgate.project.source import Source
 
 _TIMEOUT_SECONDS = 5

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tapgate.schema import types as t
-from tapgate.schema.from_json_schema import MAX_NESTING, TypeChoices
+from tapgate.schema.jsonschema.to_row import MAX_NESTING, TypeChoices
 from tapgate.schema.scalars import MISFIT, exact, fraction_digits, is_double, read_timestamp, reader_for
 from tapgate.schema.values import Number, is_unicode
 

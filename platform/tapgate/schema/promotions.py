@@ -1,7 +1,7 @@
 """Which leaves may be read as which."""
 
 from tapgate.schema import types as t
-from tapgate.schema.avro import avro_name
+from tapgate.schema.avro.to_avro import avro_name
 from tapgate.schema.description import Leaf, type_name
 
 

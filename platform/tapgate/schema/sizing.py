@@ -4,7 +4,7 @@ from decimal import Decimal
 
 from tapgate.schema import types as t
 from tapgate.schema.description import Leaf
-from tapgate.schema.json_schema import SchemaError
+from tapgate.schema.jsonschema.nodes import SchemaError
 
 _MOST_DIGITS = 1000
 

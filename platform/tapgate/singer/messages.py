@@ -9,8 +9,8 @@ from typing import Any, Literal
 
 import msgspec
 
-from tapgate.model.errors import SourceError
-from tapgate.model.settings import MAX_DEPTH
+from tapgate.core.errors import SourceError
+from tapgate.core.settings import MAX_DEPTH
 from tapgate.schema.scalars import MISFIT, reader_for
 from tapgate.schema.types import Integer
 from tapgate.schema.values import dump_json, excerpt, is_deeper, is_unicode, parse_json, printable

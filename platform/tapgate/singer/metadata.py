@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from tapgate.model.settings import Replication
+from tapgate.core.settings import Replication
 from tapgate.schema.types import FieldPath
 
 Breadcrumb = tuple[str, ...]

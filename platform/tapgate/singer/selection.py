@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any, Literal
 
-from tapgate.model.errors import ConfigError
-from tapgate.model.settings import LoadSettings, Replication, StreamSettings
-from tapgate.model.typed_in import did_you_mean
+from tapgate.core.errors import ConfigError
+from tapgate.core.settings import LoadSettings, Replication, StreamSettings
+from tapgate.core.typed_in import did_you_mean
 from tapgate.schema.field_names import FieldSet, is_glob
 from tapgate.schema.types import FieldPath
 from tapgate.schema.values import dump_json

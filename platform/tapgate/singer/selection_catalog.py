@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tapgate.model.settings import Replication
+from tapgate.core.settings import Replication
 from tapgate.schema.types import FieldPath
 from tapgate.schema.values import dump_json, parse_json
 from tapgate.singer.catalog import CatalogStream, breadcrumb_of, schema_nodes

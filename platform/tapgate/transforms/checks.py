@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from tapgate.model.errors import ConfigError
-from tapgate.model.settings import LoadSettings
-from tapgate.model.transforms import Kind, Transform
-from tapgate.model.typed_in import did_you_mean
+from tapgate.core.errors import ConfigError
+from tapgate.core.settings import LoadSettings
+from tapgate.core.transforms import Kind, Transform
+from tapgate.core.typed_in import did_you_mean
 from tapgate.schema.field_names import FieldSet, normalised
 from tapgate.singer.selection import SelectedStream, Selection
 from tapgate.singer.selection_fields import FieldSearch, find_field

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from tapgate.model.settings import StreamSettings
-from tapgate.model.transforms import Kind, Transform
+from tapgate.core.settings import StreamSettings
+from tapgate.core.transforms import Kind, Transform
 from tapgate.schema.field_names import FieldSet, is_glob, is_within, normalised
 
 

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from tapgate.model.transforms import HEADER
+from tapgate.core.transforms import HEADER
 from tapgate.schema.values import dump_json, encode_json, parse_json
 from tapgate.singer.messages import MESSAGE, NUMBER, SOURCE_FILE, Record, Schema, parse_message
 from tapgate.transforms.records import Transformer

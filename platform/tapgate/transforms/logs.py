@@ -3,8 +3,8 @@
 import re
 from collections.abc import Mapping
 
-from tapgate.model.observer import Observer
-from tapgate.model.settings import LoadSettings
+from tapgate.core.observer import Observer
+from tapgate.core.settings import LoadSettings
 from tapgate.schema.field_names import FieldSet
 
 # As in `'email': …`, `['email']:`, `email=…` and `(email)=(…)`.

@@ -8,9 +8,9 @@ from dataclasses import replace
 from functools import cache, cached_property, lru_cache
 from typing import Any, NamedTuple
 
-from tapgate.model.errors import ConfigError
-from tapgate.model.settings import MAX_DEPTH
-from tapgate.model.transforms import Condition, Kind, Transform
+from tapgate.core.errors import ConfigError
+from tapgate.core.settings import MAX_DEPTH
+from tapgate.core.transforms import Condition, Kind, Transform
 from tapgate.schema.field_names import FieldSet, is_within, normalised, steps_along
 from tapgate.schema.scalars import MISFIT, exact
 from tapgate.schema.types import FieldPath

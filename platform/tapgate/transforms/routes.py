@@ -7,11 +7,11 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from tapgate.model.bad_records import Violation
-from tapgate.model.errors import ConfigError
-from tapgate.model.load import DELETED_AT
-from tapgate.model.routes import RoutedRecord, Rule
-from tapgate.programs.user_code import described, import_instance, own_copy
+from tapgate.core.bad_records import Violation
+from tapgate.core.errors import ConfigError
+from tapgate.core.load import DELETED_AT
+from tapgate.core.routes import RoutedRecord, Rule
+from tapgate.processes.user_code import described, import_instance, own_copy
 from tapgate.schema.values import excerpt, printable
 from tapgate.singer.messages import Record, Schema
 from tapgate.transforms.masks import text_of

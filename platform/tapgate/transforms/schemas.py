@@ -4,14 +4,14 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 from urllib.parse import unquote
 
-from tapgate.model.errors import ConfigError
-from tapgate.model.settings import MAX_DEPTH
-from tapgate.model.transforms import METADATA, Kind, Transform, metadata_name
+from tapgate.core.errors import ConfigError
+from tapgate.core.settings import MAX_DEPTH
+from tapgate.core.transforms import METADATA, Kind, Transform, metadata_name
 from tapgate.schema import types as t
 from tapgate.schema.field_names import steps_along
-from tapgate.schema.from_json_schema import TypeChoices, declared_row
-from tapgate.schema.json_schema import SchemaError, parse_schema
-from tapgate.schema.to_json_schema import row_schema
+from tapgate.schema.jsonschema.from_row import row_schema
+from tapgate.schema.jsonschema.nodes import SchemaError, parse_schema
+from tapgate.schema.jsonschema.to_row import TypeChoices, declared_row
 from tapgate.schema.values import Number
 
 Schema = dict[str, Any]

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from difflib import SequenceMatcher
 from typing import Any
 
-from tapgate.model.stored import HiddenFields
+from tapgate.core.stored import HiddenFields
 from tapgate.schema.field_names import FieldSet, normalised, normalised_path, paths_in
 from tapgate.schema.types import FieldPath
 from tapgate.singer.selection import SourceKind

@@ -3,8 +3,8 @@
 import shlex
 from collections.abc import Iterator
 
-from tapgate.model.report import Breach
-from tapgate.model.settings import Mode
+from tapgate.core.report import Breach
+from tapgate.core.settings import Mode
 from tapgate.resources.findings import Findings
 from tapgate.resources.markdown import code, code_cell, table
 
@@ -32,7 +32,7 @@ def _headline(findings: Findings) -> str:
         "Kept aside": report.kept_aside,
         "Trimmed": report.trimmed,
         "Violations": report.breaches.total(),
-        "Lines of no stream kept aside": findings.stray,
+        "Lines of no stream kept aside": findings.unreadable_lines,
     }
     said = [f"{what}: {count:,}." for what, count in found.items() if count]
     if not said:
@@ -79,15 +79,15 @@ def _next_step(findings: Findings) -> Iterator[str]:
     has_kept = report.bad or findings.still_kept
     if findings.is_clean and not has_kept:
         return
-    reasons = {breach.reason for breach in report.breaches} | ({"malformed"} if findings.stray else set())
+    reasons = {breach.reason for breach in report.breaches} | ({"malformed"} if findings.unreadable_lines else set())
     remedies = [f"For `{reason}`, {remedy}." for reason, remedy in _REMEDIES.items() if reason in reasons]
     steps = [" ".join(remedies) or "Mend the cause, at the source or in the contract."]
     if source is None:
         if has_kept:
             steps.insert(0, f"See the rows in {code(f'{findings.dataset}._tapgate_bad_records')}.")
         steps.append("Materialize the asset again.")
-    elif has_kept or findings.stray:
-        which = shlex.join([source] if findings.stray else [source, "--stream", report.stream])
+    elif has_kept or findings.unreadable_lines:
+        which = shlex.join([source] if findings.unreadable_lines else [source, "--stream", report.stream])
         steps.insert(0, f"See the records: {code(f'tapgate bad-records list {which}')}")
         if findings.stopped:
             steps.append("Sync again. The stopped run stored no row and moved no bookmark.")

@@ -6,7 +6,7 @@ from typing import NoReturn
 
 import dagster as dg
 
-from tapgate.model.errors import ConfigError, ContractError, TapgateError
+from tapgate.core.errors import ConfigError, ContractError, TapgateError
 
 
 def fail(error: TapgateError) -> NoReturn:

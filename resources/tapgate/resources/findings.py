@@ -4,11 +4,11 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from tapgate.destinations.interface import Destination
-from tapgate.model.bad_records import BadRecordFilter
-from tapgate.model.load import SEQUENCE
-from tapgate.model.report import Breach, Sample, StreamReport
-from tapgate.model.settings import Mode
+from tapgate.core.bad_records import BadRecordFilter
+from tapgate.core.load import SEQUENCE
+from tapgate.core.report import Breach, Sample, StreamReport
+from tapgate.core.settings import Mode
+from tapgate.destinations.base import Destination
 
 _SAMPLED = 200
 
@@ -18,7 +18,7 @@ class Findings:
     report: StreamReport
     dataset: str
     source: str | None = None  # None for a user's own asset, which no project file names
-    stray: int = 0
+    unreadable_lines: int = 0
     failure: str | None = None
     still_kept: int | None = None  # of all runs; None where the destination was not asked
     stopped: bool = False  # by `freeze-and-raise`
@@ -31,7 +31,7 @@ class Findings:
 
     @property
     def is_clean(self) -> bool:
-        return not (self.failure or self.stray or self.report.bad or self.report.breaches)
+        return not (self.failure or self.unreadable_lines or self.report.bad or self.report.breaches)
 
 
 def count_kept(destination: Destination, source: str) -> Counter[str | None]:
@@ -76,8 +76,8 @@ def stored_findings(
     stopped = False
     if stop and (stopped := stop[0] >= destination.read_source(source).next_sequence - 1):
         failure = f"Stream {stream!r} stopped the last run: {stop[1]}."
-    stray = sum(each.records for each in counts if each.stream is None)
-    return Findings(report, destination.dataset, None, stray, failure, report.bad, stopped, stored=True)
+    unreadable_lines = sum(each.records for each in counts if each.stream is None)
+    return Findings(report, destination.dataset, None, unreadable_lines, failure, report.bad, stopped, stored=True)
 
 
 def _is_mended(destination: Destination, source: str, last: StreamReport) -> bool:

@@ -5,7 +5,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from tapgate.model.errors import ConfigError
+from tapgate.core.errors import ConfigError
 
 
 def as_annotated(table: pa.Table, annotation: Any, where: str) -> Any:

@@ -7,14 +7,14 @@ from typing import Any
 
 import dagster as dg
 
-from tapgate.loading.frames import load_arrow
-from tapgate.loading.stored import read_stream
-from tapgate.model.errors import ConfigError, ContractError
-from tapgate.model.settings import LoadSettings, StreamSettings
-from tapgate.project.document import Document
-from tapgate.project.options import SharedOptions
+from tapgate.core.errors import ConfigError, ContractError
+from tapgate.core.settings import LoadSettings, StreamSettings
+from tapgate.pipeline.frames import load_arrow
+from tapgate.pipeline.stored import read_stream
+from tapgate.project.config.document import Document
+from tapgate.project.config.options import SharedOptions
+from tapgate.project.config.validation import validate
 from tapgate.project.store import Store
-from tapgate.project.validation import validate
 from tapgate.resources import metadata
 from tapgate.resources.failure import expected_failures
 from tapgate.resources.findings import Findings

@@ -4,7 +4,7 @@ from typing import Any
 
 import dagster as dg
 
-from tapgate.model.report import StreamReport
+from tapgate.core.report import StreamReport
 from tapgate.resources.markdown import markdown_text
 
 # Set on a stream's asset, so that the IO manager finds its table.

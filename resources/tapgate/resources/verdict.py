@@ -38,7 +38,7 @@ def contract_verdict(findings: Findings) -> Verdict:
         "kept_aside": report.kept_aside,
         "trimmed": report.trimmed,
         "violations": report.breaches.total(),
-        "stray_lines": findings.stray,
+        "stray_lines": findings.unreadable_lines,
     }
     if findings.still_kept is not None:
         metadata["still_kept"] = findings.still_kept
@@ -50,7 +50,7 @@ def contract_verdict(findings: Findings) -> Verdict:
         breaches = report.breaches.most_common(_BREACHES_SHOWN)
         rows = [dg.TableRecord({**breach._asdict(), "count": count}) for breach, count in breaches]
         metadata["violations_by_field"] = dg.MetadataValue.table(rows, dg.TableSchema(_BREACH_COLUMNS))
-    if report.bad or findings.stray or findings.failure:
+    if report.bad or findings.unreadable_lines or findings.failure:
         metadata["bad_records_table"] = f"{findings.dataset}._tapgate_bad_records"
     severity = dg.AssetCheckSeverity.ERROR if findings.failure else dg.AssetCheckSeverity.WARN
     # The UI shows a description on the check's page, and Markdown metadata only behind a link.

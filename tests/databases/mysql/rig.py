@@ -5,8 +5,8 @@ import json
 import pytest
 
 from servers.mariadb import PASSWORD
-from tapgate.model.errors import TapgateError
-from tapgate.model.observer import Observer
+from tapgate.core.errors import TapgateError
+from tapgate.core.observer import Observer
 from tapgate.project.project import read_project
 
 only_mariadb = pytest.mark.parametrize("build", ["mariadb"])

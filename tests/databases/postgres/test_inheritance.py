@@ -2,9 +2,9 @@
 
 import pytest
 
-from tapgate.model.errors import ConfigError, SourceError
-from tapgate.model.observer import Observer
-from tapgate.model.ranges import Range
+from tapgate.core.errors import ConfigError, SourceError
+from tapgate.core.observer import Observer
+from tapgate.core.ranges import Range
 from tapgate.sources.database.postgres import snapshot
 
 FAMILY = """

@@ -12,10 +12,10 @@ from databases.replica import Replica
 from engine.seeds import seeds
 from sensors.rig import Daemon
 from servers.postgres import PASSWORD, postgres_server
-from tapgate.loading.stored import reset_state, set_state
-from tapgate.model.bad_records import BadRecordFilter
-from tapgate.model.errors import ConfigError, ContractError, SourceError
-from tapgate.model.ranges import Range
+from tapgate.core.bad_records import BadRecordFilter
+from tapgate.core.errors import ConfigError, ContractError, SourceError
+from tapgate.core.ranges import Range
+from tapgate.pipeline.stored import reset_state, set_state
 
 LARGE = random.Random(0).randbytes(8000).hex()
 

@@ -6,7 +6,7 @@ import pytest
 
 from project.harness import lacking, wait_until
 from servers.postgres import PASSWORD
-from tapgate.model.observer import Observer
+from tapgate.core.observer import Observer
 
 
 class Polls(Observer):

@@ -7,9 +7,9 @@ import psycopg
 import pytest
 
 from databases.replica import Replica
-from tapgate.loading.stored import reset_state, set_state
-from tapgate.model.errors import ConfigError, SourceError
-from tapgate.model.ranges import Range
+from tapgate.core.errors import ConfigError, SourceError
+from tapgate.core.ranges import Range
+from tapgate.pipeline.stored import reset_state, set_state
 
 only_newest = pytest.mark.parametrize("build", ["postgres-18"])
 VISITS = """

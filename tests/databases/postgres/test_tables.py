@@ -5,9 +5,9 @@ import pytest
 from databases.replica import Replica
 from project.harness import wait_until
 from servers.postgres import PASSWORD
-from tapgate.model.errors import ConfigError, DestinationError, SourceError
-from tapgate.model.observer import Observer
-from tapgate.model.ranges import parse_range
+from tapgate.core.errors import ConfigError, DestinationError, SourceError
+from tapgate.core.observer import Observer
+from tapgate.core.ranges import parse_range
 from tapgate.sources.database.postgres import snapshot
 from tapgate.sources.database.postgres.link import parameters_of
 

@@ -1,5 +1,5 @@
 """BigQuery: Avro load jobs into staging tables, then one transaction."""
 
-from tapgate.model.dataframes import allow_numpy
+from tapgate.core.dataframes import allow_numpy
 
 allow_numpy()  # for `avro_blocks`

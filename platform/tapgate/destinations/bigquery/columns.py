@@ -3,10 +3,10 @@
 from collections.abc import Collection, Iterator
 from typing import Any
 
+from tapgate.core.layout import ColumnPath
 from tapgate.destinations.sql.session import TableShape
-from tapgate.model.layout import ColumnPath
 from tapgate.schema import types as t
-from tapgate.schema.union import walk
+from tapgate.schema.evolve import walk
 
 Column = dict[str, Any]  # a TableFieldSchema
 

@@ -2,6 +2,9 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import TypeVar
 
+from tapgate.core.capabilities import Capabilities
+from tapgate.core.errors import ConfigError
+from tapgate.core.load import Load, Written
 from tapgate.destinations.address import Address
 from tapgate.destinations.bigquery.jobs import Job
 from tapgate.destinations.bigquery.service import Service
@@ -11,9 +14,6 @@ from tapgate.destinations.metered import MARKED_TABLES, Marks
 from tapgate.destinations.retry import retried
 from tapgate.destinations.sql.destination import SqlDestination
 from tapgate.destinations.sql.session import Session
-from tapgate.model.capabilities import Capabilities
-from tapgate.model.errors import ConfigError
-from tapgate.model.load import Load, Written
 from tapgate.schema.names import Naming
 
 T = TypeVar("T")

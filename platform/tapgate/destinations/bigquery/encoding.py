@@ -8,12 +8,12 @@ from typing import IO, Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tapgate.core.layout import ColumnPath
+from tapgate.core.load import Rows
 from tapgate.destinations.bigquery.avro_blocks import write_blocks
 from tapgate.destinations.bigquery.columns import NUMERIC_SCALE, NUMERIC_WHOLE_DIGITS, Column, is_repeated, kind_of
 from tapgate.destinations.bigquery.uniting import by_name
 from tapgate.destinations.json_columns import JsonWriter
-from tapgate.model.layout import ColumnPath
-from tapgate.model.load import Rows
 from tapgate.schema import types as t
 
 _AVRO: dict[str, Any] = {

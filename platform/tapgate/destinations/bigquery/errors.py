@@ -2,7 +2,7 @@
 
 import re
 
-from tapgate.model.errors import DestinationError, TransientError
+from tapgate.core.errors import DestinationError, TransientError
 
 _PASSING_REASONS = {
     *("rateLimitExceeded", "backendError", "internalError", "badGateway"),

@@ -9,9 +9,9 @@ from typing import Any
 from google.api_core.exceptions import Conflict, NotFound
 from google.cloud import bigquery
 
+from tapgate.core.errors import DestinationError, TransientError
 from tapgate.destinations.bigquery.service import ONCE, Service
 from tapgate.destinations.retry import retried
-from tapgate.model.errors import DestinationError, TransientError
 
 Send = Callable[[bigquery.Client, str], Any]  # starts the job under that id
 _LONGEST_PAUSE = 5.0

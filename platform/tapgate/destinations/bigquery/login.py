@@ -13,9 +13,9 @@ from google.auth.exceptions import DefaultCredentialsError
 from google.cloud import bigquery
 from google.oauth2 import credentials, service_account
 
+from tapgate.core.errors import ConfigError
+from tapgate.core.typed_in import with_home
 from tapgate.destinations.address import Address
-from tapgate.model.errors import ConfigError
-from tapgate.model.typed_in import with_home
 
 _GIVE_A_KEY = "Set `credentials` to a service account's key file, or to that file's JSON."
 

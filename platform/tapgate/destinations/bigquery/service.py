@@ -10,10 +10,10 @@ from google.api_core.exceptions import Conflict, GoogleAPICallError, NotFound
 from google.auth.exceptions import GoogleAuthError, TransportError
 from google.cloud import bigquery
 
+from tapgate.core.errors import ConfigError, DestinationError, TransientError
 from tapgate.destinations.address import Address
 from tapgate.destinations.bigquery.errors import refusal
 from tapgate.destinations.bigquery.login import Login
-from tapgate.model.errors import ConfigError, DestinationError, TransientError
 
 ONCE: dict[str, Any] = {"retry": None, "timeout": 60.0}
 _FIRST_CONTACT: dict[str, Any] = ONCE | {"timeout": 15.0}

@@ -6,6 +6,9 @@ from typing import Any
 import pyarrow as pa
 from google.cloud import bigquery
 
+from tapgate.core.errors import DestinationError, TransientError
+from tapgate.core.layout import ColumnPath
+from tapgate.core.load import Rows
 from tapgate.destinations.bigquery import decoding
 from tapgate.destinations.bigquery.columns import Column, column_for
 from tapgate.destinations.bigquery.encoding import Encoder
@@ -17,9 +20,6 @@ from tapgate.destinations.bigquery.tables import Tables
 from tapgate.destinations.bigquery.uniting import by_name
 from tapgate.destinations.json_columns import is_json, quoted_numbers
 from tapgate.destinations.sql.session import STAGED, TARGET, Append, Check, Policy, Session, Step, TableShape, Value
-from tapgate.model.errors import DestinationError, TransientError
-from tapgate.model.layout import ColumnPath
-from tapgate.model.load import Rows
 from tapgate.schema import types as t
 
 

@@ -11,14 +11,14 @@ from typing import IO, Any
 import pyarrow as pa
 from google.cloud import bigquery
 
+from tapgate.core.errors import DestinationError
+from tapgate.core.layout import ColumnPath
+from tapgate.core.load import Rows
 from tapgate.destinations.bigquery.columns import Column, is_repeated
 from tapgate.destinations.bigquery.encoding import Encoder
 from tapgate.destinations.bigquery.errors import refusal
 from tapgate.destinations.bigquery.jobs import Job, digest
 from tapgate.destinations.bigquery.service import ONCE, Service
-from tapgate.model.errors import DestinationError
-from tapgate.model.layout import ColumnPath
-from tapgate.model.load import Rows
 
 PREFIX = "_tapgate_staged_"
 _LIFE = timedelta(days=1)  # of one that a killed run leaves

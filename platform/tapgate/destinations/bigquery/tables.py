@@ -6,6 +6,9 @@ from typing import Any
 from google.api_core.exceptions import PreconditionFailed
 from google.cloud import bigquery
 
+from tapgate.core.errors import DestinationError, TransientError
+from tapgate.core.layout import ColumnPath
+from tapgate.core.load import Arrangement
 from tapgate.destinations.bigquery.columns import Column, columns_of, is_repeated
 from tapgate.destinations.bigquery.errors import refusal
 from tapgate.destinations.bigquery.jobs import Job, Send, digest, query_job
@@ -14,9 +17,6 @@ from tapgate.destinations.bigquery.service import ONCE, Service
 from tapgate.destinations.bigquery.uniting import Clash, by_name, clashes, relaxed, united
 from tapgate.destinations.sql import policies
 from tapgate.destinations.sql.session import TARGET, Policy, TableShape
-from tapgate.model.errors import DestinationError, TransientError
-from tapgate.model.layout import ColumnPath
-from tapgate.model.load import Arrangement
 
 _RACES = 5  # lost in a row, before it is left to the pauses of a retry
 

@@ -3,8 +3,8 @@
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
+from tapgate.core.layout import ColumnPath
 from tapgate.destinations.bigquery.columns import NUMERIC_SCALE, Column, is_repeated, kind_of
-from tapgate.model.layout import ColumnPath
 
 _SCALES = {"NUMERIC": NUMERIC_SCALE, "BIGNUMERIC": 38}
 

@@ -2,14 +2,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from tapgate.core.errors import ConfigError
+from tapgate.core.typed_in import with_home
 from tapgate.destinations.address import Address
 from tapgate.destinations.duckdb.file import connected, has_content
 from tapgate.destinations.duckdb.session import DuckDBSession
 from tapgate.destinations.scratch import attached
 from tapgate.destinations.sql.destination import SqlDestination
 from tapgate.destinations.sql.session import Session
-from tapgate.model.errors import ConfigError
-from tapgate.model.typed_in import with_home
 
 
 def at(address: Address) -> "DuckDB":

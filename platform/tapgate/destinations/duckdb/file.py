@@ -9,9 +9,9 @@ from pathlib import Path
 import duckdb
 from filelock import FileLock, Timeout
 
+from tapgate.core.errors import DestinationBusyError, DestinationError
+from tapgate.core.observer import Observer
 from tapgate.destinations.scratch import SETUP, attached
-from tapgate.model.errors import DestinationBusyError, DestinationError
-from tapgate.model.observer import Observer
 
 WAIT_SECONDS = 600
 _STARTED = time.time()

@@ -6,9 +6,9 @@ from typing import Any
 import duckdb
 import pyarrow as pa
 
+from tapgate.core.load import Rows
 from tapgate.destinations.scratch import duckdb_type
 from tapgate.destinations.sql.session import TARGET, Session, Step, TableShape, Value
-from tapgate.model.load import Rows
 from tapgate.schema import types as t
 from tapgate.schema.arrow import arrow_schema
 

@@ -7,12 +7,12 @@ from datetime import datetime
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tapgate.core.bad_records import BAD_RECORDS_SCHEMA, BadRecordCount, BadRecordFilter
+from tapgate.core.load import SEQUENCE, VERSION, Load, Rows, TableLoad
+from tapgate.destinations.bad_records import KEPT_COLUMNS, kept_after, streams_superseded
 from tapgate.destinations.changes import Changes
 from tapgate.destinations.files.folder import Folder
 from tapgate.destinations.files.own_tables import BAD_RECORDS
-from tapgate.destinations.kept import KEPT_COLUMNS, kept_after, streams_superseded
-from tapgate.model.bad_records import BAD_RECORDS_SCHEMA, BadRecordCount, BadRecordFilter
-from tapgate.model.load import SEQUENCE, VERSION, Load, Rows, TableLoad
 
 _FILTERED = ("source", "id", "stream", "field", "reason", "action", "status", "load_id", "rejected_at")
 

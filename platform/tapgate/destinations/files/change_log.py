@@ -6,12 +6,12 @@ from uuid import uuid4
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tapgate.core.layout import ChildLayout, layout_of
+from tapgate.core.load import DELETED_AT, OUR_COLUMNS, SEQUENCE
+from tapgate.core.stored import Table
 from tapgate.destinations.changes import CHANGE, REMOVE, Changes
 from tapgate.destinations.files.folder import Folder
 from tapgate.destinations.scratch import Scratch, listed, quote
-from tapgate.model.layout import ChildLayout, layout_of
-from tapgate.model.load import DELETED_AT, OUR_COLUMNS, SEQUENCE
-from tapgate.model.stored import Table
 from tapgate.schema import types as t
 
 UNSET = "_tapgate_unset"  # of a patch, the columns that keep their values

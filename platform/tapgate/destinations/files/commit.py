@@ -2,15 +2,15 @@
 
 import time
 
+from tapgate.core.errors import DestinationError
+from tapgate.core.load import Load, Written
+from tapgate.destinations.bad_records import bad_rows, kept_of
+from tapgate.destinations.base import OTHER_RUN
 from tapgate.destinations.files import bad_records, own_tables
 from tapgate.destinations.files.folder import Folder
 from tapgate.destinations.files.manifest import SourceEntry
 from tapgate.destinations.files.writing import TableWriter
-from tapgate.destinations.interface import OTHER_RUN
-from tapgate.destinations.kept import bad_rows, kept_of
 from tapgate.destinations.scratch import scratch_database
-from tapgate.model.errors import DestinationError
-from tapgate.model.load import Load, Written
 
 
 def draft(folder: Folder, load: Load) -> dict[str, Written]:

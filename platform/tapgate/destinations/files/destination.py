@@ -8,19 +8,19 @@ from urllib.parse import unquote
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tapgate.core.bad_records import BAD_RECORDS_SCHEMA, BadRecordCount, BadRecordFilter
+from tapgate.core.capabilities import Capabilities
+from tapgate.core.errors import ConfigError, DestinationError
+from tapgate.core.load import SEQUENCE, Load, Rows, Tally, Written
+from tapgate.core.stored import StoredSource
+from tapgate.core.typed_in import with_home
 from tapgate.destinations.address import Address
+from tapgate.destinations.bad_records import bad_rows
 from tapgate.destinations.files import bad_records, commit, own_tables, reading
 from tapgate.destinations.files.encodings import FORMATS
 from tapgate.destinations.files.folder import Folder, locked
 from tapgate.destinations.files.manifest import SourceEntry
-from tapgate.destinations.kept import bad_rows
 from tapgate.destinations.scratch import scratch_database
-from tapgate.model.bad_records import BAD_RECORDS_SCHEMA, BadRecordCount, BadRecordFilter
-from tapgate.model.capabilities import Capabilities
-from tapgate.model.errors import ConfigError, DestinationError
-from tapgate.model.load import SEQUENCE, Load, Rows, Tally, Written
-from tapgate.model.stored import StoredSource
-from tapgate.model.typed_in import with_home
 from tapgate.schema.names import Naming
 
 _ROWS_A_BATCH = 2048

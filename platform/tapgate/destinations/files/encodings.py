@@ -8,11 +8,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from msgspec.structs import replace
 
-from tapgate.formats.avro import read_avro, write_avro
-from tapgate.model.errors import DestinationError
+from tapgate.core.errors import DestinationError
+from tapgate.formats.avro.batches import read_avro, write_avro
 from tapgate.schema import types as t
 from tapgate.schema.arrow import arrow_schema, arrow_type, conform, grouped
-from tapgate.schema.avro import avro_schema
+from tapgate.schema.avro.to_avro import avro_schema
 
 FORMATS = ("parquet", "avro")
 _GROUP_BYTES = 32 * 2**20

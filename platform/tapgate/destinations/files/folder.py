@@ -15,10 +15,10 @@ import msgspec
 import pyarrow as pa
 from filelock import FileLock, Timeout
 
+from tapgate.core.errors import ConfigError, DestinationBusyError, DestinationError
+from tapgate.core.load import Rows
 from tapgate.destinations.files.encodings import FORMATS, read_file, unreadable, write_file
 from tapgate.destinations.files.manifest import Manifest, TableFiles, parse_manifest
-from tapgate.model.errors import ConfigError, DestinationBusyError, DestinationError
-from tapgate.model.load import Rows
 from tapgate.schema import types as t
 from tapgate.schema.arrow import arrow_schema
 from tapgate.schema.names import OUR_PREFIX

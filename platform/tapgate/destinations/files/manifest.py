@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import msgspec
 
-from tapgate.destinations.interface import check_format
-from tapgate.model.stored import FORMAT_VERSION, SourceFacts, Table
+from tapgate.core.stored import FORMAT_VERSION, SourceFacts, Table
+from tapgate.destinations.base import check_format
 
 
 class TableFiles(msgspec.Struct):

@@ -9,11 +9,11 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tapgate.core.bad_records import BAD_RECORD_ROW
+from tapgate.core.load import Load, Tally
 from tapgate.destinations import loads
 from tapgate.destinations.files.encodings import read_file
 from tapgate.destinations.files.folder import Folder
-from tapgate.model.bad_records import BAD_RECORD_ROW
-from tapgate.model.load import Load, Tally
 from tapgate.schema import types as t
 from tapgate.schema.arrow import arrow_schema
 

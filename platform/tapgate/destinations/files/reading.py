@@ -5,14 +5,14 @@ from collections.abc import Iterator, Sequence
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tapgate.core.errors import DestinationError
+from tapgate.core.layout import ChildLayout, layout_of
+from tapgate.core.load import OUR_COLUMNS, SEQUENCE
+from tapgate.core.stored import Table
+from tapgate.destinations.base import chosen_columns
 from tapgate.destinations.files import change_log, own_tables
 from tapgate.destinations.files.folder import Folder
-from tapgate.destinations.interface import chosen_columns
 from tapgate.destinations.scratch import scratch_database
-from tapgate.model.errors import DestinationError
-from tapgate.model.layout import ChildLayout, layout_of
-from tapgate.model.load import OUR_COLUMNS, SEQUENCE
-from tapgate.model.stored import Table
 from tapgate.schema import types as t
 from tapgate.schema.arrow import arrow_schema, conform
 

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tapgate.model.load import TableLoad
+from tapgate.core.load import TableLoad
 from tapgate.schema import types as t
-from tapgate.schema.union import walk
+from tapgate.schema.evolve import walk
 
 
 def required_fields(part: TableLoad) -> set[t.FieldPath]:

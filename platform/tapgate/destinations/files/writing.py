@@ -5,16 +5,16 @@ from collections.abc import Iterable, Iterator
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tapgate.core.errors import DestinationError
+from tapgate.core.load import DELETED_AT, LOAD_ID, OUR_COLUMNS, SEQUENCE, VERSION, Load, TableLoad
+from tapgate.core.routed import STREAM
+from tapgate.core.stored import Activation
 from tapgate.destinations.changes import Changes
 from tapgate.destinations.files import change_log
 from tapgate.destinations.files.folder import Folder
 from tapgate.destinations.files.manifest import TableFiles
 from tapgate.destinations.files.required import holding_null, required_fields
 from tapgate.destinations.scratch import Scratch, listed, literal
-from tapgate.model.errors import DestinationError
-from tapgate.model.load import DELETED_AT, LOAD_ID, OUR_COLUMNS, SEQUENCE, VERSION, Load, TableLoad
-from tapgate.model.routed import STREAM
-from tapgate.model.stored import Activation
 from tapgate.schema import types as t
 from tapgate.schema.arrow import arrow_schema
 

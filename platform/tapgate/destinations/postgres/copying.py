@@ -11,9 +11,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
+from tapgate.core.load import Rows
 from tapgate.destinations.json_columns import JsonWriter, column_from_json, is_json
 from tapgate.destinations.postgres.binary import HEADER, TRAILER, as_jsonb, binary_rows
-from tapgate.model.load import Rows
 from tapgate.schema import types as t
 from tapgate.schema.arrow import arrow_schema, arrow_type
 

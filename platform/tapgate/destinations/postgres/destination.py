@@ -5,15 +5,15 @@ from contextlib import closing, contextmanager
 import psycopg
 from psycopg.conninfo import make_conninfo
 
+from tapgate.core.capabilities import Capabilities
+from tapgate.core.errors import DestinationError
+from tapgate.core.row_size import POSTGRES_ROW_BYTES
 from tapgate.destinations.address import Address
 from tapgate.destinations.postgres import errors
 from tapgate.destinations.postgres.login import label_of, parameters_of
 from tapgate.destinations.postgres.session import PostgresSession
 from tapgate.destinations.sql.destination import SqlDestination
 from tapgate.destinations.sql.session import Session
-from tapgate.model.capabilities import Capabilities
-from tapgate.model.errors import DestinationError
-from tapgate.model.row_size import POSTGRES_ROW_BYTES
 from tapgate.schema.names import Naming
 
 _NAME_BYTES = 63

@@ -4,7 +4,7 @@ import re
 
 import psycopg
 
-from tapgate.model.errors import DestinationBusyError, DestinationError, TransientError
+from tapgate.core.errors import DestinationBusyError, DestinationError, TransientError
 
 _RESUMES = "Mend that and run again; the run resumes from its last commit."
 

@@ -6,9 +6,9 @@ import re
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
 
+from tapgate.core.errors import ConfigError
+from tapgate.core.typed_in import did_you_mean
 from tapgate.destinations.address import Address
-from tapgate.model.errors import ConfigError
-from tapgate.model.typed_in import did_you_mean
 
 _UNREADABLE = (
     "The Postgres URL cannot be read. Write it as postgresql://user:password@host:5432/database, with only libpq's "

@@ -9,15 +9,15 @@ import pyarrow as pa
 from msgspec.structs import replace
 from psycopg.sql import Literal
 
+from tapgate.core.errors import DestinationError
+from tapgate.core.load import Rows
+from tapgate.core.row_size import POSTGRES_ROW_BYTES, is_long, may_overflow
 from tapgate.destinations.json_columns import quoted_numbers, with_text_keys
 from tapgate.destinations.postgres import nul
 from tapgate.destinations.postgres.columns import holds, postgres_type
 from tapgate.destinations.postgres.copying import copy_in, copy_out
 from tapgate.destinations.sql.own_tables import BAD_RECORDS
 from tapgate.destinations.sql.session import STAGED, TARGET, Append, Policy, Session, Step, TableShape, Value
-from tapgate.model.errors import DestinationError
-from tapgate.model.load import Rows
-from tapgate.model.row_size import POSTGRES_ROW_BYTES, is_long, may_overflow
 from tapgate.schema import types as t
 
 # Whatever the server, the database or the user has set. LOCAL, so that a pooler's other clients get none of it.

@@ -9,9 +9,9 @@ from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.rsa import RSAPrivateKey
 
+from tapgate.core.errors import ConfigError
+from tapgate.core.typed_in import with_home
 from tapgate.destinations.address import Address
-from tapgate.model.errors import ConfigError
-from tapgate.model.typed_in import with_home
 
 _KEY_SETTINGS = ("private_key", "private_key_file")
 _SETTINGS = ("warehouse", "role", *_KEY_SETTINGS, "private_key_passphrase", "table_format", "external_volume")

@@ -1,6 +1,7 @@
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
+from tapgate.core.capabilities import Capabilities
 from tapgate.destinations.address import Address
 from tapgate.destinations.metered import Marks
 from tapgate.destinations.retry import retried
@@ -11,7 +12,6 @@ from tapgate.destinations.snowflake.names import NAMING
 from tapgate.destinations.snowflake.session import SnowflakeSession
 from tapgate.destinations.sql.destination import SqlDestination
 from tapgate.destinations.sql.session import Session
-from tapgate.model.capabilities import Capabilities
 
 
 def at(address: Address) -> "Snowflake":

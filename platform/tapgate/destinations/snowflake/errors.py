@@ -2,7 +2,7 @@
 
 from snowflake.connector import errors
 
-from tapgate.model.errors import DestinationError, TransientError
+from tapgate.core.errors import DestinationError, TransientError
 
 _BUSY = (
     errors.BadGatewayError,

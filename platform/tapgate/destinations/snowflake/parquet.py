@@ -7,7 +7,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tapgate.model.errors import DestinationError
+from tapgate.core.errors import DestinationError
 from tapgate.schema.arrow import grouped
 
 FILE_BYTES = 100 << 20

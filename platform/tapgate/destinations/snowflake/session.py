@@ -6,6 +6,8 @@ from typing import Any
 
 import pyarrow as pa
 
+from tapgate.core.errors import DestinationError
+from tapgate.core.load import SEQUENCE, Rows
 from tapgate.destinations.json_columns import quoted_numbers, with_text_keys
 from tapgate.destinations.snowflake.account import Account
 from tapgate.destinations.snowflake.catalog import Catalog
@@ -18,8 +20,6 @@ from tapgate.destinations.snowflake.tables import Tables
 from tapgate.destinations.sql.own_tables import STATE
 from tapgate.destinations.sql.policies import refusal
 from tapgate.destinations.sql.session import STAGED, TARGET, Append, Check, Policy, Session, Step, TableShape, Value
-from tapgate.model.errors import DestinationError
-from tapgate.model.load import SEQUENCE, Rows
 from tapgate.schema import types as t
 from tapgate.schema.arrow import arrow_schema
 

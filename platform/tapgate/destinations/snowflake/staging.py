@@ -7,15 +7,15 @@ from uuid import uuid4
 
 import pyarrow as pa
 
+from tapgate.core.errors import DestinationError
+from tapgate.core.load import Rows
 from tapgate.destinations.json_columns import is_json
 from tapgate.destinations.snowflake.columns import NO_COLLATION, TEXT, column_type
 from tapgate.destinations.snowflake.connection import Connection
 from tapgate.destinations.snowflake.names import literal, quoted, upper
 from tapgate.destinations.snowflake.parquet import parquet_files
 from tapgate.destinations.snowflake.variants import VariantWriter
-from tapgate.model.errors import DestinationError
-from tapgate.model.load import Rows
-from tapgate.programs.private_folder import private_folder
+from tapgate.processes.private_folder import private_folder
 from tapgate.schema import types as t
 from tapgate.schema.arrow import arrow_schema, conform
 

@@ -4,6 +4,8 @@ from collections.abc import Iterator, Sequence
 
 import pyarrow.compute as pc
 
+from tapgate.core.errors import DestinationError
+from tapgate.core.load import LOAD_ID, Rows, new_load_id
 from tapgate.destinations.snowflake import iceberg
 from tapgate.destinations.snowflake.account import Account
 from tapgate.destinations.snowflake.catalog import Catalog
@@ -14,8 +16,6 @@ from tapgate.destinations.snowflake.policies import ROW_POLICY
 from tapgate.destinations.sql import policies
 from tapgate.destinations.sql.own_tables import COLUMNS as OWN_TABLES
 from tapgate.destinations.sql.session import Policy, TableShape
-from tapgate.model.errors import DestinationError
-from tapgate.model.load import LOAD_ID, Rows, new_load_id
 from tapgate.schema import types as t
 
 _REBUILD = "rebuild the table with --full-refresh"

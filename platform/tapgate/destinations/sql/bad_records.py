@@ -5,11 +5,11 @@ from datetime import datetime
 
 import pyarrow as pa
 
-from tapgate.destinations.kept import KEPT_COLUMNS
+from tapgate.core.bad_records import BAD_RECORD_ROW, BadRecordCount, BadRecordFilter
+from tapgate.core.load import SEQUENCE, Load, Rows
+from tapgate.destinations.bad_records import KEPT_COLUMNS
 from tapgate.destinations.sql.own_tables import BAD_RECORDS
 from tapgate.destinations.sql.session import STAGED, Append, Session, Step
-from tapgate.model.bad_records import BAD_RECORD_ROW, BadRecordCount, BadRecordFilter
-from tapgate.model.load import SEQUENCE, Load, Rows
 from tapgate.schema import types as t
 
 _ID = t.Field("id", t.Text(), "id")

@@ -3,15 +3,15 @@
 import time
 from dataclasses import replace
 
-from tapgate.destinations.interface import OTHER_RUN
-from tapgate.destinations.kept import bad_rows, kept_after, kept_of, streams_superseded
+from tapgate.core.errors import DestinationError
+from tapgate.core.load import Load, Written
+from tapgate.destinations.bad_records import bad_rows, kept_after, kept_of, streams_superseded
+from tapgate.destinations.base import OTHER_RUN
 from tapgate.destinations.scratch import scratch_database
 from tapgate.destinations.sql import bad_records, own_tables
 from tapgate.destinations.sql.session import Session, Step
 from tapgate.destinations.sql.shaping import Shaper, landed_shadows, put_in_place
 from tapgate.destinations.sql.writing import TableWriter
-from tapgate.model.errors import DestinationError
-from tapgate.model.load import Load, Written
 
 
 class Commit:

@@ -8,20 +8,20 @@ from typing import TypeVar
 import msgspec
 import pyarrow as pa
 
+from tapgate.core.bad_records import BAD_RECORDS_SCHEMA, BadRecordCount, BadRecordFilter
+from tapgate.core.capabilities import Capabilities
+from tapgate.core.errors import DestinationError
+from tapgate.core.load import SEQUENCE, Load, Tally, Written, new_load_id
+from tapgate.core.stored import StoredSource, Table
 from tapgate.destinations.address import Address
-from tapgate.destinations.interface import chosen_columns
-from tapgate.destinations.kept import bad_rows
+from tapgate.destinations.bad_records import bad_rows
+from tapgate.destinations.base import chosen_columns
 from tapgate.destinations.retry import retried
 from tapgate.destinations.sql import bad_records, own_tables
 from tapgate.destinations.sql.commit import Commit
 from tapgate.destinations.sql.own_tables import BAD_RECORDS, LOADS, NOTES, TABLES, Entry, checked_tables
 from tapgate.destinations.sql.session import Session
 from tapgate.destinations.sql.shaping import landed_shadows, shapes_of
-from tapgate.model.bad_records import BAD_RECORDS_SCHEMA, BadRecordCount, BadRecordFilter
-from tapgate.model.capabilities import Capabilities
-from tapgate.model.errors import DestinationError
-from tapgate.model.load import SEQUENCE, Load, Tally, Written, new_load_id
-from tapgate.model.stored import StoredSource, Table
 from tapgate.schema import types as t
 from tapgate.schema.arrow import arrow_schema
 from tapgate.schema.names import Naming

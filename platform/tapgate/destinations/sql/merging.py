@@ -2,10 +2,10 @@
 
 from collections.abc import Collection, Iterator
 
+from tapgate.core.load import LOAD_ID, SEQUENCE
+from tapgate.core.routed import STREAM
 from tapgate.destinations.changes import CHANGE, REMOVE, Changes
 from tapgate.destinations.sql.session import STAGED, TARGET, Session
-from tapgate.model.load import LOAD_ID, SEQUENCE
-from tapgate.model.routed import STREAM
 from tapgate.schema import types as t
 
 _CHANGE = f"{STAGED}.{CHANGE}"

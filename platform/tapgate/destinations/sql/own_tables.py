@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import msgspec
 
+from tapgate.core.bad_records import BAD_RECORD_ROW
+from tapgate.core.load import SEQUENCE, Load, Tally
+from tapgate.core.stored import FORMAT_VERSION, SourceFacts, StoredSource, Table
 from tapgate.destinations import loads
-from tapgate.destinations.interface import OTHER_RUN, check_format
+from tapgate.destinations.base import OTHER_RUN, check_format
 from tapgate.destinations.sql.session import Check, Session, Step, TableShape, Value
-from tapgate.model.bad_records import BAD_RECORD_ROW
-from tapgate.model.load import SEQUENCE, Load, Tally
-from tapgate.model.stored import FORMAT_VERSION, SourceFacts, StoredSource, Table
 from tapgate.schema import types as t
 
 STATE = "_tapgate_state"

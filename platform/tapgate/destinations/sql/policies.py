@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
+from tapgate.core.errors import DestinationError
+from tapgate.core.load import TableLoad
 from tapgate.destinations.sql.session import Policy, Session, TableShape
-from tapgate.model.errors import DestinationError
-from tapgate.model.load import TableLoad
 from tapgate.schema import types as t
 
 _NAMED = 5

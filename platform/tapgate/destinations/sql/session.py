@@ -9,8 +9,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from tapgate.model.errors import DestinationError
-from tapgate.model.load import Rows, TableLoad
+from tapgate.core.errors import DestinationError
+from tapgate.core.load import Rows, TableLoad
 from tapgate.schema import types as t
 
 Value = str | int | datetime

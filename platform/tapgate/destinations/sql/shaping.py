@@ -9,13 +9,13 @@ import hashlib
 from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
 
+from tapgate.core.errors import DestinationError
+from tapgate.core.layout import layout_of
+from tapgate.core.load import OUR_COLUMNS, Load, TableLoad
+from tapgate.core.stored import Table
 from tapgate.destinations.sql import own_tables, policies
 from tapgate.destinations.sql.own_tables import Entry
 from tapgate.destinations.sql.session import Session, TableShape
-from tapgate.model.errors import DestinationError
-from tapgate.model.layout import layout_of
-from tapgate.model.load import OUR_COLUMNS, Load, TableLoad
-from tapgate.model.stored import Table
 
 
 def shapes_of(table: Table, part: TableLoad | None = None) -> dict[str, TableShape]:

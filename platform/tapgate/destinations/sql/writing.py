@@ -6,6 +6,11 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tapgate.core.bad_records import BadRecordFilter
+from tapgate.core.layout import ChildLayout
+from tapgate.core.load import DELETED_AT, LOAD_ID, OUR_COLUMNS, SEQUENCE, VERSION, Load, Rows, TableLoad
+from tapgate.core.routed import STREAM
+from tapgate.core.stored import Activation, SyncedRange
 from tapgate.destinations.changes import Changes
 from tapgate.destinations.scratch import Scratch
 from tapgate.destinations.sql import bad_records
@@ -13,11 +18,6 @@ from tapgate.destinations.sql.merging import Merger, same_key
 from tapgate.destinations.sql.own_tables import BAD_RECORDS
 from tapgate.destinations.sql.session import STAGED, TARGET, Append, Check, Session, Step
 from tapgate.destinations.sql.shaping import Shaper
-from tapgate.model.bad_records import BadRecordFilter
-from tapgate.model.layout import ChildLayout
-from tapgate.model.load import DELETED_AT, LOAD_ID, OUR_COLUMNS, SEQUENCE, VERSION, Load, Rows, TableLoad
-from tapgate.model.routed import STREAM
-from tapgate.model.stored import Activation, SyncedRange
 from tapgate.schema import types as t
 from tapgate.schema.arrow import arrow_schema, conform
 

@@ -5,8 +5,8 @@ from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from typing import Any
 
-from tapgate.model.errors import ConfigError
-from tapgate.model.ranges import Range
+from tapgate.core.errors import ConfigError
+from tapgate.core.ranges import Range
 from tapgate.schema.scalars import MISFIT, NUMBER_TEXT, read_timestamp
 from tapgate.sources.database.engine import Column, Session, Where
 from tapgate.sources.database.stream import Stream

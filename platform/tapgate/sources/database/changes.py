@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
+from tapgate.core.load import DELETED_AT
 from tapgate.formats.arrow_records import json_values
-from tapgate.model.load import DELETED_AT
 from tapgate.schema.scalars import spelt_time
 from tapgate.singer.messages import message_line
 from tapgate.sources.database.engine import Change

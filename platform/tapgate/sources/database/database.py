@@ -8,17 +8,17 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
-from tapgate.model.errors import ConfigError, SourceError
-from tapgate.model.observer import Observer
-from tapgate.model.settings import LoadSettings
-from tapgate.programs.redaction import Redactor
+from tapgate.core.errors import ConfigError, SourceError
+from tapgate.core.observer import Observer
+from tapgate.core.settings import LoadSettings
+from tapgate.processes.redaction import Redactor
 from tapgate.singer.catalog import Catalog
 from tapgate.singer.selection import Selection
+from tapgate.sources.base import Reading, Request
 from tapgate.sources.database.bookmarks import log_positions
 from tapgate.sources.database.discovery import catalog_of
 from tapgate.sources.database.engine import Session
 from tapgate.sources.database.reading import DatabaseReading
-from tapgate.sources.interface import Reading, Request
 
 # By URL scheme, the package that reads it. Its extra has the same name.
 _KINDS = {"postgresql": "postgres", "postgres": "postgres", "mysql": "mysql", "mariadb": "mysql"}

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from tapgate.model.errors import ConfigError, SourceError
+from tapgate.core.errors import ConfigError, SourceError
 from tapgate.schema.values import dump_json
 from tapgate.singer.catalog import Catalog, CatalogStream
 from tapgate.sources.database.engine import Column, Table, TableName

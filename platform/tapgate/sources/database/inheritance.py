@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from tapgate.model.errors import ConfigError, SourceError
-from tapgate.model.settings import StreamSettings
+from tapgate.core.errors import ConfigError, SourceError
+from tapgate.core.settings import StreamSettings
 from tapgate.schema.field_names import FieldSet
+from tapgate.sources.base import Request
 from tapgate.sources.database.discovery import table_of
 from tapgate.sources.database.engine import Session, Where
 from tapgate.sources.database.stream import Stream
-from tapgate.sources.interface import Request
 
 
 def with_checked_keys(session: Session, stream: Stream, bookmark: Mapping[str, Any], where: Where | None) -> Stream:

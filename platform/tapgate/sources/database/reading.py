@@ -5,11 +5,12 @@ import time
 from collections.abc import Collection, Generator, Iterator, Mapping
 from contextlib import closing
 
-from tapgate.model.bulk import Bulk
-from tapgate.model.errors import SourceError
-from tapgate.model.observer import Observer
-from tapgate.model.ranges import Range
+from tapgate.core.bulk import Bulk
+from tapgate.core.errors import SourceError
+from tapgate.core.observer import Observer
+from tapgate.core.ranges import Range
 from tapgate.singer.messages import message_line
+from tapgate.sources.base import Request
 from tapgate.sources.database import bounds
 from tapgate.sources.database.bookmarks import Bookmark, is_logged, log_positions, read_bookmarks
 from tapgate.sources.database.changes import Changes
@@ -17,7 +18,6 @@ from tapgate.sources.database.discovery import table_of
 from tapgate.sources.database.engine import Change, Follow, Position, Rewrite, Session, TableName, Truncation, Where
 from tapgate.sources.database.inheritance import check_hidden_columns, with_checked_keys
 from tapgate.sources.database.stream import Stream
-from tapgate.sources.interface import Request
 
 Blocks = Generator[bytes | Bulk, None, None]
 

@@ -6,8 +6,8 @@ from functools import cached_property
 from itertools import dropwhile
 from typing import Any
 
-from tapgate.model.errors import ConfigError
-from tapgate.model.settings import Mode, StreamSettings
+from tapgate.core.errors import ConfigError
+from tapgate.core.settings import Mode, StreamSettings
 from tapgate.schema.field_names import FieldSet
 from tapgate.singer.messages import message_line
 from tapgate.singer.selection import SelectedStream

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from typing import Any
 
+from tapgate.core.observer import Observer
 from tapgate.formats.spellings import loose_name
-from tapgate.model.observer import Observer
 from tapgate.schema.values import dump_json
 from tapgate.singer.catalog import Catalog
 from tapgate.singer.metadata import standard_metadata

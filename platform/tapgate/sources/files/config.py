@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import msgspec
 
-from tapgate.formats.csv_layout import CsvOptions
-from tapgate.formats.csv_rows import Quoting
-from tapgate.model.errors import ConfigError
-from tapgate.model.typed_in import did_you_mean, with_home
-from tapgate.schema.json_schema import SchemaError, parse_schema
+from tapgate.core.errors import ConfigError
+from tapgate.core.typed_in import did_you_mean, with_home
+from tapgate.formats.csv.layout import CsvOptions
+from tapgate.formats.csv.rows import Quoting
+from tapgate.schema.jsonschema.nodes import SchemaError, parse_schema
 from tapgate.singer.catalog import read_edited_json
 from tapgate.singer.selection_fields import closed_field_names
 

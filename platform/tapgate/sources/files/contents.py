@@ -5,8 +5,8 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from tapgate.formats.csv_cells import CellType
-from tapgate.formats.csv_columns import typed_parts
+from tapgate.formats.csv.cells import CellType
+from tapgate.formats.csv.columns import typed_parts
 from tapgate.formats.spellings import FieldNames
 from tapgate.formats.text import Part, TextFile, UnreadableFile
 from tapgate.schema.values import is_unicode

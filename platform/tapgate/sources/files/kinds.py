@@ -5,8 +5,8 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from tapgate.formats.csv_cells import Readings, date_readings, is_iso_date, number_readings
-from tapgate.formats.csv_layout import CsvOptions
+from tapgate.formats.csv.cells import Readings, date_readings, is_iso_date, number_readings
+from tapgate.formats.csv.layout import CsvOptions
 from tapgate.schema.scalars import MISFIT, is_double, read_timestamp
 from tapgate.schema.types import INT64_MAX, INT64_MIN
 from tapgate.schema.values import Number

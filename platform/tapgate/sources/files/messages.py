@@ -7,10 +7,10 @@ import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tapgate.core.bulk import Bulk
 from tapgate.formats.arrow_records import json_rows
 from tapgate.formats.spellings import FieldNames
 from tapgate.formats.text import BadRow, Part, Row, Rows
-from tapgate.model.bulk import Bulk
 from tapgate.schema.values import dump_json, parse_json, printable
 from tapgate.singer.messages import FAULT, message_line
 from tapgate.sources.files.catalog import with_source_columns

@@ -4,19 +4,19 @@ from collections.abc import Callable, Collection, Iterator
 from pathlib import PurePath
 from typing import IO, TYPE_CHECKING, Any
 
-from tapgate.formats.csv_cells import CellType
-from tapgate.formats.csv_file import CsvFile
+from tapgate.formats.csv.cells import CellType
+from tapgate.formats.csv.file import CsvFile
 from tapgate.formats.json_lines import read_json_lines
 from tapgate.formats.json_stream import read_json
 from tapgate.formats.spellings import loose_name
 from tapgate.formats.text import BadRow, Row, TextFile, UnreadableFile
-from tapgate.schema.json_schema import Node, parse_schema
+from tapgate.schema.jsonschema.nodes import Node, parse_schema
 from tapgate.sources.files.config import SOURCE_COLUMNS, FileStream, Format
 from tapgate.sources.files.folders import folder_cells
 
 if TYPE_CHECKING:
-    from tapgate.formats.avro_container import AvroFile
-    from tapgate.formats.parquet_file import ParquetFile
+    from tapgate.formats.avro.container import AvroFile
+    from tapgate.formats.parquet import ParquetFile
 
 _FORMATS: dict[str, Format] = {
     **dict.fromkeys((".csv", ".tsv", ".tab", ".psv", ".txt"), "csv"),
@@ -53,10 +53,10 @@ def format_of(stream: FileStream, path: str) -> Format:
 def open_typed(format_: Format, data: IO[bytes]) -> "AvroFile | ParquetFile":
     """A file that has its own schema. Their libraries are imported only when needed."""
     if format_ == "avro":
-        from tapgate.formats.avro_container import AvroFile
+        from tapgate.formats.avro.container import AvroFile
 
         return AvroFile(data)
-    from tapgate.formats.parquet_file import ParquetFile
+    from tapgate.formats.parquet import ParquetFile
 
     return ParquetFile(data)
 

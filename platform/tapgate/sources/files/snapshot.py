@@ -16,9 +16,9 @@ from typing import IO
 
 import msgspec
 
+from tapgate.core.temporary import spooled_file
+from tapgate.core.typed_in import with_home
 from tapgate.formats.text import UnreadableFile
-from tapgate.model.temporary import spooled_file
-from tapgate.model.typed_in import with_home
 
 _GZIP = b"\x1f\x8b"
 _CHUNK_BYTES = 1024 * 1024

@@ -7,19 +7,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tapgate.model.bulk import Bulk
-from tapgate.model.errors import ConfigError
-from tapgate.model.observer import Observer
-from tapgate.model.typed_in import with_home
+from tapgate.core.bulk import Bulk
+from tapgate.core.errors import ConfigError
+from tapgate.core.observer import Observer
+from tapgate.core.typed_in import with_home
 from tapgate.schema.field_names import FieldSet
 from tapgate.schema.values import parse_json
 from tapgate.singer.catalog import Catalog
+from tapgate.sources.base import Request
 from tapgate.sources.files.catalog import catalog_of
 from tapgate.sources.files.config import FileStream, file_stream
 from tapgate.sources.files.job import Job
 from tapgate.sources.files.stored_columns import chosen_columns, stored_columns
 from tapgate.sources.files.sync import read_streams
-from tapgate.sources.interface import Request
 
 
 class WrittenStream(NamedTuple):

@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from tapgate.core.settings import StreamSettings
+from tapgate.core.stored import Table
+from tapgate.core.transforms import Kind
 from tapgate.formats.spellings import FieldNames
-from tapgate.model.settings import StreamSettings
-from tapgate.model.stored import Table
-from tapgate.model.transforms import Kind
 from tapgate.schema import types as t
 from tapgate.sources.files.reading import cell_types
 

@@ -9,13 +9,13 @@ from typing import Any
 
 import msgspec
 
-from tapgate.formats.csv_cells import read_cell
+from tapgate.core.bulk import Bulk
+from tapgate.core.errors import ConfigError, SourceError
+from tapgate.core.observer import Observer
+from tapgate.core.temporary import spooled_file
+from tapgate.formats.csv.cells import read_cell
 from tapgate.formats.spellings import FieldNames, loose_name
 from tapgate.formats.text import UnreadableFile
-from tapgate.model.bulk import Bulk
-from tapgate.model.errors import ConfigError, SourceError
-from tapgate.model.observer import Observer
-from tapgate.model.temporary import spooled_file
 from tapgate.schema.types import Text
 from tapgate.schema.values import printable
 from tapgate.singer.messages import message_line

@@ -7,8 +7,8 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from tapgate.model.errors import ConfigError, TapgateError
-from tapgate.model.observer import Observer
+from tapgate.core.errors import ConfigError, TapgateError
+from tapgate.core.observer import Observer
 from tapgate.singer.catalog import Catalog, CatalogStream
 from tapgate.singer.metadata import field_path
 from tapgate.sources.files.catalog import catalog_of

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import IO
 
 from tapgate.formats.text import BadRow, Row, UnreadableFile
-from tapgate.formats.xml_records import XmlRecords, XmlRow
+from tapgate.formats.xml.records import XmlRecords, XmlRow
 
 _PARSERS_WORDS = re.compile(r"(?s) \(.*\)")
 _OF_STRUCTURE = re.compile(

@@ -10,10 +10,10 @@ import fastavro
 import msgspec
 
 from tapgate.schema import types as t
-from tapgate.schema.described_json_schema import json_schema_of
+from tapgate.schema.avro.from_avro import describe_avro
 from tapgate.schema.description import Array, Either, Leaf, Map, Record, Shape
-from tapgate.schema.from_avro import describe_avro
-from tapgate.schema.json_schema import SchemaError
+from tapgate.schema.jsonschema.from_description import json_schema_of
+from tapgate.schema.jsonschema.nodes import SchemaError
 from tapgate.sources.kafka.avro_compiler import compiled_reader
 from tapgate.sources.kafka.avro_names import Names, full_name
 from tapgate.sources.kafka.forms import Codec, Form, Undecodable, row_type

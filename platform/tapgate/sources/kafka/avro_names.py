@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from tapgate.schema.json_schema import SchemaError
+from tapgate.schema.jsonschema.nodes import SchemaError
 
 PRIMITIVES = ("null", "boolean", "int", "long", "float", "double", "bytes", "string")
 _NAMED = ("record", "error", "enum", "fixed")

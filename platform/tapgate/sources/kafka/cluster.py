@@ -8,7 +8,7 @@ from typing import Any
 
 from confluent_kafka import OFFSET_BEGINNING, OFFSET_END, Consumer, KafkaError, KafkaException, TopicPartition
 
-from tapgate.model.errors import ConfigError, SourceError
+from tapgate.core.errors import ConfigError, SourceError
 from tapgate.sources.kafka.config import FIXED_CLIENT_SETTINGS, KafkaConfig
 
 Partition = tuple[str, int]

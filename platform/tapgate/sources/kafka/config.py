@@ -8,8 +8,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
-from tapgate.model.errors import ConfigError
-from tapgate.programs.redaction import Redactor
+from tapgate.core.errors import ConfigError
+from tapgate.processes.redaction import Redactor
 
 Format = Literal["avro", "bare_avro", "json_schema", "json", "text"]
 Side = Literal["key", "value"]

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from tapgate.schema import types as t
-from tapgate.schema.described_json_schema import json_schema_of
 from tapgate.schema.description import Array, Leaf, Map, Member, Record, Shape
+from tapgate.schema.jsonschema.from_description import json_schema_of
 from tapgate.schema.values import Number
 from tapgate.sources.kafka.forms import Form, row_type
 from tapgate.sources.kafka.logical_values import decimal_value, temporal_reader

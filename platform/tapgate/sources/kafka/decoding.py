@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 from uuid import UUID
 
-from tapgate.model.decoding import decode
-from tapgate.model.errors import ConfigError
-from tapgate.model.schema_retriever import KafkaMessage
-from tapgate.schema.json_schema import SchemaError
+from tapgate.core.decoding import decode
+from tapgate.core.errors import ConfigError
+from tapgate.core.schema_retriever import KafkaMessage
+from tapgate.schema.jsonschema.nodes import SchemaError
 from tapgate.schema.values import parse_json
 from tapgate.sources.kafka.avro_codec import avro_codec
 from tapgate.sources.kafka.config import AVRO, FRAMED, KafkaConfig, Side

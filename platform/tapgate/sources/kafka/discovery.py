@@ -5,13 +5,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from tapgate.model.errors import SourceError
-from tapgate.model.load import DELETED_AT
-from tapgate.model.observer import Observer
+from tapgate.core.errors import SourceError
+from tapgate.core.load import DELETED_AT
+from tapgate.core.observer import Observer
 from tapgate.schema import types as t
+from tapgate.schema.evolve import Growth, union
 from tapgate.schema.names import Naming
 from tapgate.schema.scalars import variant_for
-from tapgate.schema.union import Growth, union
 from tapgate.schema.values import dump_json, parse_json
 from tapgate.singer.catalog import Catalog, CatalogStream
 from tapgate.singer.metadata import standard_metadata

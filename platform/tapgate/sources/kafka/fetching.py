@@ -6,8 +6,8 @@ from typing import Any
 
 from confluent_kafka import TIMESTAMP_NOT_AVAILABLE, KafkaError
 
-from tapgate.model.errors import SourceError
-from tapgate.model.schema_retriever import KafkaMessage
+from tapgate.core.errors import SourceError
+from tapgate.core.schema_retriever import KafkaMessage
 from tapgate.sources.kafka.cluster import Cluster, Partition
 from tapgate.sources.kafka.gaps import Gaps
 from tapgate.sources.kafka.positions import Positions, Span

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from tapgate.schema import types as t
-from tapgate.schema.from_json_schema import TypeChoices, declared_row
-from tapgate.schema.json_schema import parse_schema
-from tapgate.schema.to_json_schema import row_schema
+from tapgate.schema.jsonschema.from_row import row_schema
+from tapgate.schema.jsonschema.nodes import parse_schema
+from tapgate.schema.jsonschema.to_row import TypeChoices, declared_row
 
 
 class Undecodable(Exception):

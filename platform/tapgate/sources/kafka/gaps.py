@@ -1,7 +1,7 @@
 """What is done when a partition no longer has the messages that come next."""
 
-from tapgate.model.errors import SourceError
-from tapgate.model.observer import Observer
+from tapgate.core.errors import SourceError
+from tapgate.core.observer import Observer
 from tapgate.sources.kafka.config import KafkaConfig
 from tapgate.sources.kafka.positions import Span
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from tapgate.schema.json_schema import SchemaError
+from tapgate.schema.jsonschema.nodes import SchemaError
 from tapgate.schema.values import Number, dump_json, is_unicode, parse_json
 from tapgate.sources.kafka.connect import Envelope, envelope_of
 from tapgate.sources.kafka.forms import Form, Undecodable, row_type

@@ -4,7 +4,7 @@ import time
 from collections.abc import Collection
 from typing import NamedTuple
 
-from tapgate.model.observer import Observer
+from tapgate.core.observer import Observer
 from tapgate.sources.kafka.cluster import Cluster
 from tapgate.sources.kafka.fetching import Fetch, spans_from
 from tapgate.sources.kafka.gaps import Gaps, IgnoredGaps

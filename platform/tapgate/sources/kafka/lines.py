@@ -6,12 +6,12 @@ from typing import Any
 
 import msgspec
 
-from tapgate.model.schema_retriever import KafkaMessage
-from tapgate.model.settings import LoadSettings
+from tapgate.core.schema_retriever import KafkaMessage
+from tapgate.core.settings import LoadSettings
 from tapgate.schema.values import dump_json
 from tapgate.singer.messages import FAULT, MESSAGE, NUMBER, ORIGIN
+from tapgate.sources.kafka.bad_records import kept_text
 from tapgate.sources.kafka.forms import Form, Undecodable
-from tapgate.sources.kafka.kept import kept_text
 from tapgate.sources.kafka.rows import Forms, Rows, time_of
 
 _encode_lines = msgspec.json.Encoder().encode_lines

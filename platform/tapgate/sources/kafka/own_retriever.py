@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from tapgate.model.errors import ConfigError, SourceError
-from tapgate.model.schema_retriever import KafkaMessage, SchemaRetriever
-from tapgate.programs.user_code import described, import_instance
+from tapgate.core.errors import ConfigError, SourceError
+from tapgate.core.schema_retriever import KafkaMessage, SchemaRetriever
+from tapgate.processes.user_code import described, import_instance
 from tapgate.schema.values import dump_json
 from tapgate.sources.kafka.config import Side
 from tapgate.sources.kafka.forms import Undecodable

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import msgspec
 
-from tapgate.model.errors import ConfigError
-from tapgate.model.schema_retriever import KafkaMessage
+from tapgate.core.errors import ConfigError
+from tapgate.core.schema_retriever import KafkaMessage
 from tapgate.schema.values import dump_json, parse_json
 from tapgate.singer.state import bookmarks_of
-from tapgate.sources.kafka.kept import checksum
+from tapgate.sources.kafka.bad_records import checksum
 
 
 class Position(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from contextlib import closing
 
-from tapgate.model.errors import SourceError
-from tapgate.model.observer import Observer
-from tapgate.sources.interface import Request
+from tapgate.core.errors import SourceError
+from tapgate.core.observer import Observer
+from tapgate.sources.base import Request
 from tapgate.sources.kafka.cluster import Cluster
 from tapgate.sources.kafka.fetching import Fetch, spans_from
 from tapgate.sources.kafka.gaps import Gaps

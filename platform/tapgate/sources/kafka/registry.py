@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 from urllib.parse import quote, unquote, urlsplit
 from uuid import UUID
 
-from tapgate.model.errors import ConfigError, SourceError
-from tapgate.schema.json_schema import SchemaError
+from tapgate.core.errors import ConfigError, SourceError
+from tapgate.schema.jsonschema.nodes import SchemaError
 from tapgate.schema.values import parse_json
 from tapgate.sources.kafka.config import RegistryConfig
 

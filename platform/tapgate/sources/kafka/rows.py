@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
-from tapgate.model.load import DELETED_AT
-from tapgate.model.schema_retriever import KafkaMessage
+from tapgate.core.load import DELETED_AT
+from tapgate.core.schema_retriever import KafkaMessage
 from tapgate.schema.values import Number, encode_json, parse_json
 from tapgate.sources.kafka.config import Side
 from tapgate.sources.kafka.decoding import Decoder

@@ -9,11 +9,11 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tapgate.model.errors import ConfigError, SourceError
-from tapgate.model.observer import Observer
-from tapgate.model.settings import LoadSettings
+from tapgate.core.errors import ConfigError, SourceError
+from tapgate.core.observer import Observer
+from tapgate.core.settings import LoadSettings
 from tapgate.singer.catalog import Catalog
-from tapgate.sources.interface import Reading, Request
+from tapgate.sources.base import Reading, Request
 from tapgate.sources.kafka.config import KafkaConfig
 
 if TYPE_CHECKING:
@@ -70,7 +70,7 @@ class Kafka:
 
     def decode_again(self, stream: str, text: str) -> list[bytes] | None:
         """The lines for a bad record's message. None if it still cannot be decoded, or the text holds no message."""
-        from tapgate.sources.kafka.kept import kept_message
+        from tapgate.sources.kafka.bad_records import kept_message
 
         message = kept_message(text)
         with self._redacting():

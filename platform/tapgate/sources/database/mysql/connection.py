@@ -8,7 +8,7 @@ from typing import Any
 import pyarrow as pa
 import pymysql
 
-from tapgate.model.errors import SourceError
+from tapgate.core.errors import SourceError
 from tapgate.sources.database.mysql import wire
 from tapgate.sources.database.mysql.login import Login
 

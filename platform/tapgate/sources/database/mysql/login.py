@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
-from tapgate.model.errors import ConfigError
+from tapgate.core.errors import ConfigError
 
 _UNREADABLE = (
     "The MySQL URL cannot be read. Write it as mysql://user:password@host:3306/database, and percent-encode any of "

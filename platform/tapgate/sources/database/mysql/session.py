@@ -7,8 +7,8 @@ from decimal import Decimal
 
 import pyarrow as pa
 
-from tapgate.model.errors import ConfigError
-from tapgate.model.observer import Observer
+from tapgate.core.errors import ConfigError
+from tapgate.core.observer import Observer
 from tapgate.schema.scalars import NUMBER_TEXT
 from tapgate.sources.database.engine import Column, Log, Position, Session, Table, TableName, Where
 from tapgate.sources.database.mysql import values

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Collection
 from typing import TypeVar
 
-from tapgate.model.errors import SourceError
+from tapgate.core.errors import SourceError
 from tapgate.sources.database.engine import TableName
 from tapgate.sources.database.mysql.binlog.events import Place
 from tapgate.sources.database.mysql.binlog.position import end_of_log

@@ -11,7 +11,7 @@ import psycopg
 from psycopg import pq, sql
 from psycopg.conninfo import conninfo_to_dict
 
-from tapgate.model.errors import ConfigError, SourceError
+from tapgate.core.errors import ConfigError, SourceError
 
 _UNREADABLE = (
     "The source's Postgres URL cannot be read. Write it as postgresql://user:password@host:5432/database, with only "

@@ -11,8 +11,8 @@ from collections import Counter
 from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 
-from tapgate.model.errors import ConfigError, SourceError
-from tapgate.model.observer import Observer
+from tapgate.core.errors import ConfigError, SourceError
+from tapgate.core.observer import Observer
 from tapgate.sources.database.engine import Boundary, Change, Follow, Position, TableName, Truncation
 from tapgate.sources.database.postgres.link import Link, quoted
 from tapgate.sources.database.postgres.pgoutput import Decoder, Row

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from struct import Struct, unpack_from
 from typing import Any
 
-from tapgate.model.errors import SourceError
+from tapgate.core.errors import SourceError
 from tapgate.sources.database.engine import Boundary, Change, Follow, Truncation
 from tapgate.sources.database.postgres.tables import own
 

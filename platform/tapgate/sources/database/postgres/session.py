@@ -6,8 +6,8 @@ from contextlib import closing, contextmanager
 import pyarrow as pa
 from pyarrow import csv
 
-from tapgate.model.errors import ConfigError, SourceError
-from tapgate.model.observer import Observer
+from tapgate.core.errors import ConfigError, SourceError
+from tapgate.core.observer import Observer
 from tapgate.sources.database.engine import Column, Log, Position, Session, Table, TableName, Where
 from tapgate.sources.database.postgres.link import Link, parameters_of, quoted
 from tapgate.sources.database.postgres.log import PgLog

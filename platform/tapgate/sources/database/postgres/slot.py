@@ -3,7 +3,7 @@
 import time
 from typing import NamedTuple
 
-from tapgate.model.errors import SourceError
+from tapgate.core.errors import SourceError
 from tapgate.sources.database.postgres.link import Link
 
 _BUSY_SECONDS = 60

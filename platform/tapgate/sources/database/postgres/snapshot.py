@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from tapgate.model.errors import SourceError
+from tapgate.core.errors import SourceError
 from tapgate.sources.database.engine import TableName
 from tapgate.sources.database.postgres.link import Link, quoted
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 
-from tapgate.model.observer import Observer
+from tapgate.core.observer import Observer
 from tapgate.sources.database.engine import Change, Follow, Rewrite, Truncation
 from tapgate.sources.database.mysql.binlog import events as e
 from tapgate.sources.database.mysql.binlog.cells import UnreadableError

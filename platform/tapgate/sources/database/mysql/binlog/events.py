@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from tapgate.model.errors import SourceError
+from tapgate.core.errors import SourceError
 from tapgate.sources.database.mysql.connection import Connection
 from tapgate.sources.database.mysql.login import Login
 from tapgate.sources.database.mysql.wire import Bytes

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Collection, Generator, Mapping, Sequence
 
-from tapgate.model.errors import ConfigError, SourceError
-from tapgate.model.observer import Observer
+from tapgate.core.errors import ConfigError, SourceError
+from tapgate.core.observer import Observer
 from tapgate.sources.database.engine import Boundary, Change, Follow, Position, Rewrite, TableName, Truncation
 from tapgate.sources.database.mysql.binlog.cells import UnreadableError
 from tapgate.sources.database.mysql.binlog.effects import Effects

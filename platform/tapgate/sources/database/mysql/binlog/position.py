@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from contextlib import suppress
 
-from tapgate.model.errors import SourceError
+from tapgate.core.errors import SourceError
 from tapgate.sources.database.mysql.binlog.events import FIRST_OFFSET, Place, events_from
 from tapgate.sources.database.mysql.connection import Connection, ServerError
 

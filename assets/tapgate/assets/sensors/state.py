@@ -1,0 +1,98 @@
+"""The sensor `<source>_state`."""
+
+import dagster as dg
+import msgspec
+
+from tapgate.assets.jobs import sync_job_name
+from tapgate.assets.last_sync import LastSync, last_sync
+from tapgate.assets.sensors.bookmarks import BookmarkWatch, Seen
+from tapgate.assets.sensors.log_lag import Lag, follow_lag
+from tapgate.assets.sensors.ticks import TICK_SECONDS, Cursor, Tick, evaluate
+from tapgate.project.config.duration import spelt
+from tapgate.project.findings import pause_reason
+from tapgate.project.source import Source
+
+_BACK_OFF_SECONDS = (60, 120, 240, 480, 960)
+
+
+class _Resuming(msgspec.Struct):
+    attempts: int = 0  # since a bookmark last grew
+    waiting_since: float | None = None
+    told: bool = False
+    given_up: bool = False
+
+
+class _StateCursor(Cursor):
+    revision: int = 0
+    bookmarks: dict[str, Seen] = msgspec.field(default_factory=dict)
+    resuming: _Resuming | None = None
+    lag: Lag = msgspec.field(default_factory=Lag)
+
+
+def state_sensor(source: Source) -> dg.SensorDefinition:
+    @dg.sensor(
+        name=f"{source.name}_state",
+        job_name=sync_job_name(source),
+        description="Records bookmarks, reports those that go back or stall, and resumes interrupted syncs.",
+        minimum_interval_seconds=TICK_SECONDS,
+        default_status=dg.DefaultSensorStatus.RUNNING,
+    )
+    def follow_state(context: dg.SensorEvaluationContext) -> dg.SensorResult:
+        return evaluate(source, context, _StateCursor, _follow)
+
+    return follow_state
+
+
+def _follow(tick: Tick[_StateCursor]) -> None:
+    source, cursor = tick.source, tick.cursor
+    was_syncing = source.is_syncing()  # asked first, as a run may end between the two reads
+    progress = tick.watched.progress()
+    if progress.revision != cursor.revision:
+        watch = BookmarkWatch(tick)
+        cursor.bookmarks, cursor.revision = watch.follow(cursor.bookmarks), tick.watched.stored.revision
+        tick.remarks.append(f"Bookmarks observed: {len(tick.observations):,}.")
+        if watch.advanced and cursor.resuming:
+            cursor.resuming = _Resuming(told=cursor.resuming.told)
+    follow_lag(tick, cursor.lag, progress.positions)
+    last = None if was_syncing else last_sync(tick.context.instance, source, tick.now)
+    if was_syncing or (last and last.status == "going"):
+        tick.remarks.append(f"A run of {source.name} is going.")
+        if cursor.resuming:
+            cursor.resuming.waiting_since = None
+    elif (last and last.status == "cancelled") or not (progress.unfinished or (last and last.status == "killed")):
+        cursor.resuming = None
+    else:
+        cursor.resuming = cursor.resuming or _Resuming()
+        _resume(tick, cursor.resuming, last)
+
+
+def _resume(tick: Tick[_StateCursor], resuming: _Resuming, last: LastSync | None) -> None:
+    name, most = tick.source.name, len(_BACK_OFF_SECONDS)
+    if resuming.attempts >= most:
+        verdict = (
+            f"{name}: {most} runs could not finish an interrupted sync, so the sensor requests no more. "
+            f"See the last run's log, mend the cause and run `tapgate sync {name}`."
+        )
+        tick.remarks.append(verdict)
+        if not resuming.given_up:
+            resuming.given_up = True
+            tick.tell(verdict)
+        return
+    resuming.waiting_since = resuming.waiting_since or tick.now
+    if (left := resuming.waiting_since + _BACK_OFF_SECONDS[resuming.attempts] - tick.now) > 0:
+        tick.remarks.append(f"The last sync of {name} did not finish. It will be resumed in {spelt(left)}.")
+    elif reason := pause_reason(tick.watched.destination, name):
+        tick.remarks.append(reason)
+    else:
+        resuming.attempts, resuming.waiting_since = resuming.attempts + 1, None
+        # The same streams under the same overrides: a stricter contract must not lapse halfway.
+        tick.runs.append(
+            dg.RunRequest(
+                run_config=last.config if last else None,
+                asset_selection=last.assets if last else None,
+                tags={"tapgate/resume_attempt": str(resuming.attempts)},
+            )
+        )
+        if not resuming.told:
+            resuming.told = True
+            tick.tell(f"{name}: a sync was interrupted. A new run resumes it from its last commit.")

@@ -1,0 +1,161 @@
+"""Loading settings, resolved: every override is already applied."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from datetime import timedelta
+from decimal import Decimal
+from enum import StrEnum
+from typing import Any, Literal
+
+from tapgate.core.routes import Rule
+from tapgate.core.transforms import Transform, is_of_message
+from tapgate.schema.types import Type
+
+Write = Literal["merge", "append", "replace"]
+Nesting = Literal["native", "flatten", "tables"]
+Replication = Literal["full_table", "incremental", "log_based"]
+
+
+class Mode(StrEnum):
+    """From the most lenient to the strictest."""
+
+    EVOLVE = "evolve"
+    TRIM = "freeze-and-trim"
+    DISCARD = "freeze-and-discard"
+    RAISE = "freeze-and-raise"
+
+
+@dataclass(frozen=True)
+class MaxBad:
+    amount: Decimal
+    percent: bool = False
+
+    def exceeded(self, bad: int, read: int) -> bool:
+        return bad * 100 > self.amount * read if self.percent else bad > self.amount
+
+    def __str__(self) -> str:
+        return f"{self.amount:f}%" if self.percent else f"{self.amount:f}"
+
+
+@dataclass(frozen=True)
+class Contract:
+    tables: Mode = Mode.EVOLVE
+    columns: Mode = Mode.EVOLVE
+    types: Mode = Mode.EVOLVE
+    rules: Mode = Mode.EVOLVE
+    max_bad: MaxBad | None = None
+    validators: tuple[str, ...] = ()  # module:function
+
+    @property
+    def modes(self) -> dict[str, Mode]:
+        return {"tables": self.tables, "columns": self.columns, "types": self.types, "rules": self.rules}
+
+    @property
+    def can_stop(self) -> bool:
+        return Mode.RAISE in self.modes.values()
+
+
+@dataclass(frozen=True)
+class AgreedTable:
+    """A table as a contract file gives it. The file's keys and modes are part of the stream's settings."""
+
+    name: str
+    schema: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Partitioning:
+    field: str  # a dotted source path, or one of our columns
+    unit: str = "day"  # or hour, month, year
+
+
+@dataclass(frozen=True)
+class StreamSettings:
+    """None stands for "not set by the user", where the default depends on the stream."""
+
+    contract: Contract = Contract()
+    write: Write | None = None
+    keys: tuple[str, ...] | None = None
+    deletes: Literal["soft", "hard"] = "soft"
+    missing_fields: Literal["clear", "keep"] | None = None
+    numbers: Literal["double", "decimal"] = "double"
+    nesting: Nesting = "native"
+    cast: bool = True
+    text_widths: bool = False
+    columns: Mapping[str, Type] = field(default_factory=dict)  # by dotted source path
+    exclude: tuple[str, ...] = ()  # dotted source paths, or globs over them
+    not_hidden: tuple[str, ...] = ()  # new fields that are no hidden one under another name
+    table: str | None = None
+    transforms: tuple[Transform, ...] = ()
+    route: tuple[Rule, ...] = ()
+    partition_by: Partitioning | Literal[False] = False
+    cluster_by: tuple[str, ...] = ()
+    replication: Replication | None = None
+    replication_key: str | None = None
+    lookback: timedelta | int | None = None
+
+    @property
+    def replaces(self) -> bool:
+        return self.write == "replace" or (self.write is None and self.replication == "full_table")
+
+    @property
+    def hides_values(self) -> bool:
+        return bool(self.exclude) or any(transform.hides for transform in self.transforms)
+
+    def adding(self) -> "StreamSettings":
+        """For a load of only some rows, which must not replace the others."""
+        return replace(self, write=None, replication=None) if self.replaces else self
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    rows: int = 1_000_000
+    seconds: float = 300
+
+
+@dataclass(frozen=True)
+class Limits:
+    message_bytes: int = 128 * 2**20
+    depth: int = 100
+    columns: int = 1_500
+    tables: int = 500  # that one stream is routed to
+
+
+# Python's stack bounds how deep a record can be walked.
+MAX_DEPTH = 200
+
+
+@dataclass(frozen=True)
+class LoadSettings:
+    defaults: StreamSettings = field(default_factory=StreamSettings)
+    streams: Mapping[str, StreamSettings] = field(default_factory=dict)
+    checkpoint: Checkpoint = Checkpoint()
+    limits: Limits = Limits()
+    agreed: Mapping[str, AgreedTable] | None = None  # by stream; None without a contract file
+    retention_days: float | None = None  # of bad records
+    buffer_megabytes: int = 256
+
+    def of(self, stream: str) -> StreamSettings:
+        return self.streams.get(stream, self.defaults)
+
+    @property
+    def transforms(self) -> list[Transform]:
+        return [transform for each in (self.defaults, *self.streams.values()) for transform in each.transforms]
+
+    @property
+    def rules_of_routes(self) -> list[Rule]:
+        return [rule for each in (self.defaults, *self.streams.values()) for rule in each.route]
+
+    @property
+    def reads_messages(self) -> bool:
+        """Whether anything asks for a Kafka message's place, key or headers."""
+        is_copied = any(is_of_message(transform.origin or "") for transform in self.transforms)
+        return is_copied or any(rule.python for rule in self.rules_of_routes)
+
+    @property
+    def hides_values(self) -> bool:
+        return any(each.hides_values for each in (self.defaults, *self.streams.values()))
+
+    @property
+    def can_stop(self) -> bool:
+        return any(each.contract.can_stop for each in (self.defaults, *self.streams.values()))

@@ -1,0 +1,50 @@
+"""A load's bad records as they are stored, and the kept ones that its writes may supersede."""
+
+from collections.abc import Iterable, Iterator
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tapgate.core.bad_records import BAD_RECORDS_SCHEMA
+from tapgate.core.load import SEQUENCE, VERSION, Load, Rows, TableLoad
+from tapgate.schema.arrow import TIMESTAMP, conform
+
+KEPT_COLUMNS = ("id", "stream", "table_name", "key", VERSION, SEQUENCE)
+_KEPT_SCHEMA = pa.schema(BAD_RECORDS_SCHEMA.field(name) for name in KEPT_COLUMNS)
+
+
+def bad_rows(load: Load) -> Rows:
+    """The revised ones and the new ones, with every column."""
+
+    def batches() -> Iterator[pa.RecordBatch]:
+        yield from load.revised.batches() if load.revised else ()
+        for batch in load.bad_records.batches() if load.bad_records else ():
+            ids = pc.binary_join_element_wise(load.id, batch[SEQUENCE].cast(pa.string()), "-")
+            batch = batch.append_column("id", ids)
+            same = {"load_id": load.id, "source": load.source, "status": "kept"}
+            for name, value in (same | {"rejected_at": pa.scalar(load.time, TIMESTAMP)}).items():
+                batch = batch.append_column(name, pa.repeat(value, len(batch)))
+            yield conform(batch, BAD_RECORDS_SCHEMA)
+
+    return Rows(BAD_RECORDS_SCHEMA, sum(rows.count for rows in (load.revised, load.bad_records) if rows), batches)
+
+
+def kept_after(stored: Iterable[pa.RecordBatch], added: Rows) -> pa.Table:
+    """`KEPT_COLUMNS` of the records that are kept once `added` joins the stored kept ones."""
+    old = pa.Table.from_batches([conform(batch, _KEPT_SCHEMA) for batch in stored], _KEPT_SCHEMA)
+    if not added.count:
+        return old
+    new = pa.Table.from_batches(batch.select([*KEPT_COLUMNS, "status"]) for batch in added.batches())
+    old = old.filter(pc.invert(pc.is_in(old["id"], new["id"])))
+    return pa.concat_tables([old, new.filter(pc.equal(new["status"], "kept")).select(KEPT_COLUMNS)])
+
+
+def streams_superseded(load: Load) -> list[str]:
+    """Those whose part of the load may change kept records."""
+    parts = (part for part in load.tables if part.merge or part.removes or part.forget_versions or part.routed)
+    return list(dict.fromkeys(share.stream for part in parts for share in part.shares))
+
+
+def kept_of(part: TableLoad, kept: pa.Table) -> pa.Table:
+    is_its = pc.is_in(kept["stream"], pa.array([share.stream for share in part.shares]))
+    return kept.filter(pc.and_(is_its, pc.equal(kept["table_name"], part.table.name)) if part.routed else is_its)

@@ -1,0 +1,80 @@
+from collections.abc import Iterator, Sequence
+from datetime import datetime
+from typing import Protocol
+
+import pyarrow as pa
+
+from tapgate.core.bad_records import BadRecordCount, BadRecordFilter
+from tapgate.core.capabilities import Capabilities
+from tapgate.core.errors import DestinationError
+from tapgate.core.load import Load, Tally, Written
+from tapgate.core.stored import FORMAT_VERSION, StoredSource
+from tapgate.schema.names import Naming
+from tapgate.schema.types import Field
+
+OTHER_RUN = (
+    "Another run changed the source's state while this one was reading, so this load was not stored. "
+    "Nothing is lost: run again, one run of a source at a time."
+)
+
+
+def check_format(version: int, dataset: str) -> None:
+    if version > FORMAT_VERSION:
+        raise DestinationError(
+            f"The dataset {dataset} is stored in format {version}, and this Tapgate knows formats up to "
+            f"{FORMAT_VERSION}. Upgrade Tapgate."
+        )
+
+
+def chosen_columns(table: str, fields: Sequence[Field], names: Sequence[str] | None) -> Sequence[Field]:
+    by_name = {field.name: field for field in fields}
+    if missing := [name for name in names or () if name.lower() not in by_name]:
+        raise DestinationError(f"The table {table} has no column {missing[0]}. Choose from: {', '.join(by_name)}.")
+    return [by_name[name.lower()] for name in names] if names else fields
+
+
+class Destination(Protocol):
+    """One dataset of a warehouse. Every method raises `DestinationError` when it cannot be reached or refuses."""
+
+    label: str  # safe to print
+    dataset: str
+    naming: Naming
+    capabilities: Capabilities
+
+    def read_source(self, source: str) -> StoredSource: ...
+
+    def commit(self, load: Load) -> dict[str, Written]:
+        """Store all of the load or none of it, once however often it is given. Returns the counts by stream."""
+        ...
+
+    def keep_aside(self, load: Load) -> None:
+        """Store only the load's bad records."""
+        ...
+
+    def last_run(self, source: str, stream: str) -> list[Tally]:
+        """The stream's part in each load of the last run that committed any."""
+        ...
+
+    def read_table(self, name: str, columns: Sequence[str] | None = None, after: int | None = None) -> pa.Table:
+        """With `after`, only the rows with a higher sequence number."""
+        ...
+
+    def count_rows(self, name: str) -> int: ...
+
+    def bad_records(self, source: str, which: BadRecordFilter, newest: int | None = None) -> Iterator[pa.RecordBatch]:
+        """Rows of `BAD_RECORD_ROW` in order of arrival; with `newest`, only that many of the last."""
+        ...
+
+    def count_bad_records(self, source: str, which: BadRecordFilter) -> list[BadRecordCount]: ...
+
+    def expire_bad_records(self, source: str, before: datetime) -> int:
+        """Returns how many of those deleted were still kept."""
+        ...
+
+    def add_note(self, source: str, topic: str, text: str) -> None:
+        """Appends to one of the source's histories, such as that of its catalog. Leaves its state alone."""
+        ...
+
+    def notes(self, source: str, topic: str, newest: int = 1) -> list[str]:
+        """The newest first."""
+        ...

@@ -1,0 +1,149 @@
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from datetime import datetime
+from functools import partial
+from itertools import chain
+from typing import NoReturn
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tapgate.core.bad_records import BadRecordCount, BadRecordFilter
+from tapgate.core.capabilities import Capabilities
+from tapgate.core.errors import ConfigError, DestinationError
+from tapgate.core.load import Load, Rows, TableLoad, Tally, Written
+from tapgate.core.observer import Observer
+from tapgate.core.stored import StoredSource
+from tapgate.destinations.bad_records import bad_rows, kept_after, kept_of
+from tapgate.destinations.base import Destination
+from tapgate.destinations.changes import Changes
+from tapgate.destinations.scratch import Scratch, scratch_database
+from tapgate.destinations.singer_target.messages import TableMessages
+from tapgate.destinations.singer_target.program import Target
+from tapgate.destinations.singer_target.versions import Versions
+from tapgate.destinations.sql.destination import SqlDestination
+from tapgate.schema.names import Naming
+
+
+class SingerTarget:
+    """Rows go to the target, and only once it has acknowledged them does all else commit in the companion."""
+
+    naming = Naming(max_bytes=63)  # a target that writes to Postgres would cut longer names, and so join them
+
+    def __init__(self, target: Target, companion: Destination, observer: Observer) -> None:
+        if not isinstance(companion, SqlDestination):
+            raise ConfigError(
+                "A Singer target's `url` is the database that keeps its state and bad records, and cannot be a "
+                "folder. Remove it to use a DuckDB file, or name a warehouse."
+            )
+        its = companion.capabilities
+        self.capabilities = companion.capabilities = Capabilities(
+            holds_rows=False, message_bytes=its.message_bytes, checkpoint_seconds=its.checkpoint_seconds
+        )
+        self.label = f"{target.name} (state in {companion.label})"
+        self.dataset = companion.dataset
+        self._target = target
+        self._companion = companion
+        self._observer = observer
+        self._versions = Versions(companion)
+        self._warned: set[str] = set()
+
+    def commit(self, load: Load) -> dict[str, Written]:
+        started = time.monotonic()
+        parts = [part for part in load.tables if _is_news(part)]
+        # On another revision the companion refuses the load, or finds that it has landed.
+        if parts and self.read_source(load.source).revision == load.revision:
+            with scratch_database() as scratch:
+                messages = chain.from_iterable(self._messages(scratch, load, part) for part in parts)
+                self._target.send(messages, load.id, self._observer)
+        counts = self._companion.commit(load)
+        seconds_a_row = (time.monotonic() - started) / max(1, sum(part.rows.count for part in load.tables))
+        return {
+            stream: replace(count, seconds=seconds_a_row * (count.written + count.superseded))
+            for stream, count in counts.items()
+        }
+
+    def _messages(self, scratch: Scratch, load: Load, part: TableLoad) -> Iterator[bytes]:
+        changes, warn = Changes(scratch, part, load.run_sequence), partial(self._warn, part.shares[0].stream)
+        plan = self._versions.plan(load, part, self._spares_rows(load, part, changes), warn)
+        if part.swap and part.before:
+            types = ", and none is told to rebuild its columns" if part.swap == "table" else ""
+            warn(f"its rows are replaced by ACTIVATE_VERSION. A target that ignores it keeps the old rows{types}")
+        for share in part.routed:
+            if share.removes and part.before:
+                self._warn(
+                    share.stream,
+                    "the target keeps rows that the source no longer has. ACTIVATE_VERSION is not sent, as it would "
+                    f"retire the other streams' rows in {part.table.name}",
+                )
+        messages = TableMessages(load.id, part, changes, plan)
+        yield from messages.blocks(warn)
+        if messages.has_unversioned:
+            self._versions.sent_unversioned(load, part)
+
+    def _spares_rows(self, load: Load, part: TableLoad, changes: Changes) -> bool:
+        """Whether a row should outlive the activation, because its new record was kept aside."""
+        if part.swap or not (part.activation and part.before and part.before.loaded and changes.keys):
+            return False
+        stream = part.shares[0].stream
+        # A trimmed record has its row, with the new version.
+        stored = self.bad_records(
+            load.source, BadRecordFilter(streams=[stream], actions=["discarded"], statuses=["kept"])
+        )
+        added = bad_rows(load)
+        discarded = Rows(added.schema, added.count, lambda: map(_only_discarded, added.batches()))
+        its_kept = kept_of(part, kept_after(stored, discarded))
+        return bool(len(changes.spared(its_kept, part.activation.since, part.activation.version)))
+
+    def _warn(self, stream: str, message: str) -> None:
+        if (text := f"{stream}: {message}") not in self._warned:
+            self._warned.add(text)
+            self._observer.warning(text)
+
+    def read_table(self, name: str, columns: Sequence[str] | None = None, after: int | None = None) -> pa.Table:
+        self._cannot_read(name)
+
+    def count_rows(self, name: str) -> int:
+        self._cannot_read(name)
+
+    def _cannot_read(self, name: str) -> NoReturn:
+        raise DestinationError(
+            f"The rows of {name} went to the Singer target `{self._target.name}`, which cannot give them back. "
+            "Name the asset under `deps`, not as an input, and read the table where the target stored it."
+        )
+
+    def read_source(self, source: str) -> StoredSource:
+        return self._companion.read_source(source)
+
+    def keep_aside(self, load: Load) -> None:
+        self._companion.keep_aside(load)
+
+    def last_run(self, source: str, stream: str) -> list[Tally]:
+        return self._companion.last_run(source, stream)
+
+    def bad_records(self, source: str, which: BadRecordFilter, newest: int | None = None) -> Iterator[pa.RecordBatch]:
+        return self._companion.bad_records(source, which, newest)
+
+    def count_bad_records(self, source: str, which: BadRecordFilter) -> list[BadRecordCount]:
+        return self._companion.count_bad_records(source, which)
+
+    def expire_bad_records(self, source: str, before: datetime) -> int:
+        return self._companion.expire_bad_records(source, before)
+
+    def add_note(self, source: str, topic: str, text: str) -> None:
+        self._companion.add_note(source, topic, text)
+
+    def notes(self, source: str, topic: str, newest: int = 1) -> list[str]:
+        return self._companion.notes(source, topic, newest)
+
+
+def _only_discarded(bad_records: pa.RecordBatch) -> pa.RecordBatch:
+    return bad_records.filter(pc.equal(bad_records["action"], "discarded"))
+
+
+def _is_news(part: TableLoad) -> bool:
+    """A sync that finds nothing new starts no target."""
+    if part.rows.count or part.removes or not part.before:
+        return True
+    return part.layout != part.layout_before or part.table.pending not in (None, part.before.pending)

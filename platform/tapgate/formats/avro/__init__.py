@@ -1,0 +1,1 @@
+"""Avro container files, and documents as Avro records."""

@@ -1,0 +1,170 @@
+"""An Avro container file as columns. Arrow brings the codecs for which fastavro would need more packages."""
+
+import bz2
+import io
+import json
+import lzma
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from decimal import Decimal
+from functools import partial
+from typing import IO, Any
+
+import fastavro
+import pyarrow as pa
+
+from tapgate.formats.arrow_records import json_schema_of, json_value, json_values
+from tapgate.formats.avro.columns import TIMES, arrow_columns, holds_json
+from tapgate.formats.text import Rows, UnreadableFile
+from tapgate.schema.values import dump_json
+
+_MAGIC = b"Obj\x01"
+_SYNC_BYTES = 16
+_BATCH_ROWS = 16_384
+_BATCH_BYTES = 8 * 2**20
+
+
+class AvroFile:
+    """Raises `UnreadableFile`, maybe after some rows."""
+
+    def __init__(self, data: IO[bytes]) -> None:
+        data.seek(0)
+        if data.read(len(_MAGIC)) != _MAGIC:
+            raise UnreadableFile(
+                "it does not begin as an Avro container file does. Write it with Avro 1.3 or later, with its schema"
+            )
+        with _reading():
+            header = _read(data, {"type": "map", "values": "bytes"})
+            self._sync = data.read(_SYNC_BYTES)
+            codec = header.get("avro.codec", b"null").decode()
+            written = json.loads(header["avro.schema"])
+            items = json.loads(header["avro.schema"], object_hook=_as_written)
+            self._block = fastavro.parse_schema({"type": "array", "items": items}, _ignore_default_error=True)
+            self._columns = arrow_columns(written)
+        if codec not in _CODECS:
+            raise UnreadableFile(f"its codec `{codec}` is not one of Avro's. Write it with: {', '.join(_CODECS)}")
+        self._decompress = _CODECS[codec]
+        self._data, self._start = data, data.tell()
+        self.schema: dict[str, Any] = json_schema_of(self._columns)
+
+    def records_within(self, size: int) -> int:
+        """How many records lie in the first `size` bytes."""
+        with _reading():
+            return sum(count for count, _ in self._blocks() if self._data.tell() <= size)
+
+    def parts(self) -> Iterator[Rows]:
+        records: list[dict[str, Any]] = []
+        number, size = 1, 0
+        with _reading():
+            for count, packed in self._blocks():
+                block = self._decompress(packed)
+                records += self._records(count, block)
+                size += len(block)
+                if len(records) >= _BATCH_ROWS or size >= _BATCH_BYTES:
+                    yield Rows.numbered(number, self._batch(records))
+                    records, number, size = [], number + len(records), 0
+            if records:
+                yield Rows.numbered(number, self._batch(records))
+
+    def _blocks(self) -> Iterator[tuple[int, bytes]]:
+        end = self._data.seek(0, io.SEEK_END)
+        self._data.seek(self._start)
+        while self._data.tell() < end:
+            count, size = _read(self._data, "long"), _read(self._data, "long")
+            packed = self._data.read(min(size, end))
+            if self._data.read(_SYNC_BYTES) != self._sync:
+                raise ValueError("a block is damaged or cut short")
+            if count:
+                yield count, packed
+
+    def _records(self, count: int, block: bytes) -> Any:
+        """With its count before it and a zero after, a block is an Avro array."""
+        array = io.BytesIO()
+        fastavro.schemaless_writer(array, "long", count)
+        size = array.tell() + array.write(block + b"\0")
+        array.seek(0)
+        records = _read(array, self._block)
+        if len(records) != count or array.tell() != size:
+            raise ValueError("a block does not hold the records that it counts")
+        return records
+
+    def _batch(self, records: list[dict[str, Any]]) -> pa.RecordBatch:
+        return pa.record_batch(
+            {field.name: _column([each[field.name] for each in records], field.type) for field in self._columns}
+        )
+
+
+def _as_written(schema: dict[str, Any]) -> dict[str, Any]:
+    """fastavro would round a decimal that passes its precision, and respell a UUID. It would also give up the whole
+    file for one UUID that is wrong or one time past year 9999."""
+    logical = schema.get("logicalType")
+    is_ours = logical in ("decimal", "uuid") or any(logical == name for _, name in TIMES)
+    return schema | {"logicalType": f"tapgate-{logical}"} if is_ours else schema
+
+
+def _time_or_text(read: Callable[..., Any], type_: pa.DataType, count: int, *schemas: Any) -> Any:
+    try:
+        return read(count, *schemas)
+    except (ValueError, OverflowError):
+        return json_values(pa.array([count], type_))[0]
+
+
+def _decimal(data: bytes, schema: Any, _reader: Any) -> Decimal:
+    return Decimal(f"{int.from_bytes(data, signed=True)}e{-schema.get('scale', 0)}")
+
+
+fastavro.read.LOGICAL_READERS.update({f"{kind}-tapgate-decimal": _decimal for kind in ("bytes", "fixed")})
+fastavro.read.LOGICAL_READERS.update(
+    {
+        f"{kind}-tapgate-{logical}": partial(_time_or_text, read, type_)
+        for (kind, logical), type_ in TIMES.items()
+        if (read := fastavro.read.LOGICAL_READERS.get(f"{kind}-{logical}"))
+    }
+)
+
+
+def _column(values: list[Any], type_: pa.DataType) -> pa.Array:
+    if not holds_json(type_):
+        with suppress(pa.ArrowInvalid, pa.ArrowTypeError):
+            return pa.array(values, type_, from_pandas=False)
+    return pa.array([None if value is None else dump_json(json_value(value)) for value in values], pa.json_())
+
+
+def _read(data: IO[bytes], schema: Any) -> Any:
+    return fastavro.schemaless_reader(data, schema, None)
+
+
+def _unsnappy(packed: bytes) -> bytes:
+    size = 0
+    for position, byte in enumerate(packed[:5]):  # it begins with its size, seven bits to a byte
+        size |= (byte & 0x7F) << 7 * position
+        if byte < 0x80:
+            break
+    block: bytes = pa.decompress(packed[:-4], size, "snappy", asbytes=True)
+    if zlib.crc32(block) != int.from_bytes(packed[-4:]):
+        raise ValueError("a block's checksum is wrong")
+    return block
+
+
+_CODECS: dict[str, Callable[[bytes], bytes]] = {
+    "null": bytes,
+    "deflate": lambda packed: zlib.decompressobj(-15).decompress(packed),
+    "snappy": _unsnappy,
+    "zstandard": lambda packed: pa.CompressedInputStream(pa.BufferReader(packed), "zstd").read(),
+    "bzip2": bz2.decompress,
+    "xz": lzma.decompress,
+    "lz4": lambda packed: pa.decompress(packed[4:], int.from_bytes(packed[:4], "little"), "lz4_raw", asbytes=True),
+}
+
+
+@contextmanager
+def _reading() -> Iterator[None]:
+    try:
+        yield
+    except UnreadableFile:
+        raise
+    except Exception as error:  # fastavro and the codecs answer damaged data with errors of any kind
+        message = "it cannot be read as Avro ({}). Copy or write the file again"
+        kind = type(error).__name__
+        raise UnreadableFile(message.format(str(error) or kind), message.format(kind)) from None

@@ -1,0 +1,262 @@
+"""Avro's schema resolution for documents: decided once for two descriptions, then applied to each value."""
+
+from contextlib import suppress
+from copy import deepcopy
+from typing import Any
+
+from tapgate.formats.avro.leaves import branch_name, from_xml_text, leaf_converter
+from tapgate.schema import types as t
+from tapgate.schema.avro.scalars import Converter, Misfit, Note
+from tapgate.schema.avro.to_avro import field_name, original_name
+from tapgate.schema.description import CONTENT, NO_DEFAULT, Array, Either, Leaf, Map, Member, Record, Shape, type_name
+from tapgate.schema.promotions import obstacle
+from tapgate.schema.values import excerpt, is_unicode
+
+_Plans = dict[str, list[tuple[str, Converter]]]  # for each name in a document, the fields that it fills
+
+
+class Unresolvable(Exception):
+    def __init__(self, path: t.FieldPath, cause: str) -> None:
+        super().__init__(f"at `{'.'.join(path)}`, {cause}" if path else cause)
+
+
+def _matching(source: Record, wanted: Member) -> Member | None:
+    """By name, else by alias."""
+    names = (wanted.name, *wanted.aliases)
+    return next((it for name in names for it in source.members if name in (field_name(it.name), it.name)), None)
+
+
+def _spellings(wanted: Member) -> list[str]:
+    return list(dict.fromkeys(it for name in (wanted.name, *wanted.aliases) for it in (name, original_name(name))))
+
+
+def _first_spellings(plans: _Plans, rivals: dict[str, list[str]], value: dict[str, Any]) -> _Plans:
+    """Where a document has both a field's name and its alias, the name counts."""
+    for name, keys in rivals.items():
+        for key in [each for each in keys if each in value][1:]:
+            plans = plans | {key: [it for it in plans[key] if it[0] != name]}
+            if not plans[key]:
+                del plans[key]
+    return plans
+
+
+class Resolver:
+    """Under a source of None each value is judged as it comes. Converters raise `Misfit` and add to `notes`."""
+
+    def __init__(self, xml: bool, for_writing: bool, validates: bool = False) -> None:
+        self.notes: list[Note] = []
+        self._xml, self._for_writing, self._validates = xml, for_writing, validates
+        self._records: dict[tuple[Record | None, Record], Converter] = {}
+
+    def resolve(self, source: Shape | None, target: Shape, path: t.FieldPath = ()) -> Converter:
+        if isinstance(source, Leaf) and isinstance(source.type, t.Json):
+            source = None
+        match source, target:
+            case _, Either():
+                return self._either(source, target, path)
+            case _, Leaf(type=t.Json()):
+                return leaf_converter(None, target, self.notes, self._for_writing)
+            case None | Leaf(), Leaf():
+                return self._leaf(source, target, path)
+            case None | Record(), Record():
+                return self._record(source, target, path)
+            case None | Map(), Map():
+                return self._map(self._item(source, target, path))
+            case None | Array(), Array():
+                convert = self._array(self._item(source, target, path))
+                return _from_any_xml(target, convert) if self._xml and source is None else convert
+            case Leaf() | Record(), Array() if self._xml:
+                return self._as_array(source, target, path)
+        assert source is not None
+        raise Unresolvable(path, f"{type_name(source)} cannot be read as {type_name(target)}")
+
+    def _value(self, source: Shape | None, target: Shape, nullable: bool, path: t.FieldPath) -> Converter:
+        """`nullable` is the target's."""
+        convert = self.resolve(source, target, path)
+        if not nullable:
+            return convert
+        is_text = isinstance(target, Leaf) and isinstance(target.type, t.Text) and not target.symbols
+        blank = "" if self._xml and source is None and isinstance(target, Leaf) and not is_text else None
+        if self._for_writing and not isinstance(target, Either):
+            branch = branch_name(target)
+            return lambda value: None if value is None or value == blank else (branch, convert(value))
+        return lambda value: None if value is None or value == blank else convert(value)
+
+    def _leaf(self, source: Leaf | None, target: Leaf, path: t.FieldPath) -> Converter:
+        if source is None and target.encoding == "unstated":
+            raise Unresolvable(path, 'bytes need the documents\' schema, or "format": "base16" or "base64"')
+        if source and (cause := obstacle(source, target)):
+            raise Unresolvable(path, cause)
+        convert = leaf_converter(source, target, self.notes, self._for_writing)
+        return from_xml_text(target, convert, self.notes) if self._xml and source is None else convert
+
+    def _either(self, source: Shape | None, target: Either, path: t.FieldPath) -> Converter:
+        options: list[tuple[str, Converter]] = []
+        for option in target.options:
+            known = dict(self._records)
+            try:
+                options.append((branch_name(option), self.resolve(None if source == target else source, option, path)))
+            except Unresolvable:
+                self._records = known  # half-made records go with it
+        if source and not options and not isinstance(source, Either):
+            raise Unresolvable(path, f"{type_name(source)} cannot be read as {type_name(target)}")
+
+        def convert(value: Any) -> Any:
+            """The first branch that changes nothing, else the first that fits."""
+            mark, changed = len(self.notes), []
+            for branch, each in options:
+                with suppress(Misfit):
+                    result = (branch, each(value)) if self._for_writing else each(value)
+                    if len(self.notes) == mark:
+                        return result
+                    changed.append((result, self.notes[mark:]))
+                del self.notes[mark:]
+            if not changed:
+                raise Misfit(f"{excerpt(value)} does not fit the type {type_name(target)}")
+            result, notes = changed[0]
+            self.notes.extend(notes)
+            return result
+
+        return convert
+
+    def _item(self, source: Array | Map | None, target: Array | Map, path: t.FieldPath) -> Converter:
+        if source and source.null_items and not target.null_items:
+            raise Unresolvable(path, "items may be null, which the read schema does not allow")
+        return self._value(source.item if source else None, target.item, target.null_items, path)
+
+    def _array(self, item: Converter) -> Converter:
+        def convert(value: Any) -> list[Any]:
+            if type(value) is not list:
+                raise Misfit(f"{excerpt(value)} is not an array")
+            items: list[Any] = []
+            try:
+                items.extend(map(item, value))
+            except Misfit as error:
+                error.steps.insert(0, len(items))
+                raise
+            return items
+
+        return convert
+
+    def _map(self, item: Converter) -> Converter:
+        def convert(value: Any) -> dict[str, Any]:
+            if type(value) is not dict or not all(map(is_unicode, value)):
+                raise Misfit(f"{excerpt(value)} is not an object with text for names")
+            items = {}
+            for key, each in value.items():
+                try:
+                    items[key] = item(each)
+                except Misfit as error:
+                    error.steps.insert(0, key)
+                    raise
+            return items
+
+        return convert
+
+    def _as_array(self, source: Leaf | Record, target: Array, path: t.FieldPath) -> Converter:
+        """An element that only wraps others is left out, unless the read schema's items have its field."""
+        wanted = target.item.members if isinstance(target.item, Record) else []
+        if isinstance(source, Record) and len(source.members) == 1 and not any(_matching(source, it) for it in wanted):
+            inner = source.members[0]
+            items = self.resolve(inner.shape, target, (*path, inner.name))
+
+            def unwrapped(value: dict[str, Any]) -> Any:
+                try:
+                    return [] if value.get(inner.name) is None else items(value[inner.name])
+                except Misfit as error:
+                    error.steps.insert(0, inner.name)
+                    raise
+
+            return unwrapped
+        item = self._value(source, target.item, target.null_items, path)
+        return lambda value: [] if value is None else [item(value)]
+
+    def _record(self, source: Record | None, target: Record, path: t.FieldPath) -> Converter:
+        if (source, target) in self._records:
+            return self._records[source, target]
+        notes, is_closed = self.notes, self._validates and source is not None and source.closed
+        takes_text = self._xml and source is None
+        plans: _Plans = {it.name: [] for it in source.members} if source else {}
+        defaults: dict[str, Any] = {}
+        size = len(target.members)
+        rivals = {it.name: keys for it in target.members if not source and len(keys := _spellings(it)) > 1}
+
+        def convert(value: Any) -> dict[str, Any]:
+            if type(value) is not dict:
+                if not takes_text or type(value) is not str:
+                    raise Misfit(f"{excerpt(value)} is not an object")
+                value = {CONTENT: value} if value.strip() else {}
+            record = defaults.copy() if self._for_writing else deepcopy(defaults)
+            mark, chosen = len(notes), _first_spellings(plans, rivals, value) if rivals else plans
+            for key, item in value.items():
+                if (plan := chosen.get(key)) is None:
+                    if is_closed:
+                        raise Misfit("the schema allows no such field", key)
+                    notes.append(Note("left out", item))
+                try:
+                    for name, each in plan or ():
+                        record[name] = each(item)
+                except Misfit as error:
+                    error.steps.insert(0, key)
+                    raise
+                if len(notes) > mark:
+                    for note in notes[mark:]:
+                        note.steps.insert(0, key)
+                    mark = len(notes)
+            if len(record) < size:
+                missing = next(it.name for it in target.members if it.name not in record)
+                raise Misfit("it is missing, and has no default", original_name(missing))
+            return record
+
+        self._records[source, target] = convert
+        for wanted in target.members:
+            below = (*path, wanted.name)
+            given = _matching(source, wanted) if source else None
+            if given or not source:
+                each = self._value(given.shape if given else None, wanted.shape, wanted.nullable, below)
+                for key in [given.name] if given else _spellings(wanted):
+                    plans.setdefault(key, []).append((wanted.name, each))
+            if source:
+                self._check(given, wanted, below)
+            if wanted.default is not NO_DEFAULT:
+                defaults[wanted.name] = self._default(wanted, below)
+            elif given and not given.required:
+                defaults[wanted.name] = each(given.default)
+        return convert
+
+    def _check(self, given: Member | None, wanted: Member, path: t.FieldPath) -> None:
+        if given and given.nullable and not (wanted.nullable or (self._xml and isinstance(wanted.shape, Array))):
+            raise Unresolvable(path, "a value may be null, which the read schema does not allow")
+        if wanted.default is not NO_DEFAULT:
+            return
+        if given is None:
+            raise Unresolvable(path, "the documents have no such field, and it has no default")
+        if not given.required and given.default is NO_DEFAULT:
+            raise Unresolvable(path, "the field may be absent, and has no default")
+
+    def _default(self, wanted: Member, path: t.FieldPath) -> Any:
+        shape = wanted.shape
+        # These need no converter, and one for a recursive record would ask for this default again.
+        if wanted.default is None and wanted.nullable:
+            return None
+        if (wanted.default, type(shape)) in (([], Array), ({}, Map)):
+            return (branch_name(shape), wanted.default) if wanted.nullable and self._for_writing else wanted.default
+        try:
+            # A default is a typed value, whatever the documents are.
+            return Resolver(False, self._for_writing)._value(shape, shape, wanted.nullable, path)(wanted.default)
+        except Misfit as error:
+            raise Unresolvable(path, f"the default is wrong: {error.cause}") from None
+
+
+def _from_any_xml(target: Array, convert: Converter) -> Converter:
+    """Without an XSD, one element may be the only item or a wrapper around the items."""
+    known = {it for each in target.item.members for it in _spellings(each)} if isinstance(target.item, Record) else None
+
+    def listed(value: Any) -> Any:
+        if type(value) is dict and len(value) == 1 and not value.keys() & (known or {CONTENT}):
+            (value,) = value.values()
+        elif value is None or (type(value) is str and not value.strip() and (value or target.item != Leaf(t.Text()))):
+            return []
+        return convert(value if type(value) is list else [value])
+
+    return listed

@@ -1,0 +1,75 @@
+"""A CSV file as records."""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import islice
+
+from tapgate.formats.csv.cells import CellType, read_cell
+from tapgate.formats.csv.conventions import settle_conventions
+from tapgate.formats.csv.layout import CsvOptions, Layout, find_layout
+from tapgate.formats.csv.rows import split_rows
+from tapgate.formats.text import BadRow, Row, TextFile
+
+TypedColumn = tuple[str, CellType, str | None]  # its name, its type and its convention
+
+
+@dataclass(frozen=True)
+class CsvFile:
+    text: TextFile
+    options: CsvOptions
+    layout: Layout
+
+    @classmethod
+    def open(cls, text: TextFile, options: CsvOptions, known_names: Collection[str]) -> "CsvFile | None":
+        """None for an empty file. Raises `UnreadableFile`."""
+        layout = find_layout(text, known_names, options)
+        return None if layout is None else cls(text, options, layout)
+
+    def text_rows(self) -> Iterator[Row | BadRow]:
+        """Each record maps column names to cells as they were written."""
+        first, last = self.layout.first_line, self.layout.last_line
+        return self.rows_in(islice(self.text.lines(), first - 1, last), first)
+
+    def rows_in(self, lines: Iterable[str], first_line: int) -> Iterator[Row | BadRow]:
+        """The `text_rows` of a stretch that begins with a row."""
+        layout, header = self.layout, self.layout.header
+        names, unnamed = layout.names, layout.names[layout.named_width :]
+        for row, raw in split_rows(lines, layout.dialect, first_line):
+            if isinstance(row, BadRow):
+                yield row
+                continue
+            cells = row.record
+            if len(cells) not in layout.widths or (
+                len(cells) > len(names) and any(map(str.strip, cells[len(names) :]))
+            ):
+                cause = f"the header has {layout.named_width} cells and this row has {len(cells)}"
+                yield BadRow(row.line, row.last_line, cause, raw)
+            elif len(cells) > 1 and cells[1:] == header.record[1:] and cells[0].lstrip("\ufeff") == header.record[0]:
+                yield BadRow(row.line, row.last_line, "it repeats the header", raw)
+            else:
+                record = dict(zip(names, cells, strict=False))
+                for name in unnamed:
+                    if not record.get(name, "").strip():
+                        record.pop(name, None)
+                yield Row(row.line, row.last_line, record)
+
+    def typed_rows(self, types: Mapping[str, CellType]) -> Iterator[Row | BadRow]:
+        """Columns that `types` lacks stay text. Raises `UnreadableFile` at once, never after the first row."""
+        columns = self.typed_columns(types, self.text_rows())
+        return (typed_row(row, columns) for row in self.text_rows())
+
+    def typed_columns(self, types: Mapping[str, CellType], evidence: Iterable[Row | BadRow]) -> list[TypedColumn]:
+        types = {name: type_ for name, type_ in types.items() if name in self.layout.names}
+        given = {"decimal_mark": self.options.decimal_mark, "date_order": self.options.date_order}
+        good_rows = (row for row in evidence if isinstance(row, Row))
+        conventions = settle_conventions(good_rows, types, given, self.layout.dialect.delimiter)
+        return [(name, type_, conventions.get(name)) for name, type_ in types.items()]
+
+
+def typed_row(row: Row | BadRow, columns: list[TypedColumn]) -> Row | BadRow:
+    if isinstance(row, Row):
+        record = row.record
+        for name, type_, convention in columns:
+            if name in record:
+                record[name] = read_cell(record[name], type_, convention)
+    return row

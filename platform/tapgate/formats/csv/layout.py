@@ -1,0 +1,247 @@
+"""Finds a CSV file's dialect, its header and where its rows begin and end. What stays in doubt is refused."""
+
+import re
+from collections import deque
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
+from itertools import islice
+
+from tapgate.formats.csv import header as csv_header
+from tapgate.formats.csv.quoting import possible_quotings, quotes_are_text
+from tapgate.formats.csv.rows import Dialect, Quoting, split_rows
+from tapgate.formats.csv.totals import is_totals
+from tapgate.formats.spellings import FieldNames, loose_name
+from tapgate.formats.text import Row, TextFile, UnreadableFile
+
+_DELIMITERS = ",;\t|"
+_BLANKS = f"{_DELIMITERS} \r\n"
+_SAMPLE_LINES = 200
+_FOOTER_ROWS = 5
+_EXCEL_HINT = re.compile(r'"?sep=(.)"?[,;\s]*', re.IGNORECASE)
+_UNDERLINE = re.compile(r"(?=.*(?:--|==))[-=+: ]+")
+_ROW_COUNT = re.compile(r"\([0-9]+ rows?(?: affected)?\)\s*")  # as psql and sqlcmd end their output
+_NAME_THE_HEADER = "Set the stream's `header_line`, or its `column_names` if the file has no header"
+
+
+@dataclass(frozen=True)
+class CsvOptions:
+    """None: find it out from the file."""
+
+    delimiter: str | None = None
+    header_line: int | None = None
+    decimal_mark: str | None = None
+    date_order: str | None = None
+    quoting: Quoting | None = None
+    column_names: tuple[str, ...] | None = None
+    data_line: int | None = None
+    footer_lines: int | None = None
+
+
+@dataclass(frozen=True)
+class Layout:
+    dialect: Dialect
+    header: Row
+    names: list[str]  # one for each header cell: a known name where it is one in another spelling
+    named_width: int  # without the unnamed columns at the end
+    widths: frozenset[int]  # how many cells a row may have
+    first_line: int  # of the rows
+    last_line: int | None  # None: the file's
+
+
+@dataclass(frozen=True)
+class _Reading:
+    """The start of the file under one dialect."""
+
+    dialect: Dialect
+    header: Row
+    rows: list[Row]
+    known_names: int = 0
+    other_header: int | None = None  # a line that could be the header as well
+
+    @property
+    def names(self) -> list[str]:
+        return [cell.strip() for cell in self.header.record]
+
+    @property
+    def merit(self) -> tuple[int, bool, int, int]:
+        width = len(self.header.record)
+        return self.known_names, width > 1, sum(len(row.record) == width for row in self.rows), width
+
+
+def find_layout(file: TextFile, known: Collection[str], options: CsvOptions) -> Layout | None:
+    """Give None for a file with no rows. `known` are the column names to expect. Raises `UnreadableFile`."""
+    ending = _last_lines(file, _FOOTER_ROWS if options.footer_lines is None else options.footer_lines)
+    footer = ending if options.footer_lines else [each for each in ending[-1:] if _ROW_COUNT.fullmatch(each[1])]
+    last_line = footer[0][0] - 1 if footer else None
+    skipped = _lines_to_skip(options)
+    lines = list(islice(islice(file.lines(), last_line), max(skipped, options.data_line or 0) + _SAMPLE_LINES))
+    if lines and (hint := _EXCEL_HINT.fullmatch(lines[0])):
+        options, skipped = replace(options, delimiter=options.delimiter or hint[1]), max(skipped, 1)
+    lines[:skipped] = ["\n"] * skipped
+    if all(map(_is_blank, lines)):
+        if not all(map(_is_blank, islice(file.lines(), len(lines), last_line))):
+            raise UnreadableFile("it begins with many blank lines. Set the stream's `header_line`")
+        return None
+    reading = _best_reading(lines, known, options)
+    is_open = options.quoting is None and reading.dialect.quoting == "double"
+    if is_open and quotes_are_text(file, reading.dialect, len(reading.names)):
+        reading = _best_reading(lines, known, replace(options, delimiter=reading.dialect.delimiter, quoting="none"))
+    layout = _layout(reading, known, options, last_line)
+    rows = [row for row in reading.rows if row.line >= layout.first_line]
+    if options.header_line is None:
+        _check_rows_fit(layout, rows, options)
+    if options.footer_lines is None:
+        _check_no_totals(file, layout, rows, ending)
+    return layout
+
+
+def _lines_to_skip(options: CsvOptions) -> int:
+    if options.column_names:
+        return options.data_line - 1 if options.data_line else options.header_line or 0
+    return (options.header_line or 1) - 1
+
+
+def _is_blank(line: str) -> bool:
+    return not line.strip(_BLANKS)
+
+
+def _last_lines(file: TextFile, count: int) -> list[tuple[int, str]]:
+    """Give the last lines that are not blank, with their numbers."""
+    return list(deque(((number, line) for number, line in enumerate(file.lines(), 1) if line.strip(_BLANKS)), count))
+
+
+def _best_reading(lines: list[str], known: Collection[str], options: CsvOptions) -> _Reading:
+    loose = {loose_name(name) for name in known}
+    readings = []
+    for delimiter in options.delimiter or _DELIMITERS:
+        quotings = [options.quoting] if options.quoting else possible_quotings(lines, delimiter)
+        found = (_read_padded_or_not(lines, Dialect(delimiter, quoting), loose, options) for quoting in quotings)
+        if reading := max(filter(None, found), key=lambda reading: reading.merit, default=None):
+            readings.append(reading)
+    if not readings:
+        raise UnreadableFile("its header has a broken quote. Correct it, or set the stream's `quoting`")
+    best, *others = sorted(readings, key=lambda reading: reading.merit, reverse=True)
+    if others and others[0].merit == best.merit and len(best.names) > 1:
+        both = f"{best.dialect.delimiter!r} and {others[0].dialect.delimiter!r}"
+        raise UnreadableFile(f"both {both} could be its delimiter. Set the stream's `delimiter`")
+    if not best.known_names and not options.column_names:
+        if options.delimiter is None:
+            _check_delimiter(best)
+        if options.header_line is None:
+            _check_header(best, readings if len(best.names) == 1 else [best])
+    return best
+
+
+def _read_padded_or_not(lines: list[str], dialect: Dialect, known: set[str], options: CsvOptions) -> _Reading | None:
+    reading = _read(lines, dialect, known, options)
+    if reading is None or dialect.delimiter == " ":
+        return reading
+    first = reading.rows[0] if options.column_names and reading.rows else reading.header
+    gaps = len(reading.names) - 1
+    if gaps and lines[first.line - 1].count(f"{dialect.delimiter} ") >= gaps:
+        return _read(lines, replace(dialect, padded=True), known, options)
+    return reading
+
+
+def _read(lines: list[str], dialect: Dialect, known: set[str], options: CsvOptions) -> _Reading | None:
+    found = [row for row, _ in split_rows(lines, dialect)]
+    rows = [row for row in found if isinstance(row, Row)]
+    if options.column_names:
+        above = found[0].line - 1 if found else 0
+        return _Reading(dialect, Row(above, above, list(options.column_names)), rows)
+    if not rows:
+        return None
+    matches = [len(known.intersection(map(loose_name, row.record))) for row in rows[: csv_header.MOST_TITLE_ROWS + 1]]
+    start, other_header = 0, None
+    if options.header_line is None:
+        guess = csv_header.header_below_title(rows)
+        if guess and guess.is_sure:
+            start = guess.position
+        elif guess:
+            other_header = rows[guess.position].line
+        best = matches.index(max(matches))
+        may_be_chance = matches[best] == 1 < len(known) and len(rows[best].record) == len(rows[0].record)
+        if matches[best] > matches[start] + (start == 0 and matches[0] > 0) and not may_be_chance:
+            start = best
+    if start == 0 and found[0] is not rows[0] and not matches[0]:
+        return None  # the real header is broken, and this is the first row of data
+    return _Reading(dialect, rows[start], rows[start + 1 :], matches[start], other_header)
+
+
+def _check_delimiter(reading: _Reading) -> None:
+    names = reading.names
+    if len(names) == 1 and (mark := csv_header.unknown_delimiter(reading.header, reading.rows)):
+        raise UnreadableFile(
+            f"it reads as one column, though its lines have {mark}. Set the stream's `delimiter` "
+            '(to "," if it is one column), and its `quoting` to rows if each row is quoted whole'
+        )
+    edges = {name[-1:] for name in names[:-1]} | {name[:1] for name in names[1:]}
+    if len(edges) == 1 and re.fullmatch(r"[^\w'\"]", edges.pop()):  # as in `id~|~name`
+        raise UnreadableFile("its `delimiter` seems to be several characters long. Export the file with one")
+
+
+def _check_header(best: _Reading, readings: list[_Reading]) -> None:
+    line = best.header.line
+    for reading in readings:
+        if reading.other_header:
+            raise UnreadableFile(f"its header could be line {line} or {reading.other_header}. {_NAME_THE_HEADER}")
+        if len(reading.names) == 1 and csv_header.is_table(reading.rows, reading.dialect.delimiter):
+            raise UnreadableFile(
+                f"line {line} has one name, and the lines below have several cells. {_NAME_THE_HEADER}"
+            )
+    if csv_header.holds_values(best.header, best.rows):
+        raise UnreadableFile(f"line {line} looks like a row of values, not a header. {_NAME_THE_HEADER}")
+
+
+def _check_rows_fit(layout: Layout, rows: list[Row], options: CsvOptions) -> None:
+    if len(rows) > 1 and not any(len(row.record) in layout.widths for row in rows):
+        names = "`column_names`" if options.column_names else f"the header, at line {layout.header.line},"
+        raise UnreadableFile(
+            f"{names} has {layout.named_width} cells and line {rows[0].line} has {len(rows[0].record)}, and no row "
+            "near it fits either. Correct the file, or set the stream's `delimiter`, `quoting` or `header_line`. "
+            "If the header lacks a name, set both `header_line` and `column_names`"
+        )
+    if rows and options.data_line is None and csv_header.is_second_header(layout.header, rows[0], rows[1:]):
+        raise UnreadableFile(
+            f"line {rows[0].line} looks like units or a header, not like the rows below it. "
+            "Set the stream's `data_line` to the line of the first row, or its `header_line`"
+        )
+
+
+def _check_no_totals(file: TextFile, layout: Layout, rows: list[Row], footer: list[tuple[int, str]]) -> None:
+    for position, (number, line) in enumerate(footer):
+        for row, _ in split_rows([line], layout.dialect, number):
+            if isinstance(row, Row) and is_totals(row, rows, _rows_above(file, layout, number)):
+                raise UnreadableFile(
+                    f"line {number} looks like a row of totals. Set the stream's `footer_lines` to "
+                    f"{len(footer) - position} to leave it out, or to 0 to load it"
+                )
+
+
+def _rows_above(file: TextFile, layout: Layout, line: int) -> Iterator[Row]:
+    for row, _ in split_rows(islice(file.lines(), layout.first_line - 1, line - 1), layout.dialect):
+        if isinstance(row, Row):
+            yield row
+
+
+def _layout(reading: _Reading, known: Collection[str], options: CsvOptions, last_line: int | None) -> Layout:
+    header = reading.names
+    respelt = FieldNames(known).respell(header)
+    names: list[str] = []
+    for position, cell in enumerate(header, 1):
+        name = respelt.get(cell, cell) or f"column_{position}"
+        while name in names or (name != cell and name in header):
+            name = f"{name}_{position}"
+        names.append(name)
+    named_width = max((position for position, cell in enumerate(header, 1) if cell), default=1)
+    first_line = reading.header.last_line + 1
+    if options.data_line:
+        first_line = max(first_line, options.data_line)
+    elif reading.rows and _UNDERLINE.fullmatch(" ".join(reading.rows[0].record)):
+        first_line = reading.rows[0].last_line + 1
+    widths = set(range(named_width, len(header) + 1))
+    # A row with a spare empty cell may have shifted. Where all have one, the writer ends rows with a delimiter.
+    data = [row.record for row in reading.rows if row.line >= first_line]
+    if all(len(cells) > len(header) and not "".join(cells[len(header) :]).strip() for cells in data):
+        widths.update(map(len, data))
+    return Layout(reading.dialect, reading.header, names, named_width, frozenset(widths), first_line, last_line)

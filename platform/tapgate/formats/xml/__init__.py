@@ -1,0 +1,1 @@
+"""XML files and their XSDs."""

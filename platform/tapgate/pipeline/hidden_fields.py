@@ -1,0 +1,236 @@
+"""The check before each commit: could a value of a masked or excluded field be stored under another name?"""
+
+from collections.abc import Collection, Iterator, Mapping
+from itertools import chain
+from typing import Any
+
+from tapgate.contracts.shape import StreamPlan
+from tapgate.core.routed import is_routed_id, streams_of
+from tapgate.core.settings import StreamSettings
+from tapgate.core.stored import HiddenFields, StoredSource
+from tapgate.core.typed_in import did_you_mean
+from tapgate.pipeline.plan import RunPlan
+from tapgate.pipeline.stored_values import all_tables_of
+from tapgate.pipeline.stream import StreamLoader
+from tapgate.schema.evolve import walk
+from tapgate.schema.field_names import FieldSet, normalised
+from tapgate.schema.types import FieldPath
+from tapgate.schema.values import dump_json, parse_json
+from tapgate.singer.selection import SourceKind
+from tapgate.singer.selection_fields import declared_fields, find_field
+from tapgate.transforms.lineage import hidden_on_arrival, names_to_meet
+from tapgate.transforms.records import Transformer
+from tapgate.transforms.watch import FieldWatch
+
+_ALIKE = 0.6  # of two streams' fields, the share that both have where one may be a copy
+_TAPS_OWN = {"bookmarks", "version", "offset", "context", "partitions", "lsn"}  # words of bookmarks that name no field
+
+Loaders = Mapping[str, StreamLoader]
+
+
+class HiddenFieldCheck:
+    def __init__(self, plan: RunPlan, stored: StoredSource) -> None:
+        self._plan = plan
+        self._settings = plan.settings
+        self._stored = stored
+        self._selection = plan.selected_streams.selection
+        self._kind: SourceKind = self._selection.kind if self._selection else "tap"
+        self._hidden_sets: dict[int, FieldSet] = {}  # by the settings' id
+        self._watches: dict[str, FieldWatch] = {}
+
+    def transformer(self, plan: StreamPlan) -> Transformer | None:
+        """Where anything is hidden, every stream is watched, as any may be another under a new name."""
+        own = plan.settings
+        if not (own.transforms or self._settings.hides_values):
+            return None
+        watch = self.watch(plan.id) if self._settings.hides_values else None
+        return Transformer(own.transforms, own.exclude, watch)
+
+    def watch(self, stream: str) -> FieldWatch:
+        if stream not in self._watches:
+            own, selection = self._settings.of(stream), self._selection
+            watch = self._watches[stream] = FieldWatch(
+                hidden_on_arrival(own),
+                FieldSet(own.not_hidden),
+                self._stored.facts.hidden.get(stream, HiddenFields()),
+                self._stored_fields(stream),
+                self._kind,
+            )
+            if selection and stream in selection.streams:
+                watch.see_declaration(selection.streams[stream].schema, is_sampled=stream in selection.sampled)
+        return self._watches[stream]
+
+    def _stored_fields(self, stream: str) -> Iterator[FieldPath]:
+        """Yield those of its tables, and of their last schemas, which may name excluded ones too."""
+        for table in all_tables_of(self._stored, stream):
+            yield from (path for path, _, _ in walk(table.row))
+            for schema in table.rules[-1:]:
+                yield from declared_fields(parse_json(schema)).values()
+
+    def objection(self, loaders: Loaders, skipped: Collection[str], state: Any) -> str | None:
+        """Say why nothing may be stored yet. Messages that are still to come may lift it."""
+        found: Iterator[str] = self._lost_aliases(loaders, skipped)
+        if self._settings.hides_values:
+            found = chain(
+                self._renamed_streams(loaders),
+                self._renamed_fields(loaders),
+                self._unmet_fields(loaders),
+                self._hidden_bookmarks(loaders, state),
+                found,
+            )
+        return next(found, None)
+
+    def _renamed_fields(self, loaders: Loaders) -> Iterator[str]:
+        for stream, loader in loaders.items():
+            if returned := self.watch(stream).returned():
+                yield (
+                    f"Stream {stream!r}: {_listed(returned)} was hidden until a new name took its place in the "
+                    f"settings, but records still have it. Hide both names, or set `not_hidden: {dump_json(returned)}` "
+                    "on the stream."
+                )
+            vanished, new = self.watch(stream).doubts()
+            if not new:
+                continue
+            discover = " Then run `tapgate discover`, and remove the old name if no stream has it any more."
+            message = (
+                f"Stream {stream!r}: the new {_listed(new)} may be the hidden {_listed(vanished)} under another name. "
+                f"If not, set `not_hidden: {dump_json(new)}` on the stream. If it is, add the new name to `exclude` or "
+                f"`transforms`.{discover if self._selection else ''}"
+            )
+            is_deselected = any(".".join(path) in vanished for path in loader.plan.deselected)
+            if is_deselected and self._kind == "tap":
+                message += " If the source has both, `tapgate discover` shows that."
+            yield message
+
+    def _unmet_fields(self, loaders: Loaders) -> Iterator[str]:
+        """A misspelt name would let its field in clear."""
+        shared = names_to_meet(self._settings.defaults)
+        read = [stream for stream, loader in loaders.items() if loader.seen]
+        for stream in read:
+            for field in names_to_meet(self._settings.of(stream)).keys() - shared.keys():
+                if not self._has_met(stream, field):
+                    yield self._unmet(f"Stream {stream!r} has had no", field, [stream])
+        streams = dict.fromkeys([*loaders, *streams_of(self._stored)])
+        for field, names in shared.items() if read else ():
+            is_left_out = any(
+                self._allows(stream, name) for stream in self._plan.selected_streams.left_out for name in names
+            )
+            if not (is_left_out or any(self._has_met(stream, field) for stream in streams)):
+                yield self._unmet("No stream has had the", field, read)
+
+    def _has_met(self, stream: str, field: str) -> bool:
+        own = self._settings.of(stream)
+        names = names_to_meet(own).get(field, {field})
+        is_declared = normalised(field) in map(normalised, own.columns)
+        watch = self.watch(stream)
+        found = (watch.has_met(name) or watch.is_only_absent(name, self._allows(stream, name)) for name in names)
+        return is_declared or any(found)
+
+    def _allows(self, stream: str, field: str) -> bool:
+        """Tell whether the catalog lets the stream have the field."""
+        entry = self._selection.catalog.streams.get(stream) if self._selection else None
+        return entry is not None and find_field(entry.schema, field, exact=False).possible
+
+    def _unmet(self, subject: str, field: str, streams: Collection[str]) -> str:
+        met = (".".join(path) for stream in streams for path in self.watch(stream).met.values())
+        return (
+            f"{subject} field `{field}` to hide. {did_you_mean(field, met, 0.5)}Correct `transforms` or `exclude`. "
+            "If the field is yet to come, give it a type under `columns`."
+        )
+
+    def _renamed_streams(self, loaders: Loaders) -> Iterator[str]:
+        """A stream's own masks do not follow it to another name."""
+        settings, stored = self._settings, streams_of(self._stored)
+        catalog = self._selection.catalog.streams if self._selection else None
+        read = [stream for stream, loader in loaders.items() if loader.seen]
+        new = [stream for stream in read if stream not in stored and stream not in settings.streams]
+        unknown = new if catalog is None else [stream for stream in read if stream not in catalog]
+        for stream, own in settings.streams.items():
+            if is_routed_id(stream) or not _hides_more(own, settings.defaults):
+                continue
+            is_silent = not loaders[stream].spoke if stream in loaders else catalog is None
+            for other in unknown:
+                is_alike = catalog is not None or normalised(other) == normalised(stream)
+                if is_silent or (is_alike and self._shows_fields_of(other, own)):
+                    yield self._alias(stream, other)
+            for other in new if stream in stored else ():
+                its, others = self.watch(stream).met.keys(), self.watch(other).met.keys()
+                if len(its & others) >= _ALIKE * len(its | others) and self._shows_fields_of(other, own):
+                    yield self._alias(stream, other)
+            if is_silent and catalog is None and stream not in stored and (meant := did_you_mean(stream, read, 0.8)):
+                yield (
+                    f"No message named the stream {stream!r}, which has masks or exclusions. {meant}"
+                    "Correct its name under `streams`, or have the tap send its SCHEMA."
+                )
+
+    def _shows_fields_of(self, stream: str, other: StreamSettings) -> bool:
+        own = self._settings.of(stream)
+        theirs, allowed = hidden_on_arrival(other), (hidden_on_arrival(own), FieldSet(own.not_hidden))
+        paths = (path for path in self.watch(stream).met.values() if path in theirs)
+        return any(not any(fields.covers(path) for fields in allowed) for path in paths)
+
+    def _alias(self, stream: str, other: str) -> str:
+        step = f"give {other!r} an entry under `streams`, even an empty one"
+        if self._selection and other not in self._selection.catalog.streams:
+            step = f'run `tapgate discover`, or add "!{other}" to `select`'
+        return (
+            f"The new stream {other!r} may be {stream!r} under another name, and would escape its masks and "
+            f"exclusions. If it is, set those on the source, or on the name that the messages use. If not, {step}."
+        )
+
+    def _lost_aliases(self, loaders: Loaders, skipped: Collection[str]) -> Iterator[str]:
+        """Were a selected stream skipped under another name, its bookmark would move past rows that are not stored."""
+        silent = (
+            [stream for stream in self._plan.selected_streams.plans if not loaders[stream].spoke] if skipped else []
+        )
+        for name in skipped if silent else ():
+            yield (
+                f"The tap sends the stream {name!r}, which its catalog lacks and `select` does not match, and nothing "
+                f'of {silent[0]!r}. If that is its other name, have a glob of `select` match both, as "*" does. '
+                f'If not, add "!{name}" to `select`.'
+            )
+
+    def _hidden_bookmarks(self, loaders: Loaders, state: Any) -> Iterator[str]:
+        """A tap keeps a replication key's value, and that of a key or a parent's key under the field's name."""
+        if self._kind != "tap":
+            return
+        for path, value in _entries(state):
+            streams = (next(iter(self._plan.selected_streams.ids_named(name)), name) for name in path[:-1])
+            stream = next((stream for stream in streams if stream in loaders), None)
+            own = self._settings.of(stream) if stream else self._settings.defaults
+            field = value if path[-1] == "replication_key" and isinstance(value, str) else path[-1]
+            if field in _TAPS_OWN or field in loaders or (field,) not in self._hidden_in(own):
+                continue
+            is_a_field = any(self.watch(other).has_met(field) for other in loaders)
+            if is_a_field and ("bookmarks", field) not in FieldSet(own.not_hidden):
+                yield (
+                    f"The tap's bookmark {'.'.join(path)} holds a value of the hidden `{field}`, which would be stored "
+                    "with the state. Have the tap keep its place by another field, or accept that with "
+                    f'`not_hidden: ["bookmarks.{field}"]`.'
+                )
+
+    def _hidden_in(self, settings: StreamSettings) -> FieldSet:
+        if id(settings) not in self._hidden_sets:
+            self._hidden_sets[id(settings)] = hidden_on_arrival(settings)
+        return self._hidden_sets[id(settings)]
+
+
+def _entries(state: Any, path: FieldPath = ()) -> Iterator[tuple[FieldPath, Any]]:
+    """Yield each name in a state that has a value, at any depth."""
+    if isinstance(state, list):
+        for item in state:
+            yield from _entries(item, path)
+    elif isinstance(state, dict):
+        for name, value in state.items():
+            if value is not None:
+                yield (*path, name), value
+                yield from _entries(value, (*path, name))
+
+
+def _hides_more(own: StreamSettings, shared: StreamSettings) -> bool:
+    masks = (transform for transform in own.transforms if transform.hides and not transform.is_alias)
+    return own.exclude != shared.exclude or any(mask not in shared.transforms for mask in masks)
+
+
+def _listed(names: Collection[str]) -> str:
+    return ", ".join(f"`{name}`" for name in names)

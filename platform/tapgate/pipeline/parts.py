@@ -1,0 +1,161 @@
+"""Turning what the streams have sealed into the tables of a load."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Literal
+
+import pyarrow as pa
+from msgspec.structs import replace
+
+from tapgate.core.errors import SourceError
+from tapgate.core.layout import layout_of
+from tapgate.core.load import Rows, Share, TableLoad, staged_schema
+from tapgate.core.routed import STREAM, as_member, as_stored, with_shape_of
+from tapgate.core.stored import Activation, SyncedRange, Table
+from tapgate.pipeline.partitions import arrangement
+from tapgate.pipeline.pending import Pending
+from tapgate.pipeline.routed_table import RoutedTable
+from tapgate.pipeline.staging import Staging
+from tapgate.pipeline.stream import StreamLoader
+from tapgate.pipeline.unnesting import child_rows, parent_rows
+
+
+class Moment(Enum):
+    CHECKPOINT = auto()  # also the last commit of a run whose source failed
+    TOO_MANY_BAD = auto()  # the end of a run that its bad records fail
+    SUCCESS = auto()
+
+
+@dataclass(frozen=True)
+class Part:
+    """What one stream does to one table."""
+
+    loader: StreamLoader
+    table: Table  # as the stream will see it
+    sealed: Pending
+    swap: Literal["rows", "table"] | None
+    activation: Activation | None
+    range: SyncedRange | None
+
+    @property
+    def count(self) -> int:
+        return sum(staged.num_rows for staged in self.sealed.rows)
+
+
+def parts_of(loaders: Iterable[StreamLoader], moment: Moment, sequences: range) -> dict[StreamLoader, Part]:
+    """Of those that have a table to touch. `sequences` are the run's numbers so far."""
+    return {loader: part for loader in loaders if (part := _part(loader, moment, sequences))}
+
+
+def _part(loader: StreamLoader, moment: Moment, sequences: range) -> Part | None:
+    sealed, stored, spoke = loader.sealed, loader.stored, loader.head.spoke
+    table, is_left = sealed.table, loader.held and (moment is not Moment.SUCCESS or not spoke)
+    if is_left:
+        table, sealed = stored, Pending()
+    elif table is None or not (table.row.fields or table.loaded):
+        table = stored  # nothing has given it a shape; a swap still empties the stored one
+    if table is None or not loader.gate.table_allowed or (is_left and loader.routed):
+        return None
+
+    swap: Literal["rows", "table"] | None = None
+    if loader.restarts and moment is Moment.SUCCESS and spoke:
+        swap = "table" if loader.rebuild else "rows"
+    elif loader.shape.ground.is_read_again and not (loader.has_committed or is_left):
+        swap = "rows"  # if there are none, the old table's bad records must still not come back into this one
+    activation = table.pending if moment is Moment.SUCCESS and loader.activates else None
+    if moment is Moment.SUCCESS:
+        table = replace(table, settled=True)
+    if activation:
+        table = replace(table, active_version=activation.version, pending=None)
+    removals = (
+        stored.removed_until if stored else 0,
+        sequences.start if swap or activation else 0,
+        sequences.stop if loader.plan.settings.deletes == "hard" and sealed.has_deletes else 0,
+    )
+    within = loader.range if moment is Moment.SUCCESS else None
+    ranges = () if swap else (*table.ranges, *filter(None, [within]))
+    table = replace(table, removed_until=max(removals), ranges=ranges)
+    if loader is not loader.head and table == stored and not (sealed.read or swap or activation):
+        return None
+    return Part(loader, table, sealed, swap, activation, within)
+
+
+def table_loads(parts: Iterable[Part], staging: Staging) -> list[TableLoad]:
+    by_table: dict[str, list[Part]] = defaultdict(list)
+    for part in parts:
+        by_table[part.table.name].append(part)
+    return [_table_load(each, staging) for each in by_table.values()]
+
+
+def note_commit(parts: Iterable[Part], loads: Iterable[TableLoad]) -> None:
+    stored = {each.table.name: each.table for each in loads}
+    for routed in {part.loader.routed for part in parts if part.loader.routed}:
+        routed.stored, routed.keyed_from = stored[routed.name], None
+
+
+def _table_load(parts: Sequence[Part], staging: Staging) -> TableLoad:
+    first, loader = parts[0], parts[0].loader
+    routed, settings = loader.routed, loader.plan.settings
+    table = _united(routed, parts) if routed else first.table
+    rows = _rows(parts, table, staging) if routed else staging.rows(first.sealed.rows, staged_schema(table.row))
+    # What every stream of a table does alike is done to the table as a whole, which every destination can.
+    is_alone = len(table.members) <= 1
+    is_swapped = all(part.swap for part in parts) and len(parts) >= len(table.members)
+    swap = min(part.swap or "rows" for part in parts) if is_swapped else None
+    shares = [
+        Share(part.loader.id, part.loader.plan.id, part.count)
+        if is_alone
+        else Share(
+            part.loader.id, part.loader.plan.id, part.count, bool(part.swap and not swap), part.activation, part.range
+        )
+        for part in parts
+    ]
+    layout = layout_of(table)
+    return TableLoad(
+        table,
+        routed.stored if routed else loader.stored,
+        parent_rows(rows, layout) if table.unnesting else rows,
+        {child.name: child_rows(rows, child) for child in layout.children},
+        merge=bool(table.key_columns) and settings.write != "append",
+        hard_deletes=settings.deletes == "hard",
+        keeps_missing=any(part.loader.plan.keeps_missing for part in parts),
+        has_deletes=any(part.sealed.has_deletes for part in parts),
+        has_partial_rows=any(part.sealed.has_partial_rows for part in parts),
+        swap=swap,
+        keyed_from=routed.keyed_from if routed else first.sealed.keyed_from,
+        activation=first.activation if is_alone else None,
+        range=first.range if is_alone else None,
+        arrangement=arrangement(table, settings, loader.shape.ground.capabilities, loader.warn),
+        routed=shares if routed else (),
+    )
+
+
+def _united(routed: RoutedTable, parts: Sequence[Part]) -> Table:
+    members = routed.stored.members if routed.stored else {}
+    if routed.rebuild and (silent := members.keys() - {part.loader.plan.id for part in parts}):
+        raise SourceError(
+            f"The table {routed.name} cannot be rebuilt, as nothing came of its stream {min(silent)!r}, whose rows "
+            "would be lost. Nothing was loaded. Refresh only the other streams, as SOURCE/STREAM."
+        )
+    view, latest = parts[0].table, routed.sealed
+    if latest and (latest.row.fields or latest.loaded):
+        view = with_shape_of(view, latest)
+    is_settled = any(part.table.settled for part in parts) or bool(routed.stored and routed.stored.settled)
+    members = members | {
+        part.loader.plan.id: replace(as_member(part.table), fixed=part.loader is part.loader.head) for part in parts
+    }
+    return as_stored(replace(view, settled=is_settled), members)
+
+
+def _rows(parts: Sequence[Part], table: Table, staging: Staging) -> Rows:
+    schema = staged_schema(table.row)
+    of_streams = [(part.loader.plan.id, staging.rows(part.sealed.rows, schema)) for part in parts]
+
+    def batches() -> Iterator[pa.RecordBatch]:
+        for stream, rows in of_streams:
+            for batch in rows.batches():
+                yield batch.set_column(schema.names.index(STREAM), STREAM, pa.repeat(stream, len(batch)))
+
+    return Rows(schema, sum(part.count for part in parts), batches)

@@ -1,0 +1,110 @@
+"""Reading and changing what a destination holds for a source, outside a run."""
+
+from collections.abc import Collection, Sequence
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from msgspec.structs import replace
+
+from tapgate.core.errors import DestinationError
+from tapgate.core.load import Load, Rows, Share, TableLoad
+from tapgate.core.report import StreamReport
+from tapgate.core.routed import BY_RECORD, STREAM, share_id, tables_of
+from tapgate.core.settings import Contract, Mode
+from tapgate.core.stored import StoredSource, Table
+from tapgate.destinations.base import Destination
+from tapgate.pipeline.bookmarks import dump_state, parse_state, refuse_partial_run
+from tapgate.pipeline.committing import add_to_report, describe_table
+from tapgate.schema.values import dump_json
+from tapgate.singer.state import bookmarks_of, without_bookmarks
+
+
+def read_state(destination: Destination, source: str) -> str | None:
+    return destination.read_source(source).state
+
+
+def set_state(destination: Destination, source: str, state: str) -> None:
+    _commit(destination, source, destination.read_source(source), dump_state(parse_state(state)), ())
+
+
+def reset_state(
+    destination: Destination, source: str, streams: Collection[str] | None = None, aliases: Collection[str] = ()
+) -> list[str]:
+    """Forgets the bookmarks and the versions of those streams, or of all. Returns the names of the bookmarks."""
+    stored = destination.read_source(source)
+    state = parse_state(stored.state)
+    bookmarks = bookmarks_of(state)
+    if streams is not None and bookmarks is None:
+        raise refuse_partial_run(source)
+    names = [name for name in bookmarks or () if streams is None or name in streams or name in aliases]
+    state = None if streams is None else without_bookmarks(state, names)
+    parts = [part for table in stored.tables.values() if (part := _forgetting_versions(table, streams))]
+    _commit(destination, source, stored, dump_state(state), parts)
+    return names
+
+
+def _forgetting_versions(table: Table, streams: Collection[str] | None) -> TableLoad | None:
+    chosen = [stream for stream in table.members or [table.stream] if streams is None or stream in streams]
+    if not chosen:
+        return None
+    members = {
+        stream: replace(member, active_version=None, pending=None) if stream in chosen else member
+        for stream, member in table.members.items()
+    }
+    is_whole = len(chosen) >= len(members)
+    shares = [Share(share_id(table.name, each), each, 0, forget_versions=not is_whole) for each in chosen if members]
+    after = replace(table, active_version=None, pending=None, members=members)
+    return TableLoad(after, table, Rows(pa.schema([]), 0, lambda: iter(())), forget_versions=is_whole, routed=shares)
+
+
+def _commit(
+    destination: Destination, source: str, stored: StoredSource, state: str | None, parts: Sequence[TableLoad]
+) -> None:
+    destination.commit(Load(source, stored.revision, state, stored.facts, stored.next_sequence, tables=parts))
+
+
+def read_stream(destination: Destination, source: str, stream: str, columns: Sequence[str] | None = None) -> pa.Table:
+    stored = destination.read_source(source)
+    tables, home = tables_of(stored, stream), stored.facts.routed_to.get(stream)
+    if not tables:
+        raise DestinationError(
+            f"{source}/{stream} has no table in {destination.label}. Materialize it first; a stream gets its table "
+            "once it has sent a schema or a record that the contract allows."
+        )
+    if home == BY_RECORD:
+        raise DestinationError(
+            f"{source}/{stream} is routed to the tables {', '.join(sorted(each.name for each in tables))}. Name the "
+            "asset under `deps`, not as an input, and read those in the destination."
+        )
+    return read_rows_of(destination, tables[0], home is not None, columns)
+
+
+def read_rows_of(
+    destination: Destination, table: Table, is_routed: bool, columns: Sequence[str] | None, after: int | None = None
+) -> pa.Table:
+    """Of a routed table, only those of the stream that sees it so."""
+    if not is_routed:
+        return destination.read_table(table.name, columns, after)
+    added = [STREAM] if columns and STREAM not in columns else []
+    rows = destination.read_table(table.name, columns and [*columns, *added], after)
+    return rows.filter(pc.field(STREAM) == table.stream).drop_columns(added)
+
+
+def stored_report(destination: Destination, source: str, stream: str) -> StreamReport | None:
+    """The last run that committed anything of the stream."""
+    tallies = destination.last_run(source, stream)
+    if not tallies:
+        return None
+    report = StreamReport(stream)
+    for tally in tallies:
+        add_to_report(report, tally)
+    stored = destination.read_source(source)
+    for table in tables_of(stored, stream)[:1]:
+        if stored.facts.routed_to.get(stream) != BY_RECORD:
+            describe_table(report, table)
+            report.table_rows = destination.count_rows(table.name) if destination.capabilities.holds_rows else None
+        modes = {what: Mode(mode) for what, mode in table.contract.items()}
+        report.contract = Contract(modes["tables"], modes["columns"], modes["types"], modes["rules"])
+    bookmark = (bookmarks_of(parse_state(stored.state)) or {}).get(stream)
+    report.bookmark = None if bookmark is None else dump_json(bookmark)
+    return report

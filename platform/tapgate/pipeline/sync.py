@@ -1,0 +1,201 @@
+"""Running a source into a destination."""
+
+import hashlib
+import re
+import socket
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from filelock import FileLock, Timeout
+
+from tapgate.contracts.shape import StreamPlan
+from tapgate.core.bad_records import BadRecordFilter
+from tapgate.core.errors import ConfigError
+from tapgate.core.observer import Observer
+from tapgate.core.ranges import Range
+from tapgate.core.report import RunReport
+from tapgate.core.routed import streams_of, tables_of
+from tapgate.core.settings import LoadSettings
+from tapgate.core.stored import StoredSource
+from tapgate.destinations.base import Destination
+from tapgate.pipeline.bookmarks import dump_state, parse_state, refuse_partial_run
+from tapgate.pipeline.plan import RunPlan, SelectedStreams
+from tapgate.pipeline.ranges import for_range
+from tapgate.pipeline.run import Run
+from tapgate.pipeline.table_names import starts_anew
+from tapgate.schema.names import Naming
+from tapgate.singer.selection import Selection
+from tapgate.singer.state import bookmarks_of, without_bookmarks
+from tapgate.sources.base import Reader, Request
+from tapgate.transforms.checks import check_routes, check_transforms
+from tapgate.transforms.logs import LogFilter
+
+
+def sync_source(
+    reader: Reader,
+    selection: Selection,
+    destination: Destination,
+    source: str,
+    settings: LoadSettings,
+    observer: Observer,
+    streams: Collection[str] | None = None,
+    full_refresh: bool = False,
+    dry_run: bool = False,
+    within: Range | None = None,
+) -> RunReport:
+    log_based = tuple(id for id, stream in selection.streams.items() if stream.replication == "log_based")
+    check_transforms(selection, settings)
+    check_routes(selection, settings, observer.warning)
+    selected_streams = _selected_streams(selection, settings, () if within else log_based, streams, full_refresh)
+    if within:
+        selected_streams = for_range(selected_streams, within, destination)
+    elif dry_run and any(id in selected_streams.plans for id in log_based):
+        raise ConfigError(
+            f"{source}: reading a change log can move its position, so --dry-run refuses {', '.join(log_based)}. "
+            "Name only the other streams, as SOURCE/STREAM."
+        )
+    with source_lock(reader.work_folder, source, observer):
+        stored = destination.read_source(source)
+        state = parse_state(stored.state)
+        if selected_streams.is_partial and bookmarks_of(state) is None:
+            raise refuse_partial_run(source)
+        # The log moves on without a deselected stream, so its bookmark would hide a gap.
+        forgotten = {id for id in stored.facts.log_based if id not in selection.streams}
+        forgotten.update(id for id in selected_streams.plans if starts_anew(stored, settings, id, destination.naming))
+        state = _without(state, forgotten, selected_streams, source)
+        restarted = {id for id, plan in selected_streams.plans.items() if full_refresh or plan.settings.replaces}
+        first_state = _without(state, restarted, selected_streams, source)
+        selected_streams = _with_lacking_bookmarks(selected_streams, first_state)
+
+        facts = msgspec.structs.replace(stored.facts, log_based=log_based)
+        plan = RunPlan(source, destination, settings, observer, selected_streams, reader.folder, reader.redact, dry_run)
+        run = Run(plan, replace(stored, state=dump_state(state), facts=facts))
+        request = Request(
+            selection, selected_streams.plans.keys(), settings, dump_state(first_state), dump_state(state), within
+        )
+        versions = {id: _active_version(stored, id) for id in streams_of(stored)}
+        request = replace(request, owner=owner_of(destination, source), active_versions=versions)
+        tables = {id: tables_of(stored, id) for id in selected_streams.plans}
+        request = replace(request, tables=tables, full_refresh=full_refresh)
+        if log_based:
+            request = replace(request, incomplete=_incomplete(destination, source, stored, settings, log_based))
+        with reader.read(request, LogFilter(settings, observer)) as reading:
+            return run.execute(reading.blocks(), reading.acknowledge)
+
+
+def _active_version(stored: StoredSource, stream: str) -> int | None:
+    versions = (table.active_version for table in tables_of(stored, stream))
+    return max((version for version in versions if version is not None), default=None)
+
+
+def _incomplete(
+    destination: Destination, source: str, stored: StoredSource, settings: LoadSettings, log_based: Collection[str]
+) -> set[str]:
+    tables = {id: table for id in log_based for table in tables_of(stored, id)}
+    if not tables:
+        return set()
+    kept = destination.count_bad_records(source, BadRecordFilter(streams=list(tables), statuses=["kept"]))
+    found = {count.stream for count in kept if count.stream}
+    for id, table in tables.items():
+        # A range removes a row that has moved out of it, and the log then tells of the move as of any update.
+        if settings.of(id).deletes == "hard" and any(each.column not in table.key_columns for each in table.ranges):
+            found.add(id)
+    return found
+
+
+def owner_of(destination: Destination, source: str) -> str:
+    """A name for what a server keeps for this source. A file or a loopback address is another on each machine."""
+    is_remote = re.match(r"(?!file:|duckdb:)\w+://(?!localhost|127\.|::1|[/:])", destination.label)
+    place = ("" if is_remote else socket.gethostname(), destination.label, destination.dataset, source)
+    return f"tapgate_{source.lower()[:30]}_{hashlib.sha256(repr(place).encode()).hexdigest()[:12]}"
+
+
+def all_selected(selection: Selection, settings: LoadSettings) -> SelectedStreams:
+    return _selected_streams(selection, settings, (), None, full_refresh=False)
+
+
+def _selected_streams(
+    selection: Selection,
+    settings: LoadSettings,
+    log_based: Collection[str],
+    asked: Collection[str] | None,
+    full_refresh: bool,
+) -> SelectedStreams:
+    ids = set(selection.streams if asked is None else asked)
+    if ids.intersection(log_based):
+        if full_refresh and not ids.issuperset(log_based):
+            raise ConfigError(f"Log-based streams share one position, so refresh all of them: {', '.join(log_based)}.")
+        ids.update(log_based)
+    plans = {
+        id: StreamPlan(id, settings.of(id), stream.keys, stream.deselected, stream.replication)
+        for id, stream in selection.streams.items()
+        if id in ids
+    }
+    left_out = selection.catalog.streams.keys() - plans.keys()
+    return SelectedStreams(
+        plans, selection.catalog.aliases(), left_out, tuple(selection.streams), full_refresh, selection
+    )
+
+
+def _without(state: Any, ids: Collection[str], selected_streams: SelectedStreams, source: str) -> Any:
+    """The state with which those streams start from the beginning."""
+    bookmarks = bookmarks_of(state)
+    if bookmarks is not None:
+        names = {name for name in bookmarks if any(id in ids for id in selected_streams.ids_named(name) or (name,))}
+        rest = without_bookmarks(state, names)
+        return None if ids and all(id in ids for id in selected_streams.selected) and not bookmarks_of(rest) else rest
+    affected = [id for id in selected_streams.plans if id in ids]
+    if affected and len(affected) < len(selected_streams.plans):
+        raise ConfigError(
+            f"{', '.join(affected)} must start without a bookmark, but the state of {source} is not kept by stream "
+            "(under `bookmarks`). Sync with --full-refresh, or move such streams to a source of their own."
+        )
+    return None if affected else state
+
+
+def _with_lacking_bookmarks(selected_streams: SelectedStreams, state: Any) -> SelectedStreams:
+    bookmarks = bookmarks_of(state)
+    if bookmarks is None or (state or {}).keys() - {"bookmarks", "currently_syncing"}:
+        return selected_streams
+    # A bookmark that names no stream may be any one's.
+    marked = {
+        id
+        for name, mark in bookmarks.items()
+        if mark
+        for id in selected_streams.ids_named(name) or selected_streams.plans
+    }
+    plans = {id: replace(plan, lacks_bookmark=id not in marked) for id, plan in selected_streams.plans.items()}
+    return replace(selected_streams, plans=plans)
+
+
+def _lock(work_folder: Path, source: str) -> FileLock:
+    folder = work_folder / "locks"
+    folder.mkdir(parents=True, exist_ok=True)
+    return FileLock(folder / f"{Naming(max_bytes=200).distinct(source, ())}.lock")
+
+
+@contextmanager
+def source_lock(work_folder: Path, source: str, observer: Observer) -> Iterator[None]:
+    """An OS lock, which even a killed run gives up."""
+    lock = _lock(work_folder, source)
+    try:
+        lock.acquire(timeout=0.5)
+    except Timeout:
+        observer.warning(f"Waiting for another run of {source} to end.")
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def is_syncing(work_folder: Path, source: str) -> bool:
+    try:
+        with _lock(work_folder, source).acquire(timeout=0.1):  # past another's look at it
+            return False
+    except Timeout:
+        return True

@@ -1,0 +1,55 @@
+"""Being a Singer target."""
+
+import os
+import select
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import BinaryIO
+
+from tapgate.core.errors import SourceError
+from tapgate.core.observer import Observer
+from tapgate.core.report import RunReport
+from tapgate.core.settings import LoadSettings
+from tapgate.destinations.base import Destination
+from tapgate.pipeline.plan import RunPlan
+from tapgate.pipeline.run import Run
+
+_BLOCK_BYTES = 2**17
+_PIPE_BYTES = 2**20
+_LONGEST_WAIT = 0.5
+
+
+def load_messages(
+    input: BinaryIO,
+    destination: Destination,
+    source: str,
+    settings: LoadSettings,
+    observer: Observer,
+    acknowledge: Callable[[str], None],
+) -> RunReport:
+    run = Run(RunPlan(source, destination, settings, observer), destination.read_source(source))
+    report = run.execute(_blocks(input), acknowledge)
+    known = {*report.streams, *(settings.agreed or ())}
+    if unmet := [stream for stream in settings.streams if stream not in known and not report.error]:
+        observer.warning(f"No message named {', '.join(map(repr, unmet))}, for which there are settings.")
+    return report
+
+
+def _blocks(input: BinaryIO) -> Iterator[bytes]:
+    with suppress(ImportError, AttributeError, OSError):  # only Linux, and only for a pipe
+        import fcntl
+
+        fcntl.fcntl(input.fileno(), fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+    # Not through stdin's buffer, which select() cannot see into.
+    raw = getattr(input, "raw", input)
+    try:
+        while True:
+            # A signal that comes just before a wait does not end it, so no wait is long.
+            if raw is not input and not select.select([raw], [], [], _LONGEST_WAIT)[0]:
+                yield b""
+            elif block := raw.read(_BLOCK_BYTES):
+                yield block
+            else:
+                return
+    except OSError as error:
+        raise SourceError(f"The input cannot be read: {os.strerror(error.errno or 0)}. Pipe a tap into it.") from None

@@ -1,0 +1,118 @@
+"""Finding and starting a tap or a target."""
+
+import contextlib
+import os
+import shlex
+import shutil
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar
+
+from tapgate.core.errors import ConfigError, TapgateError
+from tapgate.core.observer import Observer
+from tapgate.processes.install import Venv
+from tapgate.processes.log import StderrLog
+from tapgate.processes.private_folder import private_folder
+from tapgate.processes.process import Process
+from tapgate.processes.redaction import Redactor
+from tapgate.schema.values import dump_json
+
+
+@dataclass(frozen=True)
+class Program:
+    """The observer is called from a thread of the program's log."""
+
+    role: ClassVar[str]  # also its key in the project file
+    error: ClassVar[type[TapgateError]]
+
+    command: str = field(repr=False)
+    config: Mapping[str, Any] = field(repr=False)
+    folder: Path
+    work_folder: Path
+    package: str | None = field(default=None, repr=False)
+    python: str | None = None
+    stall_seconds: float = 3600
+    secrets: tuple[str, ...] = field(default=(), repr=False)
+
+    def redact(self, text: str) -> str:
+        return self._redactor(text)
+
+    @property
+    def name(self) -> str:
+        return self.redact(shlex.join(self._words))
+
+    @contextlib.contextmanager
+    def started(
+        self, observer: Observer, files: Mapping[str, str], flags: Sequence[str] = (), fed: bool = False
+    ) -> Iterator[tuple[Process, Path]]:
+        """`files` holds the text for each option that takes a file. Gives the folder of those too."""
+        program, env = self._program(observer)
+        env.setdefault("PYTHONIOENCODING", "utf-8")
+        with private_folder() as private:
+            command, texts = [program, *self._words[1:]], {}
+            for option, text in {"config": dump_json(dict(self.config)), **files}.items():
+                path = private / f"{option}.json"
+                command += [f"--{option}", str(path)]
+                texts[path] = text
+            command += flags
+            log = StderrLog(observer, self.redact, self.role)
+            process = Process(command, cwd=self.folder, env=env, private_folder=private, files=texts, log=log, fed=fed)
+            with process:
+                yield process, private
+
+    def usual_next_step(self, process: Process) -> str | None:
+        """For a failure that taps and targets share."""
+        if not process.started:
+            return "Check that the file is a program, or a script whose first line (#!) names an installed interpreter."
+        if process.killed:
+            return "Check whether the machine ran out of memory, then run it again."
+        if any("No module named 'pkg_resources'" in line for line in process.log.tail()):
+            return f"It needs an old setuptools. Add `setuptools<81` as a second line of `{self.role}.package`."
+        return None
+
+    @cached_property
+    def _redactor(self) -> Redactor:
+        return Redactor(self.config, self.secrets, self.package)
+
+    @cached_property
+    def _words(self) -> list[str]:
+        role = self.role
+        try:
+            words = shlex.split(self.command)
+        except ValueError as error:
+            raise ConfigError(f"{role}.command cannot be split into words: {error}. Correct its quotes.") from None
+        if "\0" in self.command:
+            raise ConfigError(f"{role}.command holds a NUL character. Remove it, or use single quotes.")
+        if not words:
+            raise ConfigError(f"{role}.command is empty. Give the {role}'s command, such as `{role}-postgres`.")
+        return words
+
+    def _program(self, observer: Observer) -> tuple[str, dict[str, str]]:
+        """The file to run and its environment."""
+        word, role = self._words[0], self.role
+        folder = self.folder.absolute()
+        in_project = shutil.which(folder / os.path.expanduser(word))  # noqa: PTH111 (no error for an unknown user)
+        if self.package is not None:
+            venv = Venv(self.package, self.python, folder, self.work_folder, self.redact, role, self.error)
+            venv.ensure(observer)
+            if program := shutil.which(venv.bin / word) or in_project:
+                return str(program), venv.environment()
+            raise ConfigError(
+                f"{role}.command: {self.redact(self.package)} installs no command `{self.redact(word)}`. "
+                f"Use one of those in its environment: {', '.join(venv.commands()) or 'python'}."
+            )
+        search_path = os.pathsep.join([*os.get_exec_path(), str(Path(sys.executable).parent)])
+        if program := (None if os.sep in word else shutil.which(word, path=search_path)) or in_project:
+            return str(Path(program).absolute()), dict(os.environ)
+        if (folder / word).is_file():
+            raise ConfigError(
+                f"{role}.command: {self.redact(word)} is not executable. "
+                f"Run `chmod +x` on it, or put its interpreter first, as in `python {role}.py`."
+            )
+        raise ConfigError(
+            f"{role}.command: `{self.redact(word)}` is not on PATH or in {folder}. "
+            f"Correct it, or set `{role}.package` to have the {role} installed."
+        )

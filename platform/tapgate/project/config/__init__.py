@@ -1,0 +1,1 @@
+"""The settings of `tapgate.yaml` and of `tapgate load`, and how they are read."""

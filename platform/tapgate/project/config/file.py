@@ -1,0 +1,237 @@
+"""The shape of `tapgate.yaml`."""
+
+import keyword
+import re
+import shlex
+from datetime import timedelta
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, model_validator
+
+from tapgate.project.config.duration import Interval, Window
+from tapgate.project.config.editor_forms import Form, each_set
+from tapgate.project.config.files_options import FilesOptions
+from tapgate.project.config.kafka_options import KafkaOptions
+from tapgate.project.config.options import Count, LoadOptions, Seconds
+from tapgate.project.config.validation import Section, Text, key_error, nearest
+from tapgate.schema.names import Naming
+
+_NAME = "[A-Za-z][A-Za-z0-9_]*"
+_NAMES: Form = {"propertyNames": {"pattern": f"^{_NAME}$"}}
+_KINDS = ("tap", "database", "files", "kafka")
+
+
+def _usable_name(name: str) -> str:
+    if not re.fullmatch(_NAME, name):
+        example = Naming(ascii_only=True).normal(name).lstrip("_0123456789") or "shop"
+        raise ValueError(f"a name is a letter followed by letters, digits and underscores. Rename it, as in {example}")
+    return name
+
+
+def _no_keyword(name: str) -> str:
+    if keyword.iskeyword(name):
+        raise ValueError(f"Dagster takes no Python keyword as a resource's name. Rename it, as in {name}_db")
+    return name
+
+
+def _splittable(command: str) -> str:
+    try:
+        words = shlex.split(command)
+    except ValueError:
+        raise ValueError("has a quote or a backslash that is not closed") from None
+    if not words:
+        raise ValueError("must name a program")
+    return command
+
+
+def _literal(text: str) -> str:
+    if "${" in text:
+        raise ValueError("takes no ${VAR}. Write the value itself")
+    return text
+
+
+Name = Annotated[str, AfterValidator(_usable_name)]
+LiteralText = Annotated[Text, AfterValidator(_literal)]
+
+
+class ProgramOptions(Section):
+    command: Annotated[Text, AfterValidator(_splittable)] = Field(
+        description="Split into words and run without a shell, in the project's folder."
+    )
+    package: LiteralText | None = Field(
+        default=None,
+        description="A pip requirement, installed on first use into its own environment; without it the command "
+        "must be installed already.",
+    )
+    python: LiteralText | None = Field(
+        default=None, description="The Python for `package`, such as `3.11`. Default: Tapgate's own."
+    )
+    stall_seconds: Seconds = Field(
+        default=3600, description="The program is stopped after this long without progress, which for a tap is output."
+    )
+
+    @model_validator(mode="after")
+    def _python_needs_package(self) -> Self:
+        if self.python and not self.package:
+            raise key_error("python", "chooses the Python that `package` is installed with. Add `package`.")
+        return self
+
+
+class DatabaseOptions(Section):
+    url: Text = Field(repr=False, description="A `postgresql://`, `mysql://` or `mariadb://` URL.")
+
+
+class TapOptions(ProgramOptions):
+    catalog_flag: Literal["catalog", "properties", "none"] = Field(
+        default="catalog", description="`properties` for old taps, `none` for taps that take no catalog."
+    )
+    processes: Count = Field(default=1, description="The most processes of the tap that share a run's streams.")
+
+    @model_validator(mode="after")
+    def _split_needs_catalog(self) -> Self:
+        if self.processes > 1 and self.catalog_flag == "none":
+            raise key_error("processes", "needs a tap that takes a catalog, which gives each its streams. Remove it.")
+        return self
+
+
+class SourceOptions(LoadOptions):
+    model_config = ConfigDict(json_schema_extra={"oneOf": each_set(*_KINDS)})
+
+    tap: TapOptions | None = Field(default=None, description="A Singer tap to run.")
+    database: DatabaseOptions | None = Field(default=None, description="A database to read.")
+    files: FilesOptions | None = Field(default=None, description="Streams of files, by name.")
+    kafka: KafkaOptions | None = Field(default=None, description="Kafka topics to read as streams.")
+    config: dict[str, Any] | None = Field(default=None, description="The tap's own config. Default: empty.")
+    catalog: LiteralText | None = Field(default=None, description="A catalog file, used in place of discovery.")
+    destination: Text | None = Field(
+        default=None,
+        description="The name of its destination; required where there are several. Default: the only one.",
+    )
+    dataset: Text | None = Field(
+        default=None,
+        description="The schema that holds the tables. Default: the source's name; for a Singer target, the "
+        "destination's.",
+    )
+    select: Annotated[list[LiteralText], Field(min_length=1)] | None = Field(
+        default=None,
+        description="Globs over `tap_stream_id`; `!` leaves streams out. Default: what the catalog selects, else "
+        "every stream.",
+    )
+    schedule: LiteralText | None = Field(
+        default=None, description="A cron expression, in UTC; it runs while `tapgate ui` does."
+    )
+    discover_every: Interval = Field(
+        default=timedelta(hours=1),
+        description="The time between the sensor's discoveries, as a whole number with `s`, `m`, `h` or `d`; or "
+        "`never`. Default: `1h`.",
+    )
+    on_drift: Literal["sync", "report", "pause"] = Field(
+        default="report", description="What schema drift leads to: `report`, `sync` or `pause`."
+    )
+    freshness: Window = Field(default=None, description="How old a stream's last materialization may be, from `1m`.")
+    notify: Text | None = Field(default=None, repr=False, description="The URL of a webhook that takes Slack's format.")
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        kinds = [kind for kind in _KINDS if getattr(self, kind)]
+        if not kinds:
+            raise key_error("tap", "is required, or else `database`, `files` or `kafka`. Add one of them.")
+        if len(kinds) > 1:
+            raise key_error(kinds[1], f"cannot stand beside `{kinds[0]}`. Keep one of the two.")
+        if not self.tap and self.config is not None:
+            raise key_error("config", f"is for a tap. This source takes its settings under `{kinds[0]}`.")
+        for name, stream in (self.streams or {}).items():
+            is_incremental = stream.replication == "incremental" or (stream.replication_key and not stream.replication)
+            if stream.lookback and not (self.database and is_incremental):
+                raise key_error("streams", f"`lookback` of {name} is for incremental streams of a database. Remove it.")
+        return self
+
+    def freshness_of(self, stream: str) -> timedelta | None:
+        own = (self.streams or {}).get(stream)
+        return own.freshness if own and "freshness" in own.model_fields_set else self.freshness
+
+
+class DestinationOptions(Section):
+    """Which kind takes which setting is checked when a run starts, as the URL may be in a variable."""
+
+    model_config = ConfigDict(json_schema_extra={"anyOf": each_set("url", "target")})
+
+    url: Text | None = Field(
+        default=None,
+        description="`duckdb:///`, `postgresql://`, `bigquery://`, `snowflake://` or `file://`. Required without "
+        "`target`; with it, where its state is kept. Default: with `target`, the DuckDB file "
+        "`<name>-state.duckdb`.",
+    )
+    target: ProgramOptions | None = Field(default=None, description="A Singer target that gets the rows.")
+    config: dict[str, Any] | None = Field(
+        default=None, repr=False, description="The Singer target's own config. Default: empty."
+    )
+    format: Text | None = Field(
+        default=None, description="Files: `parquet` or `avro`. Default: the dataset's, else `parquet`."
+    )
+    location: Text | None = Field(
+        default=None, description="BigQuery: the location of new datasets; an existing one must match."
+    )
+    credentials: Text | None = Field(
+        default=None,
+        description="BigQuery: a service account's or user's key, as a path or as JSON. Default: application "
+        "default credentials.",
+    )
+    api_endpoint: Text | None = Field(
+        default=None,
+        description="BigQuery: another endpoint, https, or http on loopback for an emulator. Default: Google's.",
+    )
+    warehouse: Text | None = Field(
+        default=None, description="Snowflake: the warehouse that runs the statements. Default: the user's."
+    )
+    role: Text | None = Field(default=None, description="Snowflake: the role. Default: the user's.")
+    private_key: Text | None = Field(
+        default=None, description="Snowflake: an RSA key in PEM, in place of a password in the URL."
+    )
+    private_key_file: Text | None = Field(default=None, description="Snowflake: the path of such a key.")
+    private_key_passphrase: Text | None = Field(default=None, description="Snowflake: the key's passphrase.")
+    table_format: Text | None = Field(
+        default=None, description="Snowflake: `native`, or `iceberg` for managed Iceberg v3 tables. Default: `native`."
+    )
+    external_volume: Text | None = Field(
+        default=None, description="Snowflake: the volume of Iceberg tables. Default: the account's."
+    )
+
+    @model_validator(mode="after")
+    def _url_or_target(self) -> Self:
+        if self.config is not None and not self.target:
+            raise key_error("config", "is the config of a Singer target. Add `target`, or remove it.")
+        if not (self.url or self.target):
+            raise key_error("url", "is required. Add it, or name a Singer target under `target`.")
+        return self
+
+    @property
+    def settings(self) -> dict[str, str]:
+        return {key: value for key, value in self if key != "url" and isinstance(value, str)}
+
+
+class WorkersOptions(Section):
+    broker: Text = Field(repr=False, description="The `redis://` or `rediss://` URL of the broker.")
+    storage: Text = Field(repr=False, description="The `postgresql://` URL of Dagster's storage.")
+
+
+class ProjectOptions(Section):
+    destinations: dict[Annotated[Name, AfterValidator(_no_keyword)], DestinationOptions] = Field(
+        min_length=1, json_schema_extra=_NAMES, description="Destinations by name, at least one."
+    )
+    sources: Annotated[dict[Name, SourceOptions], BeforeValidator(lambda given: {} if given is None else given)] = (
+        Field(json_schema_extra=_NAMES | {"type": ["object", "null"]}, description="Sources by name.")
+    )
+    workers: WorkersOptions | None = Field(default=None, description="Sends runs to Celery workers.")
+
+    def destination_of(self, source: str) -> str:
+        return self.sources[source].destination or next(iter(self.destinations))
+
+    def misdirected(self, source: str) -> str | None:
+        """What is wrong with the source's `destination`, if anything."""
+        given = self.sources[source].destination
+        if given is None and len(self.destinations) > 1:
+            return f"is required where there are several. Choose from: {', '.join(self.destinations)}."
+        if given is not None and given not in self.destinations:
+            return f"there is no such destination. {nearest(given, self.destinations)}"
+        return None

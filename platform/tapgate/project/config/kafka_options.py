@@ -1,0 +1,193 @@
+"""The `kafka` of a source."""
+
+import re
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema, model_validator
+
+from tapgate.core.typed_in import with_home
+from tapgate.processes.user_code import OBJECT_NAME
+from tapgate.project.config.duration import Interval
+from tapgate.project.config.editor_forms import TEXT, ShortForms, takes
+from tapgate.project.config.environment import Environment
+from tapgate.project.config.options import Count, Seconds
+from tapgate.project.config.validation import Section, Text, as_written, key_error
+from tapgate.sources.kafka.config import FIXED_CLIENT_SETTINGS, FRAMED, Format, KafkaConfig, RegistryConfig, Side
+
+_SET_ELSEWHERE = {"bootstrap.servers": "brokers", "metadata.broker.list": "brokers", "group.id": "group"}
+_SIDES: tuple[Side, ...] = ("key", "value")
+
+
+def _client_value(given: Any) -> Any:
+    return str(given).lower() if isinstance(given, bool) else as_written(given)
+
+
+def _client_settings(client: dict[str, str]) -> dict[str, str]:
+    for name in client:
+        if name in _SET_ELSEWHERE:
+            raise key_error(name, f"is set by `{_SET_ELSEWHERE[name]}` under `kafka`. Move it there.")
+        if name.removeprefix("topic.") in FIXED_CLIENT_SETTINGS:
+            raise key_error(name, "is set by Tapgate, which needs it to load each message once. Remove it.")
+    return client
+
+
+def _globs(topics: list[str]) -> list[str]:
+    if all(glob.startswith("!") for glob in topics):
+        raise ValueError('must name a topic or a pattern to read, such as ["app.*"]')
+    return topics
+
+
+def _importable(name: str) -> str:
+    if not OBJECT_NAME.fullmatch(name):
+        raise ValueError('must be "module:object", such as "schemas:ByHeader" for schemas.py')
+    return name
+
+
+class RegistryOptions(Section):
+    url: Text = Field(repr=False, description="The registry's URL.")
+    user: Text | None = Field(default=None, description="The user for basic authentication.")
+    password: Text | None = Field(default=None, repr=False, description="That user's password.")
+    token: Text | None = Field(default=None, repr=False, description="A bearer token, in place of `user`.")
+    ca_file: Text | None = Field(default=None, description="The certificates to trust. Default: the system's.")
+    certificate_file: Text | None = Field(default=None, description="A client certificate with its key.")
+
+    @classmethod
+    def spelt_out(cls, given: Any) -> Any:
+        return {"url": given} if isinstance(given, str) else given
+
+    @model_validator(mode="after")
+    def _one_login(self) -> Self:
+        if self.token and self.user:
+            raise key_error("token", "cannot stand beside `user`. Keep one of the two.")
+        if self.password and not self.user:
+            raise key_error("password", "needs `user`. Add it.")
+        return self
+
+
+class RenameOptions(Section):
+    match: Text = Field(description="A regular expression on the topic's whole name.")
+    stream: Text = Field(description="The stream's name, in which `\\1` is a group of `match`.")
+
+    @model_validator(mode="after")
+    def _fit_together(self) -> Self:
+        try:
+            pattern = re.compile(self.match)
+        except re.error as error:
+            raise key_error("match", f"is not a regular expression ({error}). Correct it.") from None
+        try:
+            pattern.sub(self.stream, "")
+        except (re.error, IndexError) as error:
+            raise key_error("stream", f"does not fit `match` ({error}). Refer to its groups as \\1.") from None
+        return self
+
+
+class LagOptions(Section):
+    messages: Count | None = Field(default=None, description="The count of unread messages.")
+    age: Interval = Field(default=None, description="The age of the oldest unread message, such as `5m`.")
+
+    @model_validator(mode="after")
+    def _has_limit(self) -> Self:
+        if not (self.messages or self.age):
+            raise key_error("messages", "is required, or else `age`. Add one or both.")
+        return self
+
+
+_Brokers = Annotated[
+    Text,
+    BeforeValidator(lambda given: ",".join(map(str, given)) if type(given) is list else given),
+    takes(TEXT, {"type": "array", "items": TEXT, "minItems": 1}),
+]
+_ClientValue = Annotated[str, BeforeValidator(_client_value), WithJsonSchema({"type": ["string", "number", "boolean"]})]
+_Registry = Annotated[RegistryOptions, ShortForms(lambda _: [{"type": "string", "minLength": 1}])]
+
+
+class KafkaOptions(Section):
+    brokers: _Brokers = Field(description="`HOST:PORT`, or several as a list or with commas.")
+    topics: Annotated[list[Text], AfterValidator(_globs)] = Field(
+        description="Globs over topic names; `!` leaves topics out."
+    )
+    rename: list[RenameOptions] | None = Field(
+        default=None, description="A list of rules that name a topic's stream; the first that fits wins."
+    )
+    key_format: Format | None = Field(
+        default=None, description="How keys are decoded, with the choices of `value_format`."
+    )
+    value_format: Format = Field(
+        default="json",
+        description="How values are decoded: `avro` or `json_schema` with a schema id, `bare_avro`, `json` or `text`.",
+    )
+    registry: _Registry | None = Field(default=None, description="The schema registry: its URL, or a mapping.")
+    key_schema: Text | None = Field(default=None, description="A file with the keys' schema.")
+    value_schema: Text | None = Field(default=None, description="A file with the values' schema.")
+    retriever: Annotated[Text, AfterValidator(_importable)] | None = Field(
+        default=None, description="A `SchemaRetriever` of your own, as `module:object`."
+    )
+    client: Annotated[dict[str, _ClientValue], AfterValidator(_client_settings)] | None = Field(
+        default=None,
+        repr=False,
+        description="Librdkafka's settings, such as `security.protocol`, except those that Tapgate sets itself. "
+        "Default: empty.",
+    )
+    group: Text | None = Field(
+        default=None,
+        description="The consumer group that committed offsets are copied to. Default: `tapgate-<source>`.",
+    )
+    lost_offsets: Literal["fail", "skip"] = Field(
+        default="fail", description="`fail` or `skip`, when the brokers no longer have a stored offset."
+    )
+    timeout_seconds: Seconds = Field(default=30, description="How long to wait for an answer.")
+    max_lag: LagOptions | None = Field(
+        default=None, description="A sensor starts a sync once either of its limits is reached."
+    )
+
+    @model_validator(mode="after")
+    def _schemas_can_be_found(self) -> Self:
+        for side in _SIDES:
+            format_, file = getattr(self, f"{side}_format"), getattr(self, f"{side}_schema")
+            if file and format_ in (None, "text"):
+                raise key_error(f"{side}_schema", f"needs an Avro or JSON `{side}_format`. Set one, or remove this.")
+            if format_ in FRAMED and not (file or self.retriever or self.registry):
+                raise key_error(f"{side}_format", f"needs schemas. Add `registry`, `{side}_schema` or `retriever`.")
+            if format_ == "bare_avro" and not (file or self.retriever):
+                raise key_error(f"{side}_format", f"carries no schema id. Add `{side}_schema` or `retriever`.")
+        if self.registry and self.key_format not in FRAMED and self.value_format not in FRAMED:
+            raise key_error("registry", "is for the formats avro and json_schema. Set `value_format`, or remove this.")
+        return self
+
+
+def kafka_config(options: KafkaOptions, source: str, folder: Path, where_in_source: Callable[..., str]) -> KafkaConfig:
+    where, environment = partial(where_in_source, "kafka"), Environment(folder)
+
+    def filled(key: str) -> Any:
+        return environment.fill(getattr(options, key), where(key))
+
+    def path(given: str) -> Path:
+        return folder / with_home(given)
+
+    registry = None
+    if options.registry:
+        given = environment.fill({key: value for key, value in options.registry if value}, where("registry"))
+        registry = RegistryConfig(**given | {key: path(value) for key, value in given.items() if key.endswith("_file")})
+    client = {
+        # `probe` asks librdkafka to look for the system's certificates.
+        name: str(path(value)) if name.endswith(".location") and value != "probe" else value
+        for name, value in (filled("client") or {}).items()
+    }
+    return KafkaConfig(
+        source=source,
+        where=where,
+        brokers=filled("brokers"),
+        topics=filled("topics"),
+        renames=[(each.match, each.stream) for each in options.rename or ()],
+        formats={side: format_ for side in _SIDES if (format_ := getattr(options, f"{side}_format"))},
+        schema_files={side: path(file) for side in _SIDES if (file := filled(f"{side}_schema"))},
+        retriever=options.retriever,
+        registry=registry,
+        client=client,
+        group=filled("group") or f"tapgate-{source}",
+        skips_lost=options.lost_offsets == "skip",
+        timeout_seconds=options.timeout_seconds,
+    )

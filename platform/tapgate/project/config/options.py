@@ -1,0 +1,308 @@
+"""Loading settings as users write them, and how they resolve."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import replace
+from decimal import Decimal
+from typing import Annotated, Any, Literal, get_args
+
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, PlainValidator, WithJsonSchema
+
+from tapgate.core.errors import ConfigError
+from tapgate.core.settings import (
+    MAX_DEPTH,
+    Checkpoint,
+    Contract,
+    Limits,
+    LoadSettings,
+    MaxBad,
+    Mode,
+    Nesting,
+    Partitioning,
+    Replication,
+    StreamSettings,
+    Write,
+)
+from tapgate.processes.user_code import OBJECT_NAME
+from tapgate.project.config.document import Document
+from tapgate.project.config.duration import Lookback, Window
+from tapgate.project.config.editor_forms import Form, ShortForms, in_any_case, matching, takes
+from tapgate.project.config.route_options import RouteOptions
+from tapgate.project.config.transform_options import TransformOptions
+from tapgate.project.config.validation import Section, Text, key_error, nearest, validate
+from tapgate.schema.types import NAMED_TYPES, OTHER_SPELLINGS, parse_type
+from tapgate.schema.values import Number
+from tapgate.transforms.lineage import joined
+
+_DLT_MODES = {"discard_value": Mode.TRIM, "discard_row": Mode.DISCARD, "freeze": Mode.RAISE}
+
+
+def _mode(given: Any) -> Mode:
+    if isinstance(given, str) and (given in _DLT_MODES or given in list(Mode)):
+        return _DLT_MODES.get(given) or Mode(given)
+    raise ValueError(f"is not a contract mode. {nearest(str(given), Mode)}")
+
+
+def _max_bad(given: Any) -> MaxBad | None:
+    if given is None or given == "none":
+        return None
+    if re.fullmatch(r"[0-9]+", str(given)):
+        return MaxBad(Decimal(given))
+    if (share := re.fullmatch(r"([0-9]*\.?[0-9]+) ?%", str(given))) and Decimal(share[1]) <= 100:
+        return MaxBad(Decimal(share[1]), percent=True)
+    raise ValueError("must be a count such as 10, a percentage up to 100 such as 0.5%, or none")
+
+
+def _validators(given: Any) -> tuple[str, ...]:
+    names = [] if given is None or given == "none" else [given] if isinstance(given, str) else given
+    if not isinstance(names, list) or not all(OBJECT_NAME.fullmatch(str(name)) for name in names):
+        raise ValueError('must list functions as "module:function", such as ["checks:has_total"] for checks.py')
+    return tuple(dict.fromkeys(names))
+
+
+def _partitioning(given: Any) -> Partitioning | Literal[False] | None:
+    if given is None:
+        return None
+    if given == "none":
+        return False  # unlike None, this overrides the source's
+    if isinstance(given, str) and (call := re.fullmatch(r"(hour|day|month|year)\( *(.+?) *\)", given, re.IGNORECASE)):
+        return Partitioning(call[2], call[1].lower())
+    if isinstance(given, str) and given and not re.fullmatch(r"\w+\(.*\)", given):
+        return Partitioning(given)
+    raise ValueError("must be a timestamp or date field, hour(FIELD), day(FIELD), month(FIELD), year(FIELD) or none")
+
+
+def _at_most_four(names: list[str]) -> list[str]:
+    if len(names) > 4:
+        raise ValueError("takes four fields at most. Keep those that queries filter by most")
+    return names
+
+
+def _distinct(names: list[str]) -> list[str]:
+    if len(set(names)) < len(names):
+        raise ValueError("names a field twice. Keep one")
+    return names
+
+
+def _offer_data_type(schema: Form) -> None:
+    schema["properties"]["data_type"] = {"description": "dlt's name for `types`.", **_MODES}
+
+
+_MODES = {"enum": [*(mode.value for mode in Mode), *_DLT_MODES]}
+_NONE = {"enum": ["none", None]}
+_FUNCTION = matching(r"[^\s:]+:[^\s:]+")
+
+Count = Annotated[int, Field(gt=0)]
+Seconds = Annotated[float, Field(gt=0), BeforeValidator(lambda n: float(n.text) if isinstance(n, Number) else n)]
+ModeName = Annotated[Mode, PlainValidator(_mode), WithJsonSchema(_MODES)]
+_MaxBad = Annotated[
+    Any,
+    PlainValidator(_max_bad),
+    takes(_NONE, {"type": "integer", "minimum": 0}, matching(r"[0-9]+|[0-9]*\.?[0-9]+ ?%")),
+]
+_Validators = Annotated[
+    Any, PlainValidator(_validators), takes(_NONE, _FUNCTION, {"type": "array", "items": _FUNCTION})
+]
+_ColumnType = Annotated[
+    str,
+    AfterValidator(parse_type),
+    takes(
+        {"enum": list(NAMED_TYPES)},
+        in_any_case([*NAMED_TYPES, *OTHER_SPELLINGS]),
+        in_any_case(["decimal", "numeric"], r" *\( *[0-9]+ *(, *[0-9]+ *)?\)"),
+    ),
+]
+_Partitioning = Annotated[
+    Any, PlainValidator(_partitioning), WithJsonSchema({"type": ["string", "null"], "minLength": 1})
+]
+_Replication = Annotated[
+    Annotated[Replication, BeforeValidator(lambda given: str(given).lower())] | None,
+    takes({"enum": list(get_args(Replication))}, in_any_case(get_args(Replication))),
+]
+
+
+class ContractOptions(Section):
+    model_config = ConfigDict(json_schema_extra=_offer_data_type)
+
+    tables: ModeName = Field(default=Mode.EVOLVE, description="The mode for a new table.")
+    columns: ModeName = Field(default=Mode.EVOLVE, description="The mode for a new field.")
+    types: ModeName = Field(default=Mode.EVOLVE, description="The mode for a value that does not fit its column.")
+    rules: ModeName = Field(default=Mode.EVOLVE, description="The mode for a value that breaks a rule of its schema.")
+    max_bad: _MaxBad = Field(
+        default=None,
+        description="The bad records past which a run fails: a count (`10`), a percentage (`0.5%`) or `none`.",
+    )
+    validators: _Validators = Field(
+        default=(), description="Functions that check each record, as a list of `module:function`."
+    )
+
+    @classmethod
+    def spelt_out(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return dict.fromkeys(Contract().modes, _mode(given))
+        if "data_type" in given and "types" in given:
+            raise key_error("data_type", "is another spelling of `types`, which is set too. Keep one of the two.")
+        return {"types" if key == "data_type" else key: value for key, value in given.items()}
+
+    def over(self, base: Contract) -> Contract:
+        return replace(base, **{key: getattr(self, key) for key in self.model_fields_set})
+
+
+class SharedOptions(Section):
+    """What may stand on a source and on a stream."""
+
+    contract: Annotated[ContractOptions | None, ShortForms(lambda _: [_MODES])] = Field(
+        default=None,
+        description="The contract: one mode for `tables`, `columns`, `types` and `rules`, or a mapping. Default: "
+        "`evolve`.",
+    )
+    write: Write | None = Field(
+        default=None,
+        description="How rows reach the table: `merge`, `append` or `replace`. Default: `merge` with keys, else "
+        "`append`.",
+    )
+    keys: Annotated[list[Text], AfterValidator(_distinct)] | None = Field(
+        default=None, description="A list of the key fields; `[]` for none. Default: the source's own."
+    )
+    deletes: Literal["soft", "hard"] | None = Field(
+        default=None, description="`soft` marks the row, `hard` removes it. Default: `soft`."
+    )
+    missing_fields: Literal["clear", "keep"] | None = Field(
+        default=None,
+        description="Whether a field that a record lacks becomes null (`clear`) or keeps its stored value (`keep`)."
+        " Default: `clear`; `keep` when log-based.",
+    )
+    numbers: Literal["double", "decimal"] | None = Field(
+        default=None, description="The column type of plain numbers: `double` or `decimal`. Default: `double`."
+    )
+    nesting: Nesting | None = Field(
+        default=None,
+        description="How objects and lists are stored: `native`, `flatten` or `tables`. Default: `native`.",
+    )
+    cast: bool | None = Field(
+        default=None, description='Convert values where nothing is lost, such as `"12"` to 12. Default: `true`.'
+    )
+    text_widths: bool | None = Field(default=None, description="Give text columns their `maxLength`. Default: `false`.")
+    columns: dict[str, _ColumnType] | None = Field(
+        default=None,
+        description="A type for each dotted field: `integer`, `double`, `decimal`, `decimal(P,S)`, `boolean`, "
+        "`text`, `date`, `time`, `timestamp`, `json`.",
+    )
+    exclude: list[Text] | None = Field(
+        default=None, description="Dotted fields, or globs over them, that are never stored."
+    )
+    not_hidden: list[Text] | None = Field(
+        default=None, description="New fields, or globs over them, that are no hidden one under a new name."
+    )
+    table: Text | None = Field(default=None, description="The table's name. Default: the stream's name in snake_case.")
+    transforms: list[TransformOptions] | None = Field(
+        default=None, description="An ordered list of masks and field changes."
+    )
+    route: RouteOptions | None = Field(
+        default=None,
+        description="A rule or a list of rules that pick each record's table; the first that gives one wins.",
+    )
+    partition_by: _Partitioning = Field(
+        default=None,
+        description="BigQuery: a timestamp or date field, alone or as `hour(FIELD)`, `day(FIELD)`, `month(FIELD)`, "
+        "`year(FIELD)`.",
+    )
+    cluster_by: Annotated[list[Text], AfterValidator(_distinct), AfterValidator(_at_most_four)] | None = Field(
+        default=None, description="BigQuery: up to four fields."
+    )
+
+    def over(self, base: StreamSettings) -> StreamSettings:
+        given = {key: getattr(self, key, None) for key in StreamSettings.__dataclass_fields__}
+        given["contract"] = self.contract and self.contract.over(base.contract)
+        given["columns"] = {**base.columns, **(self.columns or {})}
+        given["exclude"] = list(dict.fromkeys([*base.exclude, *(self.exclude or ())]))
+        given["not_hidden"] = [*base.not_hidden, *(self.not_hidden or ())]
+        given["transforms"] = joined(base.transforms, [each.resolved() for each in self.transforms or ()])
+        given["route"] = self.route and [each.resolved() for each in self.route]
+        changes: dict[str, Any] = {
+            key: tuple(value) if isinstance(value, list) else value for key, value in given.items() if value is not None
+        }
+        return replace(base, **changes)
+
+
+class StreamOptions(SharedOptions):
+    replication: _Replication = Field(
+        default=None,
+        description="On a stream only: `incremental`, `log_based`, or `full_table`, which makes `replace` the "
+        "default. Default: the catalog's.",
+    )
+    replication_key: Text | None = Field(
+        default=None,
+        description="On a stream only: the field that an incremental stream is bookmarked by. Default: the catalog's.",
+    )
+    lookback: Lookback = Field(
+        default=None,
+        description="On a stream only: how far behind its bookmark a database's incremental stream reads, as a time"
+        " or a number.",
+    )
+    freshness: Window = Field(default=None, description="How old a stream's last materialization may be, from `1m`.")
+
+
+class CheckpointOptions(Section):
+    rows: Count = Field(default=Checkpoint.rows, description="The records between commits.")
+    seconds: Seconds = Field(default=Checkpoint.seconds, description="The time between commits.")
+
+
+class LimitOptions(Section):
+    message_bytes: Count = Field(default=Limits.message_bytes, description="The length of a message, in bytes.")
+    depth: Count = Field(
+        default=Limits.depth, le=MAX_DEPTH, description="The levels of nesting in a record, at most 200."
+    )
+    columns: Count = Field(default=Limits.columns, description="The columns of a table.")
+    tables: Count = Field(default=Limits.tables, description="The tables that one stream is routed to.")
+
+
+class BadRecordOptions(Section):
+    retention_days: Annotated[Count, Field(le=100_000)] | None = Field(
+        default=None,
+        description="After each successful run, older bad records are deleted; a warning counts those never replayed.",
+    )
+
+
+class LoadOptions(SharedOptions):
+    streams: dict[str, StreamOptions] | None = Field(
+        default=None,
+        description="Loading settings for single streams, by `tap_stream_id`; an id that the catalog lacks is an "
+        "error.",
+    )
+    checkpoint: CheckpointOptions | None = Field(
+        default=None, description="A commit falls at the first STATE after either of its limits."
+    )
+    limits: LimitOptions | None = Field(default=None, description="Past one of these, a record is kept aside.")
+    bad_records: BadRecordOptions | None = Field(default=None, description="How bad records are kept.")
+    buffer: int = Field(
+        default=LoadSettings.buffer_megabytes,
+        ge=0,
+        description="Megabytes that are read ahead while a checkpoint commits.",
+    )
+
+    def settings(self, run_contract: ContractOptions | None = None) -> LoadSettings:
+        def for_run(settings: StreamSettings) -> StreamSettings:
+            return replace(settings, contract=run_contract.over(settings.contract)) if run_contract else settings
+
+        defaults = self.over(StreamSettings())
+        return LoadSettings(
+            defaults=for_run(defaults),
+            streams={name: for_run(options.over(defaults)) for name, options in (self.streams or {}).items()},
+            checkpoint=Checkpoint(**dict(self.checkpoint or {})),
+            limits=Limits(**dict(self.limits or {})),
+            retention_days=self.bad_records.retention_days if self.bad_records else None,
+            buffer_megabytes=self.buffer,
+        )
+
+
+def parse_run_contract(parts: Iterable[str], origin: str) -> ContractOptions:
+    """Reads `MODE` and `KEY=VALUE`, separated by commas. Later ones win."""
+    given: dict[str, Any] = {}
+    for part in filter(None, map(str.strip, ",".join(parts).split(","))):
+        key, is_pair, value = part.partition("=")
+        try:
+            given |= ContractOptions.spelt_out({key.strip(): value.strip()} if is_pair else part)
+        except ValueError as error:
+            raise ConfigError(f"{origin}: `{part}` {error} Or give KEY=MODE, such as columns=evolve.") from None
+    return validate(ContractOptions, Document(origin, given))

@@ -1,0 +1,1 @@
+"""Contract files: reading, freezing and comparing them."""

@@ -1,0 +1,175 @@
+"""The tables of a contract file to be, from what is stored, from the catalog or from a sample."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from tapgate.contracts.rules import is_ours
+from tapgate.core.errors import ConfigError, SourceError
+from tapgate.core.routed import as_seen_by, is_routed_id
+from tapgate.core.settings import LoadSettings
+from tapgate.core.stored import Table
+from tapgate.project.config.validation import nearest
+from tapgate.project.contracts.sample import Sample, read_sample
+from tapgate.schema import types as t
+from tapgate.schema.evolve import pruned, walk
+from tapgate.schema.field_names import FieldSet
+from tapgate.schema.from_values import sampled_row
+from tapgate.schema.jsonschema.from_row import row_schema
+from tapgate.schema.jsonschema.nodes import UNDECLARED, Node, SchemaError, parse_schema
+from tapgate.schema.jsonschema.to_row import TypeChoices, declared_row
+from tapgate.schema.names import Naming
+from tapgate.schema.values import parse_json
+from tapgate.singer.selection import Selection
+from tapgate.transforms.records import Transformer
+from tapgate.transforms.routes import Route
+from tapgate.transforms.schemas import transformed_keys, transformed_schema
+
+
+@dataclass(frozen=True)
+class Draft:
+    stream: str
+    keys: tuple[str, ...] | None  # None: left to the tap's SCHEMA
+    schema: dict[str, Any]
+    table: str | None = None  # where it has a name already
+
+
+@dataclass(frozen=True)
+class Drafter:
+    settings: LoadSettings  # without any contract file
+    selection: Selection | None  # None where the catalog is not known
+    warn: Callable[[str], None]
+
+    def from_stored(self, tables: Mapping[str, Table]) -> list[Draft]:
+        """Selected streams that have no table yet come from the catalog."""
+        own = (table for table in tables.values() if not (table.members or self.is_routed(table.stream)))
+        drafts = [self._stored(table) for table in own if self._is_wanted(table.stream)]
+        drafts += [self._routed(table) for table in tables.values() if any(map(self._is_wanted, table.members))]
+        return drafts + self.from_catalog(but=tables)
+
+    def is_routed(self, stream: str) -> bool:
+        """Its tables are known only once they are stored."""
+        return bool(Route(stream, self.settings.of(stream).route).rules)
+
+    def _routed(self, table: Table) -> Draft:
+        """Rules are kept only where all its streams have the same."""
+        view = as_seen_by(next(iter(table.members)), table)
+        is_shared = all(member.rules == view.rules for member in table.members.values())
+        draft = self._stored(view if is_shared else msgspec.structs.replace(view, rules=()))
+        return replace(draft, stream=table.stream)
+
+    def from_catalog(self, but: Mapping[str, Table] | None = None) -> list[Draft]:
+        streams = self.selection.streams.values() if self.selection else ()
+        wanted = (each for each in streams if each.id not in (but or {}) and not self.is_routed(each.id))
+        return [self._described(each.id, each.schema, (), []) for each in wanted]
+
+    def from_sample(self, path: Path, stream: str | None) -> list[Draft]:
+        samples = read_sample(path)
+        wanted = stream and self._id(stream)
+        if None in samples:
+            by_id = {wanted or self._only_stream(path): samples[None]}
+        else:
+            by_id = {self._id(str(name)): sample for name, sample in samples.items()}
+            if wanted and wanted not in by_id:
+                raise ConfigError(f"{path}: has no message of the stream `{stream}`. {nearest(wanted, by_id)}")
+            by_id = {id: each for id, each in by_id.items() if (id == wanted if wanted else self._is_wanted(id))}
+        return [self._sampled(id, sample) for id, sample in by_id.items() if not self.is_routed(id)]
+
+    def table_names(self, drafts: list[Draft]) -> dict[str, str]:
+        """By stream."""
+        naming = Naming()
+        names: dict[str, str] = {}
+        for draft in drafts:
+            chosen = None if is_routed_id(draft.stream) else self.settings.of(draft.stream).table
+            if name := naming.distinct(chosen, ()) if chosen else draft.table:
+                if name in names.values():
+                    raise ConfigError(f"Two streams have the table {name}. Give `{draft.stream}` another `table`.")
+                names[draft.stream] = name
+        return names | naming.assign((each.stream for each in drafts if each.stream not in names), names.values())
+
+    def _is_wanted(self, stream: str) -> bool:
+        selection = self.selection
+        if selection is None or stream in selection.streams:
+            return True
+        return stream not in selection.catalog.streams and not selection.rules_out(stream)
+
+    def _id(self, name: str) -> str:
+        if self.selection is None or name in self.selection.catalog.streams:
+            return name
+        ids = [id for id in self.selection.catalog.aliases().get(name, ()) if id in self.selection.streams]
+        return ids[0] if len(ids) == 1 else name
+
+    def _only_stream(self, path: Path) -> str:
+        streams = list(self.selection.streams) if self.selection else []
+        if len(streams) != 1:
+            choices = f" Choose from: {', '.join(streams)}." if streams else ""
+            raise ConfigError(f"{path}: holds bare records. Say whose they are with --stream.{choices}")
+        return streams[0]
+
+    def _sampled(self, stream: str, sample: Sample) -> Draft:
+        schema, keys = (sample.schema.schema, sample.schema.keys) if sample.schema else ({}, ())
+        if self.selection and self.selection.catalog.streams and stream not in self.selection.catalog.streams:
+            self.warn(f"the catalog has no stream `{stream}`. {nearest(stream, self.selection.streams)}")
+        return self._described(stream, schema, keys, sample.records)
+
+    def _described(self, stream: str, schema: Any, keys: tuple[str, ...], records: list[dict[str, Any]]) -> Draft:
+        own = self.settings.of(stream)
+        selected = self.selection.streams.get(stream) if self.selection else None
+        known_keys = own.keys if own.keys is not None else keys or (selected and selected.keys) or None
+        if own.transforms:
+            known_keys = known_keys and transformed_keys(known_keys, own.transforms, stream)
+            transformer = Transformer(own.transforms)
+            schema, records = transformed_schema(schema, own.transforms), [transformer(each, {}) for each in records]
+        choices = TypeChoices(
+            known_keys or (), own.numbers == "decimal", own.text_widths, own.columns, self._excluded(stream)
+        )
+        try:
+            root = self._rules(stream, schema)
+            row = sampled_row(records, declared_row(root, choices), choices, self._warner(stream))
+        except SchemaError as error:
+            raise SourceError(
+                f"Stream {stream!r}: its schema cannot be used: {error}. Deselect it, or freeze from a sample."
+            ) from None
+        return self._draft(stream, row, [root], known_keys)
+
+    def _stored(self, table: Table) -> Draft:
+        own, warn = self.settings.of(table.stream), self._warner(table.stream)
+        excluded = self._excluded(table.stream)
+        row = pruned(table.row, lambda path, _: path not in excluded)
+        for path in sorted({path for path, _, field in walk(row) if field.variant and not is_ours(path)}):
+            warn(f"{'.'.join(path)} has had values that its column cannot hold; frozen `types` write to no variant")
+        for path, _, field in walk(row):
+            chosen = own.columns.get(".".join(path))
+            if chosen and not field.variant and t.describe(chosen) != t.describe(field.type):
+                warn(f"{'.'.join(path)} is written as it is stored, though `columns` says {t.describe(chosen)}")
+        rules = [self._rules(table.stream, parse_json(text)) for text in table.rules]
+        keys = table.keys if own.keys is None else transformed_keys(own.keys, own.transforms, table.stream)
+        return self._draft(table.stream, row, rules, keys, table.name)
+
+    def _draft(
+        self, stream: str, row: t.Struct, rules: list[Node], keys: tuple[str, ...] | None, table: str | None = None
+    ) -> Draft:
+        row = t.Struct(tuple(field for field in row.fields if not is_ours((field.source,))))
+        if row.fields and (absent := [key for key in keys or () if key not in row.base_fields()]):
+            self._warner(stream)(f"`keys` is left out, as the type of {absent[0]} is not known. Add both")
+            keys = None
+        schema = row_schema(row, rules, keys or (), self._warner(stream))
+        if self.selection and stream not in self.selection.catalog.streams:
+            schema = {"type": "object", UNDECLARED: True} | schema
+        return Draft(stream, keys, schema, table)
+
+    def _rules(self, stream: str, schema: Any) -> Node:
+        parsed = parse_schema(schema)
+        for rule in parsed.ignored:
+            self._warner(stream)(f"{rule} is left out, as it cannot be checked")
+        return parsed.root
+
+    def _excluded(self, stream: str) -> FieldSet:
+        selected = self.selection.streams.get(stream) if self.selection else None
+        return FieldSet(self.settings.of(stream).exclude, paths=selected.deselected if selected else ())
+
+    def _warner(self, stream: str) -> Callable[[str], None]:
+        return lambda text: self.warn(f"{stream}: {text}")

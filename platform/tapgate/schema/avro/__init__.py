@@ -1,0 +1,1 @@
+"""Avro schemas, to and from the type model."""

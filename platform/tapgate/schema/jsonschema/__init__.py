@@ -1,0 +1,1 @@
+"""JSON Schema, to and from the type model."""

@@ -1,0 +1,1 @@
+"""XSD types as the type model."""
