@@ -72,11 +72,14 @@ CASES = {
     "text CHARACTER SET cp1251": same("Привет"),
     "varchar(9) CHARACTER SET sjis": same("日本語", "abc"),
     "char(9) CHARACTER SET utf16": same("😀é"),
+    "text CHARACTER SET gbk": same("茶叶"),
+    "char(4) CHARACTER SET ucs2": same("žą"),
     "binary(4)": {"x'0100'": b64(b"\1\0\0\0"), "x'FF202020'": b64(b"\xff   ")},
     "varbinary(4)": {"x'FF00'": b64(b"\xff\0"), "''": ""},
     "longblob": {"x'00FE'": b64(b"\0\xfe")},
     "enum('a','é','') CHARACTER SET latin1": same("é", "") | {"'unlisted'": ""},
     "set('x','y','ü')": {"'ü,x'": "x,ü", "''": ""},
+    "set('да','нет') CHARACTER SET cp1251": same("да,нет"),
 }
 MARIADB_CASES = {
     "uuid": same("123e4567-e89b-12d3-a456-426655440000", "0190163d-8694-739b-aea5-966c26f8ad91"),

@@ -1,0 +1,66 @@
+"""Changes of values, keys and tables that are easy to copy wrongly."""
+
+from decimal import Decimal
+
+import psycopg
+import pytest
+
+LARGE = "(select string_agg(md5(n::text), '') from generate_series(1, 500) n)"  # too random to stay inside its row
+# What is done before the snapshot, what after it, and the columns that must then be equal.
+CASES = {
+    "large_value_inserted_and_updated": ("", f"insert into t values (3, 0, {LARGE}); update t set n = 5", "id, n, v"),
+    "large_array_under_full_identity": (
+        f"alter table t replica identity full, add tags text[]; update t set tags = array[{LARGE}, 'b']",
+        "update t set n = 5",
+        "id, n, tags",
+    ),
+    "part_of_a_key": ("alter table t drop constraint t_pkey, add primary key (id, n)", "update t set n = 8", "id, n"),
+    "volatile_default": ("", "alter table t add zone text default md5(random()::text)", "id, zone"),
+    "renamed_column": ("", "alter table t rename v to w; insert into t values (3, 3, 'c')", "id, w"),
+    "twenty_megabytes": (
+        "update t set v = repeat('lark ', 4200000) where id = 1",
+        "update t set v = repeat('wren ', 4200000) where id = 2",
+        "id, md5(v)",
+    ),
+}
+
+
+@pytest.mark.parametrize(("before", "after", "columns"), CASES.values(), ids=CASES)
+def test_the_copy_ends_equal(db, replica, before, after, columns):
+    db.execute("create table t (id int primary key, n int, v text); insert into t values (1, 1, 'a'), (2, 2, 'b')")
+    db.execute(before)
+    replica.follow("t")
+    db.execute(after)
+    replica.sync()
+    assert replica.live("public_t", columns) == db.execute(f"select {columns} from t order by 1").fetchall()
+
+
+def test_a_decimal_whose_scale_grows_keeps_every_digit(db, replica):
+    db.execute("create table t (id int primary key, rate numeric(6, 2)); insert into t values (1, 4.25)")
+    replica.follow("t")
+    db.execute("alter table t alter rate type numeric(12, 5); insert into t values (2, 0.00125)")
+    replica.sync()
+    rows = replica.live("public_t", "id, concat(*columns('^rate'))")
+    assert [(id, Decimal(rate)) for id, rate in rows] == db.execute("select * from t order by id").fetchall()
+
+
+def test_a_partition_that_is_attached_brings_its_rows(db, replica):
+    db.execute("""
+        create table t (id int primary key) partition by list (id); create table one partition of t for values in (1);
+        create table two (id int primary key); insert into t values (1); insert into two values (2)
+    """)
+    replica.follow("t")
+    db.execute("alter table t attach partition two for values in (2); alter table t detach partition one")
+    replica.sync()
+    assert replica.live("public_t") == [(2,)]
+
+
+def test_a_transaction_that_commits_late_is_caught_by_lookback(db, replica):
+    db.execute("create table t (id int primary key, seen timestamptz default now())")
+    replica.configure(streams={"public-t": {"replication_key": "seen", "lookback": "10m"}})
+    with psycopg.connect(replica.url) as slow:
+        slow.execute("insert into t values (1)")
+        db.execute("insert into t values (2)")
+        replica.sync()
+    replica.sync()
+    assert replica.live("public_t", "id") == [(1,), (2,)]
