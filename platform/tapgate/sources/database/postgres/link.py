@@ -12,6 +12,7 @@ from psycopg import pq, sql
 from psycopg.conninfo import conninfo_to_dict
 
 from tapgate.model.errors import ConfigError, SourceError
+from tapgate.sources.database.postgres.wire import Wire
 
 _UNREADABLE = (
     "The source's Postgres URL cannot be read. Write it as postgresql://user:password@host:5432/database, with only "
@@ -27,7 +28,7 @@ _SETTINGS = """
 """
 _ADVICE = {
     "row-level security": "It would hide rows. Give the user BYPASSRLS, or read a view of the rows that it may see.",
-    "replication slots|walsender|wal sender|replication role": (
+    "replication slots|walsender|wal.sender|replication role": (
         "Log-based streams need a user with REPLICATION, a free WAL sender and two free slots "
         "(max_wal_senders, max_replication_slots)."
     ),
@@ -70,11 +71,15 @@ class Link:
         self._parameters = parameters
         self._connection: psycopg.Connection[Any] | None = None
         self._money_scale = 2
+        self._others: list[Link] = []
         port = f":{parameters['port']}" if parameters.get("port") else ""
         self.label = f"postgresql://{parameters.get('host', '')}{port}/{parameters.get('dbname', '')}"
 
     def another(self, **parameters: str) -> "Link":
-        return Link(self._parameters | parameters)
+        """Give a second link to the database, which is interrupted with this one."""
+        other = Link(self._parameters | parameters)
+        self._others.append(other)
+        return other
 
     @property
     def money_scale(self) -> int:
@@ -104,54 +109,45 @@ class Link:
         with self._used() as connection:
             return sql.Literal(value).as_string(connection)
 
-    def copy(self, query: str, options: str, size: int, place: str) -> Generator[list[memoryview], None, None]:
-        """The rows, in lists of about `size` bytes. libpq is called directly, as `cursor.copy` is slow for each row."""
+    def copy(self, query: str, size: int, place: str) -> Generator[list[memoryview], None, None]:
+        """Give the rows as CSV, in lists of about `size` bytes."""
+        with self.wire(place) as wire:
+            wire.start(f"COPY ({query}) TO STDOUT (FORMAT csv)")
+            rows, room, next_row = [], size, wire.next_message
+            while True:
+                length, row = next_row()
+                if length > 0:
+                    rows.append(row)
+                    if (room := room - length) <= 0:
+                        yield rows
+                        rows, room = [], size
+                elif length == 0:
+                    wire.receive()
+                else:
+                    break
+            wire.check_result()
+            wire.check_result()
+        if rows:
+            yield rows
+
+    @contextmanager
+    def wire(self, place: str) -> Iterator[Wire]:
+        """Lend the connection for a COPY. One that fails midway is of no more use, and is closed."""
         with self._used(place) as connection, selectors.DefaultSelector() as selector:
-            wire = connection.pgconn
-            selector.register(wire.socket, selectors.EVENT_READ)
-
-            def receive() -> None:
-                selector.select(1)
-                wire.consume_input()
-
-            def finish_step() -> None:
-                while wire.is_busy():
-                    receive()
-                result = wire.get_result()
-                if result and result.status == pq.ExecStatus.FATAL_ERROR:
-                    raise psycopg.errors.error_from_result(result)
-
             try:
-                wire.send_query(f"COPY ({query}) TO STDOUT ({options})".encode())
-                while wire.flush():
-                    receive()
-                finish_step()
-                rows, room, next_row = [], size, wire.get_copy_data
-                while True:
-                    length, row = next_row(1)
-                    if length > 0:
-                        rows.append(row)
-                        if (room := room - length) <= 0:
-                            yield rows
-                            rows, room = [], size
-                    elif length == 0:
-                        receive()
-                    else:
-                        break
-                finish_step()
-                finish_step()
+                yield Wire(connection.pgconn, selector)
             except BaseException:
                 self.interrupt()
                 self.close()
                 raise
-        if rows:
-            yield rows
 
     def roll_back(self) -> None:
         if self._connection and self._connection.info.transaction_status != pq.TransactionStatus.IDLE:
             self.rows("ROLLBACK")
 
     def interrupt(self) -> None:
+        for other in self._others:
+            other.interrupt()
         if connection := self._connection:
             with suppress(psycopg.Error):
                 connection.cancel_safe(timeout=5)
@@ -178,6 +174,8 @@ class Link:
         if "replication" not in self._parameters:
             (self._money_scale,) = connection.execute("SELECT scale(0::money::numeric)").fetchall()[0]
         connection.execute(_SETTINGS)
+        if connection.info.server_version >= 140000:  # it waits while another link streams the log
+            connection.execute("SET idle_session_timeout = 0")
         if connection.info.server_version >= 170000:
             connection.execute("SET transaction_timeout = 0")
         return connection

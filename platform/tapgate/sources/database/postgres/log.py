@@ -1,14 +1,13 @@
 """Following the write-ahead log.
 
-A position is an LSN before which every commit has been read. The log is peeked at through SQL, which moves nothing,
-and the slot is advanced apart from that. Unlike a replication stream this needs no second driver, ends by itself, and
-has no keep-alive for a slow commit to miss.
+A position is an LSN before which every commit has been read. Streaming the log moves nothing: the slot is
+advanced apart from that, and only to positions that the destination has committed.
 """
 
 import hashlib
 import secrets
 from collections import Counter
-from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
+from collections.abc import Collection, Generator, Mapping, Sequence
 from contextlib import closing
 
 from tapgate.model.errors import ConfigError, SourceError
@@ -17,12 +16,12 @@ from tapgate.sources.database.engine import Boundary, Change, Follow, Position, 
 from tapgate.sources.database.postgres.link import Link, quoted
 from tapgate.sources.database.postgres.pgoutput import Decoder, Row
 from tapgate.sources.database.postgres.publication import Publication, repairable_publications
+from tapgate.sources.database.postgres.replication import stream_messages
 from tapgate.sources.database.postgres.slot import Slot, Status, idle_slot_warnings, spelt
 from tapgate.sources.database.postgres.snapshot import ATTEMPTS, begin_snapshot, no_snapshot
 from tapgate.sources.database.postgres.tables import own
 
 _WAY_OUT = "Changes may be missing, so nothing was read. Sync the source with --full-refresh."
-_COPY_HEADER, _ROW_HEADER = 19, 6  # bytes
 
 
 class PgLog:
@@ -128,8 +127,8 @@ class PgLog:
     def changes(self, follows: Sequence[Follow], end: Position) -> Generator[Change | Truncation | Boundary]:
         self._advance(self._stored)  # a run that was killed has not
         lsn = end["lsn"]
-        with closing(self._side):
-            for event in Decoder(follows, self._leaves, self._look_up).events(self._messages(lsn)):
+        with closing(self._side), closing(stream_messages(self._link, self._slot.name, lsn)) as messages:
+            for event in Decoder(follows, self._leaves, self._look_up).events(messages):
                 if isinstance(event, Boundary):
                     lsn = max(lsn, event.position["lsn"])
                 yield event
@@ -139,17 +138,6 @@ class PgLog:
                 "or given another key. Those values are null or old until that later change is loaded."
             )
         yield Boundary({"lsn": lsn})
-
-    def _messages(self, end: int) -> Iterator[bytes]:
-        slot, publication = self._link.literal(self._slot.name), self._link.literal(quoted(self._slot.name))
-        options = f"'proto_version', '1', 'publication_names', {publication}"
-        query = f"SELECT data FROM pg_logical_slot_peek_binary_changes({slot}, '{spelt(end)}', NULL, {options})"
-        start = _COPY_HEADER + _ROW_HEADER
-        with closing(self._link.copy(query, "FORMAT binary", 2**20, "the log")) as copy:
-            for rows in copy:
-                for row in rows:
-                    yield bytes(row)[start:]
-                    start = _ROW_HEADER
 
     def _look_up(self, follow: Follow, row: Row, names: list[str]) -> Row | None:
         """What the log leaves out is read as it is now. If that is too new, the log has the change that made it so."""

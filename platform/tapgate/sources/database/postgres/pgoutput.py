@@ -13,7 +13,7 @@ Row = dict[str, Any]
 LookUp = Callable[[Follow, Row, list[str]], Row | None]  # the named values of the row with that row's key, if any
 
 _UNCHANGED: Any = object()  # a value that is stored out of line (TOAST), and that the update left alone
-_MICROSECONDS_TO_2000 = 946_684_800 * 10**6
+MICROSECONDS_TO_2000 = 946_684_800 * 10**6
 _int32 = Struct("!I").unpack_from
 _TEXT, _NULL, _NEW = b"tnN"
 
@@ -62,7 +62,7 @@ class Decoder:
                             yield from self._changes(relation, message)
                 case b"B":
                     self._commit, since_2000 = unpack_from("!Qq", message, 1)
-                    self._time = since_2000 + _MICROSECONDS_TO_2000
+                    self._time = since_2000 + MICROSECONDS_TO_2000
                 case b"C":
                     yield Boundary({"lsn": unpack_from("!Q", message, 10)[0]})
                 case b"R":

@@ -48,7 +48,7 @@ class PgSession:
         if not names:
             raise ConfigError(f"Every column of {table.name} is excluded. Keep one, or deselect the stream.")
         query = f"SELECT {', '.join(map(quoted, names))} {self._from(table, where)}"
-        with closing(self._link.copy(query, "FORMAT csv", _BATCH_BYTES, str(table.name))) as copy:
+        with closing(self._link.copy(query, _BATCH_BYTES, str(table.name))) as copy:
             for rows in copy:
                 try:
                     texts = _texts(rows, len(names))
