@@ -31,7 +31,9 @@ def test_the_table_stays_until_an_export_has_rows(files, how):
     assert files.column("select name from t") == ["Cy"]
 
 
-@pytest.mark.parametrize("export", [b"", b"n,t\n2\n", b"n,t\n2,\xe9\n"], ids=["empty", "all bad", "unread"])
+@pytest.mark.parametrize(
+    "export", [b"", b"n,t\n", b"n,t\n2\n", b"n,t\n2,\xe9\n"], ids=["empty", "header", "all bad", "unread"]
+)
 def test_one_failed_file_of_several_keeps_the_whole_table(files, export):
     how = REPLACING["full_table"]
     files.write("a.csv", "n,t\n1,a\n")

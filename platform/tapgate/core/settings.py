@@ -5,10 +5,12 @@ from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from decimal import Decimal
 from enum import StrEnum
+from functools import cached_property
 from typing import Any, Literal
 
 from tapgate.core.routes import Rule
 from tapgate.core.transforms import Transform, is_of_message
+from tapgate.schema.field_names import FieldSet
 from tapgate.schema.types import Type
 
 Write = Literal["merge", "append", "replace"]
@@ -98,9 +100,14 @@ class StreamSettings:
     def replaces(self) -> bool:
         return self.write == "replace" or (self.write is None and self.replication == "full_table")
 
+    @cached_property
+    def hidden_fields(self) -> FieldSet:
+        """The masked and excluded fields, as the source names them."""
+        return FieldSet(self.exclude, (transform.field for transform in self.transforms if transform.hides))
+
     @property
     def hides_values(self) -> bool:
-        return bool(self.exclude) or any(transform.hides for transform in self.transforms)
+        return bool(self.hidden_fields)
 
     def adding(self) -> "StreamSettings":
         """For a load of only some rows, which must not replace the others."""

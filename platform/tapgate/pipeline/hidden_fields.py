@@ -18,7 +18,7 @@ from tapgate.schema.types import FieldPath
 from tapgate.schema.values import dump_json, parse_json
 from tapgate.singer.selection import SourceKind
 from tapgate.singer.selection_fields import declared_fields, find_field
-from tapgate.transforms.lineage import hidden_on_arrival, names_to_meet
+from tapgate.transforms.lineage import names_to_meet
 from tapgate.transforms.records import Transformer
 from tapgate.transforms.watch import FieldWatch
 
@@ -35,7 +35,6 @@ class HiddenFieldCheck:
         self._stored = stored
         self._selection = plan.selected_streams.selection
         self._kind: SourceKind = self._selection.kind if self._selection else "tap"
-        self._hidden_sets: dict[int, FieldSet] = {}  # by the settings' id
         self._watches: dict[str, FieldWatch] = {}
 
     def transformer(self, plan: StreamPlan) -> Transformer | None:
@@ -50,7 +49,7 @@ class HiddenFieldCheck:
         if stream not in self._watches:
             own, selection = self._settings.of(stream), self._selection
             watch = self._watches[stream] = FieldWatch(
-                hidden_on_arrival(own),
+                own.hidden_fields,
                 FieldSet(own.not_hidden),
                 self._stored.facts.hidden.get(stream, HiddenFields()),
                 self._stored_fields(stream),
@@ -165,7 +164,7 @@ class HiddenFieldCheck:
 
     def _shows_fields_of(self, stream: str, other: StreamSettings) -> bool:
         own = self._settings.of(stream)
-        theirs, allowed = hidden_on_arrival(other), (hidden_on_arrival(own), FieldSet(own.not_hidden))
+        theirs, allowed = other.hidden_fields, (own.hidden_fields, FieldSet(own.not_hidden))
         paths = (path for path in self.watch(stream).met.values() if path in theirs)
         return any(not any(fields.covers(path) for fields in allowed) for path in paths)
 
@@ -199,7 +198,7 @@ class HiddenFieldCheck:
             stream = next((stream for stream in streams if stream in loaders), None)
             own = self._settings.of(stream) if stream else self._settings.defaults
             field = value if path[-1] == "replication_key" and isinstance(value, str) else path[-1]
-            if field in _TAPS_OWN or field in loaders or (field,) not in self._hidden_in(own):
+            if field in _TAPS_OWN or field in loaders or (field,) not in own.hidden_fields:
                 continue
             is_a_field = any(self.watch(other).has_met(field) for other in loaders)
             if is_a_field and ("bookmarks", field) not in FieldSet(own.not_hidden):
@@ -208,11 +207,6 @@ class HiddenFieldCheck:
                     "with the state. Have the tap keep its place by another field, or accept that with "
                     f'`not_hidden: ["bookmarks.{field}"]`.'
                 )
-
-    def _hidden_in(self, settings: StreamSettings) -> FieldSet:
-        if id(settings) not in self._hidden_sets:
-            self._hidden_sets[id(settings)] = hidden_on_arrival(settings)
-        return self._hidden_sets[id(settings)]
 
 
 def _entries(state: Any, path: FieldPath = ()) -> Iterator[tuple[FieldPath, Any]]:

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from tapgate.core.layout import layout_of
 from tapgate.core.load import SEQUENCE
-from tapgate.core.routed import STREAM, as_seen_by
+from tapgate.core.routed import STREAM, routed_tables_of
 from tapgate.core.stored import StoredSource, Table
 from tapgate.destinations.base import Destination
 from tapgate.schema import types as t
@@ -57,8 +57,8 @@ class StoredColumn:
 
 def all_tables_of(stored: StoredSource, stream: str) -> list[Table]:
     """List the tables that hold the stream's rows, with those of its earlier routes."""
-    routed = [as_seen_by(stream, table) for table in stored.tables.values() if stream in table.members]
-    return [table for table in (stored.tables.get(stream), *routed) if table and table.loaded]
+    tables = (stored.tables.get(stream), *routed_tables_of(stored, stream))
+    return [table for table in tables if table and table.loaded]
 
 
 def columns_of(stored: StoredSource, table: Table) -> Iterator[StoredColumn]:

@@ -93,10 +93,10 @@ class Unreadable:
     truncated: bool = False
 
     def without_values(self) -> "Unreadable":
-        """For a source with masks, which cannot find their fields in such a line."""
+        """For a source that hides fields, which cannot be found in such a line."""
         cause = "a RECORD that holds no object" if self.cause.startswith("a RECORD that holds") else self.cause
         return Unreadable(
-            f"{cause}; its text is not kept, as the source has masks", "", self.stream, self.reason, truncated=True
+            f"{cause}; its text is not kept, as the source hides fields", "", self.stream, self.reason, truncated=True
         )
 
 

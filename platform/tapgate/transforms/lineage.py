@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from tapgate.core.settings import StreamSettings
 from tapgate.core.transforms import Kind, Transform
-from tapgate.schema.field_names import FieldSet, is_glob, is_within, normalised
+from tapgate.schema.field_names import is_glob, is_within, normalised
 
 
 def joined(of_source: Sequence[Transform], of_stream: Sequence[Transform]) -> tuple[Transform, ...]:
@@ -29,12 +29,6 @@ def joined(of_source: Sequence[Transform], of_stream: Sequence[Transform]) -> tu
             if normalised(old) not in map(normalised, names) and not _is_hidden_by(of_stream, {old}, transform):
                 kept.append(replace(transform, field=old, is_alias=True))
     return tuple(_with_aliases([*kept, *of_stream]))
-
-
-def hidden_on_arrival(settings: StreamSettings) -> FieldSet:
-    """Return the masked and excluded fields, as the source names them."""
-    names = [transform.field for transform in settings.transforms if transform.hides]
-    return FieldSet(settings.exclude, names)
 
 
 def names_to_meet(settings: StreamSettings) -> dict[str, set[str]]:

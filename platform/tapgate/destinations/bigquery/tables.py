@@ -27,7 +27,7 @@ class Tables:
         self._seen: dict[str, bigquery.Table] = {}
 
     def columns(self, name: str) -> list[Column]:
-        """As last seen in this session."""
+        """Return them as last read over this connection."""
         return _columns(self._seen.get(name) or self._read(name))
 
     def is_collated(self, column: str) -> bool:

@@ -5,8 +5,6 @@ from dataclasses import replace
 from typing import Any
 
 from tapgate.core.errors import ConfigError, SourceError
-from tapgate.core.settings import StreamSettings
-from tapgate.schema.field_names import FieldSet
 from tapgate.sources.base import Request
 from tapgate.sources.database.discovery import table_of
 from tapgate.sources.database.engine import Session, Where
@@ -36,11 +34,11 @@ def with_checked_keys(session: Session, stream: Stream, bookmark: Mapping[str, A
 
 def check_hidden_columns(stream: Stream, request: Request) -> None:
     """Refuse a column that the stream of a parent or a child hides and this one does not, as they share rows."""
-    catalog, own = request.selection.catalog.streams, _hidden(stream.settings)
+    catalog, own = request.selection.catalog.streams, stream.settings.hidden_fields
     for id, settings in request.settings.streams.items() if stream.table.relatives else ():
         if id not in catalog or table_of(catalog[id]) not in stream.table.relatives:
             continue
-        theirs = _hidden(settings)
+        theirs = settings.hidden_fields
         for path in ((column.name,) for column in stream.columns):
             is_hidden_there = path in theirs or theirs.names_one_inside(path)
             if is_hidden_there and not (path in own or own.names_one_inside(path)):
@@ -48,7 +46,3 @@ def check_hidden_columns(stream: Stream, request: Request) -> None:
                     f"Stream `{stream.id}` shares rows with `{id}` by inheritance, and would load `{path[0]}` clear, "
                     "which that one hides. Hide it on both or on the source, or select only that one."
                 )
-
-
-def _hidden(settings: StreamSettings) -> FieldSet:
-    return FieldSet(settings.exclude, (transform.field for transform in settings.transforms if transform.hides))

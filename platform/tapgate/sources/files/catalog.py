@@ -7,9 +7,10 @@ from tapgate.core.observer import Observer
 from tapgate.formats.spellings import loose_name
 from tapgate.schema.values import dump_json
 from tapgate.singer.catalog import Catalog
+from tapgate.singer.messages import SOURCE_FILE
 from tapgate.singer.metadata import standard_metadata
 from tapgate.singer.selection_fields import closed_field_names
-from tapgate.sources.files.config import SOURCE_FILE, SOURCE_LINE, FileStream
+from tapgate.sources.files.config import SOURCE_LINE, FileStream
 from tapgate.sources.files.inference import infer_folder_columns, infer_schema
 from tapgate.sources.files.reading import cell_types
 from tapgate.sources.files.snapshot import matching_files

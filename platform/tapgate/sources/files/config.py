@@ -13,13 +13,15 @@ from tapgate.formats.csv.layout import CsvOptions
 from tapgate.formats.csv.rows import Quoting
 from tapgate.schema.jsonschema.nodes import SchemaError, parse_schema
 from tapgate.singer.catalog import read_edited_json
+from tapgate.singer.messages import SOURCE_FILE
 from tapgate.singer.selection_fields import closed_field_names
 
 if TYPE_CHECKING:
     from tapgate.sources.files.xml_format import XmlFormat
 
 Format = Literal["csv", "json", "jsonl", "xml", "avro", "parquet"]
-SOURCE_FILE, SOURCE_LINE = SOURCE_COLUMNS = ("_sdc_source_file", "_sdc_source_lineno")
+SOURCE_LINE = "_sdc_source_lineno"
+SOURCE_COLUMNS = (SOURCE_FILE, SOURCE_LINE)
 
 _EXAMPLE = '{"streams": {"orders": {"path": "data/orders/*.csv"}}}'
 _EXPECTED = {

@@ -12,9 +12,9 @@ from tapgate.formats.arrow_records import json_rows
 from tapgate.formats.spellings import FieldNames
 from tapgate.formats.text import BadRow, Part, Row, Rows
 from tapgate.schema.values import dump_json, parse_json, printable
-from tapgate.singer.messages import FAULT, message_line
+from tapgate.singer.messages import FAULT, SOURCE_FILE, message_line
 from tapgate.sources.files.catalog import with_source_columns
-from tapgate.sources.files.config import SOURCE_COLUMNS, SOURCE_FILE
+from tapgate.sources.files.config import SOURCE_COLUMNS
 from tapgate.sources.files.job import Job
 
 _BLOCK_BYTES = 128 * 1024

@@ -93,7 +93,7 @@ class Files:
             has_masks=self.has_masks,
             in_process=True,
             excluded=FieldSet(settings.exclude),
-            hidden=FieldSet([*settings.exclude, *(each.field for each in settings.transforms if each.hides)]),
+            hidden=settings.hidden_fields,
             stored=stored_columns(tables, settings),
             rebuilds=request.full_refresh,
             chosen=chosen_columns(settings),

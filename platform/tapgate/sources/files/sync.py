@@ -176,8 +176,7 @@ class _StreamSync:
             yield from self._declare(fields | contents.fields)
             yield from blocks
         count, bad_count = messages.rows_sent - before, messages.bad_rows_sent - bad_before
-        has_failed = contents.is_empty or 0 < count == bad_count
-        if has_failed and self._had_other_content(path, snapshot.mark):
+        if count == bad_count and self._had_other_content(path, snapshot.mark):
             raise UnreadableFile("it has no good row now, so its old rows are kept. Export it again, or remove it")
         if contents.is_empty:
             self._observer.warning(f"{printable(path)} is empty.")
