@@ -29,7 +29,7 @@ def test_start_up_imports_nothing_slow(project):
     done = project.run(*LOAD, stdin=messages(5), PYTHONPROFILEIMPORTTIME="1")
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "duckdb" in imported
-    assert not imported & {"dagster", "pandas.core", "rich", "pydantic", "yaml"}
+    assert not imported & {"dagster", "rich", "pydantic", "yaml"}
 
 
 def test_target_takes_everything_from_its_config(project):

@@ -37,9 +37,6 @@ def launcher():
 
 
 def _serve():
-    from tapgate.core.dataframes import hide_dataframe_libraries
-
-    hide_dataframe_libraries()  # as the commands do
     from faults import driver
 
     gc.freeze()  # or each run would copy all the pages that a collection touches

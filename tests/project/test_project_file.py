@@ -5,7 +5,7 @@ import pytest
 from project.harness import stream
 from tapgate.core.errors import ConfigError
 from tapgate.core.observer import Observer
-from tapgate.core.settings import Checkpoint, Contract, MaxBad, Mode
+from tapgate.core.settings import CheckpointSettings, Contract, MaxBad, Mode
 from tapgate.project.config.options import parse_run_contract
 from tapgate.project.project import find_project, read_project
 from tapgate.schema.types import Numeric, Text
@@ -42,7 +42,7 @@ def test_run_overrides_stream_overrides_source_key_by_key(project):
     orders = settings.of("orders")
     assert orders.contract == Contract(types=Mode.DISCARD)
     assert (orders.deletes, orders.keys, orders.columns) == ("hard", (), {"a": Text(), "b": Numeric(9, 2)})
-    assert settings.checkpoint == Checkpoint(seconds=0.5)
+    assert settings.checkpoint == CheckpointSettings(seconds=0.5)
 
 
 def test_one_mode_sets_all_four_and_keeps_max_bad(project):

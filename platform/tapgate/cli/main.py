@@ -10,9 +10,8 @@ from typing import Any, NoReturn
 import click
 
 from tapgate.cli import bad_record_commands, contract_commands
-from tapgate.cli.start_up import importing, may_run_users_code
+from tapgate.cli.start_up import importing
 from tapgate.cli.text import show_error
-from tapgate.core.dataframes import hide_dataframe_libraries
 from tapgate.core.errors import TapgateError
 
 _FILE = click.Path(path_type=Path)
@@ -224,8 +223,6 @@ def _run(command: click.Command) -> NoReturn:
     # A background job starts with SIGINT ignored, and Dagster would then ignore SIGTERM as well.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
-    if not may_run_users_code():  # users' own assets run in processes that Dagster starts
-        hide_dataframe_libraries()
     try:
         sys.exit(command.main(standalone_mode=False) or 0)
     except click.ClickException as error:

@@ -115,7 +115,7 @@ class StreamSettings:
 
 
 @dataclass(frozen=True)
-class Checkpoint:
+class CheckpointSettings:
     rows: int = 1_000_000
     seconds: float = 300
 
@@ -136,7 +136,7 @@ MAX_DEPTH = 200
 class LoadSettings:
     defaults: StreamSettings = field(default_factory=StreamSettings)
     streams: Mapping[str, StreamSettings] = field(default_factory=dict)
-    checkpoint: Checkpoint = Checkpoint()
+    checkpoint: CheckpointSettings = CheckpointSettings()
     limits: Limits = Limits()
     agreed: Mapping[str, AgreedTable] | None = None  # by stream; None without a contract file
     retention_days: float | None = None  # of bad records

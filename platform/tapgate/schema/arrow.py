@@ -2,11 +2,14 @@
 
 from collections.abc import Iterable, Iterator
 
+import numpy as np
+import numpy.typing as npt
 import pyarrow as pa
 
 from tapgate.schema import types as t
 
 TIMESTAMP = pa.timestamp("us", "UTC")
+Mask = npt.NDArray[np.bool_]
 
 _PLAIN = {
     t.Integer: pa.int64(),
@@ -64,3 +67,23 @@ def grouped(batches: Iterable[pa.RecordBatch], group_bytes: int) -> Iterator[pa.
             group, size = [], 0
     if group:
         yield pa.Table.from_batches(group)
+
+
+def as_mask(truths: pa.BooleanArray) -> Mask:
+    """Give a NumPy mask in which null is false."""
+    mask: Mask = (truths.fill_null(False) if truths.null_count else truths).to_numpy(zero_copy_only=False)
+    return mask
+
+
+def has_value(column: pa.Array) -> Mask:
+    return as_mask(column.is_valid()) if column.null_count else np.ones(len(column), bool)
+
+
+def only_where(mask: Mask, column: pa.Array) -> pa.Array:
+    """Give a flat column with null outside the mask. Its values are not copied."""
+    if mask.all():
+        return column
+    bits = np.packbits(np.concatenate([np.zeros(column.offset, bool), mask & has_value(column)]), bitorder="little")
+    return pa.Array.from_buffers(
+        column.type, len(column), [pa.py_buffer(bits), *column.buffers()[1:]], offset=column.offset
+    )

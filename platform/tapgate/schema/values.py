@@ -47,6 +47,7 @@ def _as_raw(value: Any) -> msgspec.Raw:
 
 _decode = json.JSONDecoder(parse_float=Number, parse_int=_integer, parse_constant=Number).decode
 _encode = msgspec.json.Encoder(enc_hook=_as_raw, decimal_format="number").encode
+_spell = msgspec.json.Encoder(enc_hook=lambda number: msgspec.Raw(number.text), decimal_format="number").encode
 
 
 def parse_json(text: str) -> Any:
@@ -63,6 +64,14 @@ def dump_json(value: Any) -> str:
     """Compact text that is always valid Unicode: half a surrogate pair is written as its escape."""
     try:
         return _encode(value).decode()
+    except UnicodeEncodeError:
+        return _dump_escaped(value)
+
+
+def spell_json(value: Any) -> str:
+    """As `dump_json`, but -0 keeps its sign, as a text column would store it."""
+    try:
+        return _spell(value).decode()
     except UnicodeEncodeError:
         return _dump_escaped(value)
 

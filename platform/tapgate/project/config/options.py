@@ -11,7 +11,7 @@ from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, PlainVa
 from tapgate.core.errors import ConfigError
 from tapgate.core.settings import (
     MAX_DEPTH,
-    Checkpoint,
+    CheckpointSettings,
     Contract,
     Limits,
     LoadSettings,
@@ -244,8 +244,8 @@ class StreamOptions(SharedOptions):
 
 
 class CheckpointOptions(Section):
-    rows: Count = Field(default=Checkpoint.rows, description="The records between commits.")
-    seconds: Seconds = Field(default=Checkpoint.seconds, description="The time between commits.")
+    rows: Count = Field(default=CheckpointSettings.rows, description="The records between commits.")
+    seconds: Seconds = Field(default=CheckpointSettings.seconds, description="The time between commits.")
 
 
 class LimitOptions(Section):
@@ -289,7 +289,7 @@ class LoadOptions(SharedOptions):
         return LoadSettings(
             defaults=for_run(defaults),
             streams={name: for_run(options.over(defaults)) for name, options in (self.streams or {}).items()},
-            checkpoint=Checkpoint(**dict(self.checkpoint or {})),
+            checkpoint=CheckpointSettings(**dict(self.checkpoint or {})),
             limits=Limits(**dict(self.limits or {})),
             retention_days=self.bad_records.retention_days if self.bad_records else None,
             buffer_megabytes=self.buffer,
