@@ -21,16 +21,13 @@ from tapgate.resources.metadata import counts, load_metadata, table_metadata
 def load_events(
     report: RunReport, destination: Destination, keys: Mapping[str, dg.AssetKey], outputs: Collection[dg.AssetKey]
 ) -> Iterator[Any]:
-    """Streams among `outputs` are the step's own. A run that broke off materializes none, but shows what it stored."""
-    if report.stopped:
-        return
-    complete = report.error is None or isinstance(report.error, ContractError)
+    """Streams among `outputs` are the step's own. One that did not finish only shows what it has stored."""
     for stream, key in keys.items():
         if (loaded := report.streams.get(stream)) is None:
             continue
         metadata = load_metadata(loaded, destination.dataset)
-        if not complete:
-            if loaded.read:
+        if not loaded.finished:
+            if loaded.read and not loaded.failure:
                 yield dg.AssetObservation(key, "Committed before the run failed.", metadata)
         elif key in outputs:
             yield dg.MaterializeResult(asset_key=key, metadata=metadata, value=Receipt(destination.label))
@@ -71,7 +68,7 @@ def check_events(
         with suppress(DestinationError):  # the load is committed, and its checks stand without this count
             kept = count_kept(destination, report.source)
     for stream, loaded in report.streams.items():
-        if (report.stopped and blamed and not loaded.failure) or (report.error and not by_contract and not loaded.read):
+        if not (loaded.finished or loaded.read or (by_contract and not blamed)):
             continue
         key = keys[stream]
         # Stray lines and the run's failure belong to no stream, so each shows them.
@@ -82,7 +79,7 @@ def check_events(
             report.unreadable_lines,
             loaded.failure or run_failure,
             still_kept=None if kept is None else kept[stream],
-            stopped=report.stopped,
+            stopped=bool(loaded.error and loaded.failure),
         )
         for name, verdict in run_verdicts(findings).items():
             check = dg.AssetCheckKey(key, name)

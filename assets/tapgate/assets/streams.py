@@ -14,7 +14,7 @@ from tapgate.assets.events import check_events, load_events, routed_events
 from tapgate.assets.keys import customized, stream_keys, stream_specs
 from tapgate.assets.run_outcome import RunOutcome
 from tapgate.assets.shared_catalog import sharing_catalog
-from tapgate.core.errors import ConfigError
+from tapgate.core.errors import ConfigError, ContractError
 from tapgate.core.observer import Observer
 from tapgate.core.ranges import parse_range
 from tapgate.destinations.base import Destination
@@ -167,9 +167,11 @@ class _Step:
         yield from load_events(report, destination, keys, outputs)
         yield from routed_events(self.source, report.streams.values(), destination)
         yield from check_events(report, destination, keys, outputs, checks)
-        if blamed := report.stopped and {keys[stream] for stream, each in report.streams.items() if each.failure}:
-            # The other tables are as they were. Left out, their checks would show as failed.
-            yield from self.check_stored([check for check in checks if check.asset_key not in blamed])
+        if isinstance(report.error, ContractError):
+            # These tables are as they were. Left out, their checks would show as failed.
+            untouched = {keys[name] for name, stream in report.streams.items() if not (stream.finished or stream.read)}
+            if any(stream.failure for stream in report.streams.values()):
+                yield from self.check_stored([check for check in checks if check.asset_key in untouched])
         if report.error:
             fail(report.error)
         read = {keys[stream] for stream in report.streams}

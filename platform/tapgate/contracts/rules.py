@@ -50,7 +50,7 @@ class Rules:
         self._field_types: dict[int, dict[str, t.Type]] = {}
         # Most fields have no rule but their type. Unless a keyword looks at several at once, those need no visit.
         self._bare = (
-            {} if _looks_across_fields(root) else {n: c.kinds for n, c in root.properties.items() if _is_bare(c)}
+            {} if _looks_across_fields(root) else {n: c.kinds for n, c in root.properties.items() if is_bare(c)}
         )
         self._required = set(root.required)
 
@@ -64,8 +64,10 @@ class Rules:
         found = self._apply(self.root, self._as_read(to_visit, self.row), self.row, ())
         return [broken for broken in found if not self.is_exempt(broken.path)]
 
-    def accepts(self, node: Node, value: Any, declared: t.Type, path: ValuePath) -> bool:
-        return not any(self._visit(node, self._as_read(value, declared), declared, path))
+    def broken_at(self, node: Node, value: Any, declared: t.Type, path: ValuePath) -> list[Broken]:
+        """Check one field's value against one of its schemas."""
+        found = self._visit(node, self._as_read(value, declared), declared, path)
+        return [broken for broken in found if not self.is_exempt(broken.path)]
 
     def is_exempt(self, path: ValuePath) -> bool:
         return is_ours(path) or self._exempt.covers(tuple(step for step in path if isinstance(step, str)))
@@ -196,7 +198,7 @@ def _looks_across_fields(node: Node) -> bool:
     return any((*logic, node.limits, node.pattern_properties, node.property_names))
 
 
-def _is_bare(node: Node) -> bool:
+def is_bare(node: Node) -> bool:
     inner = (node.properties, node.required, node.other_properties, node.items, node.prefix_items, node.contains)
     return not (_looks_across_fields(node) or any(inner))
 

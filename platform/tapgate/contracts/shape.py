@@ -45,13 +45,27 @@ class StreamPlan:
     lacks_bookmark: bool = False  # nothing in the state that the source is given can be this stream's place
 
     @property
+    def is_log_based(self) -> bool:
+        return "log_based" in (self.replication, self.settings.replication)
+
+    @property
     def keeps_missing(self) -> bool:
-        default = "keep" if "log_based" in (self.replication, self.settings.replication) else "clear"
+        default = "keep" if self.is_log_based else "clear"
         return (self.settings.missing_fields or default) == "keep"
 
 
+@dataclass(eq=False)
+class TableOwner:
+    """Holds a table's columns and keys during a run. The streams that are routed to one table share its owner."""
+
+    table: Table | None = None
+    # Integer columns inferred in this load; a fraction still makes them double.
+    provisional: frozenset[t.FieldPath] = frozenset()
+    streams: list[StreamPlan] = field(default_factory=list)
+
+
 @dataclass(frozen=True)
-class Ground:
+class TableContext:
     """What the rest of the run means for one stream's table."""
 
     naming: Naming
@@ -64,23 +78,23 @@ class Ground:
     rebuild: bool = False
     starts_anew: bool = False  # the table that held its earlier rows is gone, or is no longer its table
     is_read_again: bool = False  # for that reason the tap has been given no bookmark
-    restarts: bool = False  # its rows are replaced, though a table that holds other streams' cannot be rebuilt
-    peers: "list[Shape] | None" = None  # of a routed table, the shapes of its streams, which grow together
+    is_routed: bool = False
+    owner: TableOwner = field(default_factory=TableOwner)
 
 
 class Shape:
-    def __init__(self, plan: StreamPlan, table: Table, ground: Ground, warn: Callable[[str], None]) -> None:
+    """One stream's view of its table: the owner's columns and keys, with the stream's own rules and versions."""
+
+    def __init__(self, plan: StreamPlan, table: Table, context: TableContext, warn: Callable[[str], None]) -> None:
         self.plan = plan
-        self.ground = ground
+        self.context = context
         self.excluded = FieldSet(plan.settings.exclude, paths=plan.deselected)
         self._unstored = FieldSet(plan.settings.exclude, paths={*plan.deselected, (DELETED_AT,)})
         # Frozen rules may be from before a mask. A contract file describes the masked values.
-        masked = (each.field for each in plan.settings.transforms if each.is_mask and not ground.agreed)
+        masked = (each.field for each in plan.settings.transforms if each.is_mask and not context.agreed)
         self._without_rules = FieldSet(plan.settings.exclude, masked, plan.deselected)
         self.declared: t.Struct | None = None
-        # Integer columns inferred in this load; a fraction still makes them double.
-        self._provisional: frozenset[t.FieldPath] = frozenset()
-        self._peers = [] if ground.peers is None else ground.peers
+        self._owner = context.owner
         self._alternatives: dict[int, tuple[list[Rules], t.Struct | None]] = {}
         self.new_lists: frozenset[t.FieldPath] = frozenset()  # declared, but frozen `tables` allow them no child table
         self._warn = warn
@@ -89,22 +103,22 @@ class Shape:
         self._frozen = table.settled and plan.settings.contract.columns is not Mode.EVOLVE
         self._rules_frozen = plan.settings.contract.rules is not Mode.EVOLVE
         self._known_row = table.row
-        earlier_names = {(path, each.variant): each.name for path, _, each in walk(table.row) if ground.rebuild}
-        self._growth = Growth(ground.naming, ground.limits.columns, earlier_names)
-        if ground.rebuild:
+        earlier_names = {(path, each.variant): each.name for path, _, each in walk(table.row) if context.rebuild}
+        self._naming = Growth(context.naming, context.limits.columns, earlier_names)
+        if context.rebuild:
             kept: dict[str, Any] = {name: getattr(table, name) for name in _OUTLIVING_A_REBUILD}
             table = Table(table.name, table.stream, **kept)
-        if self._peers:
-            table, self._provisional = with_shape_of(table, self._peers[0].table), self._peers[0].provisional
-        self._peers.append(self)
+        if self._owner.table:
+            table = with_shape_of(table, self._owner.table)
+        self._owner.streams.append(plan)
         table = _nested_as_set(table, plan)
         self.table = replace(table, contract={what: mode.value for what, mode in plan.settings.contract.modes.items()})
         self.rules = [self._rules(parse_json(text)) for text in table.rules] if self._rules_frozen else []
         if plan.settings.keys is not None:
             self._take_keys(plan.settings.keys)
         self.take_row(table.row)
-        if ground.agreed:
-            self._agree(ground.agreed.schema)
+        if context.agreed:
+            self._agree(context.agreed.schema)
         for path, column, each in walk(self.table.row):
             chosen = plan.settings.columns.get(".".join(path))
             if chosen and each.variant is None and not _can_grow_into(each.type, chosen):
@@ -115,31 +129,39 @@ class Shape:
 
     @property
     def table(self) -> Table:
-        return self._table
+        if self._owner.table is not self._seen and self._owner.table:  # another stream has changed it
+            self._view, self._seen = with_shape_of(self._view, self._owner.table), self._owner.table
+        return self._view
 
     @table.setter
     def table(self, table: Table) -> None:
-        self._table = table
-        for peer in self._peers:
-            peer._table = table if peer is self else with_shape_of(peer._table, table)
-            if table.unnesting:
-                peer._growth = with_changes(peer._growth, reserved=flattened_names(table))
+        self._view: Table = table
+        self._seen = self._owner.table = table
 
     @property
     def provisional(self) -> frozenset[t.FieldPath]:
-        return self._provisional
+        return self._owner.provisional
 
     @provisional.setter
     def provisional(self, paths: frozenset[t.FieldPath]) -> None:
-        for peer in self._peers if paths is not self._provisional else ():
-            peer._provisional = paths
+        self._owner.provisional = paths
+
+    @property
+    def _growth(self) -> Growth:
+        if not self.table.unnesting:
+            return self._naming
+        return with_changes(self._naming, reserved=flattened_names(self.table))
+
+    def note_rows(self) -> None:
+        if not self.table.loaded:
+            self.table = replace(self.table, loaded=True)
 
     @property
     def keys(self) -> tuple[str, ...]:
         return self.table.keys or ()
 
     def take_row(self, row: t.Struct) -> None:
-        self.table = with_names(replace(self.table, row=row), self.ground.naming, self.ground.name_table)
+        self.table = with_names(replace(self.table, row=row), self.context.naming, self.context.name_table)
 
     def writable(self, row: t.Struct) -> t.Struct:
         """The row type less the stored fields that a contract file has given up."""
@@ -242,7 +264,7 @@ class Shape:
     def _require(self, rules: Rules, declared: t.Struct) -> None:
         table = self.table
         is_first = not (table.row.fields or table.loaded)
-        if self.ground.capabilities.required_fields and (is_first or table.required):
+        if self.context.capabilities.required_fields and (is_first or table.required):
             paths = set(required_paths([rules.root], declared))
             self.table = replace(table, required=tuple(sorted(paths if is_first else paths & set(table.required))))
 
@@ -255,7 +277,7 @@ class Shape:
         return rules, declared_row(rules.root, choices)
 
     def _allowed_part(self, declared: t.Struct) -> t.Struct:
-        if self.ground.tables_frozen and self.plan.settings.nesting == "tables":
+        if self.context.tables_frozen and self.plan.settings.nesting == "tables":
             known_paths = {path for path, _, _ in walk(self._known_row)}
             self.new_lists = frozenset(path for path in child_lists(declared) if path not in known_paths)
             declared = pruned(declared, lambda path, _: path not in self.new_lists)
@@ -271,7 +293,7 @@ class Shape:
     def _add(self, offered: t.Struct) -> None:
         row, fields = self.table.row, offered.fields
         united = union(row, offered, self._growth)
-        if len(fields) > self._growth.max_fields or self._is_too_wide(united):
+        if len(fields) > self._naming.max_fields or self._is_too_wide(united):
             self._warn("its schema has more fields than `limits.columns` allows; the last get no column")
             fields = tuple(sorted(fields, key=lambda each: each.source not in self.keys))
 
@@ -281,7 +303,7 @@ class Shape:
             too_many = bisect_left(range(len(fields) + 1), True, key=lambda n: self._is_too_wide(with_first(n)))
             united = with_first(max(0, too_many - 1))
         self.take_row(united)
-        if self.ground.peers is not None or self._alternatives:
+        if self.context.is_routed or self._alternatives:
             self._warn_of_cast_text(offered)
 
     def _warn_of_cast_text(self, offered: t.Struct) -> None:
@@ -297,7 +319,7 @@ class Shape:
 
     def _is_too_wide(self, row: t.Struct) -> bool:
         names = self.table.unnesting
-        return names is not None and widest(row, names.mode) > self._growth.max_fields
+        return names is not None and widest(row, names.mode) > self._naming.max_fields
 
     def _rules(self, schema: Any, quietly: bool = False) -> Rules:
         parsed = parse_schema(schema)
@@ -316,19 +338,19 @@ class Shape:
             )
         if table.keys is not None and set(table.keys) == set(keys):
             return
-        if table.keys is not None and len(self._peers) > 1:
+        if table.keys is not None and len(self._owner.streams) > 1:
             raise ConfigError(
                 f"Stream {stream!r} has the keys {dump_json(keys)}, but is routed to {table.name}, which has "
                 f"{dump_json(table.keys)}. Set the same `keys` on all its streams, or route this one elsewhere."
             )
-        if table.keys is not None and table.loaded and self.ground.peers is not None:
+        if table.keys is not None and table.loaded and self.context.is_routed:
             raise SourceError(
                 f"Stream {stream!r} has the keys {dump_json(keys)}, but is routed to {table.name}, which holds rows "
                 f"stored by {dump_json(table.keys)}. Set those `keys` on the stream, route it elsewhere, or rebuild "
                 "the table with a `tapgate sync --full-refresh` of all its streams."
             )
         if table.keys is not None and table.loaded:
-            where = "its table in the contract file" if self.ground.agreed else "the stream"
+            where = "its table in the contract file" if self.context.agreed else "the stream"
             raise SourceError(
                 f"Stream {stream!r}: its keys changed from {dump_json(table.keys)} to {dump_json(keys)}, but the table "
                 f"{table.name} holds rows stored by the old keys. Set `keys: {dump_json(table.keys)}` on {where} to "
@@ -341,7 +363,7 @@ class Shape:
         return is_ours(path) or (len(path) == 1 and path[0] in self.keys)
 
     def may_add(self, path: t.FieldPath) -> bool:
-        was_stored = self._agreed is None and (path, None) in self._growth.earlier_names
+        was_stored = self._agreed is None and (path, None) in self._naming.earlier_names
         return not self._frozen or self._is_exempt(path) or was_stored
 
     def needs_table(self, path: t.FieldPath) -> bool:

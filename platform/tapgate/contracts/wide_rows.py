@@ -1,6 +1,6 @@
 """Records too wide for a destination that limits the size of a row."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import pyarrow as pa
@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 from tapgate.core.layout import is_list_of_objects
 from tapgate.core.row_size import INLINE_BYTES, RESERVED_BYTES, is_long, may_overflow, row_bytes
 from tapgate.schema import types as t
+from tapgate.schema.arrow import Mask, as_mask
 
 _Cell = tuple[t.Type, Any]
 _NUMBER: _Cell = (t.Integer(), 0)  # a parent's link to its child rows, or a child's position
@@ -26,10 +27,9 @@ class RowLimit:
         key_cells = [(field.type, row.get(field.name)) for field in self.row_type.fields if field.source in keys]
         return self._widest(self.row_type, row, [], key_cells)
 
-    def doubtful(self, rows: pa.RecordBatch) -> set[int]:
-        """The places of the rows whose `size` may pass the limit. Only for `nesting: native`."""
-        total = pa.repeat(RESERVED_BYTES, len(rows))
-        columns = dict(zip(rows.schema.names, rows.columns, strict=True))
+    def may_be_passed(self, columns: Mapping[str, pa.Array], count: int) -> Mask:
+        """Mark the rows whose `size` may pass the limit. Only for `nesting: native`."""
+        total = pa.repeat(RESERVED_BYTES, count)
         for field in self.row_type.fields:
             values = columns.get(field.name)
             if values is None or values.null_count == len(values):
@@ -40,7 +40,7 @@ class RowLimit:
             else:
                 size = pc.if_else(values.is_valid(), INLINE_BYTES if is_long(field.type) else 8, 0)
             total = pc.add(total, size)
-        return set(pc.indices_nonzero(pc.greater(total, self.limit)).to_pylist())
+        return as_mask(pc.greater(total, self.limit))
 
     def _column_types(self, struct: t.Struct) -> Iterator[t.Type]:
         """Of the table and its child tables together, so no fewer than any one has."""

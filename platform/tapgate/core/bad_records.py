@@ -1,4 +1,4 @@
-"""Bad records, as the gate makes them and as they are staged."""
+"""Bad records, as the check makes them and as they are staged."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,6 +16,9 @@ Reason = Literal["tables", "columns", "types", "rules", "key", "malformed", "unl
 Action = Literal["trimmed", "discarded", "raised"]
 Status = Literal["kept", "replayed", "superseded"]
 UNREAD = ("malformed", "limit")  # without a `field`, such a record is the text as it came
+# In the bad record of a Kafka message that a router gave no table: all else that the router saw, or null under masks.
+ROUTING = "_tapgate_routing"
+KEPT_MESSAGE = "_tapgate_message"  # in the text of one past a limit: its topic, offset, key and headers
 
 # Names and list positions, from the top of a record to one value.
 ValuePath = tuple[str | int, ...]

@@ -7,6 +7,8 @@ from typing import NamedTuple
 from tapgate.core.errors import TapgateError
 from tapgate.core.settings import Contract
 
+SAMPLES = 3  # kept of each breach
+
 
 class Breach(NamedTuple):
     """One kind of violation: a dotted field, a bad-record reason and, for `rules`, the JSON Schema keyword."""
@@ -52,6 +54,10 @@ class StreamReport:
     bookmark: str | None = None  # JSON
     seconds: float = 0.0
     failure: str | None = None  # why this stream's contract stopped or failed the run
+    error: TapgateError | None = None  # why it failed before its end
+    finished: bool = False  # it was read to its end and committed, whatever became of the other streams
+    doubtful_cells: int = 0  # different values that the check read one by one
+    judged_records: int = 0  # records that it had to look at whole
     routed: list["StreamReport"] = field(default_factory=list)  # its part in each table that a route gave it
 
     @property

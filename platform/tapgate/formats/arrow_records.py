@@ -1,4 +1,4 @@
-"""Arrow data as JSON records with a JSON Schema, so that it can take the path that every record takes."""
+"""Arrow data as JSON values with a JSON Schema, which is what it means to a contract."""
 
 import base64
 import math
@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from pyarrow import types
 
 from tapgate.core.settings import MAX_DEPTH
-from tapgate.schema.values import Number, dump_json, is_deeper, parse_json
+from tapgate.schema.values import Number, dump_json, is_deeper, parse_json, spell_json
 
 _BATCH_ROWS = 2048
 
@@ -21,11 +21,24 @@ def json_schema_of(schema: pa.Schema) -> dict[str, Any]:
     return {"type": "object", "properties": {field.name: _json_schema(field.type) for field in schema}}
 
 
-def json_records(data: pa.Table | pa.RecordBatch) -> Iterator[list[bytes]]:
-    """Each row as a JSON object. Raises ValueError where two columns share a name."""
-    names = data.schema.names
+def refuse_repeated_names(schema: pa.Schema) -> None:
+    names = schema.names
     if len(set(names)) < len(names):
         raise ValueError(f"two columns are named {next(name for name in names if names.count(name) > 1)!r}")
+
+
+def with_valid_json(batch: pa.RecordBatch) -> pa.RecordBatch:
+    """Make text of whatever a user's JSON columns hold that is not JSON."""
+    for place, field in enumerate(batch.schema):
+        if isinstance(field.type, pa.JsonType):
+            tokens = [None if value is None else spell_json(value) for value in json_values(batch.column(place))]
+            batch = batch.set_column(place, field.name, pa.array(tokens, pa.json_()))
+    return batch
+
+
+def json_records(data: pa.Table | pa.RecordBatch) -> Iterator[list[bytes]]:
+    """Yield each row as a JSON object. Raises ValueError where two columns share a name."""
+    refuse_repeated_names(data.schema)
     for start in range(0, data.num_rows, _BATCH_ROWS):
         yield [dump_json(row).encode() for row in json_rows(data.slice(start, _BATCH_ROWS))]
 
@@ -37,7 +50,7 @@ def json_rows(data: pa.Table | pa.RecordBatch) -> list[dict[str, Any]]:
 
 def json_values(column: pa.Array | pa.ChunkedArray) -> list[Any]:
     if isinstance(column.type, pa.JsonType):
-        return [text if text is None else _parsed(text) for text in column.to_pylist()]
+        return [text if text is None else _parsed(text) for text in column.cast(column.type.storage_type).to_pylist()]
     if types.is_string(column.type) or types.is_integer(column.type):
         values: list[Any] = column.to_pylist()
         return values

@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from tapgate.core.events import MESSAGE, SCHEMA_ID, TIME_EXTRACTED, VERSION, ChangeBatch, Record
 from tapgate.formats.arrow_records import json_values
+from tapgate.formats.tokens import is_tokens, tokens_of
 from tapgate.schema.arrow import as_mask
 
 BATCH_BYTES = 32 * 2**20  # of JSON text: each batch costs a few milliseconds, whatever its size
@@ -44,6 +45,15 @@ def field_names(batch: ChangeBatch) -> tuple[list[tuple[str, ...]], np.ndarray]:
     has = {name: present.take(firsts).to_pylist() for name, present in batch.present.items()}
     sets = [tuple(name for name in batch.columns if name not in has or has[name][row]) for row in range(len(firsts))]
     return sets, places
+
+
+def codes_of(column: pa.Array) -> np.ndarray:
+    """Number a column's different values, null included."""
+    if not (is_tokens(column) or pa.types.is_string(column.type) or pa.types.is_integer(column.type)):
+        column = tokens_of(json_values(column))
+    values = column.storage if is_tokens(column) else column
+    codes: np.ndarray = values.dictionary_encode(null_encoding="encode").indices.to_numpy()
+    return codes
 
 
 def distinct_rows(codes: Sequence[np.ndarray], count: int) -> tuple[np.ndarray, np.ndarray]:

@@ -6,12 +6,11 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from tapgate.core.bad_records import UNREAD
+from tapgate.core.bad_records import ROUTING, UNREAD
 from tapgate.core.load import SEQUENCE
 from tapgate.core.transforms import Kind
 from tapgate.schema.field_names import normalised
 from tapgate.schema.values import dump_json, parse_json
-from tapgate.singer.messages import ROUTING
 from tapgate.transforms.records import Transformer
 from tapgate.transforms.rules import FieldRule
 

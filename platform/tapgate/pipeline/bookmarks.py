@@ -1,6 +1,7 @@
 """Which part of a tap's state may commit with a load."""
 
 from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from tapgate.core.errors import ConfigError
@@ -12,6 +13,12 @@ from tapgate.singer.state import bookmarks_of, merge_bookmarks, with_bookmarks
 
 UNCHANGED: Any = object()
 BLOCKED: Any = object()  # the state covers rows that cannot commit yet, and cannot be taken apart
+_TOGETHER = "The other streams fail with it, as"
+
+
+@dataclass(frozen=True)
+class State:
+    value: Any  # parsed JSON, which may be null
 
 
 def refuse_partial_run(source: str) -> ConfigError:
@@ -28,7 +35,42 @@ class Bookkeeper:
         self._source = source
         self._registry = registry
         self._settings = settings
+        self._held: dict[StreamLoader, dict[str, Any]] = {}  # by failed stream, the bookmarks that cover its work
         self._had_bookmark = {name for name, mark in (bookmarks_of(start) or {}).items() if mark not in (None, {})}
+
+    def hold(self, stream: StreamLoader, sealed: State | None) -> None:
+        """Keep a failed stream's bookmark where that state has it, or else where it is stored."""
+        self._held[stream] = (bookmarks_of(sealed.value) or {}) if sealed else {}
+
+    def is_opaque(self, latest: State | None) -> bool:
+        return bookmarks_of(latest.value if latest else self.committed) is None
+
+    def why_shared(self, latest: State | None, failed: Collection[StreamLoader]) -> str | None:
+        """Say why the other streams cannot move on to this state without the failed ones."""
+        selection = self._registry.selected_streams.selection
+        if not failed or (selection and selection.kind != "tap"):
+            return None
+        state = latest.value if latest else self.committed
+        old = bookmarks_of(self.committed) or {}
+        marks = {name: mark for name, mark in (bookmarks_of(state) or {}).items() if mark}
+        moved = [name for name, mark in marks.items() if mark != old.get(name) and not self._is_known_other(name)]
+        is_unowned = any(self._owner(name) is None for name in moved)
+        if self.is_opaque(latest) or is_unowned or _beside_bookmarks(state) != _beside_bookmarks(self.committed):
+            return f"{_TOGETHER} they share one state, which is not kept by stream (under `bookmarks`)."
+        others = {owner for name in moved if (owner := self._owner(name)) and owner not in failed}
+        for stream in failed if others else ():
+            own = [mark for name, mark in marks.items() if self._owner(name) is stream]
+            # A child stream is read for the parent rows that are new, so its place is its parent's.
+            if not own or any(isinstance(mark, dict) and "partitions" in mark for mark in own):
+                return f"{_TOGETHER} {stream.id!r} has no bookmark of its own, and may share another's state."
+            if stream.plan.is_log_based and any(other.plan.is_log_based for other in others):
+                return f"{_TOGETHER} the tap's log-based streams share one position in its state."
+        return None
+
+    def _is_known_other(self, name: str) -> bool:
+        """Tell whether a bookmark is of a stream that this run leaves out."""
+        is_known = bool(self._registry.selected_streams.ids_named(name)) or name in self._registry.skipped
+        return is_known and not self._owner(name)
 
     def committable(self, state: Any, waiting: Collection[str], complete: bool) -> Any:
         """`waiting` are the streams whose rows do not commit now; `complete` says that the tap ended well."""
@@ -40,17 +82,23 @@ class Bookkeeper:
             return BLOCKED if waiting else state
         old = bookmarks_of(self.committed) or {}
         owners = {name: self._owner(name) for name in (*new, *old)}
+        for name, owner in owners.items():
+            if owner and owner in self._held:
+                new.pop(name, None)
+                if name in (marks := old | self._held[owner]):
+                    new[name] = marks[name]
 
         def is_left_out(name: str) -> bool:
-            is_known = bool(selected_streams.ids_named(name)) or name in self._registry.skipped
-            return not owners[name] and (is_known or (selected_streams.is_partial and name not in new))
+            return self._is_known_other(name) or (not owners[name] and selected_streams.is_partial and name not in new)
 
         def must_wait(name: str) -> bool:
             owner = owners[name]
-            if owner.plan.id in waiting if owner else waiting or (not complete and self._settings.of(name).replaces):
+            if owner.id in waiting if owner else waiting or (not complete and self._settings.of(name).replaces):
                 return True
-            has_records = owner is not None and any(each.report.read or each.sealed.read for each in owner.family)
-            return not (complete or has_records or name in self._had_bookmark)
+            has_records = owner is not None and any(
+                loader.report.read or loader.sealed.read for loader in owner.loaders
+            )
+            return not ((complete and owner not in self._held) or has_records or name in self._had_bookmark)
 
         def may_move(name: str) -> bool:
             # A tap that reports only the stream at hand must not erase the others' bookmarks.
@@ -67,24 +115,31 @@ class Bookkeeper:
         if old is None:
             return None if self._registry.selected_streams.full_refresh and not waiting else UNCHANGED
         owners = {name: self._owner(name) for name in old}
-        stale = {name for name, owner in owners.items() if owner and self._is_restarted(owner)}
-        kept = {name: mark for name, mark in old.items() if name not in stale or waiting}
+        stale = {
+            name for name, owner in owners.items() if owner and self._is_restarted(owner) and owner.id not in waiting
+        }
+        kept = {name: mark for name, mark in old.items() if name not in stale}
         return UNCHANGED if kept == old else with_bookmarks(self.committed, kept)
 
     def _is_restarted(self, owner: StreamLoader | None) -> bool:
         return bool(owner and owner.restarts and owner.spoke and self._registry.selected_streams.plans)
 
     def _owner(self, name: str) -> StreamLoader | None:
-        loaders = self._registry.loaders
+        loaders = self._registry.streams
         if ids := self._registry.selected_streams.ids_named(name):
             return loaders.get(ids[0])
         # Without a catalog: taps bookmark `shop-public-orders` for a stream that they call `public-orders`.
-        alike = [each for stream, each in loaders.items() if name.endswith((f"-{stream}", f".{stream}"))]
+        alike = [loader for stream, loader in loaders.items() if name.endswith((f"-{stream}", f".{stream}"))]
         return loaders.get(name) or (alike[0] if len(alike) == 1 else None)
 
     def by_stream(self) -> Mapping[str, str]:
         owned = ((self._owner(name), mark) for name, mark in (bookmarks_of(self.committed) or {}).items())
-        return {owner.plan.id: dump_json(mark) for owner, mark in owned if owner}
+        return {owner.id: dump_json(mark) for owner, mark in owned if owner}
+
+
+def _beside_bookmarks(state: Any) -> dict[str, Any]:
+    entries = state.items() if isinstance(state, dict) else ()
+    return {name: value for name, value in entries if value and name not in ("bookmarks", "currently_syncing")}
 
 
 def parse_state(text: str | None) -> Any:

@@ -1,4 +1,7 @@
-"""Keeps a source reading while a commit is slow. Nothing in here has been acknowledged."""
+"""Reads a source ahead on a thread of its own: a little while batches are checked, and far during a slow commit.
+
+Nothing in here has been acknowledged.
+"""
 
 import pickle
 import tempfile
@@ -8,13 +11,13 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import IO, NamedTuple
 
-from tapgate.core.bulk import Bulk
+from tapgate.core.events import ChangeBatch, Event, Unreadable
 
 MEMORY_BYTES = 32 * 2**20
 _SEGMENT_BYTES = 16 * 2**20  # a file goes as soon as it has been read, so the disk holds little more than the buffer
+_SMALL_EVENT_BYTES = 2**10
 _STOP_SECONDS = 1
-
-Block = bytes | Bulk
+_LONGEST_WAIT = 0.25  # a signal that comes just before a wait does not end it
 
 
 class _Spilled(NamedTuple):
@@ -24,94 +27,106 @@ class _Spilled(NamedTuple):
 
 
 class Buffer:
-    """Between commits the source is read directly. Without `may_spill`, all of the buffer is memory."""
+    """Without `may_spill`, all of the buffer is memory."""
 
-    def __init__(self, blocks: Iterable[Block], most_bytes: int, may_spill: bool) -> None:
-        self._source = iter(blocks)
+    def __init__(self, events: Iterable[Event | None], most_bytes: int, may_spill: bool) -> None:
+        self._source = iter(events)
         self._most = most_bytes
-        self._most_in_memory = MEMORY_BYTES if may_spill else most_bytes
-        self._held: deque[tuple[Block | _Spilled, int]] = deque()
+        self._may_spill = may_spill
+        self._held: deque[tuple[Event | _Spilled, int]] = deque()
         self._bytes = 0
         self._segment: IO[bytes] | None = None
         self._changed = threading.Condition()
-        self._is_wanted = self._is_filling = self._has_ended = False
+        self._is_committing = self._is_closed = self._has_ended = False
         self._error: BaseException | None = None
+        self._thread = threading.Thread(target=self._fill, name="tapgate-buffer", daemon=True)
 
-    def __iter__(self) -> Iterator[Block]:
+    def __iter__(self) -> Iterator[Event]:
+        """Raise the source's error in its turn, after what came before it."""
+        self._thread.start()
         while True:
             with self._changed:
-                self._changed.wait_for(lambda: self._held or not self._is_filling)
-                block = self._take() if self._held else None
-            if block is None and self._error:
-                raise self._error
-            if block is None and (self._has_ended or (block := next(self._source, None)) is None):
-                self._has_ended = True
-                return
-            yield block
+                while not (self._held or self._has_ended):
+                    self._changed.wait(_LONGEST_WAIT)
+                if not self._held:
+                    break
+                event = self._take()
+                self._changed.notify_all()
+            yield event
+        if self._error:
+            raise self._error
 
     @contextmanager
-    def filling(self) -> Iterator[None]:
+    def committing(self) -> Iterator[None]:
         with self._changed:
-            self._is_wanted = True
-            if not (self._is_filling or self._has_ended):
-                self._is_filling = True
-                threading.Thread(target=self._fill, name="tapgate-buffer", daemon=True).start()
+            self._is_committing = True
+            self._changed.notify_all()
         try:
             yield
         finally:
-            self._is_wanted = False
+            self._is_committing = False
 
     def close(self) -> None:
-        """A source that waits yields empty blocks, so that it is not in use when it is stopped."""
+        """A source that waits yields None now and then, so that it is not in use when it is stopped."""
         with self._changed:
-            self._is_wanted = False
-            self._changed.wait_for(lambda: not self._is_filling, _STOP_SECONDS)
-            for block, _ in self._held:
-                if isinstance(block, _Spilled):
-                    block.file.close()
+            self._is_closed = True
+            self._changed.notify_all()
+            for event, _ in self._held:
+                if isinstance(event, _Spilled):
+                    event.file.close()
             self._held.clear()
+        if self._thread.is_alive():
+            self._thread.join(_STOP_SECONDS)
 
     def _fill(self) -> None:
-        block: Block | None = b""
-        while True:
-            with self._changed:
-                self._has_ended = block is None
-                has_room = self._keep(block) if block else self._bytes < self._most
-                self._is_filling = self._is_wanted and has_room and not self._has_ended
-                self._changed.notify_all()
-                if not self._is_filling:
-                    return
-            try:
-                block = next(self._source, None)
-            except BaseException as error:  # raised in its turn, after what came before it
-                block, self._error = None, error
-
-    def _keep(self, block: Block) -> bool:
-        """Returns whether there is room for more."""
-        size = len(block) if isinstance(block, bytes) else block.batch.nbytes
-        self._bytes += size
         try:
-            self._held.append((block if self._bytes <= self._most_in_memory + size else self._spill(block), size))
-        except OSError:  # a full disk only makes the source wait
-            self._held.append((block, size))
-            return False
-        return self._bytes < self._most
+            for event in self._source:
+                with self._changed:
+                    if event is not None and not self._is_closed:
+                        self._keep(event)
+                        self._changed.notify_all()
+                    self._changed.wait_for(self._may_go_on)
+                    if self._is_closed:
+                        return
+        except BaseException as error:
+            self._error = error
+        finally:
+            with self._changed:
+                self._has_ended = True
+                self._changed.notify_all()
 
-    def _spill(self, block: Block) -> _Spilled:
+    def _may_go_on(self) -> bool:
+        most = self._most if self._is_committing else min(self._most, MEMORY_BYTES)
+        return self._is_closed or not self._held or self._bytes < most
+
+    def _keep(self, event: Event) -> None:
+        size = _SMALL_EVENT_BYTES
+        if isinstance(event, ChangeBatch | Unreadable):
+            size = event.nbytes if isinstance(event, ChangeBatch) else len(event.text)
+        held: Event | _Spilled = event
+        if self._may_spill and self._bytes > MEMORY_BYTES and isinstance(event, ChangeBatch):
+            try:
+                held = self._spill(event)
+            except OSError:  # a full disk only makes the source wait
+                self._is_committing = False
+        self._held.append((held, size))
+        self._bytes += size
+
+    def _spill(self, batch: ChangeBatch) -> _Spilled:
         if self._segment is None or self._segment.closed or self._segment.seek(0, 2) > _SEGMENT_BYTES:
             self._segment = tempfile.TemporaryFile(prefix="tapgate-", buffering=0)  # noqa: SIM115
-        data, offset = pickle.dumps(block), self._segment.seek(0, 2)
+        data, offset = pickle.dumps(batch), self._segment.seek(0, 2)
         if self._segment.write(data) != len(data):
             raise OSError
         return _Spilled(self._segment, offset, len(data))
 
-    def _take(self) -> Block:
-        block, size = self._held.popleft()
+    def _take(self) -> Event:
+        event, size = self._held.popleft()
         self._bytes -= size
-        if not isinstance(block, _Spilled):
-            return block
-        block.file.seek(block.offset)
-        read: Block = pickle.loads(block.file.read(block.size))
-        if block.file.seek(0, 2) == block.offset + block.size:
-            block.file.close()
-        return read
+        if not isinstance(event, _Spilled):
+            return event
+        event.file.seek(event.offset)
+        batch: ChangeBatch = pickle.loads(event.file.read(event.size))
+        if event.file.seek(0, 2) == event.offset + event.size:
+            event.file.close()
+        return batch

@@ -1,52 +1,84 @@
-"""Bad records that fail a run at its end: more than `max_bad`, or nothing else to replace a table with."""
+"""Streams that fail: by a contract's stop, by too many bad records, or together with another."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Iterable, Sequence
 
-from tapgate.core.errors import ContractError
+from tapgate.core.bad_records import BadRecord
+from tapgate.core.errors import ContractError, SourceError, TapgateError
 from tapgate.pipeline.plan import RunPlan
-from tapgate.pipeline.stream import StreamLoader
+from tapgate.pipeline.stream import Status, StreamLoader
 
 
-def failure_of(plan: RunPlan, loaders: Collection[StreamLoader], unreadable_lines: int) -> ContractError | None:
-    """Return the run's error, and note each stream's part of it in its report."""
-    causes = _past_max_bad(plan, loaders, unreadable_lines)
-    step = "the source or raise `max_bad`" if causes else "the source or its settings"
-    causes += _only_bad(loaders)
+def failed(streams: Iterable[StreamLoader]) -> list[StreamLoader]:
+    return [stream for stream in streams if stream.status is Status.FAILED]
+
+
+def stop_error(record: BadRecord) -> ContractError:
+    cause = record.violations[0]
+    return ContractError(f"Stream {record.stream!r} broke `{cause.reason}: {cause.mode}`: {cause}.")
+
+
+def combined(errors: Sequence[TapgateError], note: str | None) -> TapgateError | None:
+    """Give the run's one error, which has the lowest of their exit codes."""
+    if not errors:
+        return None
+    lines = dict.fromkeys([*map(str, errors), *filter(None, [note])])
+    return type(min(errors, key=lambda error: error.exit_code))("\n".join(lines))
+
+
+def fail_rebuilds_together(
+    streams: Sequence[StreamLoader], fail: Callable[[StreamLoader, TapgateError], object]
+) -> None:
+    """A routed table is rebuilt with all its streams or not at all."""
+    waiting = failed(streams)
+    for stream in waiting:
+        rebuilt = {loader.routed for loader in stream.loaders if loader.routed and loader.routed.rebuild}
+        for other in streams:
+            shared = [loader.shape.table.name for loader in other.loaders if loader.routed in rebuilt]
+            if shared and other.status is Status.READING:
+                cause = f"Stream {other.id!r} is not refreshed, as it shares the table {shared[0]} with {stream.id!r}."
+                fail(other, type(stream.error or SourceError())(cause))
+                waiting.append(other)
+
+
+def judge_bad_records(plan: RunPlan, streams: Sequence[StreamLoader], unreadable_lines: int) -> ContractError | None:
+    """End each stream as done, or as having too many bad records. Return the run's error for the latter."""
+    past_limit = [cause for stream in streams if (cause := _past_max_bad(stream))]
+    lines, limit = unreadable_lines + sum(map(_read, streams)), plan.settings.defaults.contract.max_bad
+    fails_all = bool(limit and limit.exceeded(unreadable_lines, lines))  # such a line may be any stream's
+    if fails_all:
+        past_limit.append(f"{unreadable_lines:,} of {lines:,} lines are not messages, past `max_bad: {limit}`.")
+    causes = past_limit + [cause for stream in streams if (cause := _only_bad(stream))]
+    for stream in streams:
+        stream.status = Status.TOO_MANY_BAD if fails_all or stream.report.failure else Status.DONE
     if not causes:
         return None
+    step = "the source or raise `max_bad`" if past_limit else "the source or its settings"
     if plan.dry_run:
         return ContractError(f"{' '.join(causes)} A sync would fail. Mend {step}.")
     return ContractError(
-        f"{' '.join(causes)} The good rows are loaded, but no table was swapped and no version activated. "
-        f"See {plan.destination.dataset}._tapgate_bad_records, then mend {step}."
+        f"{' '.join(causes)} The good rows are loaded, but for such a stream no table was swapped and no version "
+        f"activated. See {plan.destination.dataset}._tapgate_bad_records, then mend {step}."
     )
 
 
-def _past_max_bad(plan: RunPlan, loaders: Collection[StreamLoader], unreadable_lines: int) -> list[str]:
-    causes = []
-    for loader in loaders:
-        report, read = loader.report, _read(loader)
-        bad = sum(each.report.bad + each.sealed.kept_aside + each.sealed.trimmed for each in loader.family)
-        if (limit := report.contract.max_bad) and limit.exceeded(bad, read):
-            report.failure = f"Stream {loader.plan.id!r}: {bad:,} of {read:,} records are bad, past `max_bad: {limit}`."
-            causes.append(report.failure)
-    lines = unreadable_lines + sum(map(_read, loaders))
-    if (limit := plan.settings.defaults.contract.max_bad) and limit.exceeded(unreadable_lines, lines):
-        causes.append(f"{unreadable_lines:,} of {lines:,} lines are not messages, past `max_bad: {limit}`.")
-    return causes
+def _past_max_bad(stream: StreamLoader) -> str | None:
+    report, read = stream.report, _read(stream)
+    bad = sum(loader.report.bad + loader.sealed.kept_aside + loader.sealed.trimmed for loader in stream.loaders)
+    if (limit := report.contract.max_bad) and limit.exceeded(bad, read):
+        report.failure = f"Stream {stream.id!r}: {bad:,} of {read:,} records are bad, past `max_bad: {limit}`."
+    return report.failure
 
 
-def _only_bad(loaders: Collection[StreamLoader]) -> list[str]:
-    causes = []
-    for loader in loaders:
-        report, read = loader.report, _read(loader)
-        removes = any(each.stored and each.stored.loaded and each.removes_rows for each in loader.family)
-        kept_aside = sum(each.report.kept_aside + each.sealed.kept_aside for each in loader.family)
-        if removes and read and kept_aside == read and not report.failure:
-            report.failure = f"Stream {loader.plan.id!r}: all its records are bad ({read:,}), so its old rows stay."
-            causes.append(report.failure)
-    return causes
+def _only_bad(stream: StreamLoader) -> str | None:
+    """A table is not replaced by nothing."""
+    report, read = stream.report, _read(stream)
+    removes = any(loader.stored and loader.stored.loaded and loader.removes_rows for loader in stream.loaders)
+    kept_aside = sum(loader.report.kept_aside + loader.sealed.kept_aside for loader in stream.loaders)
+    if report.failure or not (removes and read and kept_aside == read):
+        return None
+    report.failure = f"Stream {stream.id!r}: all its records are bad ({read:,}), so its old rows stay."
+    return report.failure
 
 
-def _read(loader: StreamLoader) -> int:
-    return sum(each.report.read + each.sealed.read for each in loader.family)
+def _read(stream: StreamLoader) -> int:
+    return sum(loader.report.read + loader.sealed.read for loader in stream.loaders)

@@ -1,7 +1,6 @@
 """The check before each commit: could a value of a masked or excluded field be stored under another name?"""
 
 from collections.abc import Collection, Iterator, Mapping
-from itertools import chain
 from typing import Any
 
 from tapgate.contracts.shape import StreamPlan
@@ -26,6 +25,7 @@ _ALIKE = 0.6  # of two streams' fields, the share that both have where one may b
 _TAPS_OWN = {"bookmarks", "version", "offset", "context", "partitions", "lsn"}  # words of bookmarks that name no field
 
 Loaders = Mapping[str, StreamLoader]
+Objection = tuple[str | None, str]
 
 
 class HiddenFieldCheck:
@@ -66,26 +66,25 @@ class HiddenFieldCheck:
             for schema in table.rules[-1:]:
                 yield from declared_fields(parse_json(schema)).values()
 
-    def objection(self, loaders: Loaders, skipped: Collection[str], state: Any) -> str | None:
-        """Say why nothing may be stored yet. Messages that are still to come may lift it."""
-        found: Iterator[str] = self._lost_aliases(loaders, skipped)
+    def objections(self, loaders: Loaders, skipped: Collection[str], state: Any) -> Iterator[Objection]:
+        """Say why a stream, or with None the whole run, may store nothing yet. Later messages may lift that."""
         if self._settings.hides_values:
-            found = chain(
-                self._renamed_streams(loaders),
-                self._renamed_fields(loaders),
-                self._unmet_fields(loaders),
-                self._hidden_bookmarks(loaders, state),
-                found,
-            )
-        return next(found, None)
+            yield from ((None, message) for message in self._renamed_streams(loaders))
+            yield from self._renamed_fields(loaders)
+            yield from self._unmet_fields(loaders)
+            yield from ((None, message) for message in self._hidden_bookmarks(loaders, state))
+        yield from ((None, message) for message in self._lost_aliases(loaders, skipped))
 
-    def _renamed_fields(self, loaders: Loaders) -> Iterator[str]:
+    def _renamed_fields(self, loaders: Loaders) -> Iterator[Objection]:
         for stream, loader in loaders.items():
             if returned := self.watch(stream).returned():
                 yield (
-                    f"Stream {stream!r}: {_listed(returned)} was hidden until a new name took its place in the "
-                    f"settings, but records still have it. Hide both names, or set `not_hidden: {dump_json(returned)}` "
-                    "on the stream."
+                    stream,
+                    (
+                        f"Stream {stream!r}: {_listed(returned)} was hidden until a new name took its place in the "
+                        f"settings, but records still have it. Hide both names, or set `not_hidden: {dump_json(returned)}` "
+                        "on the stream."
+                    ),
                 )
             vanished, new = self.watch(stream).doubts()
             if not new:
@@ -99,23 +98,23 @@ class HiddenFieldCheck:
             is_deselected = any(".".join(path) in vanished for path in loader.plan.deselected)
             if is_deselected and self._kind == "tap":
                 message += " If the source has both, `tapgate discover` shows that."
-            yield message
+            yield stream, message
 
-    def _unmet_fields(self, loaders: Loaders) -> Iterator[str]:
+    def _unmet_fields(self, loaders: Loaders) -> Iterator[Objection]:
         """A misspelt name would let its field in clear."""
         shared = names_to_meet(self._settings.defaults)
         read = [stream for stream, loader in loaders.items() if loader.seen]
         for stream in read:
             for field in names_to_meet(self._settings.of(stream)).keys() - shared.keys():
                 if not self._has_met(stream, field):
-                    yield self._unmet(f"Stream {stream!r} has had no", field, [stream])
+                    yield stream, self._unmet(f"Stream {stream!r} has had no", field, [stream])
         streams = dict.fromkeys([*loaders, *streams_of(self._stored)])
         for field, names in shared.items() if read else ():
             is_left_out = any(
                 self._allows(stream, name) for stream in self._plan.selected_streams.left_out for name in names
             )
             if not (is_left_out or any(self._has_met(stream, field) for stream in streams)):
-                yield self._unmet("No stream has had the", field, read)
+                yield None, self._unmet("No stream has had the", field, read)
 
     def _has_met(self, stream: str, field: str) -> bool:
         own = self._settings.of(stream)

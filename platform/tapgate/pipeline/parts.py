@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from enum import Enum, auto
 from typing import Literal
 
 import pyarrow as pa
@@ -18,21 +17,16 @@ from tapgate.pipeline.partitions import arrangement
 from tapgate.pipeline.pending import Pending
 from tapgate.pipeline.routed_table import RoutedTable
 from tapgate.pipeline.staging import Staging
-from tapgate.pipeline.stream import StreamLoader
+from tapgate.pipeline.stream import Status
+from tapgate.pipeline.table import TableLoader
 from tapgate.pipeline.unnesting import child_rows, parent_rows
-
-
-class Moment(Enum):
-    CHECKPOINT = auto()  # also the last commit of a run whose source failed
-    TOO_MANY_BAD = auto()  # the end of a run that its bad records fail
-    SUCCESS = auto()
 
 
 @dataclass(frozen=True)
 class Part:
     """What one stream does to one table."""
 
-    loader: StreamLoader
+    loader: TableLoader
     table: Table  # as the stream will see it
     sealed: Pending
     swap: Literal["rows", "table"] | None
@@ -44,28 +38,29 @@ class Part:
         return sum(staged.num_rows for staged in self.sealed.rows)
 
 
-def parts_of(loaders: Iterable[StreamLoader], moment: Moment, sequences: range) -> dict[StreamLoader, Part]:
+def parts_of(loaders: Iterable[TableLoader], sequences: range) -> dict[TableLoader, Part]:
     """Of those that have a table to touch. `sequences` are the run's numbers so far."""
-    return {loader: part for loader in loaders if (part := _part(loader, moment, sequences))}
+    return {loader: part for loader in loaders if (part := _part(loader, sequences))}
 
 
-def _part(loader: StreamLoader, moment: Moment, sequences: range) -> Part | None:
-    sealed, stored, spoke = loader.sealed, loader.stored, loader.head.spoke
-    table, is_left = sealed.table, loader.held and (moment is not Moment.SUCCESS or not spoke)
+def _part(loader: TableLoader, sequences: range) -> Part | None:
+    sealed, stored, spoke = loader.sealed, loader.stored, loader.stream.spoke
+    is_done = loader.stream.status is Status.DONE
+    table, is_left = sealed.table, loader.stream.is_held and (not is_done or not spoke)
     if is_left:
         table, sealed = stored, Pending()
     elif table is None or not (table.row.fields or table.loaded):
         table = stored  # nothing has given it a shape; a swap still empties the stored one
-    if table is None or not loader.gate.table_allowed or (is_left and loader.routed):
+    if table is None or not loader.records.table_allowed or (is_left and loader.routed):
         return None
 
     swap: Literal["rows", "table"] | None = None
-    if loader.restarts and moment is Moment.SUCCESS and spoke:
-        swap = "table" if loader.rebuild else "rows"
-    elif loader.shape.ground.is_read_again and not (loader.has_committed or is_left):
+    if loader.stream.restarts and is_done and spoke:
+        swap = "table" if loader.context.rebuild else "rows"
+    elif loader.context.is_read_again and not (loader.has_committed or is_left):
         swap = "rows"  # if there are none, the old table's bad records must still not come back into this one
-    activation = table.pending if moment is Moment.SUCCESS and loader.activates else None
-    if moment is Moment.SUCCESS:
+    activation = table.pending if is_done and loader.activates else None
+    if is_done:
         table = replace(table, settled=True)
     if activation:
         table = replace(table, active_version=activation.version, pending=None)
@@ -74,10 +69,10 @@ def _part(loader: StreamLoader, moment: Moment, sequences: range) -> Part | None
         sequences.start if swap or activation else 0,
         sequences.stop if loader.plan.settings.deletes == "hard" and sealed.has_deletes else 0,
     )
-    within = loader.range if moment is Moment.SUCCESS else None
+    within = loader.range if is_done else None
     ranges = () if swap else (*table.ranges, *filter(None, [within]))
     table = replace(table, removed_until=max(removals), ranges=ranges)
-    if loader is not loader.head and table == stored and not (sealed.read or swap or activation):
+    if loader.is_branch and table == stored and not (sealed.read or swap or activation):
         return None
     return Part(loader, table, sealed, swap, activation, within)
 
@@ -127,7 +122,7 @@ def _table_load(parts: Sequence[Part], staging: Staging) -> TableLoad:
         keyed_from=routed.keyed_from if routed else first.sealed.keyed_from,
         activation=first.activation if is_alone else None,
         range=first.range if is_alone else None,
-        arrangement=arrangement(table, settings, loader.shape.ground.capabilities, loader.warn),
+        arrangement=arrangement(table, settings, loader.context.capabilities, loader.stream.warn),
         routed=shares if routed else (),
     )
 
@@ -144,7 +139,7 @@ def _united(routed: RoutedTable, parts: Sequence[Part]) -> Table:
         view = with_shape_of(view, latest)
     is_settled = any(part.table.settled for part in parts) or bool(routed.stored and routed.stored.settled)
     members = members | {
-        part.loader.plan.id: replace(as_member(part.table), fixed=part.loader is part.loader.head) for part in parts
+        part.loader.plan.id: replace(as_member(part.table), fixed=not part.loader.is_branch) for part in parts
     }
     return as_stored(replace(view, settled=is_settled), members)
 

@@ -3,11 +3,9 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from tapgate.core.report import Breach, Sample
+from tapgate.core.report import SAMPLES, Breach, Sample
 from tapgate.core.stored import Table
 from tapgate.pipeline.staging import StagedBatch
-
-SAMPLES = 3  # of each breach
 
 
 def add_samples(samples: dict[Breach, list[Sample]], later: dict[Breach, list[Sample]]) -> None:

@@ -26,6 +26,12 @@ class SelectedStreams:
     def is_partial(self) -> bool:
         return any(stream not in self.plans for stream in self.selected)
 
+    def wants(self, name: str) -> bool:
+        """Tell whether the run loads the stream that a message names."""
+        if ids := self.ids_named(name):
+            return ids[0] in self.plans
+        return not (self.selection and self.selection.rules_out(name))
+
     def ids_named(self, name: str) -> tuple[str, ...]:
         """The catalog streams that a message or bookmark may mean, those of this run if there are any."""
         ids = (name,) if name in self.plans or name in self.left_out else self.aliases.get(name, ())

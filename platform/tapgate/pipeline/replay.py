@@ -11,22 +11,23 @@ import pyarrow as pa
 
 from tapgate.contracts.shape import StreamPlan
 from tapgate.core.bad_records import BAD_RECORDS_SCHEMA, BadRecordFilter, Violation
+from tapgate.core.events import StreamSchema
 from tapgate.core.load import EXTRACTED_AT, Load
 from tapgate.core.report import ReplayReport, StreamReplay, StreamReport
-from tapgate.pipeline import committing
+from tapgate.pipeline import reports
 from tapgate.pipeline.bad_records import Kept, read_again, transformed
 from tapgate.pipeline.mask_history import MaskHistory
-from tapgate.pipeline.parts import Moment, note_commit, parts_of, table_loads
+from tapgate.pipeline.parts import note_commit, parts_of, table_loads
 from tapgate.pipeline.plan import RunPlan
 from tapgate.pipeline.staging import StagedBatch, Staging
 from tapgate.pipeline.stream import StreamLoader
 from tapgate.pipeline.stream_registry import StreamRegistry
 from tapgate.pipeline.stream_replay import StreamReplayer
+from tapgate.pipeline.table import TableLoader
 from tapgate.schema.values import parse_json
-from tapgate.singer.messages import Schema
 from tapgate.sources.base import Decoder
 
-# Times as microseconds, as the gate's rows have them.
+# Times as microseconds, as staged rows have them.
 _AS_READ = BAD_RECORDS_SCHEMA.set(BAD_RECORDS_SCHEMA.names.index(EXTRACTED_AT), pa.field(EXTRACTED_AT, pa.int64()))
 
 
@@ -43,7 +44,7 @@ def replay(
 
 
 def _without_swaps(plan: RunPlan) -> RunPlan:
-    streams = {stream: each.adding() for stream, each in plan.settings.streams.items()}
+    streams = {stream: own.adding() for stream, own in plan.settings.streams.items()}
     settings = replace(plan.settings, defaults=plan.settings.defaults.adding(), streams=streams)
     plans: dict[str, StreamPlan] = {
         id: replace(old, settings=settings.of(id)) for id, old in plan.selected_streams.plans.items()
@@ -64,7 +65,7 @@ class _Replay:
         self._stored = history.stored
         self._registry = StreamRegistry(plan, self._stored, staging)
         self._report = ReplayReport(plan.source)
-        self._replayers: dict[StreamLoader, StreamReplayer] = {}
+        self._replayers: dict[TableLoader, StreamReplayer] = {}
 
     def execute(self, which: BadRecordFilter) -> ReplayReport:
         if which.statuses and "kept" not in which.statuses:
@@ -82,10 +83,10 @@ class _Replay:
             kept = read_again(stored, self._decoder)
             if kept.stream is None:
                 self._report.unreadable_lines += 1
-            elif not (loader := self._registry.loader(kept.stream)):
+            elif not (stream := self._registry.stream_named(kept.stream)):
                 self._leave(self._counts(kept.stream, StreamReport(kept.stream)), "its stream is not selected")
-            elif isinstance(found := self._loader_of(loader, kept := transformed(kept, loader)), Violation):
-                self._leave(self._counts(loader.plan.id, loader.report), found.message)
+            elif isinstance(found := self._loader_of(stream, kept := transformed(kept, stream.transformer)), Violation):
+                self._leave(self._counts(stream.id, stream.report), found.message)
             else:
                 by_table[self._replayer(found)].append(kept)
         for replayer, its_records in by_table.items():
@@ -98,29 +99,29 @@ class _Replay:
         counts.tried += 1
         counts.left[cause] += 1
 
-    def _loader_of(self, loader: StreamLoader, kept: Kept) -> StreamLoader | Violation:
-        if kept.record is None or not loader.route.is_by_record:
-            return loader
-        route, meant_for = loader.route, kept.stored["table_name"]
+    def _loader_of(self, stream: StreamLoader, kept: Kept) -> TableLoader | Violation:
+        if kept.record is None or not stream.route.is_by_record:
+            return stream.main
+        route, meant_for = stream.route, kept.stored["table_name"]
         if meant_for and (route.calls_python or kept.stored["action"] == "trimmed"):
-            found = self._registry.branch(loader, meant_for)
+            found = self._registry.branch(stream, meant_for)
         elif route.calls_python and not kept.is_routable:
             return Violation("tables", (), "its router may need its key and headers, which are not kept under masks")
         else:
-            found = self._registry.destination_of(loader, kept.as_message(), kept.schema or self._schema_of(loader))
+            found = self._registry.table_for(stream, kept.as_record(), kept.schema or self._schema_of(stream))
         return found._replace(message="its route still gives it no table") if isinstance(found, Violation) else found
 
-    def _schema_of(self, loader: StreamLoader) -> Schema:
-        """For a router, in place of the SCHEMA that the record came under."""
-        plan, tables = loader.plan, [each.stored for each in loader.branches.values() if each.stored]
-        keys = plan.settings.keys or plan.catalog_keys or next((each.keys for each in tables if each.keys), ())
-        stored = (parse_json(each.rules[-1]) for each in tables if each.rules)
-        return Schema(plan.id, self._schemas.get(plan.id) or next(stored, {}), tuple(keys))
+    def _schema_of(self, stream: StreamLoader) -> StreamSchema:
+        """Give a router something in place of the schema that the record came under."""
+        plan, tables = stream.plan, [branch.stored for branch in stream.branches.values() if branch.stored]
+        keys = plan.settings.keys or plan.catalog_keys or next((table.keys for table in tables if table.keys), ())
+        stored = (parse_json(table.rules[-1]) for table in tables if table.rules)
+        return StreamSchema(plan.id, self._schemas.get(plan.id) or next(stored, {}), tuple(keys))
 
-    def _replayer(self, loader: StreamLoader) -> StreamReplayer:
+    def _replayer(self, loader: TableLoader) -> StreamReplayer:
         if loader not in self._replayers:
-            stream = loader.plan.id
-            counts, offered = self._counts(stream, loader.head.report), self._schemas.get(stream)
+            stream = loader.stream
+            counts, offered = self._counts(stream.id, stream.report), self._schemas.get(stream.id)
             self._replayers[loader] = StreamReplayer(loader, counts, self._plan.destination, offered)
         return self._replayers[loader]
 
@@ -129,8 +130,8 @@ class _Replay:
         for replayer in self._replayers.values():
             replayer.finish()
         sequences = range(stored.next_sequence, stored.next_sequence)
-        parts = parts_of((loader for loader in loaders if loader.sealed.rows), Moment.CHECKPOINT, sequences)
-        homes = {loader.plan.id: loader.head.home for loader in parts if loader.head.home is not None}
+        parts = parts_of((loader for loader in loaders if loader.sealed.rows), sequences)
+        homes = {loader.plan.id: loader.stream.home for loader in parts if loader.stream.home is not None}
         load = Load(
             self._plan.source,
             stored.revision,
@@ -142,11 +143,10 @@ class _Replay:
             revised=self._staging.rows(revised, BAD_RECORDS_SCHEMA),
         )
         commits = bool(revised) and not self._plan.dry_run
-        written = self._plan.destination.commit(load) if commits else committing.rehearsed(load)
+        written = self._plan.destination.commit(load) if commits else reports.rehearsed(load)
         self._report.load_id = load.id if commits else None
         note_commit(parts.values(), load.tables)
         for loader in loaders:
-            tally = committing.tally([loader], Moment.CHECKPOINT, redact)
-            committing.settle(loader, tally, parts.get(loader), written.get(loader.id))
-        for head in {loader.head for loader in loaders}:
-            committing.finish_report(head, stored, redact)
+            reports.record_commit(loader, parts.get(loader), written.get(loader.id), redact)
+        for stream in {loader.stream for loader in loaders}:
+            reports.finish_report(stream, stored, redact)

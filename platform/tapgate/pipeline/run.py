@@ -1,121 +1,257 @@
-"""A run: one source's messages, from the stored state to the last commit."""
+"""A run: one source's events, from the stored state to the last commit."""
 
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import closing
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
-from typing import Any
 
-from tapgate.core.bad_records import STAGED_BAD_RECORDS, BadRecord, bad_record_batch
-from tapgate.core.errors import ConfigError, ContractError, SourceError, TapgateError
-from tapgate.core.load import Load, new_load_id
-from tapgate.core.report import Breach, RunReport, Sample
+import pyarrow as pa
+
+from tapgate.core.bad_records import BadRecord, Violation
+from tapgate.core.errors import ConfigError, SourceError, TapgateError
+from tapgate.core.events import (
+    ARRIVAL,
+    ChangeBatch,
+    Checkpoint,
+    Complete,
+    Event,
+    StreamFailed,
+    StreamSchema,
+    Unreadable,
+)
+from tapgate.core.report import RunReport
 from tapgate.core.stored import StoredSource
-from tapgate.pipeline import committing
-from tapgate.pipeline.bookmarks import BLOCKED, UNCHANGED, Bookkeeper, dump_state, parse_state
-from tapgate.pipeline.buffer import Block, Buffer
-from tapgate.pipeline.facts import Facts, swapped_streams
-from tapgate.pipeline.failures import failure_of
-from tapgate.pipeline.intake import Intake
+from tapgate.pipeline import failures
+from tapgate.pipeline.bookmarks import Bookkeeper, State, parse_state
+from tapgate.pipeline.buffer import Buffer
+from tapgate.pipeline.commits import Committer
+from tapgate.pipeline.hidden_fields import Objection
+from tapgate.pipeline.limits import split_oversized
 from tapgate.pipeline.mask_history import MaskHistory
-from tapgate.pipeline.parts import Moment, note_commit, parts_of, table_loads
 from tapgate.pipeline.plan import RunPlan
-from tapgate.pipeline.staging import StagedBatch, Staging
-from tapgate.pipeline.stream import ContractStop, StreamLoader
+from tapgate.pipeline.reports import finish_report
+from tapgate.pipeline.staging import Staging
+from tapgate.pipeline.stream import Status, StreamLoader
 from tapgate.pipeline.stream_registry import StreamRegistry
-from tapgate.singer.messages import State
+from tapgate.pipeline.table import ContractStop
 from tapgate.transforms.logs import LogFilter
 
-_UNREADABLE_A_BATCH = 1000
+_PROGRESS_SECONDS = 0.25
 
 
 class Run:
     def __init__(self, plan: RunPlan, stored: StoredSource) -> None:
         self._plan = plan
-        self._id = new_load_id()
         self._report = RunReport(plan.source)
         self._staging = Staging()
-        self._saved_facts = stored.facts
         self._history = MaskHistory(plan, stored)
         self._history.catch_up(self._staging)
-        self._stored = stored = self._history.stored
-        self._registry = StreamRegistry(plan, stored, self._staging)
+        self._stored = self._history.stored
+        self._registry = StreamRegistry(plan, self._stored, self._staging)
         self._books = Bookkeeper(plan.source, self._registry, plan.settings, parse_state(stored.state))
-        self._intake = Intake(
-            self._registry, self, stored.next_sequence, plan.limits, plan.folder, plan.observer, plan.redact
-        )
-        self._acknowledge: Callable[[str], None] = lambda _: None
-        self._revision = stored.revision
-        self._facts = Facts(self._registry, self._history)
-        self._committed_sequence = stored.next_sequence
+        self._commits = Committer(plan, stored, self._history, self._registry, self._books, self._staging, self._report)
+        self._latest_state: State | None = None  # sealed or not
+        self._arrivals = 0  # the next record's place in the run
+        self._records = 0  # with the lines that are kept as bad ones
+        self._skipped: Counter[str] = Counter()
+        self._unsealed: dict[StreamLoader, None] = {}
         self._told_of_waiting = False
-        self._state: State | None = None  # the last one sealed
-        self._state_is_new = False
-        self._unreadable_lines: list[BadRecord] = []
-        self._open_unreadable_lines: list[StagedBatch] = []
-        self._sealed_unreadable_lines: list[StagedBatch] = []
         self._began = datetime.now(UTC)
-        self._started = time.monotonic()
-        self._last_checkpoint = (0, self._started)
+        self._started = self._told_progress = time.monotonic()
+        self._last_commit = (0, self._started)
 
-    def execute(self, blocks: Iterable[Block], acknowledge: Callable[[str], None]) -> RunReport:
+    def execute(self, events: Iterable[Event | None], acknowledge: Callable[[str], None]) -> RunReport:
         settings = self._plan.settings
-        self._acknowledge = acknowledge
+        self._commits.acknowledge = acknowledge
         # The buffer comes before the masks, so what they hide must not reach the disk.
-        self._buffer = Buffer(blocks, settings.buffer_megabytes * 2**20, may_spill=not settings.hides_values)
+        self._buffer = Buffer(events, settings.buffer_megabytes * 2**20, may_spill=not settings.hides_values)
         with closing(self._staging), closing(self._buffer):
             try:
-                try:
-                    self._read_and_commit(self._buffer)
-                except ContractStop as stop:
-                    self._stop(stop.record)
+                self._end(self._read())
             except TapgateError as error:
-                message = self._plan.redact(str(error))
-                if isinstance(error, SourceError):  # it may quote the tap's log
-                    message = LogFilter(settings, self._plan.observer).filtered(message)
-                self._report.error = type(error)(message)
+                self._report.error = self._fit_to_show(error)
         return self._finish_report()
 
-    def _read_and_commit(self, blocks: Iterable[Block]) -> None:
+    @property
+    def _streams(self) -> list[StreamLoader]:
+        return list(self._registry.streams.values())
+
+    @property
+    def _next_sequence(self) -> int:
+        return self._stored.next_sequence + self._arrivals
+
+    def _read(self) -> SourceError | None:
+        """Read until the source ends or no stream can go on. Return the source's own failure."""
         try:
-            self._intake.read(blocks)
-        except SourceError:
-            self._intake.drain(only_to_state=True)
-            if not self._objection():
-                self._commit(Moment.CHECKPOINT)
-            raise
-        self._intake.drain()
-        if objection := self._objection():
-            self._remember_hidden_fields(stores=False)
-            raise ConfigError(objection)
-        for loader in self._registry.every_loader():
-            loader.finish()
-        self._registry.warn_of_unused_columns()
-        self._seal(self._registry.every_loader())
-        unreadable_lines = self._report.unreadable_lines + sum(
-            staged.num_rows for staged in self._sealed_unreadable_lines
-        )
-        failure = failure_of(self._plan, self._registry.loaders.values(), unreadable_lines)
-        swapped = self._commit(Moment.TOO_MANY_BAD if failure else Moment.SUCCESS)
-        if failure:
-            raise failure
-        self._history.check_swapped(swapped)
+            for event in self._buffer:
+                match event:
+                    case Checkpoint():
+                        self._checkpoint(State(parse_state(event.state)))
+                    case Unreadable():
+                        self._add_unreadable(event)
+                    case _:
+                        if not self._add(event):
+                            break
+                self._tell_progress()
+        except SourceError as error:
+            return error
+        return None
+
+    def _add(self, event: StreamSchema | ChangeBatch | Complete | StreamFailed) -> bool:
+        """Hand the event to its stream. Return false once reading on is of no use."""
+        stream = self._registry.stream_named(event.stream)
+        if isinstance(event, ChangeBatch) and event.count:
+            if stream is None:
+                self._skipped[event.stream] += event.count
+                return True
+            event = self._numbered(event)
+        if stream is None or stream.status is Status.FAILED:
+            return True
+        self._unsealed[stream] = None
+        try:
+            match event:
+                case StreamSchema():
+                    stream.add_schema(event, self._next_sequence)
+                case ChangeBatch() if event.count:
+                    self._add_batch(stream, event)
+                case Complete():
+                    stream.complete(event.scope)
+                case StreamFailed():
+                    raise event.error
+        except ContractStop as stop:
+            stream.stopped_by = stop.record
+            return self._fail(stream, failures.stop_error(stop.record))
+        except (ConfigError, SourceError) as error:
+            return self._fail(stream, error)
+        return True
+
+    def _numbered(self, batch: ChangeBatch) -> ChangeBatch:
+        if ARRIVAL not in batch.meta:
+            batch = replace(
+                batch, meta={**batch.meta, ARRIVAL: pa.arange(self._arrivals, self._arrivals + batch.count)}
+            )
+        self._arrivals = max(self._arrivals, batch.meta[ARRIVAL][-1].as_py() + 1)
+        self._records += batch.count
+        return batch
+
+    def _add_batch(self, stream: StreamLoader, batch: ChangeBatch) -> None:
+        batch, oversized = split_oversized(batch, self._plan.limits.message_bytes)
+        if batch.count:
+            stream.add_batch(batch)
+        for line in oversized:
+            stream.add_unreadable(self._as_bad_record(line, line.arrival or 0))
+
+    def _add_unreadable(self, line: Unreadable) -> None:
+        arrival = self._arrivals if line.arrival is None else line.arrival
+        self._arrivals = max(self._arrivals, arrival + 1)
+        self._records += 1
+        stream = self._registry.known_stream(line.stream)
+        if stream is None:
+            self._commits.add_unreadable_line(self._as_bad_record(line, arrival))
+        elif stream.status is Status.READING:
+            self._unsealed[stream] = None
+            stream.add_unreadable(self._as_bad_record(line, arrival))
+
+    def _as_bad_record(self, line: Unreadable, arrival: int) -> BadRecord:
+        if self._plan.settings.hides_values:
+            line = line.without_values()
+        redact, sequence = self._plan.redact, self._stored.next_sequence + arrival
+        violation = Violation(line.reason, (), redact(line.cause))
+        return BadRecord(sequence, "discarded", [violation], redact(line.text), line.stream, truncated=line.truncated)
+
+    def _fail(self, stream: StreamLoader, error: TapgateError) -> bool:
+        """Fail one stream, and return whether others may still finish."""
+        stream.fail(error)
+        self._books.hold(stream, self._commits.state if stream.keeps_sealed_work else None)
+        has_others = any(other.status is Status.READING for other in self._streams)
+        if self._books.is_opaque(self._latest_state) or (self._plan.selected_streams.plans and not has_others):
+            return False
+        if has_others:
+            self._plan.warn(f"{stream.id}: it has failed, and the other streams are still being read.")
+        return True
+
+    def _checkpoint(self, state: State) -> None:
+        self._latest_state = state
+        if self._books.why_shared(state, failures.failed(self._streams)):
+            return  # a later state may tell the streams apart
+        self._commits.seal(state, [stream for stream in self._unsealed if stream.status is Status.READING])
+        self._unsealed = {}
+        if not self._is_commit_due():
+            return
+        if not (objections := self._objections()):
+            with self._buffer.committing():
+                self._commits.commit(self._next_sequence, is_final=False)
+        elif not self._told_of_waiting:
+            self._told_of_waiting = True
+            self._plan.observer.info(f"Checkpoints wait for later messages to settle this: {objections[0][1]}")
+        self._last_commit = (self._records, time.monotonic())
+
+    def _is_commit_due(self) -> bool:
+        every, (records_then, then) = self._plan.settings.checkpoint, self._last_commit
+        seconds = time.monotonic() - then
+        is_due = self._records - records_then >= every.rows or seconds >= every.seconds
+        is_allowed = seconds >= self._plan.destination.capabilities.checkpoint_seconds
+        return is_due and is_allowed and not self._plan.settings.can_stop
+
+    def _objections(self) -> list[Objection]:
+        registry, state = self._registry, self._commits.state
+        return list(registry.hidden.objections(registry.streams, registry.skipped, state and state.value))
+
+    def _end(self, broke_off: SourceError | None) -> None:
+        """Commit what may be committed, and raise what has failed."""
+        objections, note = self._objections(), None
+        errors: list[TapgateError] = [broke_off] if broke_off else self._fail_for_hidden_fields(objections)
+        failures.fail_rebuilds_together(self._streams, self._fail)
+        failed = failures.failed(self._streams)
+        reading = [stream for stream in self._streams if stream.status is Status.READING]
+        if failed and reading and not errors:
+            note = self._books.why_shared(self._latest_state, failed)
+        finishes = not (errors or note or (failed and not reading))
+
+        if finishes:
+            errors += self._finish(reading)
+            note = "The other streams are loaded." if failed and not self._plan.dry_run else None
+        elif not objections and all(stream.keeps_sealed_work for stream in failed):
+            self._commits.commit(self._next_sequence, is_final=False)
+        elif not broke_off:
+            self._commits.remember_hidden_fields(objections)
+        for stream in failed:
+            if stream.stopped_by:
+                self._commits.keep_stopping_record(stream, objections, alone=finishes)
+                self._report.stopped = not finishes and not objections
+        if error := failures.combined([*errors, *(stream.error for stream in failed if stream.error)], note):
+            raise error
+        self._history.check_swapped(self._commits.swapped)
         self._expire_bad_records()
 
-    def _objection(self) -> str | None:
-        registry = self._registry
-        return registry.hidden.objection(registry.loaders, registry.skipped, self._state and self._state.value)
+    def _fail_for_hidden_fields(self, objections: list[Objection]) -> list[TapgateError]:
+        """Fail each stream that may hold a hidden value. Return an objection that is to the whole run."""
+        if any(name is None for name, _ in objections):
+            return [ConfigError(objections[0][1])]
+        for name, message in objections:
+            stream = self._registry.streams[name or ""]
+            if stream.keeps_sealed_work:
+                self._fail(stream, ConfigError(message))
+        return []
 
-    def _remember_hidden_fields(self, stores: bool) -> None:
-        """For a run that stores no rows. The next one may have a catalog that no longer shows a vanished field."""
-        facts = self._facts.with_hidden_fields(self._registry.every_loader(), swapped=(), stores=stores)
-        if facts.hidden != self._saved_facts.hidden and not self._plan.dry_run:
-            state = dump_state(self._books.committed)
-            self._plan.destination.commit(
-                Load(self._plan.source, self._revision, state, facts, self._committed_sequence)
-            )
-            self._revision += 1
+    def _finish(self, streams: list[StreamLoader]) -> list[TapgateError]:
+        """Commit the streams that were read to their end. Return the error of too many bad records."""
+        for stream in streams:
+            stream.warn_at_end()
+        self._registry.warn_of_unused_columns()
+        self._commits.seal(self._latest_state, streams)
+        error = failures.judge_bad_records(self._plan, streams, self._commits.unreadable_lines)
+        cancelled = [stream for stream in streams if stream.status is Status.TOO_MANY_BAD and stream.is_held]
+        shares_a_rebuild = any(loader.routed and loader.context.rebuild for s in cancelled for loader in s.loaders)
+        if shares_a_rebuild or self._books.why_shared(self._latest_state, cancelled):
+            for stream in streams:
+                stream.status = Status.TOO_MANY_BAD
+        self._commits.commit(self._next_sequence, is_final=True)
+        for stream in streams:
+            stream.report.finished = True
+        return [error] if error else []
 
     def _expire_bad_records(self) -> None:
         days = self._plan.settings.retention_days
@@ -125,141 +261,29 @@ class Run:
         if kept := self._plan.destination.expire_bad_records(self._plan.source, before):
             self._plan.warn(f"Bad records deleted past `retention_days: {days:g}` without being replayed: {kept:,}.")
 
-    def add_unreadable_line(self, record: BadRecord) -> None:
-        self._unreadable_lines.append(record)
-        if len(self._unreadable_lines) >= _UNREADABLE_A_BATCH or len(record.record) > 2**16:
-            self._stage_unreadable_lines()
+    def _tell_progress(self) -> None:
+        if (now := time.monotonic()) - self._told_progress >= _PROGRESS_SECONDS:
+            self._told_progress = now
+            self._plan.observer.progress({stream.id: stream.seen for stream in self._streams})
 
-    def _stage_unreadable_lines(self) -> None:
-        if self._unreadable_lines:
-            self._open_unreadable_lines.append(self._staging.keep(bad_record_batch(self._unreadable_lines)))
-            self._unreadable_lines = []
-
-    def seal(self, state: State, loaders: Iterable[StreamLoader]) -> None:
-        self._state, self._state_is_new = state, True
-        self._seal(loaders)
-
-    def _seal(self, loaders: Iterable[StreamLoader]) -> None:
-        for loader in loaders:
-            loader.seal()
-        self._stage_unreadable_lines()
-        self._sealed_unreadable_lines += self._open_unreadable_lines
-        self._open_unreadable_lines = []
-
-    def is_checkpoint_due(self, records: int) -> bool:
-        every, (records_then, then) = self._plan.settings.checkpoint, self._last_checkpoint
-        seconds = time.monotonic() - then
-        is_due = records - records_then >= every.rows or seconds >= every.seconds
-        is_allowed = seconds >= self._plan.destination.capabilities.checkpoint_seconds
-        return is_due and is_allowed and not self._plan.settings.can_stop
-
-    def checkpoint(self) -> None:
-        if not (objection := self._objection()):
-            with self._buffer.filling():
-                self._commit(Moment.CHECKPOINT)
-        elif not self._told_of_waiting:
-            self._told_of_waiting = True
-            self._plan.observer.info(f"Checkpoints wait for later messages to settle this: {objection}")
-        self._last_checkpoint = (self._intake.records, time.monotonic())
-
-    def _commit(self, moment: Moment) -> set[str]:
-        """Return the streams whose rows were swapped."""
-        ready = loaders = self._registry.every_loader()
-        waiting = {loader.plan.id for loader in loaders if loader.held and moment is not Moment.SUCCESS}
-        state = self._state_to_commit(moment, waiting)
-        if moment is Moment.CHECKPOINT:
-            # A stream that is read again leaves all its tables at once.
-            again = {each.head for each in loaders if each.sealed.table and each.shape.ground.is_read_again}
-            ready = [each for each in loaders if (each.sealed.table or each.head in again) and not each.held]
-            if state is BLOCKED or (state is UNCHANGED and not ready and not self._sealed_unreadable_lines):
-                return set()
-        moves = state is not BLOCKED and state is not UNCHANGED
-        sequences = range(self._stored.next_sequence, self._intake.next_sequence)
-        parts = parts_of(ready, moment, sequences)
-        bad = list(self._sealed_unreadable_lines)
-        bad += (staged for loader in ready for staged in committing.bad_records(loader, moment, self._staging))
-        load = Load(
-            self._plan.source,
-            self._revision,
-            dump_state(state if moves else self._books.committed),
-            self._facts.for_commit(moment, ready, parts),
-            self._intake.next_sequence,
-            self._id,
-            self._stored.next_sequence,
-            table_loads(parts.values(), self._staging),
-            self._staging.rows(bad, STAGED_BAD_RECORDS),
-            committing.tallies(ready, moment, self._plan.redact),
-        )
-        counts = committing.rehearsed(load) if self._plan.dry_run else self._plan.destination.commit(load)
-
-        self._revision += 1
-        self._facts.current = self._saved_facts = load.facts
-        self._committed_sequence = load.next_sequence
-        self._report.load_ids.append(load.id)
-        self._report.unreadable_lines += sum(staged.num_rows for staged in self._sealed_unreadable_lines)
-        self._sealed_unreadable_lines = []
-        note_commit(parts.values(), load.tables)
-        for loader in ready:
-            tally = committing.tally([loader], moment, self._plan.redact)
-            committing.settle(loader, tally, parts.get(loader), counts.get(loader.id))
-        if not any(loader.sealed.rows or loader.sealed.bad_records for loader in loaders):
-            self._staging.close()
-        if moves:
-            is_news = self._state_is_new or state != self._books.committed
-            self._books.committed, self._state_is_new = state, False
-            if is_news and self._state and not self._plan.dry_run:
-                self._acknowledge(load.state or "null")
-        return swapped_streams(parts)
-
-    def _state_to_commit(self, moment: Moment, waiting: set[str]) -> Any:
-        if self._state:
-            state = self._books.committable(self._state.value, waiting, complete=moment is not Moment.CHECKPOINT)
-            return UNCHANGED if state == self._books.committed and not self._state_is_new else state
-        return BLOCKED if moment is Moment.CHECKPOINT else self._books.at_end_without_state(waiting)
-
-    def _stop(self, record: BadRecord) -> None:
-        cause = record.violations[0]
-        self._registry.loaders[record.stream or ""].seen += 1  # its batch was not counted yet
-        objection = self._objection()
-        self._remember_hidden_fields(stores=not objection)
-        if objection:
-            raise ContractError(
-                f"Stream {record.stream!r} broke `{cause.reason}: {cause.mode}` at `{cause.field}`. The run stopped "
-                f"and loaded nothing, and the record is not kept, as it may hold hidden values. {objection}"
-            )
-        # The run leaves no trace, so the record takes its first number: any later write of its key supersedes it.
-        batch = bad_record_batch([replace(record, sequence=self._stored.next_sequence)])
-        rows = self._staging.rows([batch], STAGED_BAD_RECORDS)
-        load = Load(self._plan.source, self._revision, None, self._stored.facts, 0, self._id, bad_records=rows)
-        if not self._plan.dry_run:
-            self._plan.destination.keep_aside(load)
-
-        report = self._registry.loaders[record.stream or ""].report
-        report.read = report.kept_aside = 1
-        breach = Breach(self._plan.redact(cause.field), cause.reason, cause.keyword)
-        report.breaches[breach], report.samples[breach] = 1, [Sample(record.key, str(cause))]
-        report.failure = self._plan.redact(f"Stream {record.stream!r} broke `{cause.reason}: {cause.mode}`: {cause}.")
-        self._report.stopped = True
-        self._report.load_ids.append(load.id)
-        if self._plan.dry_run:
-            raise ContractError(f"{report.failure} A sync would stop here. Mend the source, or choose another mode.")
-        raise ContractError(
-            f"{report.failure} The run stopped and loaded nothing; the record is in "
-            f"{self._plan.destination.dataset}._tapgate_bad_records. Mend it at the source, or choose another mode."
-        )
+    def _fit_to_show(self, error: TapgateError) -> TapgateError:
+        message = self._plan.redact(str(error))
+        if isinstance(error, SourceError):  # it may quote the tap's log
+            message = LogFilter(self._plan.settings, self._plan.observer).filtered(message)
+        return type(error)(message)
 
     def _finish_report(self) -> RunReport:
         bookmarks = self._books.by_stream()
-        for stream, loader in self._registry.loaders.items():
-            report = committing.finish_report(loader, self._stored, self._plan.redact)
-            self._report.streams[stream] = report
-            report.bookmark = self._plan.redact(bookmarks[stream]) if stream in bookmarks else None
-        for stream, count in self._intake.left_out.items():
+        for stream in self._streams:
+            report = self._report.streams[stream.id] = finish_report(stream, self._stored, self._plan.redact)
+            report.bookmark = self._plan.redact(bookmarks[stream.id]) if stream.id in bookmarks else None
+            report.error = stream.error and self._fit_to_show(stream.error)
+        for name, count in self._skipped.items():
             self._plan.observer.info(
-                f"{stream}: not selected for this run, so {count:,} of the tap's messages were skipped"
+                f"{name}: not selected for this run, so {count:,} of the tap's messages were skipped"
             )
         committed = self._report.unreadable_lines + sum(report.read for report in self._report.streams.values())
-        if self._report.error and not self._plan.dry_run and (dropped := self._intake.records - committed):
+        if self._report.error and not self._plan.dry_run and (dropped := self._records - committed):
             self._plan.warn(f"Records read but not committed, which the tap must send again: {dropped:,}.")
         self._report.seconds = time.monotonic() - self._started
         return self._report

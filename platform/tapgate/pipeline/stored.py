@@ -14,7 +14,7 @@ from tapgate.core.settings import Contract, Mode
 from tapgate.core.stored import StoredSource, Table
 from tapgate.destinations.base import Destination
 from tapgate.pipeline.bookmarks import dump_state, parse_state, refuse_partial_run
-from tapgate.pipeline.committing import add_to_report, describe_table
+from tapgate.pipeline.reports import add_to_report, describe_table
 from tapgate.schema.values import dump_json
 from tapgate.singer.state import bookmarks_of, without_bookmarks
 

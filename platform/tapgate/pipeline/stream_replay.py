@@ -7,24 +7,24 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tapgate.contracts.gate import Verdict
+from tapgate.contracts.records import Verdict
 from tapgate.core.bad_records import UNDONE, violation_columns
+from tapgate.core.events import StreamSchema
 from tapgate.core.load import EXTRACTED_AT, SEQUENCE, VERSION
 from tapgate.core.report import StreamReplay
 from tapgate.destinations.base import Destination
 from tapgate.pipeline.bad_records import Kept
 from tapgate.pipeline.stored import read_rows_of
-from tapgate.pipeline.stream import StreamLoader
+from tapgate.pipeline.table import Stamp, TableLoader
 from tapgate.schema.arrow import TIMESTAMP, arrow_type
 from tapgate.schema.values import parse_json
-from tapgate.singer.messages import Schema
 from tapgate.transforms.schemas import transformed_schema
 
 
 class StreamReplayer:
     def __init__(
         self,
-        loader: StreamLoader,
+        loader: TableLoader,
         counts: StreamReplay,
         destination: Destination,
         offered: dict[str, Any] | None,
@@ -35,20 +35,20 @@ class StreamReplayer:
         self._still_kept: dict[str, list[str]] = {}  # by key, the counts that hold its earlier records
         self._written_since: pa.Table | None = None
         shape, stored = loader.shape, loader.stored
-        if stored and stored.rules and not shape.ground.agreed:
+        if stored and stored.rules and not shape.context.agreed:
             shape.declare(parse_json(stored.rules[-1]), stored.keys or ())
         self._offered = None if offered is None else transformed_schema(offered, loader.plan.settings.transforms)
         self._alternatives = len(stored.alternatives) if stored else 0
-        if self._offered is not None and not loader.route.is_by_record and loader is loader.head:
+        if self._offered is not None and not loader.stream.route.is_by_record:
             shape.declare(self._offered, shape.keys, with_rules=not (shape.rules or self._alternatives))
         for number, text in enumerate(stored.alternatives if stored else ()):
             shape.declare_alternative(number, parse_json(text), shape.keys)
-        self._decoded: dict[str, Schema] = {}
-        self._awaits_keys = bool(stored and stored.loaded and stored.keys is None and loader.gate.merges)
+        self._decoded: dict[str, StreamSchema] = {}
+        self._awaits_keys = bool(stored and stored.loaded and stored.keys is None and loader.records.merges)
 
     def take(self, records: Sequence[Kept]) -> Iterator[dict[str, Any]]:
         """Stages the rows, and gives the bad records that change."""
-        if self.loader is not self.loader.head:
+        if self.loader.is_branch:
             self._offer_fields_of([kept.record or {} for kept in records if not kept.schema])
         tried = []
         for kept in records:
@@ -56,7 +56,7 @@ class StreamReplayer:
             if cause := self._cannot_replay(kept):
                 self.counts.left[cause] += 1
             else:
-                tried.append((kept, self._sort(kept)))
+                tried.append((kept, self._judge(kept)))
         later = self._later_writes([verdict for _, verdict in tried], tried[0][0].stored[SEQUENCE]) if tried else {}
         for kept, verdict in tried:
             is_rewritten = later.get(self._key_of(verdict), 0) > kept.stored[SEQUENCE]
@@ -65,7 +65,7 @@ class StreamReplayer:
                 yield kept.stored | {"status": "superseded"}
             elif (revised := kept.stored | self._apply(kept, verdict)) != kept.stored:
                 yield revised
-        self.loader.stage(None, 0)
+        self.loader.stage()
 
     def _offer_fields_of(self, records: Sequence[dict[str, Any]]) -> None:
         """The catalog describes all of a stream's tables at once, so each takes only the fields that it needs."""
@@ -74,16 +74,16 @@ class StreamReplayer:
             return
         offered = dict(self._offered)
         if isinstance(properties := offered.get("properties"), dict) and not offered.get("required"):
-            offered["properties"] = {name: each for name, each in properties.items() if name in names}
+            offered["properties"] = {name: own for name, own in properties.items() if name in names}
         shape.declare(offered, shape.keys, with_rules=not (shape.rules or self._alternatives))
 
-    def _sort(self, kept: Kept) -> Verdict:
-        if kept.schema and kept.schema.number is not None:
-            numbered = replace(kept.schema, number=self._alternatives + len(self._decoded))
+    def _judge(self, kept: Kept) -> Verdict:
+        if kept.schema and kept.schema.id is not None:
+            numbered = replace(kept.schema, id=self._alternatives + len(self._decoded))
             self.loader.read_under(self._decoded.setdefault(kept.schema.text, numbered), kept.stored[SEQUENCE])
         else:
             self.loader.shape.read_under_best(kept.record or {})
-        return self.loader.gate.sort(kept.record or {}, with_key=True)
+        return self.loader.records.judge(kept.record or {}, with_key=True)
 
     def _was_in_a_later_range(self, kept: Kept, verdict: Verdict) -> bool:
         table, row = self.loader.shape.table, verdict.row or {}
@@ -106,10 +106,10 @@ class StreamReplayer:
         self.loader.sealed.read = sum(staged.num_rows for staged in self.loader.sealed.rows)
 
     def _cannot_replay(self, kept: Kept) -> str | None:
-        stored, table, merges = kept.stored, self.loader.stored, self.loader.gate.merges
+        stored, table, merges = kept.stored, self.loader.stored, self.loader.records.merges
         if kept.record is None:
             return "its text was not kept whole" if stored["truncated"] else "it is still not a record"
-        if self.loader.shape.ground.starts_anew:
+        if self.loader.shape.context.starts_anew:
             # Were a replay to make the table, the next sync would keep its bookmark and never fill it.
             return "its table was dropped or renamed, and the next sync makes the new one"
         if self._awaits_keys:
@@ -119,10 +119,10 @@ class StreamReplayer:
         if stored["action"] == "trimmed" and not merges:
             return "its trimmed row is loaded, and no key tells which to replace"
         is_untracked = stored["stream"] is None or (merges and stored["key"] is None)
-        if self.loader is not self.loader.head and not (table and table.name == stored["table_name"]):
+        if self.loader.is_branch and not (table and table.name == stored["table_name"]):
             # No load has looked after it, as it had no table or another.
-            tables = filter(None, (each.stored for each in self.loader.head.family))
-            if stored[SEQUENCE] < max((each.removed_until for each in tables), default=0):
+            tables = filter(None, (loader.stored for loader in self.loader.stream.loaders))
+            if stored[SEQUENCE] < max((other.removed_until for other in tables), default=0):
                 return "it had no table when rows were removed, and may be one of them"
         if is_untracked and table and stored[SEQUENCE] < table.removed_until:
             return "it had no key when rows were removed, and may be one of them"
@@ -141,14 +141,14 @@ class StreamReplayer:
             changes |= {"record": verdict.text, VERSION: kept.version, EXTRACTED_AT: kept.extracted_at}
         is_as_before = stored["action"] == "trimmed" and stored | changes == stored
         if verdict.row is not None and not (verdict.action and is_as_before):
-            loader.add_row(verdict, stored[SEQUENCE], kept.version, kept.extracted_at)
+            loader.add_row(verdict, Stamp(stored[SEQUENCE], kept.version, kept.extracted_at))
             self._supersede_earlier(verdict.key)
         if not verdict.action:
             self.counts.replayed += 1
             return changes | {"status": "replayed"}
         outcome = "trimmed" if verdict.action == "trimmed" else "refused"
         self._add(outcome, 1)
-        if verdict.key and loader.gate.merges:
+        if verdict.key and loader.records.merges:
             self._still_kept.setdefault(verdict.key, []).append(outcome)
         return changes | {"action": "trimmed"} if outcome == "trimmed" else changes
 
@@ -166,7 +166,7 @@ class StreamReplayer:
         already, so this finds those whose key could not be read, or whose table did not merge then."""
         table = self.loader.stored
         keyed = [verdict.key_values for verdict in verdicts if verdict.key_values]
-        if not (keyed and table and table.key_columns and self.loader.gate.merges):
+        if not (keyed and table and table.key_columns and self.loader.records.merges):
             return {}
         if not self._destination.capabilities.holds_rows:
             return {}

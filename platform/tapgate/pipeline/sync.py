@@ -75,16 +75,21 @@ def sync_source(
         plan = RunPlan(source, destination, settings, observer, selected_streams, reader.folder, reader.redact, dry_run)
         run = Run(plan, replace(stored, state=dump_state(state), facts=facts))
         request = Request(
-            selection, selected_streams.plans.keys(), settings, dump_state(first_state), dump_state(state), within
+            selection,
+            selected_streams.plans.keys(),
+            replace(settings, limits=plan.limits),
+            dump_state(first_state),
+            dump_state(state),
+            within,
         )
         versions = {id: _active_version(stored, id) for id in streams_of(stored)}
         request = replace(request, owner=owner_of(destination, source), active_versions=versions)
         tables = {id: tables_of(stored, id) for id in selected_streams.plans}
-        request = replace(request, tables=tables, full_refresh=full_refresh)
+        request = replace(request, tables=tables, full_refresh=full_refresh, wants=selected_streams.wants)
         if log_based:
             request = replace(request, incomplete=_incomplete(destination, source, stored, settings, log_based))
         with reader.read(request, LogFilter(settings, observer)) as reading:
-            return run.execute(reading.blocks(), reading.acknowledge)
+            return run.execute(reading.events(), reading.acknowledge)
 
 
 def _active_version(stored: StoredSource, stream: str) -> int | None:

@@ -4,6 +4,7 @@ import os
 import select
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from typing import BinaryIO
 
 from tapgate.core.errors import SourceError
@@ -13,6 +14,7 @@ from tapgate.core.settings import LoadSettings
 from tapgate.destinations.base import Destination
 from tapgate.pipeline.plan import RunPlan
 from tapgate.pipeline.run import Run
+from tapgate.sources.singer.reader import MessageReader
 
 _BLOCK_BYTES = 2**17
 _PIPE_BYTES = 2**20
@@ -27,8 +29,9 @@ def load_messages(
     observer: Observer,
     acknowledge: Callable[[str], None],
 ) -> RunReport:
-    run = Run(RunPlan(source, destination, settings, observer), destination.read_source(source))
-    report = run.execute(_blocks(input), acknowledge)
+    plan = RunPlan(source, destination, settings, observer)
+    reader = MessageReader(replace(settings, limits=plan.limits), plan.folder, observer)
+    report = Run(plan, destination.read_source(source)).execute(reader.events(_blocks(input)), acknowledge)
     known = {*report.streams, *(settings.agreed or ())}
     if unmet := [stream for stream in settings.streams if stream not in known and not report.error]:
         observer.warning(f"No message named {', '.join(map(repr, unmet))}, for which there are settings.")
@@ -44,7 +47,7 @@ def _blocks(input: BinaryIO) -> Iterator[bytes]:
     raw = getattr(input, "raw", input)
     try:
         while True:
-            # A signal that comes just before a wait does not end it, so no wait is long.
+            # No wait is long, so that the run can stop this thread.
             if raw is not input and not select.select([raw], [], [], _LONGEST_WAIT)[0]:
                 yield b""
             elif block := raw.read(_BLOCK_BYTES):

@@ -87,3 +87,10 @@ def only_where(mask: Mask, column: pa.Array) -> pa.Array:
     return pa.Array.from_buffers(
         column.type, len(column), [pa.py_buffer(bits), *column.buffers()[1:]], offset=column.offset
     )
+
+
+def patched(column: pa.Array, rows: Mask, values: pa.Array, places: np.ndarray) -> pa.Array:
+    """Give the column with `values[places]` in those rows."""
+    picks = np.arange(len(column))
+    picks[rows] = len(column) + places
+    return pa.concat_arrays([column, values]).take(picks)

@@ -25,7 +25,7 @@ _TIME = re.compile(f"(?P<local>{_CLOCK}){_ZONE}", re.ASCII)
 
 _EPOCH = datetime(1970, 1, 1)
 _MICROSECOND = timedelta(microseconds=1)
-_FIRST, _LAST = ((limit - _EPOCH) // _MICROSECOND for limit in (datetime.min, datetime.max))
+FIRST_MICROS, LAST_MICROS = ((limit - _EPOCH) // _MICROSECOND for limit in (datetime.min, datetime.max))
 _DOUBLE_DIGITS = 17  # enough to spell any double
 _WIDE = Context(prec=2 * t.MAX_PRECISION)
 
@@ -177,7 +177,7 @@ def read_timestamp(value: Any) -> Any:
         return MISFIT
     if found["sign"]:
         micros -= _offset_micros(found)
-    return micros if _FIRST <= micros <= _LAST else MISFIT
+    return micros if FIRST_MICROS <= micros <= LAST_MICROS else MISFIT
 
 
 def spelt_time(micros: int | None) -> str | None:

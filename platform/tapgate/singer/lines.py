@@ -8,7 +8,7 @@ from itertools import chain
 
 from tapgate.core.decoding import MARK_BYTES, encoding_of
 
-_KEPT_OF_A_LONG_LINE = 2**20
+KEPT_OF_A_LONG_LINE = 2**20
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,7 @@ def split_lines(blocks: Iterable[bytes], max_bytes: int) -> Iterator[list[bytes]
     for block in _as_utf8(iter(blocks)):
         lines = io.BytesIO(block).readlines()
         if not lines:
+            yield lines  # the source is waiting
             continue
         rest = b"" if block.endswith(b"\n") else lines.pop()
         if lines and partial.length:
@@ -61,14 +62,14 @@ class _PartialLine:
         self.length = 0
 
     def add(self, piece: bytes) -> None:
-        if self.length <= max(self._max_bytes, _KEPT_OF_A_LONG_LINE):
+        if self.length <= max(self._max_bytes, KEPT_OF_A_LONG_LINE):
             self._pieces.append(piece)
         self.length += len(piece) - piece.endswith(b"\n")
 
     def take(self) -> bytes | LongLine:
         line, length = b"".join(self._pieces), self.length
         self._pieces, self.length = [], 0
-        return line if length <= self._max_bytes else LongLine(line[:_KEPT_OF_A_LONG_LINE], length)
+        return line if length <= self._max_bytes else LongLine(line[:KEPT_OF_A_LONG_LINE], length)
 
 
 def _as_utf8(blocks: Iterator[bytes]) -> Iterator[bytes]:
@@ -78,8 +79,13 @@ def _as_utf8(blocks: Iterator[bytes]) -> Iterator[bytes]:
         head += block
         if len(head) >= MARK_BYTES:
             break
+        yield b""
     encoding, start = encoding_of(head)
     blocks = chain([head[start:]], blocks)
     if encoding == "utf-8":
-        return blocks
-    return map(str.encode, codecs.iterdecode(blocks, encoding, "backslashreplace"))
+        yield from blocks
+        return
+    decode = codecs.getincrementaldecoder(encoding)("backslashreplace").decode
+    for block in blocks:
+        yield decode(block).encode()
+    yield decode(b"", final=True).encode()

@@ -4,12 +4,12 @@ import codecs
 import json
 import re
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, Literal
 
 import msgspec
 
 from tapgate.core.errors import SourceError
+from tapgate.core.events import Record, StreamSchema, Unreadable
 from tapgate.core.settings import MAX_DEPTH
 from tapgate.schema.scalars import MISFIT, reader_for
 from tapgate.schema.types import Integer
@@ -17,45 +17,11 @@ from tapgate.schema.values import dump_json, excerpt, is_deeper, is_unicode, par
 
 # In a RECORD that holds a file's bad row as text: its place and cause. That quotes no value, so it outlasts masks.
 FAULT = "_tapgate_fault"
-# Where one stream has many schemas at once: in a SCHEMA its number, and in a RECORD that of the one it is read under.
-NUMBER = "_tapgate_schema"
-ORIGIN = "_tapgate_origin"  # in such a SCHEMA: `key` and `value` as they were retrieved, and its `rank`
-MESSAGE = "_tapgate_message"  # in a RECORD: its topic, partition, offset, timestamp, key and headers
-# In the bad record of such a message that a router gave no table: all else that the router saw, or null under masks.
-ROUTING = "_tapgate_routing"
 SOURCE_FILE = "_sdc_source_file"  # the field in which taps of files name a record's file
 
 _read_integer = reader_for(Integer(), cast=True)
 _MAX_LEVELS = MAX_DEPTH + 1  # the record inside its message
 _STREAM = re.compile(rb'"stream"\s*:\s*("(?:[^"\\]|\\.){1,1000}")')
-
-
-@dataclass(frozen=True, slots=True)
-class Record:
-    stream: str
-    record: dict[str, Any]
-    version: Any = None
-    time_extracted: Any = None
-    number: int | None = None
-    message: dict[str, Any] | None = None
-
-
-@dataclass(frozen=True)
-class Schema:
-    stream: str
-    schema: dict[str, Any]
-    keys: tuple[str, ...]
-    number: int | None = None
-    origin: dict[str, Any] | None = None
-
-    @cached_property
-    def text(self) -> str:
-        return dump_json(self.schema)
-
-    @property
-    def rank(self) -> int:
-        """Of numbered schemas that meet in a table, the highest gives the columns their types."""
-        return _of_type((self.origin or {}).get("rank"), int) or 0
 
 
 @dataclass(frozen=True)
@@ -81,26 +47,7 @@ class UnknownType:
     type: str
 
 
-@dataclass(frozen=True)
-class Unreadable:
-    """A line that is no message, or that passes a limit."""
-
-    cause: str
-    text: str
-    stream: str | None = None
-    reason: Literal["malformed", "limit"] = "malformed"
-    is_whole: bool = False  # a whole message, though not a usable one
-    truncated: bool = False
-
-    def without_values(self) -> "Unreadable":
-        """For a source that hides fields, which cannot be found in such a line."""
-        cause = "a RECORD that holds no object" if self.cause.startswith("a RECORD that holds") else self.cause
-        return Unreadable(
-            f"{cause}; its text is not kept, as the source hides fields", "", self.stream, self.reason, truncated=True
-        )
-
-
-Message = Record | Schema | State | ActivateVersion | Batch | UnknownType | Unreadable
+Message = Record | StreamSchema | State | ActivateVersion | Batch | UnknownType | Unreadable
 
 
 def message_line(kind: str, **parts: Any) -> bytes:
@@ -156,9 +103,9 @@ def parse_message(line: bytes) -> Message | None:
         cause = f"not JSON ({error.msg.lower()} at character {error.pos + 1})"
         return Unreadable(cause, as_text(line), stream_named_in(line))
     except RecursionError:
-        return _too_deep(line)
+        return too_deep(line)
     if text.count("{") + text.count("[") > _MAX_LEVELS and is_deeper(message, _MAX_LEVELS):
-        return _too_deep(line)
+        return too_deep(line)
     if not isinstance(message, dict) or not isinstance(message.get("type"), str):
         return Unreadable("not a Singer message: it has no type", as_text(line))
     fault, row = message.get(FAULT), message.get("record")
@@ -183,7 +130,12 @@ def bare_record(line: bytes, stream: str) -> bytes | Unreadable | None:
     return line
 
 
-def _too_deep(line: bytes) -> Unreadable:
+def too_long(head: bytes, length: int, most_bytes: int, stream: str | None) -> Unreadable:
+    cause = f"a message of {length:,} bytes passes the {most_bytes:,} of `limits.message_bytes`"
+    return Unreadable(cause, as_text(head), stream, "limit", truncated=len(head) < length)
+
+
+def too_deep(line: bytes) -> Unreadable:
     cause = "nested past the levels that `limits.depth` allows"
     return Unreadable(cause, as_text(line), stream_named_in(line), "limit", is_whole=line.rstrip().endswith(b"}"))
 
@@ -213,14 +165,12 @@ def _typed(message: dict[str, Any]) -> Message | str:
         record = message.get("record")
         if not isinstance(record, dict):
             return f"a RECORD that holds {_sketch(record)} in place of an object"
-        ours = _of_type(message.get(NUMBER), int), _of_type(message.get(MESSAGE), dict)
-        return Record(stream, record, message.get("version"), message.get("time_extracted"), *ours)
+        return Record(stream, record, message.get("version"), message.get("time_extracted"))
     if kind == "SCHEMA":
         keys = _texts(message.get("key_properties"))
         if not isinstance(message.get("schema"), dict) or keys is None:
             return "a SCHEMA needs a schema object, and key_properties as a list of names"
-        ours = _of_type(message.get(NUMBER), int), _of_type(message.get(ORIGIN), dict)
-        return Schema(stream, message["schema"], tuple(dict.fromkeys(key for key in keys if key)), *ours)
+        return StreamSchema(stream, message["schema"], tuple(dict.fromkeys(key for key in keys if key)))
     if kind == "ACTIVATE_VERSION":
         version = read_version(message.get("version"))
         return "an ACTIVATE_VERSION without an integer version" if version is None else ActivateVersion(stream, version)
@@ -231,10 +181,6 @@ def _typed(message: dict[str, Any]) -> Message | str:
             f"Stream {stream!r}: a BATCH lacks its encoding's format or its manifest. Turn the tap's batching off."
         )
     return Batch(stream, encoding["format"].lower(), manifest)
-
-
-def _of_type(value: Any, kind: type) -> Any:
-    return value if type(value) is kind else None
 
 
 def _sketch(value: Any) -> str:

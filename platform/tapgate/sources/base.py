@@ -1,12 +1,12 @@
-"""What a source must supply. It speaks Singer, and may send its records as columns too."""
+"""What a source must supply."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol, runtime_checkable
 
-from tapgate.core.bulk import Bulk
+from tapgate.core.events import Event, Record, StreamSchema
 from tapgate.core.observer import Observer
 from tapgate.core.ranges import Range
 from tapgate.core.settings import LoadSettings
@@ -28,18 +28,19 @@ class Request:
     incomplete: Collection[str] = ()  # log-based streams whose table may lack rows or values that were read before
     tables: Mapping[str, Sequence[Table]] = field(default_factory=dict)  # that each stream is stored in
     full_refresh: bool = False
+    wants: Callable[[str], bool] = bool  # whether the run loads the stream that a tap calls so
 
 
 class Reading(Protocol):
-    def blocks(self) -> Iterator[bytes | Bulk]:
-        """Lines may be cut anywhere, but not by a `Bulk`. Raises `SourceError` where the source fails.
+    def events(self) -> Iterator[Event | None]:
+        """Raise `SourceError` where the whole source fails, and send `StreamFailed` where one stream does.
 
-        During a commit another thread takes the blocks. A source that waits should yield b"" now and then.
+        A thread of its own reads them ahead. A source that waits should yield None now and then, so that it can stop.
         """
         ...
 
     def acknowledge(self, state: str) -> None:
-        """That state is committed. It may be called while the other thread is in `blocks`."""
+        """That state is committed. It may be called while the other thread is in `events`."""
         ...
 
 
@@ -81,6 +82,6 @@ class LogKeeper(Protocol):
 class Decoder(Protocol):
     """A reader that keeps what it cannot decode, and may do better later."""
 
-    def decode_again(self, stream: str, text: str) -> list[bytes] | None:
-        """For a kept text: its SCHEMA, if it has one, and its RECORD. None where it still cannot be read."""
+    def decode_again(self, stream: str, text: str) -> tuple[StreamSchema, Record] | None:
+        """Give a kept text's schema and record, or None where it still cannot be read."""
         ...

@@ -9,11 +9,11 @@ from typing import Any
 
 from tapgate.core.bad_records import Violation
 from tapgate.core.errors import ConfigError
+from tapgate.core.events import Record, StreamSchema
 from tapgate.core.load import DELETED_AT
 from tapgate.core.routes import RoutedRecord, Rule
 from tapgate.processes.user_code import described, import_instance, own_copy
 from tapgate.schema.values import excerpt, printable
-from tapgate.singer.messages import Record, Schema
 from tapgate.transforms.masks import text_of
 from tapgate.transforms.records import splits, top_names
 
@@ -48,7 +48,7 @@ class Route:
         self.is_by_record = bool(self.fields) or self.calls_python
         self.fixed = self.rules[0].table[0] if self.rules and not self.is_by_record else None
 
-    def table_of(self, message: Record, schema: Schema | None, routers: Mapping[str, Router]) -> str | Violation:
+    def table_of(self, message: Record, schema: StreamSchema | None, routers: Mapping[str, Router]) -> str | Violation:
         """Else the first rule's cause for giving none."""
         causes = []
         for rule in self.rules:
@@ -100,7 +100,7 @@ def _value_at(value: Any, field: str) -> Any:
     return value[field] if field in value else next((each for each in inner if each is not None), None)
 
 
-def _for_router(message: Record, schema: Schema | None) -> RoutedRecord:
+def _for_router(message: Record, schema: StreamSchema | None) -> RoutedRecord:
     value, around = own_copy(message.record), own_copy(message.message or {})
     origin = (schema and schema.origin) or {"value": schema and schema.schema}
     keys = {key: value.get(key) for key in schema.keys} if schema and schema.keys else None

@@ -10,9 +10,10 @@ from typing import Any
 
 from tapgate.core.decoding import NotText, decode
 from tapgate.core.errors import ConfigError
+from tapgate.core.events import Record, StreamSchema, Unreadable
 from tapgate.schema.values import dump_json, parse_json
 from tapgate.singer.catalog import parse_edited_json
-from tapgate.singer.messages import Record, Schema, Unreadable, parse_message
+from tapgate.singer.messages import parse_message
 
 _GAP = re.compile(r"[\s\ufeff]*")
 _skip_value = json.JSONDecoder(parse_int=str, parse_float=str).raw_decode
@@ -22,7 +23,7 @@ _FORMS = "A sample is JSON Lines or a JSON array, of records or of Singer messag
 @dataclass
 class Sample:
     records: list[dict[str, Any]] = field(default_factory=list)
-    schema: Schema | None = None  # the last one
+    schema: StreamSchema | None = None  # the last one
 
 
 def read_sample(path: Path) -> dict[str | None, Sample]:
@@ -37,7 +38,7 @@ def read_sample(path: Path) -> dict[str | None, Sample]:
         match parse_message(dump_json(event).encode()):
             case Record(stream, record):
                 samples.setdefault(stream, Sample()).records.append(record)
-            case Schema(stream) as schema:
+            case StreamSchema(stream) as schema:
                 samples.setdefault(stream, Sample()).schema = schema
             case Unreadable():
                 raise ConfigError(f"{place}: is not a whole Singer message, as the others are. Correct or remove it.")

@@ -11,6 +11,7 @@ from typing import Any
 import msgspec
 
 from tapgate.core.errors import SourceError
+from tapgate.core.events import Record, StreamSchema, Unreadable
 from tapgate.singer import messages
 from tapgate.singer.lines import LongLine, OpenEnd
 from tapgate.sources.singer.shares import Shares
@@ -74,10 +75,10 @@ class Merger:
                     self._ahead.discard(process)
                     yield from () if self._ahead else self._state_line()
                     continue
-                case messages.Schema(stream) | messages.ActivateVersion(stream):
+                case StreamSchema(stream) | messages.ActivateVersion(stream):
                     if self._shares.is_anothers(process, stream):  # some taps declare what is not selected too
                         continue
-                case messages.Record(stream) | messages.Batch(stream):
+                case Record(stream) | messages.Batch(stream):
                     self._shares.check_sender(process, stream)
                     own.add(stream)
             held.append(line)
@@ -109,7 +110,7 @@ class Merger:
 def _ended(end: OpenEnd) -> list[bytes] | LongLine:
     """With its newline, or the next process's first line would be joined to it."""
     message = messages.parse_message(end.line.head if isinstance(end.line, LongLine) else end.line)
-    if isinstance(message, messages.Unreadable) and not message.is_whole:
+    if isinstance(message, Unreadable) and not message.is_whole:
         raise SourceError(
             "The output of a tap process is cut: its last line is not a whole message. "
             "What came before the last STATE is loaded. Find out why the tap stopped, and run it again."

@@ -14,8 +14,9 @@ from tapgate.singer.catalog import Catalog
 from tapgate.singer.lines import split_lines
 from tapgate.sources.base import Reading, Request
 from tapgate.sources.singer.merging import Merger, Part
+from tapgate.sources.singer.reader import MessageReader
 from tapgate.sources.singer.shares import Shares, deal
-from tapgate.sources.singer.tap import Tap, TapRun
+from tapgate.sources.singer.tap import Tap, TapReading, TapRun
 
 _WAIT_SECONDS = 0.2
 
@@ -59,11 +60,11 @@ class SplitTap:
                 observer.info(f"Tap process {number + 1} of {len(dealt)} reads {', '.join(streams)}.")
                 state = None if start is None else dump_json(shares.state_for(number, start))
                 runs.append(
-                    stack.enter_context(self.tap.read(replace(request, streams=streams, state=state), observer))
+                    stack.enter_context(self.tap.start(replace(request, streams=streams, state=state), observer))
                 )
             reading = _SplitRun(runs, shares, request.settings.limits.message_bytes)
             stack.callback(reading.stop)
-            yield reading
+            yield TapReading(reading, MessageReader(request.settings, self.folder, observer, request.wants))
 
 
 class _SplitRun:

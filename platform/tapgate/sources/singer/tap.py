@@ -5,15 +5,17 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Protocol
 
 from tapgate.core.errors import ConfigError, SourceError
+from tapgate.core.events import Event
 from tapgate.core.observer import Observer
 from tapgate.processes.private_folder import write_private
 from tapgate.processes.process import Process
 from tapgate.processes.program import Program
 from tapgate.singer.catalog import Catalog
-from tapgate.sources.base import Request
+from tapgate.sources.base import Reading, Request
+from tapgate.sources.singer.reader import MessageReader
 
 _MOST_CATALOG_BYTES = 256 * 2**20
 _REJECTION = re.compile(r"(?:unrecogni[sz]ed|no such|unknown|unexpected|invalid) (?:option|argument|flag)|not defined")
@@ -44,6 +46,24 @@ class TapRun:
             )
 
 
+class TapOutput(Protocol):
+    def blocks(self) -> Iterator[bytes]: ...
+
+    def acknowledge(self, state: str) -> None: ...
+
+
+@dataclass(frozen=True)
+class TapReading:
+    output: TapOutput
+    reader: MessageReader
+
+    def events(self) -> Iterator[Event | None]:
+        return self.reader.events(self.output.blocks())
+
+    def acknowledge(self, state: str) -> None:
+        self.output.acknowledge(state)
+
+
 @dataclass(frozen=True)
 class Tap(Program):
     role = "tap"
@@ -70,7 +90,12 @@ class Tap(Program):
     def identity(self) -> object:
         return [self.command, self.package, self.python, self.catalog_flag, self.config]
 
-    def read(self, request: Request, observer: Observer) -> contextlib.AbstractContextManager[TapRun]:
+    @contextlib.contextmanager
+    def read(self, request: Request, observer: Observer) -> Iterator[Reading]:
+        with self.start(request, observer) as run:
+            yield TapReading(run, MessageReader(request.settings, self.folder, observer, request.wants))
+
+    def start(self, request: Request, observer: Observer) -> contextlib.AbstractContextManager[TapRun]:
         if request.range:
             raise ConfigError("A Singer tap cannot be asked for a range. Use a `database` source for --range.")
         if any(request.selection.streams[id].replication == "log_based" for id in request.streams):

@@ -1,12 +1,10 @@
-"""The plain path: one record in, a row or a bad record out. This defines what every faster way must do."""
+"""The verdict on one record: the only place where the contract's modes meet, and where a record grows its table."""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from typing import Any
-
-from msgspec.structs import replace
 
 from tapgate.contracts.fitting import Finding, Fitter, Found, row_fitter
 from tapgate.contracts.paths import refused_texts, with_null, without
@@ -26,7 +24,7 @@ _STRICTNESS = {mode: rank for rank, mode in enumerate(Mode)}
 _PRECEDENCE = ("key", "unloadable", "limit", "tables", "columns", "types", "rules")
 _ACTIONS: dict[Mode, Action] = {Mode.TRIM: "trimmed", Mode.DISCARD: "discarded", Mode.RAISE: "raised"}
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
-ESCAPED_NUL = rb"\u0000"  # JSON has no other spelling of it
+_ESCAPED_NUL = rb"\u0000"  # JSON has no other spelling of it
 
 
 @dataclass(slots=True)
@@ -49,13 +47,12 @@ class _Attempt:
     provisional: frozenset[t.FieldPath]
 
 
-class Gate:
+class RecordCheck:
     def __init__(self, shape: Shape, validators: Sequence[Validator], warn: Callable[[str], None]) -> None:
         self.shape = shape
-        self.limits = shape.ground.limits
-        self.table_allowed = shape.ground.refusal is None
+        self.limits = shape.context.limits
+        self.table_allowed = shape.context.refusal is None
         self.validators = validators
-        self.null_fields: frozenset[t.FieldPath] = frozenset()  # seen without a column, holding null
         self._settings = shape.plan.settings
         self._contract = self._settings.contract
         self._warn = warn
@@ -67,24 +64,69 @@ class Gate:
     def merges(self) -> bool:
         return bool(self.shape.keys) and self._settings.write != "append"
 
+    @property
+    def removes_deleted_rows(self) -> bool:
+        return self.merges and self._settings.deletes == "hard"
+
+    @property
+    def knowledge(self) -> object:
+        """Give a value that changes with anything that `is_settled` or a fit by column depends on."""
+        return self.shape.table.row, self.shape.provisional, len(self._noted)
+
+    def is_settled(self, finding: Finding) -> bool:
+        """Tell whether a finding leaves its record good, the table as it is, and nothing to be said."""
+        match finding.what:
+            case Found.BIG_INTEGER:
+                return finding.field_path not in self.shape.provisional
+            case Found.ROUNDED | Found.IN_VARIANT:
+                return _subject(finding) in self._noted
+        return finding.what is Found.UNKNOWN_NULL
+
+    def can_store(self, name: str) -> bool:
+        return is_unicode(name) and (self.shape.context.capabilities.nul or "\0" not in name)
+
     def row_limit(self, row_type: t.Struct) -> RowLimit | None:
         """None where no row of that type can be too wide for the destination."""
-        if (most := self.shape.ground.capabilities.row_bytes) is None:
+        if (most := self.shape.context.capabilities.row_bytes) is None:
             return None
         if not self._row_limit or self._row_limit.row_type is not row_type:
             self._row_limit = RowLimit(row_type, self._settings.nesting, most)
         return self._row_limit if self._row_limit.can_be_passed else None
 
-    def sort(self, record: dict[str, Any], with_key: bool = False) -> Verdict:
+    def screen(self, record: dict[str, Any], with_rules: bool) -> list[Violation] | None:
+        """Give what the validators find. Give None if that is nothing and, `with_rules`, no rule is broken."""
+        record, values, deleted_at = self._split(record)
+        found = self._validate(record, values) if deleted_at is None else []
+        return found if found or (with_rules and self._rule_violations(values, deleted_at is not None)) else None
+
+    def _split(self, record: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any], Any]:
+        """Give the selected part of a record, its values to store, and its mark if it is a delete."""
         if self.shape.plan.deselected:
             record = without(record, self.shape.plan.deselected)
         values = dict(record)
         deleted_at = values.pop(DELETED_AT, None)
-        is_delete = deleted_at not in (None, "")
-        if is_delete and self.merges and self._settings.deletes == "hard":
+        if deleted_at in (None, ""):
+            return record, values, None
+        if self.removes_deleted_rows:
             values = {key: values[key] for key in self.shape.keys if key in values}
+        return record, values, deleted_at
 
-        violations = list(self._unstorable(values))
+    def _validate(self, record: dict[str, Any], values: dict[str, Any]) -> list[Violation]:
+        if not self.validators or any(self.unstorable(values)):
+            return []
+        found = (validator.violation(record, self._contract.rules) for validator in self.validators)
+        return [violation for violation in found if violation]
+
+    def judge(
+        self, record: dict[str, Any], with_key: bool = False, validated: list[Violation] | None = None
+    ) -> Verdict:
+        """`validated` is what `screen` found, as a user's validator must see each record only once."""
+        record, values, deleted_at = self._split(record)
+        is_delete = deleted_at is not None
+        if validated is None:
+            validated = [] if is_delete else self._validate(record, values)
+
+        violations = list(self.unstorable(values))
         unstorable = {violation.path[0] for violation in violations}
         values = {name: value for name, value in values.items() if name not in unstorable} if unstorable else values
         attempt = self._fit(values)
@@ -93,10 +135,9 @@ class Gate:
         others = (*self._column_violations(attempt), *self._rule_violations(values, is_delete))
         violations += key_violations + [each for each in others if not (each.path and each.path[0] in judged)]
         violations += (too_wide := list(self._too_wide(attempt)))
-        if refusal := self.shape.ground.refusal:
+        if refusal := self.shape.context.refusal:
             violations.append(Violation("tables", (), refusal, _at_least_discard(self._contract.tables)))
-        if self.validators and not is_delete and not unstorable:
-            violations += filter(None, (each.violation(record, self._contract.rules) for each in self.validators))
+        violations += validated
 
         has_key = not key_violations and unstorable.isdisjoint(self.shape.keys)
         if is_delete and has_key and self.table_allowed:
@@ -116,23 +157,25 @@ class Gate:
         if mode in (Mode.EVOLVE, Mode.TRIM):
             verdict.row = self._accept(attempt, partial=is_delete or self.shape.plan.keeps_missing)
             if is_delete:
-                verdict.row[DELETED_AT] = self._delete_time(deleted_at)
+                verdict.row[DELETED_AT] = self.delete_time(deleted_at)
         return verdict
 
-    def _unstorable(self, values: dict[str, Any]) -> Iterator[Violation]:
+    def unstorable(self, values: dict[str, Any], level: int = 1) -> Iterator[Violation]:
+        """Find what the destination or `limits.depth` cannot take. `level` is that of the object that holds them."""
+        levels = self.limits.depth - level
         try:
             text = encode_json(values)
-            may_be_deep = text.count(b"{") + text.count(b"[") > self.limits.depth
-            may_hold_nul = ESCAPED_NUL in text
+            may_be_deep = text.count(b"{") + text.count(b"[") > levels + 1
+            may_hold_nul = _ESCAPED_NUL in text
         except UnicodeEncodeError:
             may_be_deep = may_hold_nul = True
             for path in refused_texts(values, is_unicode):
                 yield Violation("unloadable", path, "the text holds half a surrogate pair, which is not Unicode")
-        if may_hold_nul and not self.shape.ground.capabilities.nul:
+        if may_hold_nul and not self.shape.context.capabilities.nul:
             for path in refused_texts(values, lambda text: "\0" not in text):
                 yield Violation("unloadable", path, "the text holds NUL (\\u0000), which the destination cannot store")
         for name, value in values.items() if may_be_deep else ():
-            if is_deeper(value, self.limits.depth - 1):
+            if is_deeper(value, levels):
                 yield Violation("limit", (name,), f"nested past the {self.limits.depth} levels of `limits.depth`")
 
     def _too_wide(self, attempt: _Attempt) -> Iterator[Violation]:
@@ -146,7 +189,7 @@ class Gate:
         while True:
             if not self._fitter or self._fitter[0] is not row_type:
                 use_variants = self._contract.types is Mode.EVOLVE
-                writable, null_items = self.shape.writable(row_type), self.shape.ground.capabilities.null_items
+                writable, null_items = self.shape.writable(row_type), self.shape.context.capabilities.null_items
                 self._fitter = row_type, row_fitter(writable, self._settings.cast, use_variants, null_items)
             findings: list[Finding] = []
             row = self._fitter[1](values, (), findings)
@@ -175,11 +218,11 @@ class Gate:
 
     def _is_respelt(self, key: str, value: Any, stored: Any) -> bool:
         """Declared as text, "2" and "2.0" are two keys, of which an integer column would make one."""
-        return type(value) is str and type(stored) is int and str(stored) != value and key in self.cast_keys
+        return type(value) is str and type(stored) is int and str(stored) != value and key in self._cast_keys
 
     @property
-    def cast_keys(self) -> list[str]:
-        """Those declared as text whose column is integer. Only the plain path checks their spelling."""
+    def _cast_keys(self) -> list[str]:
+        """List the keys that are declared as text and whose column is integer."""
         shape = self.shape
         texts = {each.source for each in (shape.declared or t.Struct()).fields if isinstance(each.type, t.Text)}
         columns = shape.table.row.base_fields()
@@ -258,24 +301,18 @@ class Gate:
         shape = self.shape
         if attempt.row_type is not shape.table.row:
             shape.take_row(attempt.row_type)
-        if not shape.table.loaded:
-            shape.table = replace(shape.table, loaded=True)
+        shape.note_rows()
         shape.provisional = attempt.provisional
         for finding in attempt.findings:
-            if finding.what is Found.UNKNOWN_NULL:
-                if finding.field_path not in self.null_fields and len(self.null_fields) < self.limits.columns:
-                    self.null_fields |= {finding.field_path}
-            elif finding.what in (Found.ROUNDED, Found.IN_VARIANT):
+            if finding.what in (Found.ROUNDED, Found.IN_VARIANT) and _subject(finding) not in self._noted:
                 self._note(finding)
         if partial and self.merges:
-            attempt.row[PRESENT] = list(attempt.row)
+            is_set = (column.variant is None and column.name in attempt.row for column in shape.table.row.fields)
+            attempt.row[PRESENT] = "".join(map("01".__getitem__, is_set))
         return attempt.row
 
     def _note(self, finding: Finding) -> None:
-        path = finding.field_path
-        variant = variant_for(finding.value) if finding.what is Found.IN_VARIANT else None
-        if (path, variant) in self._noted:
-            return
+        path, variant = _subject(finding)
         self._noted.add((path, variant))
         column = next(name for at, name, each in walk(self.shape.table.row) if (at, each.variant) == (path, variant))
         column = stored_name(self.shape.table, column)
@@ -287,7 +324,7 @@ class Gate:
                 "it a decimal type under `columns` or set `numbers: decimal`, then sync with --full-refresh"
             )
 
-    def _delete_time(self, value: Any) -> int:
+    def delete_time(self, value: Any) -> int:
         micros = read_timestamp(value)
         if micros is not MISFIT:
             return int(micros)
@@ -306,6 +343,11 @@ class Gate:
                 value = _EPOCH + timedelta(microseconds=value)
             key[column.name] = value if type(value) in (int, bool) else str(value)
         return dump_json(key) if key else None
+
+
+def _subject(finding: Finding) -> tuple[t.FieldPath, str | None]:
+    """Name the column that a warning of rounding or of a variant is about."""
+    return finding.field_path, variant_for(finding.value) if finding.what is Found.IN_VARIANT else None
 
 
 def _mode(violations: list[Violation]) -> Mode:

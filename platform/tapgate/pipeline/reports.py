@@ -1,33 +1,33 @@
-"""A load's bad records and tallies, and the commit's counts in the streams' reports."""
+"""A load's tallies, and the commit's counts in the streams' reports."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from copy import copy
 
-import pyarrow as pa
 from msgspec.structs import replace
 
-from tapgate.core.bad_records import STAGED_BAD_RECORDS, UNDONE
 from tapgate.core.layout import layout_of
 from tapgate.core.load import OUR_COLUMNS, Load, Tally, Written
 from tapgate.core.report import Breach, Column, Sample, StreamReport
 from tapgate.core.stored import StoredSource, Table
-from tapgate.pipeline.parts import Moment, Part
+from tapgate.pipeline.parts import Part
 from tapgate.pipeline.pending import Pending, add_samples
-from tapgate.pipeline.staging import StagedBatch, Staging
-from tapgate.pipeline.stream import StreamLoader
+from tapgate.pipeline.stream import Status, StreamLoader
+from tapgate.pipeline.table import TableLoader
 from tapgate.schema.evolve import changes
 from tapgate.schema.types import Struct, describe
 
-
-def bad_records(loader: StreamLoader, moment: Moment, staging: Staging) -> Iterator[StagedBatch]:
-    # A snapshot that may have no table is not swapped in either, and the next run brings another.
-    is_refused = loader.plan.settings.replaces and not loader.gate.table_allowed
-    if not loader.held or (moment is Moment.SUCCESS and not is_refused):
-        yield from loader.sealed.bad_records
-        return
-    for batch in staging.rows(loader.sealed.bad_records, STAGED_BAD_RECORDS).batches():
-        yield staging.keep(batch.set_column(batch.schema.names.index(UNDONE), UNDONE, pa.repeat(True, len(batch))))
+_COUNTS = (
+    "read",
+    "written",
+    "superseded",
+    "kept_aside",
+    "trimmed",
+    "cancelled",
+    "seconds",
+    "doubtful_cells",
+    "judged_records",
+)
 
 
 def rehearsed(load: Load) -> dict[str, Written]:
@@ -35,27 +35,26 @@ def rehearsed(load: Load) -> dict[str, Written]:
     return {share.id: Written(share.rows) for part in load.tables for share in part.shares}
 
 
-def tallies(loaders: Iterable[StreamLoader], moment: Moment, redact: Callable[[str], str]) -> dict[str, Tally]:
-    """By stream."""
+def tallies(loaders: Iterable[TableLoader], redact: Callable[[str], str]) -> dict[str, Tally]:
+    """Count the sealed work by stream."""
     by_stream = defaultdict(list)
     for loader in loaders:
         by_stream[loader.plan.id].append(loader)
-    return {stream: tally(family, moment, redact) for stream, family in by_stream.items()}
+    return {stream: _tally(its_loaders, redact) for stream, its_loaders in by_stream.items()}
 
 
-def tally(loaders: Sequence[StreamLoader], moment: Moment, redact: Callable[[str], str]) -> Tally:
-    """Of one stream."""
-    sealed, head = Pending(), loaders[0].head
+def _tally(loaders: Sequence[TableLoader], redact: Callable[[str], str]) -> Tally:
+    sealed, stream = Pending(), loaders[0].stream
     for loader in loaders:
         sealed.absorb(loader.sealed)
-    is_cancelled = head.held and moment is not Moment.SUCCESS
+    is_cancelled = stream.is_held and stream.status is not Status.DONE
     return Tally(
         read=sealed.read,
         kept_aside=sealed.kept_aside,
         trimmed=sealed.trimmed,
         cancelled=sum(staged.num_rows for staged in sealed.rows) if is_cancelled else 0,
         breaches=[(redact(field), reason, keyword, n) for (field, reason, keyword), n in sealed.breaches.items()],
-        failure=head.report.failure,
+        failure=stream.report.failure,
     )
 
 
@@ -71,8 +70,11 @@ def add_to_report(report: StreamReport, counted: Tally) -> None:
         report.breaches[Breach(field, reason, keyword)] += count
 
 
-def settle(loader: StreamLoader, counted: Tally, part: Part | None, written: Written | None) -> None:
-    """After the commit."""
+def record_commit(
+    loader: TableLoader, part: Part | None, written: Written | None, redact: Callable[[str], str]
+) -> None:
+    """Add the committed counts to the loader's report and clear its sealed work."""
+    counted = _tally([loader], redact)
     if part and written:
         counted = replace(counted, written=written.written, superseded=written.superseded)
         loader.report.table_rows = written.table_rows
@@ -84,21 +86,21 @@ def settle(loader: StreamLoader, counted: Tally, part: Part | None, written: Wri
     loader.sealed = Pending()
 
 
-def finish_report(loader: StreamLoader, stored: StoredSource, redact: Callable[[str], str]) -> StreamReport:
-    """Of a stream, with all its tables. `stored` is as the run found it."""
-    for each in loader.family:
-        table = each.routed.stored if each.routed else each.stored
-        if table and (each.stored or each.has_committed):
+def finish_report(stream: StreamLoader, stored: StoredSource, redact: Callable[[str], str]) -> StreamReport:
+    """Give a stream's report with all its tables. `stored` is as the run found it."""
+    for loader in stream.loaders:
+        table = loader.routed.stored if loader.routed else loader.stored
+        if table and (loader.stored or loader.has_committed):
             before = stored.tables.get(table.stream)
-            describe_table(each.report, table)
-            each.report.changes = _schema_changes(before if before and before.name == table.name else None, table)
-    report = loader.report
-    if loader.routed and report.table:
+            describe_table(loader.report, table)
+            loader.report.changes = _schema_changes(before if before and before.name == table.name else None, table)
+    report = stream.report
+    if stream.main.routed and report.table:
         report.routed = [copy(report)]
-    for branch in (each.report for each in loader.branches.values()):
-        _add_branch(report, branch)
-    report.seconds += loader.reading_seconds
-    report.warnings = [redact(warning) for warning in report.warnings]
+    for branch in stream.branches.values():
+        _add_branch(report, branch.report)
+    report.seconds += stream.reading_seconds
+    report.warnings = [redact(warning) for warning in stream.warnings]
     report.samples = {
         breach._replace(field=redact(breach.field)): [Sample(key and redact(key), redact(text)) for key, text in found]
         for breach, found in report.samples.items()
@@ -107,12 +109,13 @@ def finish_report(loader: StreamLoader, stored: StoredSource, redact: Callable[[
 
 
 def _add_branch(report: StreamReport, branch: StreamReport) -> None:
-    for name in ("read", "written", "superseded", "kept_aside", "trimmed", "cancelled", "seconds"):
+    for name in _COUNTS:
         setattr(report, name, getattr(report, name) + getattr(branch, name))
     report.breaches.update(branch.breaches)
     add_samples(report.samples, branch.samples)
     report.changes += [f"{branch.table}: {change}" for change in branch.changes]
-    report.routed += [branch] if branch.table and (branch.read or branch.table_rows is not None) else []
+    if branch.table and (branch.read or branch.table_rows is not None):
+        report.routed.append(branch)
 
 
 def describe_table(report: StreamReport, table: Table) -> None:
@@ -139,4 +142,4 @@ def _schema_changes(before: Table | None, after: Table) -> list[str]:
 def _stored_columns(table: Table) -> dict[str, Struct]:
     layout = layout_of(table)
     places = {table.name: layout.places} | {child.name: child.places for child in layout.children}
-    return {name: Struct(tuple(place.column for place in each)) for name, each in places.items()}
+    return {name: Struct(tuple(place.column for place in own)) for name, own in places.items()}
