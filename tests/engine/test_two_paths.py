@@ -108,7 +108,7 @@ class Recorder:
             rows = [row for batch in part.rows.batches() for row in batch.to_pylist()]
             for row in sorted(rows, key=lambda row: row[SEQUENCE]):
                 set_columns = row.pop("_tapgate_present")
-                self.given.append((repr(row), set_columns and sorted(set_columns)))
+                self.given.append((repr(row), set_columns and set_columns.rstrip("0")))
             self.given.append((part.table, part.activation))
         self.given += [row for batch in load.bad_records.batches() for row in batch.to_pylist()]
         tables = {part.table.stream: part.table for part in load.tables}

@@ -80,7 +80,7 @@ def _prove(gate: Gate, given: Mapping[str, Column], count: int) -> ProvedColumns
     if limit := gate.row_limit(shape.table.row):
         proved.doubtful.update(limit.doubtful(pa.record_batch(proved.columns)))
     if is_partial:
-        proved.columns[PRESENT] = pa.repeat(pa.scalar([fields[name].name for name in given]), count)
+        proved.columns[PRESENT] = pa.repeat("".join("01"[f.source in given] for f in shape.table.row.fields), count)
     return proved
 
 

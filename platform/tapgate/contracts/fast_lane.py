@@ -47,6 +47,7 @@ class FastLane:
         self._partial = gate.merges and gate.shape.plan.keeps_missing
         self._row_limit = gate.row_limit(gate.shape.table.row)
         self._record = ColumnChooser(gate).record(complete=self._partial)
+        self._mask = "".join("01"[field.name in self._record.names] for field in gate.shape.table.row.fields)
         judge = Judge(fitter_for(t.Timestamp(), False, False), Expectations((), ()), True, False, 0)
         self._extracted = TemporalColumn(t.Timestamp(), judge)
         self._leaves = [*[Leaf(pa.int64())] * 3, *self._extracted.leaves, *self._record.leaves]
@@ -133,7 +134,7 @@ class FastLane:
         if self._row_limit:
             doubtful = doubtful | self._row_limit.doubtful(rows)
         if self._partial:
-            rows = rows.append_column(PRESENT, pa.repeat(pa.scalar(self._record.names), len(rows)))
+            rows = rows.append_column(PRESENT, pa.repeat(self._mask, len(rows)))
         if not (doubtful := doubtful | doubtful_times):
             return Proved(pa.Table.from_batches([rows]), [])
         numbers = sequence.take(sorted(doubtful))

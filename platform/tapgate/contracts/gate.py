@@ -268,7 +268,7 @@ class Gate:
             elif finding.what in (Found.ROUNDED, Found.IN_VARIANT):
                 self._note(finding)
         if partial and self.merges:
-            attempt.row[PRESENT] = list(attempt.row)
+            attempt.row[PRESENT] = "".join("01"[field.name in attempt.row] for field in shape.table.row.fields)
         return attempt.row
 
     def _note(self, finding: Finding) -> None:

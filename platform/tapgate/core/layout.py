@@ -42,7 +42,7 @@ class Layout:
     places: tuple[Place, ...]
     links: tuple[Place, ...]
     children: tuple[ChildLayout, ...]
-    set_by: dict[str, str]  # for each column, the field of the row that a partial row must have to set it
+    set_by: dict[str, int]  # for each column, the position in a partial row's mask that says whether it is set
 
     @property
     def columns(self) -> tuple[t.Field, ...]:
@@ -72,8 +72,8 @@ def layout_of(table: Table) -> Layout:
             if len(lists) == 1:
                 links.append(Place(t.Field(link, t.Integer(), link), lists[0]))
     # A variant is set whenever its column is.
-    bases = table.row.base_fields()
-    base_of = {field.name: bases[field.source].name for field in table.row.fields}
+    bases = {field.source: position for position, field in enumerate(table.row.fields) if field.variant is None}
+    base_of = {field.name: bases[field.source] for field in table.row.fields}
     set_by = {place.column.name: base_of[place.path[0]] for place in (*places, *links)}
     return Layout(tuple(places), tuple(links), tuple(children), set_by)
 

@@ -20,7 +20,9 @@ SEQUENCE = "_tapgate_sequence"  # orders all of a source's records, across runs
 VERSION = "_tapgate_version"
 EXTRACTED_AT = "_sdc_extracted_at"
 DELETED_AT = "_sdc_deleted_at"
-PRESENT = "_tapgate_present"  # staging only: marks a partial row, and lists the columns that it sets
+# Staging only. Null for a whole row, else a 1 or 0 for each field of `Table.row` by position: whether the row sets it.
+# A shorter mask leaves the later fields unset. A variant is set with its base, whatever its own position holds.
+PRESENT = "_tapgate_present"
 
 STAGED_COLUMNS = (
     t.Field(EXTRACTED_AT, t.Timestamp(), EXTRACTED_AT),
@@ -32,7 +34,7 @@ OUR_COLUMNS = (*STAGED_COLUMNS, t.Field(LOAD_ID, t.Text(), LOAD_ID))
 
 
 def staged_schema(row: t.Struct) -> pa.Schema:
-    return arrow_schema((*row.fields, *STAGED_COLUMNS)).append(pa.field(PRESENT, pa.list_(pa.string())))
+    return arrow_schema((*row.fields, *STAGED_COLUMNS)).append(pa.field(PRESENT, pa.string()))
 
 
 def new_load_id() -> str:

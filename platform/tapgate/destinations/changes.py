@@ -140,18 +140,18 @@ class Changes:
             return PRESENT
         # A row from before the keys does not tell a missing field from a null. A null is taken as missing.
         is_partial = "true" if part.keeps_missing else f"{DELETED_AT} IS NOT NULL"
-        set_by = part.layout.set_by.items()
-        names = ", ".join(f"CASE WHEN {quote(name)} IS NOT NULL THEN {literal(group)} END" for name, group in set_by)
+        flags = ["'0'"] * len(part.table.row.fields)
+        for group in self.groups:
+            columns = [name for name, position in part.layout.set_by.items() if position == group]
+            flags[group] = f"({' OR '.join(f'{quote(name)} IS NOT NULL' for name in columns)})::TINYINT"
         is_early = f"{SEQUENCE} < {part.keyed_from:d}"
-        return f"CASE WHEN NOT {is_early} THEN {PRESENT} WHEN {is_partial} AND {keyed} THEN [{names}] END"
+        return f"CASE WHEN NOT {is_early} THEN {PRESENT} WHEN {is_partial} AND {keyed} THEN concat({', '.join(flags)}) END"
 
     def _fold(self) -> None:
         """For keys that end in a partial row: each column from the last row that sets it."""
 
-        def sets(group: str) -> str:
-            if group == STREAM:
-                return "(true)"
-            return f"({PRESENT} IS NULL OR coalesce(list_contains({PRESENT}, {literal(group)}), false))"
+        def sets(group: int) -> str:
+            return f"({PRESENT} IS NULL OR substr({PRESENT}, {group + 1}, 1) = '1')"
 
         keys = [quote(key.name) for key in self.keys]
         # Not FILTER, whose memory grows with the square of the number of columns.

@@ -7,11 +7,12 @@ from enum import Enum, auto
 from typing import Literal
 
 import pyarrow as pa
+import pyarrow.compute as pc
 from msgspec.structs import replace
 
 from tapgate.core.errors import SourceError
 from tapgate.core.layout import layout_of
-from tapgate.core.load import Rows, Share, TableLoad, staged_schema
+from tapgate.core.load import PRESENT, Rows, Share, TableLoad, staged_schema
 from tapgate.core.routed import STREAM, as_member, as_stored, with_shape_of
 from tapgate.core.stored import Activation, SyncedRange, Table
 from tapgate.pipeline.partitions import arrangement
@@ -156,6 +157,8 @@ def _rows(parts: Sequence[Part], table: Table, staging: Staging) -> Rows:
     def batches() -> Iterator[pa.RecordBatch]:
         for stream, rows in of_streams:
             for batch in rows.batches():
+                masks = pc.binary_join_element_wise("1", batch[PRESENT], "")  # the stream is the row's first field
+                batch = batch.set_column(schema.names.index(PRESENT), PRESENT, masks)
                 yield batch.set_column(schema.names.index(STREAM), STREAM, pa.repeat(stream, len(batch)))
 
     return Rows(schema, sum(part.count for part in parts), batches)

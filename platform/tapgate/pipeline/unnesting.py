@@ -49,7 +49,7 @@ def _child_columns(child: ChildLayout, rows: pa.StructArray) -> list[pa.Array]:
         *positions,
         *(_at(items, place.path) for place in child.places),
         *(rows.field(name).take(parents) for name in _OURS),
-        pa.nulls(len(items), pa.list_(pa.string())),
+        pa.nulls(len(items), pa.string()),
     ]
 
 

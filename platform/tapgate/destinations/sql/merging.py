@@ -16,7 +16,7 @@ def same_key(session: Session, keys: tuple[t.Field, ...]) -> str:
 
 
 class Merger:
-    def __init__(self, session: Session, name: str, changes: Changes, set_by: dict[str, str], load_id: str) -> None:
+    def __init__(self, session: Session, name: str, changes: Changes, set_by: dict[str, int], load_id: str) -> None:
         self._session = session
         self._changes = changes
         self._set_by = set_by
