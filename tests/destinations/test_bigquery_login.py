@@ -3,7 +3,6 @@
 import json
 from unittest import mock
 
-import pyarrow as pa
 import pytest
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
@@ -13,11 +12,11 @@ from destinations.bigquery_wire import Wire, answer
 from engine.warehouse import Warehouse
 from project.harness import free_port
 from tapgate.core.errors import ConfigError, DestinationError
-from tapgate.core.load import Load, Rows, Share, TableLoad
+from tapgate.core.load import Load, TableLoad
 from tapgate.core.stored import SourceFacts, SyncedRange, Table
+from tapgate.core.table_ops import DeleteWhere, Evolve, RowFilter, Swap, UpdateWhere
 from tapgate.destinations import open_destination
 from tapgate.destinations.address import Address
-from tapgate.destinations.sql.destination import SqlDestination
 
 
 def read(folder, url="bigquery://shop", dataset="raw", **settings):
@@ -98,16 +97,15 @@ def test_partitioning_is_ignored_elsewhere_with_a_warning(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "change",
+    "op",
     [
-        {"range": SyncedRange("id", "1", "2", 1)},
-        {"routed": [Share("t s", "s", 0, swap=True)]},
-        {"routed": [Share("t s", "s", 0, forget_versions=True)]},
+        DeleteWhere(RowFilter(stale_in=SyncedRange("id", "1", "2", 1))),
+        Swap("s"),
+        UpdateWhere({"_tapgate_version": None}, RowFilter("s", has_version=True)),
     ],
 )
-def test_tables_that_change_without_new_rows_count_against_the_limit(change, tmp_path, monkeypatch):
-    monkeypatch.setattr(SqlDestination, "commit", lambda *_: {})
-    parts = [TableLoad(Table(f"t{n}", f"t{n}"), None, Rows.of(pa.table({})), **change) for n in range(97)]
+def test_tables_that_change_without_new_rows_count_against_the_limit(op, tmp_path):
+    parts = [TableLoad(Table(f"t{n}", f"t{n}"), None, [Evolve(), op], []) for n in range(97)]
     with pytest.raises(ConfigError, match="changes 97 tables"):
         open_destination(Address("bigquery://p", "raw", tmp_path)).commit(
             Load("s", 0, None, SourceFacts(), 1, tables=parts)

@@ -109,7 +109,7 @@ class Recorder:
             for row in sorted(rows, key=lambda row: row[SEQUENCE]):
                 set_columns = row.pop("_tapgate_present")
                 self.given.append((repr(row), set_columns and set_columns.rstrip("0")))
-            self.given.append((part.table, part.activation))
+            self.given.append((part.table, part.ops))
         self.given += [row for batch in load.bad_records.batches() for row in batch.to_pylist()]
         tables = {part.table.stream: part.table for part in load.tables}
         self._stored = StoredSource(load.revision + 1, load.state, load.next_sequence, load.facts, tables)

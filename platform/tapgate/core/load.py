@@ -4,14 +4,15 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any
 from uuid import uuid4
 
 import msgspec
 import pyarrow as pa
 
 from tapgate.core.layout import Layout, layout_of
-from tapgate.core.stored import Activation, SourceFacts, SyncedRange, Table
+from tapgate.core.stored import Activation, SourceFacts, Table
+from tapgate.core.table_ops import DeleteWhere, Evolve, Merge, Swap, TableOp, UpdateWhere
 from tapgate.schema import types as t
 from tapgate.schema.arrow import arrow_schema
 
@@ -58,59 +59,69 @@ class Rows:
         return pa.RecordBatchReader.from_batches(self.schema, self.batches()).__arrow_c_stream__(requested_schema)
 
 
-@dataclass(frozen=True)
-class Arrangement:
-    """The columns by which a table is partitioned and clustered when it is made."""
-
-    partition: str | None = None
-    unit: str | None = None
-    clusters: tuple[str, ...] = ()
+NO_ROWS = Rows(pa.schema([]), 0, lambda: iter(()))
 
 
 @dataclass(frozen=True)
-class Share:
-    """One stream's part in a table's load."""
+class StreamRows:
+    """How many of a table's staged rows one stream gave."""
 
-    id: str  # its counts go by this
+    id: str  # a commit's counts go by this
     stream: str
-    rows: int
-    swap: bool = False
-    activation: Activation | None = None
-    range: SyncedRange | None = None
-    forget_versions: bool = False
-
-    @property
-    def removes(self) -> bool:
-        return bool(self.swap or self.activation or self.range)
+    count: int
 
 
 @dataclass(frozen=True)
 class TableLoad:
+    """One table's part of a load. `pipeline/planner.py` makes it."""
+
     table: Table  # as it will be
     before: Table | None  # as it is stored
-    rows: Rows  # in the columns of `layout`
+    ops: Sequence[TableOp]
+    streams: Sequence[StreamRows]  # only a routed table has several
+    rows: Rows = NO_ROWS  # in the columns of `layout`
     child_rows: Mapping[str, Rows] = field(default_factory=dict)  # by table
-    merge: bool = False
-    hard_deletes: bool = False
-    keeps_missing: bool = False
-    has_deletes: bool = False
-    has_partial_rows: bool = False
-    swap: Literal["rows", "table"] | None = None
-    keyed_from: int | None = None  # the sequence number at which an inferred table got its keys
-    activation: Activation | None = None
-    range: SyncedRange | None = None  # the rows in it that this run did not write are deleted
-    forget_versions: bool = False  # so that any later activation retires the rows
-    arrangement: Arrangement | None = None
-    # Of a routed table. What a share removes is only of its stream; the fields above are of all.
-    routed: Sequence[Share] = ()
 
     @property
-    def shares(self) -> Sequence[Share]:
-        return self.routed or [Share(self.table.stream, self.table.stream, self.rows.count)]
+    def is_routed(self) -> bool:
+        return bool(self.table.members)
+
+    @property
+    def evolve(self) -> Evolve:
+        return next(op for op in self.ops if isinstance(op, Evolve))
+
+    @property
+    def is_swapped(self) -> bool:
+        return Swap() in self.ops
+
+    @property
+    def swapped_streams(self) -> list[str]:
+        """Those of a routed table that is not swapped as a whole."""
+        return [op.stream for op in self.ops if isinstance(op, Swap) and op.stream is not None]
+
+    @property
+    def merge(self) -> Merge | None:
+        return next((op for op in self.ops if isinstance(op, Merge)), None)
+
+    @property
+    def rekeys(self) -> bool:
+        """Whether the table now gets its keys, so that its stored rows are merged and written again."""
+        return bool(self.merge and self.merge.keyed_from)
+
+    @property
+    def row_ops(self) -> list[UpdateWhere | DeleteWhere]:
+        return [op for op in self.ops if isinstance(op, UpdateWhere | DeleteWhere)]
+
+    @property
+    def activation(self) -> Activation | None:
+        """The version that retires the earlier ones in all of the table."""
+        filters = (op.where for op in self.row_ops if op.where.stream is None)
+        return next((where.outdated_by for where in filters if where.outdated_by), None)
 
     @property
     def removes(self) -> bool:
-        return bool(self.swap or self.activation or self.range) or any(share.removes for share in self.routed)
+        """Whether stored rows may go, besides those that the load's own rows replace or delete."""
+        return any(isinstance(op, Swap | DeleteWhere) for op in self.ops)
 
     @cached_property
     def layout(self) -> Layout:
@@ -160,18 +171,25 @@ class Load:
     id: str = field(default_factory=new_load_id)
     time: datetime = field(default_factory=lambda: datetime.now(UTC))
 
+    @property
+    def streams(self) -> list[StreamRows]:
+        """Each pair of a stream and a table."""
+        return [stream for part in self.tables for stream in part.streams]
+
     def tallies_with(self, counts: Mapping[str, Written]) -> dict[str, Tally]:
+        """Add what the destination has counted to the tallies."""
         tallies = {stream: msgspec.structs.replace(tally) for stream, tally in self.tallies.items()}
-        for share in (share for part in self.tables for share in part.shares if share.stream in tallies):
-            tallies[share.stream].written += counts[share.id].written
-            tallies[share.stream].superseded += counts[share.id].superseded
+        for rows in self.streams:
+            if tally := tallies.get(rows.stream):
+                tally.written += counts[rows.id].written
+                tally.superseded += counts[rows.id].superseded
         return tallies
 
     def counts_in(self, tallies: Mapping[str, Tally]) -> dict[str, Written]:
-        """For a load that landed earlier. A tally does not tell in which of its tables a record was superseded."""
+        """Recover the counts of a load that landed earlier. A tally does not tell which table superseded a record."""
         left, counts = {stream: tally.superseded for stream, tally in tallies.items()}, {}
-        for share in (share for part in self.tables for share in part.shares):
-            superseded = min(share.rows, left.get(share.stream, 0))
-            left[share.stream] = left.get(share.stream, 0) - superseded
-            counts[share.id] = Written(share.rows - superseded, superseded)
+        for rows in self.streams:
+            superseded = min(rows.count, left.get(rows.stream, 0))
+            left[rows.stream] = left.get(rows.stream, 0) - superseded
+            counts[rows.id] = Written(rows.count - superseded, superseded)
         return counts

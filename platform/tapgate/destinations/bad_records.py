@@ -7,6 +7,7 @@ import pyarrow.compute as pc
 
 from tapgate.core.bad_records import BAD_RECORDS_SCHEMA
 from tapgate.core.load import SEQUENCE, VERSION, Load, Rows, TableLoad
+from tapgate.core.table_ops import Merge, UpdateKept
 from tapgate.schema.arrow import TIMESTAMP, conform
 
 KEPT_COLUMNS = ("id", "stream", "table_name", "key", VERSION, SEQUENCE)
@@ -41,10 +42,14 @@ def kept_after(stored: Iterable[pa.RecordBatch], added: Rows) -> pa.Table:
 
 def streams_superseded(load: Load) -> list[str]:
     """Those whose part of the load may change kept records."""
-    parts = (part for part in load.tables if part.merge or part.removes or part.forget_versions or part.routed)
-    return list(dict.fromkeys(share.stream for part in parts for share in part.shares))
+    streams = []
+    for part in load.tables:
+        if part.is_routed or any(isinstance(op, Merge | UpdateKept) for op in part.ops):
+            streams += [rows.stream for rows in part.streams]
+    return list(dict.fromkeys(streams))
 
 
 def kept_of(part: TableLoad, kept: pa.Table) -> pa.Table:
-    is_its = pc.is_in(kept["stream"], pa.array([share.stream for share in part.shares]))
-    return kept.filter(pc.and_(is_its, pc.equal(kept["table_name"], part.table.name)) if part.routed else is_its)
+    """Pick the kept records that were meant for that table."""
+    is_its = pc.is_in(kept["stream"], pa.array([rows.stream for rows in part.streams]))
+    return kept.filter(pc.and_(is_its, pc.equal(kept["table_name"], part.table.name)) if part.is_routed else is_its)

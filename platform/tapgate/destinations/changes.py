@@ -1,202 +1,356 @@
-"""A load's rows for one table, brought down to one change for each key, as if each were applied in turn."""
+"""A load's rows for one table, brought down to one change for each key, as if each row were applied in turn.
+
+Only the keys go through DuckDB, which tells each row's fate. Most rows are then dropped or pass as they are. Values are
+combined only for a key that has several rows and ends in a partial one, a bucket of such keys at a time.
+"""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from itertools import chain
-from uuid import uuid4
 
+import numpy as np
+import numpy.typing as npt
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from tapgate.core.load import DELETED_AT, PRESENT, SEQUENCE, STAGED_COLUMNS, VERSION, Rows, TableLoad
 from tapgate.core.routed import STREAM
-from tapgate.destinations.scratch import Scratch, duckdb_type, listed, literal, quote
+from tapgate.core.table_ops import KeptKeys, Merge
+from tapgate.destinations.scratch import Scratch, Spool, duckdb_type, in_scratch, listed, literal, quote
 from tapgate.schema import types as t
-from tapgate.schema.arrow import arrow_schema, conform
+from tapgate.schema.arrow import Mask, arrow_schema, as_mask, conform, has_value
 
-# Null for a whole row, `REMOVE`, or for a patch a 1 or 0 for each of `Changes.groups`: whether it is set.
+# Null for a whole row, `REMOVE` for a hard delete, and for a patch its `PRESENT` mask at full length.
 CHANGE = "_tapgate_change"
+CHANGE_FIELD = t.Field(CHANGE, t.Text(), CHANGE)
 REMOVE = "-"
 
-_ROWS_A_BATCH = 16_384
-_KEYS_IN_MEMORY = 2**21
+# A row's fate is one of these, or else the position of the last row of its key, into which it is folded.
+_DROPPED, _PASSED = -1, -2
+_POSITION, _FATE = "_tapgate_row", "_tapgate_fate"
+_BUCKET_BYTES = 24 * 2**20
+_ROWS_A_BATCH = 2**17
 
 
 class Changes:
-    """Without `part.merge`, every row is a change. `earlier` are the stored rows of a table that now gets its keys."""
+    """The changes of one table. Without a `Merge`, every row is one.
 
-    def __init__(self, scratch: Scratch, part: TableLoad, run_sequence: int, earlier: pa.Table | None = None) -> None:
-        self.groups = list(dict.fromkeys(part.layout.set_by.values()))
-        self.fields = (*part.layout.columns, *STAGED_COLUMNS)
-        self.keys = tuple(field for name in part.table.key_columns for field in self.fields if field.name == name)
-        self.count = part.rows.count
-        # By stream, the changes that this run's records make, less its stored rows among `earlier`.
-        self.own = Counter({share.stream: share.rows for share in part.shares})
+    `stored` are the rows of a table that now gets its keys, which merge like the load's own.
+    """
+
+    def __init__(self, load: TableLoad, run_sequence: int, stored: Iterable[pa.RecordBatch] = ()) -> None:
+        self.fields = (*load.layout.columns, *STAGED_COLUMNS)
+        self.keys = tuple(field for name in load.table.key_columns for field in self.fields if field.name == name)
+        self.count = load.rows.count
         self.removals = self.patches = 0
-        self._scratch = scratch
-        self._part = part
-        self._given = part.rows
-        name = uuid4().hex
-        self._arrived, self._last, self._folded = (f"{what}_{name}" for what in ("arrived", "last", "folded"))
-        self._dropped: pa.ChunkedArray | None = None  # the sequence numbers of rows that are no change as they stand
-        self._database: str | None = None  # that holds the folded rows, if there are any
-        self._is_merged = part.merge and bool(part.rows.count or earlier)
-        if earlier is not None:
-            stored = [conform(batch, part.rows.schema) for batch in earlier.to_batches()]
-            self._given = Rows(part.rows.schema, len(earlier) + self.count, lambda: chain(stored, part.rows.batches()))
+        self.written = Counter({stream.stream: stream.count for stream in load.streams})  # this run's, by stream
+        self._load = load
+        self._merge = load.merge
         self._run_sequence = run_sequence
-        self._has_last = False
-        if self._is_merged and not self._needs_no_merge():
-            self._merge()
-        if earlier is not None:
-            again = earlier.filter(pc.field(SEQUENCE) >= run_sequence)
-            self.own.subtract(again[STREAM].to_pylist() if part.routed else {part.table.stream: len(again)})
+        self._set_by = load.layout.set_by
+        self._width = len(load.table.row.fields)
+        self._patched = np.zeros(self._width, bool)  # the fields that some patch sets
+        self._spared = np.zeros(self._width, bool)  # the fields that some patch leaves alone
+        self._fates: npt.NDArray[np.int32] | None = None  # None where every row passes
+        self._stored, self._folded = Spool(), Spool()
+        if self._merge:
+            self._reduce(stored)
 
     @property
     def is_plain(self) -> bool:
-        """Every change is a whole row, and `rows` has no column `CHANGE`."""
+        """Whether every change is a whole row."""
         return not (self.removals or self.patches)
 
-    def rows(self) -> Rows:
-        schema = arrow_schema(self.fields)
-        schema = schema if self.is_plain else schema.append(pa.field(CHANGE, pa.string()))
-        return Rows(schema, self.count, lambda: (conform(batch, schema) for batch in self._batches()))
+    def rows(self, fields: Sequence[t.Field] | None = None) -> Rows:
+        """Give the changes with those columns. By default these are `fields`, and `CHANGE` unless it is all null."""
+        default = self.fields if self.is_plain else (*self.fields, CHANGE_FIELD)
+        return self._selected(fields or default, self.count)
+
+    def inserts(self, with_patches: bool = True) -> Rows:
+        """Give the rows for keys that the table lacks. A patch is such a row, with null for what it does not set."""
+        if with_patches:
+            return self._selected(self.fields, self.count - self.removals, lambda marks: ~_is_removal(marks))
+        return self._selected(self.fields, self.count - self.removals - self.patches, lambda marks: ~has_value(marks))
+
+    def patch_rows(self) -> Rows:
+        return self._selected((*self.fields, CHANGE_FIELD), self.patches, _is_patch)
 
     def unset(self, change: str) -> list[str]:
-        """The columns that a value of `CHANGE` leaves as they are."""
-        groups = {group for group, flag in zip(self.groups, change, strict=False) if flag == "0"}
-        return [name for name, group in self._part.layout.set_by.items() if group in groups]
+        """List the columns that a value of `CHANGE` leaves as they are."""
+        return [name for name, position in self._set_by.items() if change[position : position + 1] == "0"]
+
+    def is_patched(self, column: str) -> bool:
+        """Whether some patch sets the column."""
+        return column not in self._set_by or bool(self._patched[self._set_by[column]])
+
+    def is_spared(self, column: str) -> bool:
+        """Whether some patch leaves the column alone."""
+        return column in self._set_by and bool(self._spared[self._set_by[column]])
 
     def superseded(self, kept: pa.Table) -> pa.ChunkedArray:
-        """The ids of those kept records whose key has a later change."""
-        if not (self._is_merged and len(kept)):
+        """Give the ids of those kept records whose key has a later change."""
+        if not (self._merge and self.count and len(kept)):
             return kept["id"][:0]
-        if not self._has_last:
-            self._merge()
-        self._scratch.register("kept", kept)
-        same = (f"CAST(l.{quote(key.name)} AS {_key_type(key)}) = {_key_part(key)}" for key in self.keys)
-        later = f"{' AND '.join(same)} AND l.{SEQUENCE} > b.{SEQUENCE}"
-        query = f"SELECT b.id FROM kept AS b SEMI JOIN {self._last} AS l ON {later}"
-        return self._scratch.sql(query).to_arrow_table()["id"].cast(pa.string())
+        same = " AND ".join(f"CAST(l.{quote(key.name)} AS {_key_type(key)}) = {_kept_key(key)}" for key in self.keys)
+        query = f"SELECT DISTINCT b.id FROM latest AS l JOIN kept AS b ON {same} WHERE l.{SEQUENCE} > b.{SEQUENCE}"
+        latest = self.rows([field for field in self.fields if field in self.keys or field.name == SEQUENCE])
+        return _query(query, kept=kept, latest=latest)["id"].cast(pa.string())
 
-    def spared(self, kept: pa.Table, since: int, version: int | None) -> pa.Table:
-        """The keys whose row outlives a range or that version's activation, as their new record was kept aside."""
-        self._scratch.register("kept", kept.filter(pc.invert(pc.is_in(kept["id"], self.superseded(kept)))))
-        parts = ", ".join(f"{_key_part(key)} AS {quote(key.name)}" for key in self.keys)
-        is_new = f"b.{SEQUENCE} >= {since:d}"
-        is_new = is_new if version is None else f"coalesce(b.{VERSION} >= {version:d}, {is_new})"
-        found = self._scratch.sql(f"SELECT DISTINCT {parts} FROM kept AS b WHERE {is_new}").to_arrow_table()
-        return found.cast(arrow_schema(self.keys)).drop_null()
+    def kept_keys(self, kept: pa.Table, which: KeptKeys) -> pa.Table:
+        """Give the keys whose newest record is among the kept ones."""
+        schema = arrow_schema(self.keys)
+        if not len(kept):
+            return schema.empty_table()
+        columns = ", ".join(f"{_kept_key(key)} AS {quote(key.name)}" for key in self.keys)
+        is_new = f"b.{SEQUENCE} >= {which.since:d}"
+        if which.version is not None:
+            is_new = f"coalesce(b.{VERSION} >= {which.version:d}, {is_new})"
+        newest = kept.filter(pc.invert(pc.is_in(kept["id"], self.superseded(kept))))
+        return _query(f"SELECT DISTINCT {columns} FROM kept AS b WHERE {is_new}", kept=newest).cast(schema).drop_null()
 
-    def _needs_no_merge(self) -> bool:
-        """Whole rows with distinct keys, the usual case, which Arrow tells in a fraction of the time."""
-        part, key = self._part, self.keys[0]
-        if part.keyed_from or part.has_partial_rows or part.has_deletes or self.count > _KEYS_IN_MEMORY:
-            return False
-        if len(self.keys) > 1 or not isinstance(key.type, t.Integer | t.Text):
-            return False
-        keys = pa.chunked_array(batch[key.name] for batch in part.rows.batches())
-        return pc.all(pc.less(keys[:-1], keys[1:])).as_py() or len(keys.unique()) == self.count
+    def _reduce(self, stored: Iterable[pa.RecordBatch]) -> None:
+        counted_before = Counter[str]()  # stored rows that an earlier commit of this run wrote
+        for batch in stored:
+            self._stored.add(conform(batch, self._load.rows.schema))
+            self.count += len(batch)
+            counted_before += self._count_own(batch)
+        if not self._has_rising_keys():
+            self._fates = in_scratch(partial(self._decide_fates, self.count))
+            self._fold_buckets(self._fates)
+        self.count, self.written = 0, Counter()
+        for batch in self._batches([STREAM, SEQUENCE, CHANGE] if self._load.is_routed else [SEQUENCE, CHANGE]):
+            self._tally(batch)
+        self.written.subtract(counted_before)
 
-    def _merge(self) -> None:
-        part, run = self._part, self._scratch.execute
-        self._has_last = True
-        self._scratch.register(f"{self._arrived}_rows", self._given)
-        keyed = " AND ".join(f"{quote(key.name)} IS NOT NULL" for key in self.keys)
-        removes = part.hard_deletes and (part.has_deletes or part.keyed_from)
-        # Only a row from before the table had keys can lack one, and then it is left as it is.
-        run(
-            f"CREATE VIEW {self._arrived} AS SELECT * EXCLUDE ({PRESENT}), {self._present(keyed)} AS {PRESENT}, "
-            f"{f'{DELETED_AT} IS NOT NULL AND {keyed}' if removes else 'false'} AS _tapgate_removed, "
-            f"{f'CASE WHEN NOT ({keyed}) THEN {SEQUENCE} END' if part.keyed_from else '0'} AS _tapgate_keyless "
-            f"FROM {self._arrived}_rows"
-        )
+    def _tally(self, changes: pa.RecordBatch) -> None:
+        self.count += len(changes)
+        is_stored_too = bool(self._merge and self._merge.keyed_from)
+        self.written += self._count_own(changes) if is_stored_too else self._count_by_stream(changes)
+        marks = changes[CHANGE].drop_null()
+        if len(marks):
+            patches = marks.filter(_is_patch(marks))
+            self.patches += len(patches)
+            self.removals += len(marks) - len(patches)
+            flags = _flags(patches.unique(), self._width)
+            self._patched |= flags.any(axis=0)
+            self._spared |= ~flags.all(axis=0)
+
+    def _count_own(self, batch: pa.RecordBatch) -> Counter[str]:
+        return self._count_by_stream(batch.filter(pc.greater_equal(batch[SEQUENCE], self._run_sequence)))
+
+    def _count_by_stream(self, batch: pa.RecordBatch) -> Counter[str]:
+        if not self._load.is_routed:
+            return Counter({self._load.streams[0].stream: len(batch)})
+        return Counter({entry["values"]: entry["counts"] for entry in batch[STREAM].value_counts().to_pylist()})
+
+    def _arrived(self) -> Iterator[pa.RecordBatch]:
+        return filter(len, chain(self._stored, self._load.rows.batches()))
+
+    def _has_rising_keys(self) -> bool:
+        """Whether the keys are plainly distinct, as in most snapshots."""
+        if not isinstance(self.keys[0].type, t.Integer | t.Text):
+            return not self.count
+        last = None
+        for batch in self._arrived():
+            keys = batch[self.keys[0].name]
+            if keys.null_count or not pc.all(pc.less(keys[:-1], keys[1:]), min_count=0).as_py():
+                return False
+            if last is not None and keys[0].as_py() <= last:
+                return False
+            last = keys[-1].as_py()
+        return True
+
+    def _marks(self, batch: pa.RecordBatch) -> pa.Array:
+        """Give the `CHANGE` of each row that arrived."""
+        assert self._merge
+        marks = batch[PRESENT]
+        if self._merge.keyed_from:
+            marks = self._with_early_masks(batch, self._merge)
+        if marks.null_count < len(marks):
+            masks = marks.dictionary_encode()
+            marks = self._as_marks(_flags(masks.dictionary, self._width)).take(masks.indices)
+        if self._merge.hard_deletes and batch[DELETED_AT].null_count < len(batch):
+            marks = pc.if_else(has_value(batch[DELETED_AT]) & self._has_key(batch), REMOVE, marks)
+        return marks
+
+    def _as_marks(self, flags: Mask) -> pa.Array:
+        is_whole = flags[:, list(self._set_by.values())].all(axis=1)
+        return pc.if_else(is_whole, None, _masks(flags))
+
+    def _has_key(self, batch: pa.RecordBatch) -> Mask:
+        """Only a row from before the table had keys can lack one, and then it is left as it is."""
+        has_key: Mask = np.logical_and.reduce([has_value(batch[key.name]) for key in self.keys])
+        return has_key
+
+    def _with_early_masks(self, batch: pa.RecordBatch, merge: Merge) -> pa.Array:
+        """A row from before the keys does not tell a missing field from a null. A null is taken as missing."""
+        flags = np.zeros((len(batch), self._width), bool)
+        for name, position in self._set_by.items():
+            flags[:, position] |= has_value(batch[name])
+        is_partial = self._has_key(batch) & (merge.keeps_missing | has_value(batch[DELETED_AT]))
+        early_masks = pc.if_else(is_partial, _masks(flags), None)
+        return pc.if_else(pc.less(batch[SEQUENCE], merge.keyed_from), early_masks, batch[PRESENT])
+
+    def _key_rows(self, count: int) -> Rows:
+        """Give what decides the rows' fates: their keys, sequence numbers, marks and positions."""
+        fields = [field for field in self.fields if field in self.keys or field.name == SEQUENCE]
+        schema = arrow_schema([*fields, CHANGE_FIELD]).append(pa.field(_POSITION, pa.int32()))
+
+        def batches() -> Iterator[pa.RecordBatch]:
+            start = 0
+            for batch in self._arrived():
+                positions = np.arange(start, start + len(batch), dtype=np.int32)
+                yield pa.record_batch([*(batch[field.name] for field in fields), self._marks(batch), positions], schema)
+                start += len(batch)
+
+        return Rows(schema, count, batches)
+
+    def _decide_fates(self, count: int, scratch: Scratch) -> npt.NDArray[np.int32]:
         keys = listed(key.name for key in self.keys)
-        removed = f"arg_max(_tapgate_removed, {SEQUENCE})" if removes else "false"
-        may_be_partial = part.has_partial_rows or part.keyed_from
-        partial = f"arg_max({PRESENT} IS NOT NULL AND NOT _tapgate_removed, {SEQUENCE})" if may_be_partial else "false"
-        run(
-            f"CREATE TABLE {self._last} AS SELECT {keys}, max({SEQUENCE}) AS {SEQUENCE}, "
-            f"{removed} AS _tapgate_removed, {partial} AS _tapgate_partial "
-            f"FROM {self._arrived} GROUP BY {keys}, _tapgate_keyless"
+        is_keyless = " OR ".join(f"{quote(key.name)} IS NULL" for key in self.keys)
+        apart = f", if({is_keyless}, {_POSITION}, -1)" if self._merge and self._merge.keyed_from else ""
+        scratch.register("arrived", self._key_rows(count))
+        # A key's history starts at its last whole row or hard delete, as nothing before that shows through.
+        start = f"max(if({CHANGE} IS NULL OR {CHANGE} = '{REMOVE}', {SEQUENCE}, -1))"
+        scratch.execute(
+            f"CREATE TABLE latest AS SELECT {keys}, arg_max({_POSITION}, {SEQUENCE}) AS {_FATE}, "
+            f"{start} AS _tapgate_start, count(*) > 1 AND {start} < max({SEQUENCE}) AS _tapgate_folds "
+            f"FROM arrived GROUP BY {keys}{apart}"
         )
-        since = self._run_sequence if part.keyed_from else -1
-        found = run(
-            f"SELECT {STREAM if part.routed else 'NULL'}, count(*) FILTER ({SEQUENCE} >= {since:d}), count(*), "
-            f"count(*) FILTER (_tapgate_removed), count(*) FILTER (_tapgate_partial) FROM {self._last} GROUP BY 1"
-        ).fetchall()
-        self.own = Counter({stream or part.table.stream: own for stream, own, *_ in found})
-        self.count, self.removals, partials = (sum(row[place] for row in found) for place in (2, 3, 4))
-        if partials or self.count < self._given.count:
-            whole = f"SELECT {SEQUENCE} FROM {self._last} WHERE NOT _tapgate_partial"
-            dropped = f"SELECT {SEQUENCE} FROM {self._arrived} WHERE {SEQUENCE} NOT IN ({whole})"
-            self._dropped = self._scratch.sql(dropped).to_arrow_table()[SEQUENCE]
-        if partials:
-            self._fold()
+        fates = np.full(count, _DROPPED, np.int32)
+        passed = f"SELECT {_FATE} FROM latest WHERE NOT _tapgate_folds"
+        for batch in scratch.sql(passed).to_arrow_reader(_ROWS_A_BATCH):
+            fates[batch[0].to_numpy()] = _PASSED
+        if scratch.sql("FROM latest WHERE _tapgate_folds LIMIT 1").to_arrow_table():
+            # Of a key's rows that set the same fields only the last counts, so a busy key has a short history too.
+            histories = (
+                f"SELECT arg_max({_POSITION}, {SEQUENCE}), {_FATE} FROM arrived JOIN latest USING ({keys}) "
+                f"WHERE _tapgate_folds AND {SEQUENCE} >= _tapgate_start GROUP BY {_FATE}, {CHANGE}"
+            )
+            for batch in scratch.sql(histories).to_arrow_reader(_ROWS_A_BATCH):
+                fates[batch[0].to_numpy()] = batch[1].to_numpy()
+        return fates
 
-    def _present(self, keyed: str) -> str:
-        part = self._part
-        if not part.keyed_from:
-            return PRESENT
-        # A row from before the keys does not tell a missing field from a null. A null is taken as missing.
-        is_partial = "true" if part.keeps_missing else f"{DELETED_AT} IS NOT NULL"
-        flags = ["'0'"] * len(part.table.row.fields)
-        for group in self.groups:
-            columns = [name for name, position in part.layout.set_by.items() if position == group]
-            flags[group] = f"({' OR '.join(f'{quote(name)} IS NOT NULL' for name in columns)})::TINYINT"
-        is_early = f"{SEQUENCE} < {part.keyed_from:d}"
-        return f"CASE WHEN NOT {is_early} THEN {PRESENT} WHEN {is_partial} AND {keyed} THEN concat({', '.join(flags)}) END"
+    def _with_fates(self, fates: npt.NDArray[np.int32]) -> Iterator[tuple[pa.RecordBatch, npt.NDArray[np.int32]]]:
+        start = 0
+        for batch in self._arrived():
+            yield batch, fates[start : start + len(batch)]
+            start += len(batch)
 
-    def _fold(self) -> None:
-        """For keys that end in a partial row: each column from the last row that sets it."""
+    def _fold_buckets(self, all_fates: npt.NDArray[np.int32]) -> None:
+        if all_fates.max() < 0:
+            return
+        size = sum(batch.nbytes * np.mean(fates >= 0) for batch, fates in self._with_fates(all_fates))
+        buckets: list[list[int]] = [[] for _ in range(int(size // _BUCKET_BYTES) + 1)]  # their places in `histories`
+        histories = Spool()
+        for batch, fates in self._with_fates(all_fates):
+            rows = np.flatnonzero(fates >= 0)
+            batch = batch.append_column(CHANGE, self._marks(batch)).drop_columns(PRESENT)
+            batch = batch.append_column(_FATE, pa.array(fates))
+            # Scrambled, as positions often follow a pattern.
+            numbers = (fates[rows].astype(np.uint32) * np.uint32(2654435761) >> 12) % len(buckets)
+            for number in np.unique(numbers):
+                buckets[number].append(histories.add(batch.take(rows[numbers == number])))
+        for places in filter(None, buckets):
+            self._folded.add(self._fold(pa.concat_batches([histories[place] for place in places])))
 
-        def sets(group: int) -> str:
-            return f"({PRESENT} IS NULL OR substr({PRESENT}, {group + 1}, 1) = '1')"
+    def _fold(self, histories: pa.RecordBatch) -> pa.RecordBatch:
+        """Make one change of each key's rows: every column comes from the last row that sets it."""
+        fates = histories[_FATE].to_numpy()
+        order = np.lexsort((histories[SEQUENCE].to_numpy(), fates))
+        starts = np.flatnonzero(np.diff(fates[order], prepend=-1))
+        last_rows = order[np.append(starts[1:], len(order)) - 1]
+        # A hard delete sets every field to null.
+        is_removal = _is_removal(histories[CHANGE])
+        masks = pc.if_else(is_removal, None, histories[CHANGE]).fill_null("1" * self._width).dictionary_encode()
+        flags, mask_of_row = _flags(masks.dictionary, self._width), masks.indices.to_numpy()[order]
 
-        keys = [quote(key.name) for key in self.keys]
-        # Not FILTER, whose memory grows with the square of the number of columns.
-        latest = [
-            f"arg_max_null({quote(name)}, CASE WHEN {sets(group)} THEN {SEQUENCE} ELSE -1 END) AS {quote(name)}"
-            for name, group in self._part.layout.set_by.items()
-        ]
-        latest += [f"arg_max_null({field.name}, {SEQUENCE}) AS {field.name}" for field in STAGED_COLUMNS]
-        flags = ", ".join(f"max({sets(group)}::TINYINT)" for group in self.groups)
-        mask = f"CASE WHEN max(_tapgate_removal) IS NULL THEN nullif(concat({flags}), '{'1' * len(self.groups)}') END"
-        removal = f"max({SEQUENCE}) FILTER (_tapgate_removed) OVER (PARTITION BY {', '.join(keys)})"
-        self._scratch.execute(
-            f"CREATE TABLE {self._folded} AS WITH history AS (SELECT *, {removal} AS _tapgate_removal "
-            f"FROM {self._arrived} SEMI JOIN (SELECT {', '.join(keys)} FROM {self._last} WHERE _tapgate_partial) "
-            f"USING ({', '.join(keys)})) "
-            f"SELECT {', '.join(latest)}, {mask} AS {CHANGE} FROM history AS _tapgate_h "
-            f"WHERE {SEQUENCE} > coalesce(_tapgate_removal, -1) GROUP BY {', '.join(f'_tapgate_h.{k}' for k in keys)}"
-        )
-        self._database = self._scratch.execute("SELECT current_database()").fetchall()[0][0]
-        self.patches = self._scratch.execute(f"SELECT count({CHANGE}) FROM {self._folded}").fetchall()[0][0]
+        sources: dict[bytes, tuple[pa.Array, Mask]] = {}  # fields that the same masks set come from the same rows
+        columns, is_set = {}, np.zeros((len(starts), self._width), bool)
+        for name, position in self._set_by.items():
+            setters = flags[:, position]
+            if setters.tobytes() not in sources:
+                latest = np.maximum.reduceat(np.where(setters[mask_of_row], np.arange(len(order)), -1), starts)
+                rows = order[latest]
+                sources[setters.tobytes()] = pa.array(rows, mask=(latest < 0) | is_removal[rows]), latest >= 0
+            source_rows, is_set[:, position] = sources[setters.tobytes()]
+            columns[name] = histories[name].take(source_rows)
+        columns |= {field.name: histories[field.name].take(last_rows) for field in STAGED_COLUMNS}
+        return pa.record_batch(columns | {CHANGE: self._as_marks(is_set)})
 
-    def _batches(self) -> Iterator[pa.RecordBatch]:
-        for batch in self._given.batches():
-            if self._dropped is not None and len(batch):
-                least, most = pc.min_max(batch[SEQUENCE]).values()
-                near = pc.and_(pc.greater_equal(self._dropped, least), pc.less_equal(self._dropped, most))
-                batch = batch.filter(pc.invert(pc.is_in(batch[SEQUENCE], self._dropped.filter(near))))
-            if self.removals:
-                removed = batch[DELETED_AT].is_valid()
-                for key in self.keys:
-                    removed = pc.and_(removed, batch[key.name].is_valid())
-                batch = batch.append_column(CHANGE, pc.if_else(removed, REMOVE, None))
-            if len(batch):
-                yield batch
-        if self._database:
-            with self._scratch.cursor() as cursor:  # a destination may read from its own thread
-                yield from cursor.sql(f"FROM {self._database}.{self._folded}").to_arrow_reader(_ROWS_A_BATCH)
+    def _selected(
+        self, fields: Sequence[t.Field], count: int, is_wanted: Callable[[pa.Array], Mask] | None = None
+    ) -> Rows:
+        names, schema = [field.name for field in fields], arrow_schema(fields)
+        is_wanted = None if count == self.count else is_wanted
+        return Rows(schema, count, lambda: (conform(batch, schema) for batch in self._batches(names, is_wanted)))
+
+    def _batches(
+        self, names: list[str], is_wanted: Callable[[pa.Array], Mask] | None = None
+    ) -> Iterator[pa.RecordBatch]:
+        """Yield those columns of the changes, or of those whose marks are wanted."""
+        start = 0
+        for batch in self._arrived():
+            keep = np.ones(len(batch), bool)
+            if self._fates is not None:
+                keep = self._fates[start : start + len(batch)] == _PASSED
+                start += len(batch)
+            if not keep.any():
+                continue
+            if is_wanted or CHANGE in names:
+                batch = batch.append_column(CHANGE, self._marks(batch))
+            if is_wanted:
+                keep &= is_wanted(batch[CHANGE])
+            yield from _filtered(batch.select(names), keep)
+        for batch in self._folded:
+            keep = is_wanted(batch[CHANGE]) if is_wanted else np.ones(len(batch), bool)
+            yield from _filtered(batch.select(names), keep)
+
+
+def _filtered(batch: pa.RecordBatch, keep: Mask) -> Iterator[pa.RecordBatch]:
+    if keep.any():
+        yield batch if keep.all() else batch.filter(keep)
+
+
+def _is_removal(marks: pa.Array) -> Mask:
+    return as_mask(pc.equal(marks, REMOVE))
+
+
+def _is_patch(marks: pa.Array) -> Mask:
+    return as_mask(pc.not_equal(marks, REMOVE))
+
+
+def _flags(masks: pa.Array, width: int) -> Mask:
+    """Turn masks, none of them null, into a matrix with a row for each."""
+    if not len(masks):
+        return np.zeros((0, width), bool)
+    padded = pc.binary_slice(pc.ascii_rpad(masks, width, "0").view(pa.binary()), 0, width)
+    flags: Mask = np.frombuffer(padded.buffers()[2], np.uint8, len(masks) * width).reshape(-1, width) == ord("1")
+    return flags
+
+
+def _masks(flags: Mask) -> pa.Array:
+    count, width = flags.shape
+    offsets = np.arange(count + 1, dtype=np.int32) * np.int32(width)
+    return pa.StringArray.from_buffers(count, pa.py_buffer(offsets), pa.py_buffer(flags.ravel() + np.uint8(ord("0"))))
+
+
+def _query(sql: str, **tables: pa.Table | Rows) -> pa.Table:
+    def run(scratch: Scratch) -> pa.Table:
+        for name, rows in tables.items():
+            scratch.register(name, rows)
+        return scratch.sql(sql).to_arrow_table()
+
+    return in_scratch(run)
 
 
 def _key_type(key: t.Field) -> str:
     return "VARCHAR" if isinstance(key.type, t.Json) else duckdb_type(key.type)
 
 
-def _key_part(key: t.Field) -> str:
-    """Of the kept record `b`."""
+def _kept_key(key: t.Field) -> str:
+    """Give the SQL for one key column of the kept record `b`."""
     if key.name == STREAM:
         return "b.stream"
     return f"TRY_CAST(json_extract_string(b.key, {literal(f'$.{quote(key.name)}')}) AS {_key_type(key)})"

@@ -32,7 +32,7 @@ def bad_records(loader: StreamLoader, moment: Moment, staging: Staging) -> Itera
 
 def rehearsed(load: Load) -> dict[str, Written]:
     """In place of a commit's counts. Only the destination can tell which records a later one would replace."""
-    return {share.id: Written(share.rows) for part in load.tables for share in part.shares}
+    return {rows.id: Written(rows.count) for rows in load.streams}
 
 
 def tallies(loaders: Iterable[StreamLoader], moment: Moment, redact: Callable[[str], str]) -> dict[str, Tally]:

@@ -5,18 +5,19 @@ from collections.abc import Callable
 from tapgate.core.capabilities import Capabilities
 from tapgate.core.errors import ConfigError
 from tapgate.core.layout import layout_of
-from tapgate.core.load import OUR_COLUMNS, Arrangement
+from tapgate.core.load import OUR_COLUMNS
 from tapgate.core.settings import StreamSettings
 from tapgate.core.stored import Table
+from tapgate.core.table_ops import Partitioning
 from tapgate.schema import types as t
 from tapgate.schema.evolve import walk
 
 _CLUSTERED = (t.Integer, t.Numeric, t.Boolean, t.Text, t.Date, t.Timestamp)
 
 
-def arrangement(
+def partitioning(
     table: Table, settings: StreamSettings, capabilities: Capabilities, warn: Callable[[str], None]
-) -> Arrangement | None:
+) -> Partitioning | None:
     """None where nothing is asked for."""
     by = settings.partition_by
     if not (by or settings.cluster_by):
@@ -41,6 +42,6 @@ def arrangement(
 
     clusters = tuple(column("cluster_by", field, _CLUSTERED, "[]") for field in settings.cluster_by)
     if not by:
-        return Arrangement(clusters=clusters)
+        return Partitioning(clusters=clusters)
     kinds = (t.Timestamp,) if by.unit == "hour" else (t.Timestamp, t.Date)
-    return Arrangement(column("partition_by", by.field, kinds, "none"), by.unit, clusters)
+    return Partitioning(column("partition_by", by.field, kinds, "none"), by.unit, clusters)

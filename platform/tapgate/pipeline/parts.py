@@ -11,16 +11,16 @@ import pyarrow.compute as pc
 from msgspec.structs import replace
 
 from tapgate.core.errors import SourceError
-from tapgate.core.layout import layout_of
-from tapgate.core.load import PRESENT, Rows, Share, TableLoad, staged_schema
+from tapgate.core.load import PRESENT, Rows, StreamRows, TableLoad, staged_schema
 from tapgate.core.routed import STREAM, as_member, as_stored, with_shape_of
+from tapgate.core.scopes import WholeStream
 from tapgate.core.stored import Activation, SyncedRange, Table
-from tapgate.pipeline.partitions import arrangement
+from tapgate.pipeline.partitions import partitioning
 from tapgate.pipeline.pending import Pending
+from tapgate.pipeline.planner import CompletedScope, StagedTable, WriteMode, table_load
 from tapgate.pipeline.routed_table import RoutedTable
 from tapgate.pipeline.staging import Staging
 from tapgate.pipeline.stream import StreamLoader
-from tapgate.pipeline.unnesting import child_rows, parent_rows
 
 
 class Moment(Enum):
@@ -101,36 +101,20 @@ def _table_load(parts: Sequence[Part], staging: Staging) -> TableLoad:
     routed, settings = loader.routed, loader.plan.settings
     table = _united(routed, parts) if routed else first.table
     rows = _rows(parts, table, staging) if routed else staging.rows(first.sealed.rows, staged_schema(table.row))
-    # What every stream of a table does alike is done to the table as a whole, which every destination can.
-    is_alone = len(table.members) <= 1
-    is_swapped = all(part.swap for part in parts) and len(parts) >= len(table.members)
-    swap = min(part.swap or "rows" for part in parts) if is_swapped else None
-    shares = [
-        Share(part.loader.id, part.loader.plan.id, part.count)
-        if is_alone
-        else Share(
-            part.loader.id, part.loader.plan.id, part.count, bool(part.swap and not swap), part.activation, part.range
-        )
-        for part in parts
-    ]
-    layout = layout_of(table)
-    return TableLoad(
-        table,
-        routed.stored if routed else loader.stored,
-        parent_rows(rows, layout) if table.unnesting else rows,
-        {child.name: child_rows(rows, child) for child in layout.children},
-        merge=bool(table.key_columns) and settings.write != "append",
+    completed: list[tuple[str, CompletedScope]] = []
+    for part in parts:
+        scopes = (WholeStream() if part.swap else None, part.activation, part.range)
+        completed += [(part.loader.plan.id, scope) for scope in scopes if scope]
+    streams = [StreamRows(part.loader.id, part.loader.plan.id, part.count) for part in parts]
+    staged = StagedTable(rows, streams, completed, routed.keyed_from if routed else first.sealed.keyed_from)
+    mode = WriteMode(
+        merges=settings.write != "append",
         hard_deletes=settings.deletes == "hard",
         keeps_missing=any(part.loader.plan.keeps_missing for part in parts),
-        has_deletes=any(part.sealed.has_deletes for part in parts),
-        has_partial_rows=any(part.sealed.has_partial_rows for part in parts),
-        swap=swap,
-        keyed_from=routed.keyed_from if routed else first.sealed.keyed_from,
-        activation=first.activation if is_alone else None,
-        range=first.range if is_alone else None,
-        arrangement=arrangement(table, settings, loader.shape.ground.capabilities, loader.warn),
-        routed=shares if routed else (),
+        rebuild=all(part.swap == "table" for part in parts),
+        partitioning=partitioning(table, settings, loader.shape.ground.capabilities, loader.warn),
     )
+    return table_load(table, routed.stored if routed else loader.stored, staged, mode)
 
 
 def _united(routed: RoutedTable, parts: Sequence[Part]) -> Table:

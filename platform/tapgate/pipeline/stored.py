@@ -7,7 +7,7 @@ import pyarrow.compute as pc
 from msgspec.structs import replace
 
 from tapgate.core.errors import DestinationError
-from tapgate.core.load import Load, Rows, Share, TableLoad
+from tapgate.core.load import Load, StreamRows, TableLoad
 from tapgate.core.report import StreamReport
 from tapgate.core.routed import BY_RECORD, STREAM, share_id, tables_of
 from tapgate.core.settings import Contract, Mode
@@ -15,6 +15,7 @@ from tapgate.core.stored import StoredSource, Table
 from tapgate.destinations.base import Destination
 from tapgate.pipeline.bookmarks import dump_state, parse_state, refuse_partial_run
 from tapgate.pipeline.committing import add_to_report, describe_table
+from tapgate.pipeline.planner import plan_version_reset
 from tapgate.schema.values import dump_json
 from tapgate.singer.state import bookmarks_of, without_bookmarks
 
@@ -51,10 +52,9 @@ def _forgetting_versions(table: Table, streams: Collection[str] | None) -> Table
         stream: replace(member, active_version=None, pending=None) if stream in chosen else member
         for stream, member in table.members.items()
     }
-    is_whole = len(chosen) >= len(members)
-    shares = [Share(share_id(table.name, each), each, 0, forget_versions=not is_whole) for each in chosen if members]
+    counted = [StreamRows(share_id(table.name, stream), stream, 0) for stream in chosen]
     after = replace(table, active_version=None, pending=None, members=members)
-    return TableLoad(after, table, Rows(pa.schema([]), 0, lambda: iter(())), forget_versions=is_whole, routed=shares)
+    return TableLoad(after, table, plan_version_reset(table, chosen), counted)
 
 
 def _commit(

@@ -19,7 +19,7 @@ from tapgate.destinations.bigquery.staging import PREFIX, Staging
 from tapgate.destinations.bigquery.tables import Tables
 from tapgate.destinations.bigquery.uniting import by_name
 from tapgate.destinations.json_columns import is_json, quoted_numbers
-from tapgate.destinations.sql.session import STAGED, TARGET, Append, Check, Policy, Session, Step, TableShape, Value
+from tapgate.destinations.sql.session import STAGED, TARGET, Check, Insert, Policy, Session, Step, TableShape, Value
 from tapgate.schema import types as t
 
 
@@ -129,7 +129,7 @@ class BigQuerySession(Session):
     def _statement(self, place: int, step: Step) -> str:
         if isinstance(step, Check):
             return f"ASSERT coalesce(({step.sql}), 0) = {step.expected:d} AS 'tapgate_check_{place}'"
-        return self.insertion(step) if isinstance(step, Append) else step
+        return self.insertion(step) if isinstance(step, Insert) else step
 
     def _for_client(self, sql: str) -> tuple[str, bigquery.QueryJobConfig]:
         names: dict[Value, str] = {}

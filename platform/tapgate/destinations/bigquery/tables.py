@@ -8,7 +8,7 @@ from google.cloud import bigquery
 
 from tapgate.core.errors import DestinationError, TransientError
 from tapgate.core.layout import ColumnPath
-from tapgate.core.load import Arrangement
+from tapgate.core.table_ops import Partitioning
 from tapgate.destinations.bigquery.columns import Column, columns_of, is_repeated
 from tapgate.destinations.bigquery.errors import refusal
 from tapgate.destinations.bigquery.jobs import Job, Send, digest, query_job
@@ -37,7 +37,7 @@ class Tables:
 
     def create(self, shape: TableShape, if_missing: bool) -> None:
         details: dict[str, Any] = {"schema": {"fields": columns_of(shape)}}
-        wanted = _wanted(shape) or Arrangement()
+        wanted = _wanted(shape) or Partitioning()
         if wanted.partition and wanted.unit:
             details["timePartitioning"] = {"type": wanted.unit.upper(), "field": wanted.partition}
         if wanted.clusters:
@@ -51,7 +51,7 @@ class Tables:
         live = self._service.table(shape.name)
         if live is None:
             return False
-        is_arranged = _wanted(shape) in (None, _arrangement(live))
+        is_arranged = _wanted(shape) in (None, _partitioning(live))
         return is_arranged and not any(clashes(_columns(live), columns_of(shape)))
 
     def policies(self, name: str) -> list[Policy]:
@@ -72,7 +72,7 @@ class Tables:
             return united(live, needed)
 
         self._update(shape.name, change)
-        if _wanted(shape) not in (None, _arrangement(self._seen[shape.name])):
+        if _wanted(shape) not in (None, _partitioning(self._seen[shape.name])):
             warn(f"{shape.name}: `partition_by` and `cluster_by` apply only when a table is made, as by --full-refresh")
 
     def relax(self, name: str, nulls: Collection[ColumnPath]) -> None:
@@ -85,7 +85,7 @@ class Tables:
         if new is None:
             return
         work = digest(service.reference.path, shadow, new.created)
-        if old and _arrangement(old) != _arrangement(new):  # which a copy cannot change
+        if old and _partitioning(old) != _partitioning(new):  # which a copy cannot change
             self._run(f"clear_{work}", query_job(service, f"DROP TABLE IF EXISTS {service.sql_name(name)}"))
         config = bigquery.CopyJobConfig(write_disposition="WRITE_TRUNCATE")
         ends = new.reference, service.reference.table(name)
@@ -157,12 +157,12 @@ def _columns(table: bigquery.Table) -> list[Column]:
     return columns
 
 
-def _wanted(shape: TableShape) -> Arrangement | None:
-    return shape.part.arrangement if shape.part else None
+def _wanted(shape: TableShape) -> Partitioning | None:
+    return shape.part.evolve.partitioning if shape.part else None
 
 
-def _arrangement(table: bigquery.Table) -> Arrangement:
+def _partitioning(table: bigquery.Table) -> Partitioning:
     clusters = tuple(table.clustering_fields or ())
     if by_time := table.time_partitioning:
-        return Arrangement(by_time.field, by_time.type_.lower(), clusters)
-    return Arrangement(table.range_partitioning.field if table.range_partitioning else None, None, clusters)
+        return Partitioning(by_time.field, by_time.type_.lower(), clusters)
+    return Partitioning(table.range_partitioning.field if table.range_partitioning else None, None, clusters)

@@ -7,12 +7,14 @@ from datetime import datetime
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tapgate.core.bad_records import BAD_RECORDS_SCHEMA, BadRecordCount, BadRecordFilter
-from tapgate.core.load import SEQUENCE, VERSION, Load, Rows, TableLoad
+from tapgate.core.bad_records import BAD_RECORD_ROW, BAD_RECORDS_SCHEMA, BadRecordCount, BadRecordFilter
+from tapgate.core.load import VERSION, Load, Rows
 from tapgate.destinations.bad_records import KEPT_COLUMNS, kept_after, streams_superseded
-from tapgate.destinations.changes import Changes
+from tapgate.destinations.duckdb.session import DuckDBSession
 from tapgate.destinations.files.folder import Folder
 from tapgate.destinations.files.own_tables import BAD_RECORDS
+from tapgate.destinations.sql.statements import OpStatements
+from tapgate.schema.arrow import arrow_schema
 
 _FILTERED = ("source", "id", "stream", "field", "reason", "action", "status", "load_id", "rejected_at")
 
@@ -41,24 +43,17 @@ def kept(folder: Folder, load: Load, added: Rows) -> pa.Table:
     return kept_after(read(folder, load.source, which, KEPT_COLUMNS) if streams else (), added)
 
 
-def changed_by(part: TableLoad, changes: Changes, kept: pa.Table, run_sequence: int) -> pa.Table:
-    """The id, new status and new version of those of the stream's kept records that its part changes."""
-    superseded = pc.is_in(kept["id"], changes.superseded(kept))
-    is_earlier = pc.less(kept[SEQUENCE], run_sequence)
-    versions = kept[VERSION]
-    for share in part.shares:
-        is_its = pc.equal(kept["stream"], share.stream)
-        if part.forget_versions or share.forget_versions:
-            versions = pc.if_else(is_its, None, versions)
-        if part.swap or share.swap:
-            superseded = pc.or_(superseded, pc.and_(is_its, is_earlier))
-        if activation := part.activation or share.activation:
-            is_current = pc.and_(pc.is_null(versions), pc.greater_equal(kept[SEQUENCE], activation.since))
-            versions = pc.if_else(pc.and_(is_its, is_current), activation.version, versions)
-            is_older = pc.and_(is_earlier, pc.less(versions, activation.version).fill_null(True))
-            superseded = pc.or_(superseded, pc.and_(is_its, is_older))
-    found = pa.table({"id": kept["id"], "status": pc.if_else(superseded, "superseded", "kept"), VERSION: versions})
-    return found.filter(pc.or_(superseded, pc.not_equal(pc.is_null(versions), pc.is_null(kept[VERSION]))))
+def changed_by(statements: OpStatements, session: DuckDBSession, kept: pa.Table) -> pa.Table:
+    """Run a table's statements on a copy of its kept records. Give the id, status and version of those that change."""
+    fields = [field for field in BAD_RECORD_ROW.fields if field.name in ("id", "status", VERSION)]
+    if not len(kept):
+        return arrow_schema(fields).empty_table()
+    before = session.stage([], Rows.of(kept))
+    session.run(f"CREATE OR REPLACE TABLE kept AS SELECT *, 'kept' AS status FROM {before}")
+    for statement in statements.for_kept("kept", "WHERE status = 'kept'"):
+        session.run(statement)
+    changed = f"EXCEPT SELECT {session.listed(fields)} FROM (SELECT *, 'kept' AS status FROM {before})"
+    return pa.Table.from_batches(session.read("kept", fields, changed), arrow_schema(fields))
 
 
 def store(folder: Folder, load: Load, added: Rows, changed: Sequence[pa.Table] = ()) -> None:

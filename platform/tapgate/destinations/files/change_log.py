@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from uuid import uuid4
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from tapgate.core.layout import ChildLayout, layout_of
 from tapgate.core.load import DELETED_AT, OUR_COLUMNS, SEQUENCE
@@ -22,14 +21,6 @@ LOG_COLUMNS = (
     t.Field(OFFSET, t.Integer(), OFFSET),
 )
 _ROWS_A_BATCH = 16_384
-
-
-def as_whole_rows(changes: Changes) -> Iterator[pa.RecordBatch]:
-    """For a table that holds nothing to patch or delete."""
-    for batch in changes.rows().batches():
-        if changes.removals:
-            batch = batch.filter(pc.not_equal(batch[CHANGE].fill_null(""), REMOVE))
-        yield batch if changes.is_plain else batch.drop_columns(CHANGE)
 
 
 def as_entries(changes: Changes) -> Iterator[pa.RecordBatch]:

@@ -9,7 +9,7 @@ from tapgate.destinations.base import OTHER_RUN
 from tapgate.destinations.files import bad_records, own_tables
 from tapgate.destinations.files.folder import Folder
 from tapgate.destinations.files.manifest import SourceEntry
-from tapgate.destinations.files.writing import TableWriter
+from tapgate.destinations.files.table_writer import TableWriter
 from tapgate.destinations.scratch import scratch_database
 
 
@@ -22,17 +22,15 @@ def draft(folder: Folder, load: Load) -> dict[str, Written]:
     kept = bad_records.kept(folder, load, added)
     with scratch_database() as scratch:
         for part in load.tables:
-            started, its_kept = time.monotonic(), kept_of(part, kept)
+            started = time.monotonic()
             writer = TableWriter(folder, scratch, load, part)
-            writer.write(its_kept)
-            if len(its_kept):
-                changed.append(bad_records.changed_by(part, writer.changes, its_kept, load.run_sequence))
+            changed.append(writer.write(kept_of(part, kept)))
             source.definitions[part.table.stream] = part.table
             entry = folder.manifest.tables[part.table.name]
-            size = None if entry.change_log and not part.swap else entry.rows  # a log would have to be read
-            for share in part.shares:
-                written = writer.changes.own[share.stream]
-                counts[share.id] = Written(written, share.rows - written, size, time.monotonic() - started)
+            size = None if entry.change_log and not part.is_swapped else entry.rows  # a log would have to be read
+            for rows in part.streams:
+                written = writer.changes.written[rows.stream]
+                counts[rows.id] = Written(written, rows.count - written, size, time.monotonic() - started)
     bad_records.store(folder, load, added, changed)
     own_tables.add_load(folder, load, load.tallies_with(counts))
     source.revision, source.state, source.facts = load.revision + 1, load.state, load.facts

@@ -17,7 +17,7 @@ from tapgate.destinations.postgres import nul
 from tapgate.destinations.postgres.columns import holds, postgres_type
 from tapgate.destinations.postgres.copying import copy_in, copy_out
 from tapgate.destinations.sql.own_tables import BAD_RECORDS
-from tapgate.destinations.sql.session import STAGED, TARGET, Append, Policy, Session, Step, TableShape, Value
+from tapgate.destinations.sql.session import STAGED, TARGET, Insert, Policy, Session, Step, TableShape, Value
 from tapgate.schema import types as t
 
 # Whatever the server, the database or the user has set. LOCAL, so that a pooler's other clients get none of it.
@@ -80,7 +80,7 @@ class PostgresSession(Session):
         self.query("COMMIT")
 
     def run(self, step: Step) -> None:
-        if not isinstance(step, Append):
+        if not isinstance(step, Insert):
             return super().run(step)
         given = rows = step.rows
         if step.table == BAD_RECORDS:

@@ -15,10 +15,10 @@ from tapgate.core.errors import ConfigError, DestinationError
 from tapgate.core.load import Load, Rows, TableLoad, Tally, Written
 from tapgate.core.observer import Observer
 from tapgate.core.stored import StoredSource
+from tapgate.core.table_ops import DeleteWhere, KeptKeys
 from tapgate.destinations.bad_records import bad_rows, kept_after, kept_of
 from tapgate.destinations.base import Destination
 from tapgate.destinations.changes import Changes
-from tapgate.destinations.scratch import Scratch, scratch_database
 from tapgate.destinations.singer_target.messages import TableMessages
 from tapgate.destinations.singer_target.program import Target
 from tapgate.destinations.singer_target.versions import Versions
@@ -54,9 +54,8 @@ class SingerTarget:
         parts = [part for part in load.tables if _is_news(part)]
         # On another revision the companion refuses the load, or finds that it has landed.
         if parts and self.read_source(load.source).revision == load.revision:
-            with scratch_database() as scratch:
-                messages = chain.from_iterable(self._messages(scratch, load, part) for part in parts)
-                self._target.send(messages, load.id, self._observer)
+            messages = chain.from_iterable(self._messages(load, part) for part in parts)
+            self._target.send(messages, load.id, self._observer)
         counts = self._companion.commit(load)
         seconds_a_row = (time.monotonic() - started) / max(1, sum(part.rows.count for part in load.tables))
         return {
@@ -64,19 +63,18 @@ class SingerTarget:
             for stream, count in counts.items()
         }
 
-    def _messages(self, scratch: Scratch, load: Load, part: TableLoad) -> Iterator[bytes]:
-        changes, warn = Changes(scratch, part, load.run_sequence), partial(self._warn, part.shares[0].stream)
+    def _messages(self, load: Load, part: TableLoad) -> Iterator[bytes]:
+        changes, warn = Changes(part, load.run_sequence), partial(self._warn, part.streams[0].stream)
         plan = self._versions.plan(load, part, self._spares_rows(load, part, changes), warn)
-        if part.swap and part.before:
-            types = ", and none is told to rebuild its columns" if part.swap == "table" else ""
+        if part.is_swapped and part.before:
+            types = ", and none is told to rebuild its columns" if part.evolve.rebuild else ""
             warn(f"its rows are replaced by ACTIVATE_VERSION. A target that ignores it keeps the old rows{types}")
-        for share in part.routed:
-            if share.removes and part.before:
-                self._warn(
-                    share.stream,
-                    "the target keeps rows that the source no longer has. ACTIVATE_VERSION is not sent, as it would "
-                    f"retire the other streams' rows in {part.table.name}",
-                )
+        for stream in _streams_losing_rows(part):
+            self._warn(
+                stream,
+                "the target keeps rows that the source no longer has. ACTIVATE_VERSION is not sent, as it would "
+                f"retire the other streams' rows in {part.table.name}",
+            )
         messages = TableMessages(load.id, part, changes, plan)
         yield from messages.blocks(warn)
         if messages.has_unversioned:
@@ -84,9 +82,9 @@ class SingerTarget:
 
     def _spares_rows(self, load: Load, part: TableLoad, changes: Changes) -> bool:
         """Whether a row should outlive the activation, because its new record was kept aside."""
-        if part.swap or not (part.activation and part.before and part.before.loaded and changes.keys):
+        if part.is_swapped or not (part.activation and part.before and part.before.loaded and changes.keys):
             return False
-        stream = part.shares[0].stream
+        stream = part.streams[0].stream
         # A trimmed record has its row, with the new version.
         stored = self.bad_records(
             load.source, BadRecordFilter(streams=[stream], actions=["discarded"], statuses=["kept"])
@@ -94,7 +92,7 @@ class SingerTarget:
         added = bad_rows(load)
         discarded = Rows(added.schema, added.count, lambda: map(_only_discarded, added.batches()))
         its_kept = kept_of(part, kept_after(stored, discarded))
-        return bool(len(changes.spared(its_kept, part.activation.since, part.activation.version)))
+        return bool(len(changes.kept_keys(its_kept, KeptKeys(part.activation.since, part.activation.version))))
 
     def _warn(self, stream: str, message: str) -> None:
         if (text := f"{stream}: {message}") not in self._warned:
@@ -140,6 +138,14 @@ class SingerTarget:
 
 def _only_discarded(bad_records: pa.RecordBatch) -> pa.RecordBatch:
     return bad_records.filter(pc.equal(bad_records["action"], "discarded"))
+
+
+def _streams_losing_rows(part: TableLoad) -> list[str]:
+    """List the streams of a routed table that remove stored rows of their own."""
+    if not part.before:
+        return []
+    deleting = [op.where.stream for op in part.ops if isinstance(op, DeleteWhere) and op.where.stream is not None]
+    return [*part.swapped_streams, *deleting]
 
 
 def _is_news(part: TableLoad) -> bool:

@@ -41,7 +41,7 @@ class TableMessages:
                 yield batch
 
         keys = part.table.key_columns if part.merge else []
-        if part.keyed_from and any(batch[key].null_count for batch in part.rows.batches() for key in keys):
+        if part.rekeys and any(batch[key].null_count for batch in part.rows.batches() for key in keys):
             keys = []  # a target would refuse the rows from before the keys that lack one, or take them for one row
         yield from self._stream(part.table.name, layout.columns, keys, parents())
         for child in layout.children:
@@ -57,17 +57,17 @@ class TableMessages:
         part = self._part
         if batch[DELETED_AT].null_count < len(batch):
             yield f"deletes are sent as records with {DELETED_AT}, and the target decides what becomes of the row"
-        if self._changes.patches and part.keeps_missing:
+        if self._changes.patches and part.merge and part.merge.keeps_missing:
             yield (
                 "records are sent without their missing fields, and most targets then store null, "
                 "whatever `missing_fields: keep` says"
             )
-        if part.merge and part.layout.children and not part.swap:
+        if part.merge and part.layout.children and not part.is_swapped:
             yield (
                 "a target cannot be told to remove child rows. The current ones are those whose "
                 f"{SEQUENCE} is in their parent's _tapgate_list column"
             )
-        if part.keyed_from:
+        if part.rekeys:
             yield "it now has keys, but the target's table was made without any and may hold a key several times"
 
     def _stream(

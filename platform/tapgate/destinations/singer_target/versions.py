@@ -32,7 +32,7 @@ class Versions:
 
     def plan(self, load: Load, part: TableLoad, spares_rows: bool, warn: Callable[[str], None]) -> VersionPlan:
         # A swap at a checkpoint only clears the bad records of a table that starts anew.
-        if part.swap and not load.facts.unfinished:
+        if part.is_swapped and not load.facts.unfinished:
             version = self._for_swap(load, part)
             return VersionPlan(of_all=version, activate=version)
         wanted = part.activation or part.table.pending

@@ -19,7 +19,7 @@ from tapgate.destinations.snowflake.staging import Staging
 from tapgate.destinations.snowflake.tables import Tables
 from tapgate.destinations.sql.own_tables import STATE
 from tapgate.destinations.sql.policies import refusal
-from tapgate.destinations.sql.session import STAGED, TARGET, Append, Check, Policy, Session, Step, TableShape, Value
+from tapgate.destinations.sql.session import STAGED, TARGET, Check, Insert, Policy, Session, Step, TableShape, Value
 from tapgate.schema import types as t
 from tapgate.schema.arrow import arrow_schema
 
@@ -139,7 +139,7 @@ class SnowflakeSession(Session):
         if not steps:
             return
         # Staging is DDL, which would commit the transaction half way.
-        ready = [self.insertion(step) if isinstance(step, Append) else step for step in steps]
+        ready = [self.insertion(step) if isinstance(step, Insert) else step for step in steps]
         self.query("BEGIN")
         try:
             for step in (*ready, *self._key_checks):

@@ -9,7 +9,7 @@ from tapgate.core.bad_records import BAD_RECORD_ROW, BadRecordCount, BadRecordFi
 from tapgate.core.load import SEQUENCE, Load, Rows
 from tapgate.destinations.bad_records import KEPT_COLUMNS
 from tapgate.destinations.sql.own_tables import BAD_RECORDS
-from tapgate.destinations.sql.session import STAGED, Append, Session, Step
+from tapgate.destinations.sql.session import STAGED, Insert, Session, Step
 from tapgate.schema import types as t
 
 _ID = t.Field("id", t.Text(), "id")
@@ -20,7 +20,7 @@ def add(session: Session, load: Load, rows: Rows) -> Iterator[Step]:
         ids = pa.chunked_array([batch["id"] for batch in load.revised.batches()])
         yield f"DELETE FROM {session.table(BAD_RECORDS)} WHERE {among(session, ids)}"
     if rows.count:
-        yield Append(BAD_RECORDS, BAD_RECORD_ROW.fields, rows)
+        yield Insert(BAD_RECORDS, BAD_RECORD_ROW.fields, rows)
 
 
 def among(session: Session, ids: pa.ChunkedArray) -> str:

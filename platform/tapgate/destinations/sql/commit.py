@@ -7,11 +7,10 @@ from tapgate.core.errors import DestinationError
 from tapgate.core.load import Load, Written
 from tapgate.destinations.bad_records import bad_rows, kept_after, kept_of, streams_superseded
 from tapgate.destinations.base import OTHER_RUN
-from tapgate.destinations.scratch import scratch_database
 from tapgate.destinations.sql import bad_records, own_tables
 from tapgate.destinations.sql.session import Session, Step
 from tapgate.destinations.sql.shaping import Shaper, landed_shadows, put_in_place
-from tapgate.destinations.sql.writing import TableWriter
+from tapgate.destinations.sql.table_writer import TableWriter
 
 
 class Commit:
@@ -55,14 +54,14 @@ class Commit:
         kept = kept_after(bad_records.kept(session, load.source, touched) if touched else (), added)
         steps += [*own_tables.guard(session, load), own_tables.advance_state(session, load)]
         steps += [*own_tables.register(session, load), *bad_records.add(session, load, added)]
-        with scratch_database() as scratch:
-            for part in load.tables:
-                writer = TableWriter(session, scratch, load, part, kept_of(part, kept), shaper)
-                steps += writer.steps()
-                for share in part.shares:
-                    counts[share.id] = Written(written := writer.written[share.stream], share.rows - written)
-            self.counts = counts
-            session.commit([*steps, own_tables.add_load(session, load, load.tallies_with(counts))])
+        for part in load.tables:
+            writer = TableWriter(session, load, part, kept_of(part, kept), shaper)
+            steps += writer.steps()
+            for rows in part.streams:
+                written = writer.written[rows.stream]
+                counts[rows.id] = Written(written, rows.count - written)
+        self.counts = counts
+        session.commit([*steps, own_tables.add_load(session, load, load.tallies_with(counts))])
         return counts
 
     def _with_sizes(self, session: Session, counts: dict[str, Written]) -> dict[str, Written]:
@@ -71,7 +70,7 @@ class Commit:
         found = session.query(f"SELECT {', '.join(sizes)}")[0] if sizes and self._holds_rows else [None] * len(parts)
         seconds_a_row = (time.monotonic() - self._started) / max(1, sum(part.rows.count for part in parts))
         return {
-            share.id: replace(counts[share.id], table_rows=size, seconds=seconds_a_row * share.rows)
+            rows.id: replace(counts[rows.id], table_rows=size, seconds=seconds_a_row * rows.count)
             for part, size in zip(parts, found, strict=True)
-            for share in part.shares
+            for rows in part.streams
         }

@@ -86,7 +86,7 @@ class SqlDestination(ABC):
         try:
             return self._using(commit.run, write=True)
         except DestinationError as error:  # the next commit finishes what this cannot
-            if any(part.swap == "table" for part in load.tables):
+            if any(part.evolve.rebuild for part in load.tables):
                 self.address.observer.warning(
                     f"The load is stored, but a rebuilt table may show its old rows until the next run. {error}"
                 )

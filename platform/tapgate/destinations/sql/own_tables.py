@@ -160,7 +160,7 @@ def claim(session: Session, source: str, streams_by_table: dict[str, str]) -> st
 
 
 def register(session: Session, load: Load) -> Iterator[Step]:
-    changed = [part for part in load.tables if part.table != part.before or part.swap == "table"]
+    changed = [part for part in load.tables if part.table != part.before or part.evolve.rebuild]
     rows: list[tuple[str, str, str | None]] = [(p.table.stream, p.table.name, _json(p.table)) for p in changed]
     rows += [(part.table.stream, child.name, None) for part in changed for child in part.layout.children]
     if rows:

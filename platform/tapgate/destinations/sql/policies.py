@@ -14,7 +14,7 @@ def check_alteration(session: Session, shape: TableShape, before: TableShape) ->
     """Refuse to add a bare variant beside a protected column, or to write back what may have been read masked."""
     known = dict(_columns(before.fields))
     variants = [name for name, field in _columns(shape.fields) if field.variant and name not in known]
-    is_rewritten = shape.part and shape.part.keyed_from and not shape.part.swap
+    is_rewritten = shape.part and shape.part.rekeys and not shape.part.is_swapped
     if not variants and not is_rewritten:
         return
     policies = [policy for policy in session.policies(shape.name) if policy.column]

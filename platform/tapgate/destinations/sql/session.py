@@ -10,8 +10,9 @@ from typing import Any
 import pyarrow as pa
 
 from tapgate.core.errors import DestinationError
-from tapgate.core.load import Rows, TableLoad
+from tapgate.core.load import LOAD_ID, OUR_COLUMNS, Rows, TableLoad
 from tapgate.schema import types as t
+from tapgate.schema.arrow import arrow_schema, conform
 
 Value = str | int | datetime
 TARGET, STAGED = "_tapgate_t", "_tapgate_s"  # aliases; a short one could be taken for a user's column
@@ -36,13 +37,25 @@ class Check:
 
 
 @dataclass(frozen=True)
-class Append:
+class Insert:
     table: str
     fields: tuple[t.Field, ...]
     rows: Rows
 
 
-Step = str | Check | Append
+Step = str | Check | Insert
+
+
+def insert_of(table: str, columns: Sequence[t.Field], rows: Rows, load_id: str) -> Insert:
+    """Make the step that adds a load's rows to a table of those columns and ours."""
+    fields = (*columns, *OUR_COLUMNS)
+    schema = arrow_schema(fields)
+
+    def batches() -> Iterator[pa.RecordBatch]:
+        for batch in rows.batches():
+            yield conform(batch.append_column(LOAD_ID, pa.repeat(load_id, len(batch))), schema)
+
+    return Insert(table, fields, Rows(schema, rows.count, batches))
 
 
 @dataclass(frozen=True)
@@ -129,6 +142,9 @@ class Session(ABC):
         """That `TARGET` and `STAGED` agree in this key."""
         return f"{TARGET}.{self.quote(key.name)} = {STAGED}.{self.quote(key.name)}"
 
+    def same_key(self, keys: Iterable[t.Field]) -> str:
+        return " AND ".join(map(self.equal, keys))
+
     def drop_table(self, name: str) -> None:
         self.query(f"DROP TABLE IF EXISTS {self.table(name)}")
 
@@ -162,7 +178,7 @@ class Session(ABC):
     def number(self, sql: str) -> int:
         return int(self.query(sql)[0][0] or 0)
 
-    def insertion(self, step: Append) -> str:
+    def insertion(self, step: Insert) -> str:
         """Stages the rows, and gives the statement that appends them."""
         columns, staged = self.listed(step.fields), self.stage_for(step.table, step.fields, step.rows)
         return f"INSERT INTO {self.table(step.table)} ({columns}) SELECT {columns} FROM {staged} AS {STAGED}"

@@ -81,7 +81,7 @@ class Shaper:
         if shape.name not in self._live:
             return partial(self._create, shape)
         # A table whose shape stays is only emptied, and so keeps its grants, indexes and views.
-        if before and (part.swap != "table" or (_is_alike(before, shape) and session.can_keep(shape))):
+        if before and (not part.evolve.rebuild or (_is_alike(before, shape) and session.can_keep(shape))):
             policies.check_alteration(session, shape, before)
             return partial(session.alter_table, shape, before)
         found = session.policies(shape.name)

@@ -6,17 +6,18 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tapgate.core.errors import DestinationError
-from tapgate.core.load import DELETED_AT, LOAD_ID, OUR_COLUMNS, SEQUENCE, VERSION, Load, TableLoad
+from tapgate.core.load import LOAD_ID, OUR_COLUMNS, SEQUENCE, VERSION, Load, TableLoad
 from tapgate.core.routed import STREAM
-from tapgate.core.stored import Activation
+from tapgate.core.table_ops import RowFilter
 from tapgate.destinations.changes import Changes
-from tapgate.destinations.files import change_log
+from tapgate.destinations.duckdb.session import DuckDBSession
+from tapgate.destinations.files import bad_records, change_log
 from tapgate.destinations.files.folder import Folder
 from tapgate.destinations.files.manifest import TableFiles
 from tapgate.destinations.files.required import holding_null, required_fields
-from tapgate.destinations.scratch import Scratch, listed, literal
+from tapgate.destinations.scratch import Scratch, literal
+from tapgate.destinations.sql.statements import OpStatements
 from tapgate.schema import types as t
-from tapgate.schema.arrow import arrow_schema
 
 
 class TableWriter:
@@ -30,50 +31,57 @@ class TableWriter:
         self._claim_tables()
         self._entry = folder.manifest.tables[self._name]
         self._required = self._still_required() if folder.manifest.format == "avro" else set()
-        self._swap_shares()
-        earlier = None
-        if part.keyed_from and self._entry.rows:
-            earlier = pa.Table.from_batches(folder.rows(self._name, self._fields).batches(), arrow_schema(self._fields))
-        self.changes = Changes(scratch, part, load.run_sequence, earlier)
+        self._swap_streams()
+        stored = folder.rows(self._name, self._fields).batches() if part.rekeys else ()
+        self.changes = Changes(part, load.run_sequence, stored)
 
-    def _swap_shares(self) -> None:
-        if self._entry.rows and (swapped := [literal(share.stream) for share in self._part.routed if share.swap]):
-            rows = self._current()
-            self._scratch.execute(f"DELETE FROM {rows} WHERE {STREAM} IN ({', '.join(swapped)})")
+    def _swap_streams(self) -> None:
+        if self._entry.rows and self._part.swapped_streams:
+            rows, streams = self._current(), ", ".join(map(literal, self._part.swapped_streams))
+            self._scratch.execute(f"DELETE FROM {rows} WHERE {STREAM} IN ({streams})")
             self._rewrite(rows, self._entry.change_log)
 
-    def write(self, kept: pa.Table) -> None:
-        """`kept` are the stream's kept bad records."""
-        part, entry, changes = self._part, self._entry, self.changes
-        if part.keyed_from:
+    def write(self, kept: pa.Table) -> pa.Table:
+        """Carry out the operations, and return what they change in the table's kept bad records."""
+        part, entry, is_merged = self._part, self._entry, self._part.merge is not None
+        if part.rekeys:
             self._folder.empty(self._name)
         if not entry.files:
-            entry.change_log = part.merge
-        elif changes.count and entry.change_log != part.merge:
-            self._rewrite(self._current(), part.merge)
+            entry.change_log = is_merged
+        elif self.changes.count and entry.change_log != is_merged:
+            self._rewrite(self._current(), is_merged)
         self._append()
 
-        least = entry.least_version
-        activation = part.activation
-        if not entry.rows or (activation and least is not None and least >= activation.version):
-            activation = None
-        forgotten = [f"{STREAM} = {literal(share.stream)}" for share in part.routed if share.forget_versions]
-        forgets = entry.has_versions and " OR ".join(["TRUE"] if part.forget_versions else forgotten)
-        # Child rows that no link tells from the current ones, or that a replaced table should not show.
-        has_strays = entry.change_log and (
-            (self._load.revised and changes.count) or (part.swap and entry.rows < part.rows.count)
-        )
-        of_streams = {share.stream: share.activation for share in part.routed if share.activation and entry.rows}
-        if activation or of_streams or forgets or (part.layout.children and has_strays):
+        session = DuckDBSession(self._scratch, "main")
+        statements = OpStatements(session, self._load, part, self.changes, kept)
+        if any(self._may_match(op.where) for op in part.row_ops) or self._has_stray_children():
             rows = self._current()
-            if forgets:
-                self._scratch.execute(f"UPDATE {rows} SET {VERSION} = NULL WHERE {forgets}")
-            if activation:
-                self._activate(rows, activation, kept, "TRUE")
-            for stream, own in of_streams.items():
-                self._activate(rows, own, kept, f"{STREAM} = {literal(stream)}")
+            for statement in statements.for_rows(rows):
+                session.run(statement)
             self._rewrite(rows, entry.change_log)
-            entry.least_version = activation.version if activation else entry.least_version
+            if part.activation:
+                entry.least_version = part.activation.version  # the rows of earlier versions are retired already
+        return bad_records.changed_by(statements, session, kept)
+
+    def _may_match(self, where: RowFilter) -> bool:
+        """Tell from the manifest whether a row may match, which spares most rewrites."""
+        entry = self._entry
+        if not entry.rows:
+            return False
+        if where.has_version:
+            return entry.has_versions
+        if entry.least_version is None:
+            return True
+        if where.outdated_by:
+            return entry.least_version < where.outdated_by.version
+        return where.has_version is None
+
+    def _has_stray_children(self) -> bool:
+        """Whether there are child rows that no link tells from current ones, or that a new table should not show."""
+        part, entry = self._part, self._entry
+        if not (part.layout.children and entry.change_log):
+            return False
+        return bool(self._load.revised and self.changes.count) or (part.is_swapped and entry.rows < part.rows.count)
 
     def _claim_tables(self) -> None:
         folder, part, source = self._folder, self._part, self._load.source
@@ -88,7 +96,7 @@ class TableWriter:
                 )
             entry = tables.setdefault(name, TableFiles())
             entry.source, entry.stream = source, stream
-            if part.swap or not part.before:
+            if part.is_swapped or not part.before:
                 folder.empty(name)
             elif entry.files and not is_there:
                 if name == self._name:
@@ -104,7 +112,7 @@ class TableWriter:
 
     def _still_required(self) -> set[t.FieldPath]:
         part, entry = self._part, self._entry
-        relaxed = set() if part.swap == "table" or not part.before else set(entry.relaxed)
+        relaxed = set() if part.evolve.rebuild or not part.before else set(entry.relaxed)
         required = required_fields(part) - relaxed
         entry.relaxed = sorted(relaxed | holding_null(part, required))
         return required.difference(entry.relaxed)
@@ -113,8 +121,8 @@ class TableWriter:
         """A file without rows still shows a new table or column to those who read the folder."""
         part, before, changes = self._part, self._part.layout_before, self.changes
         if changes.count or not self._entry.files or not before or before.columns != part.layout.columns:
-            is_whole = part.swap or part.keyed_from
-            self._add(self._stamped(change_log.as_whole_rows(changes) if is_whole else change_log.as_entries(changes)))
+            is_whole = part.is_swapped or part.rekeys
+            self._add(self._stamped(changes.inserts().batches() if is_whole else change_log.as_entries(changes)))
         for child in part.layout.children:
             rows = part.child_rows.get(child.name)
             is_known = self._folder.manifest.tables[child.name].files and before and child in before.children
@@ -149,23 +157,6 @@ class TableWriter:
 
     def _current(self) -> str:
         return change_log.current_rows(self._scratch, self._folder, self._part.table)
-
-    def _activate(self, rows: str, activation: Activation, kept: pa.Table, scope: str) -> None:
-        """Rows that stay are given the version, so that they also stay when it is activated again."""
-        run, keys, version = self._scratch.execute, self.changes.keys, f"{activation.version:d}"
-        older = f"coalesce({VERSION} < {version}, TRUE) AND {scope}"
-        is_current = f"{VERSION} IS NULL AND {SEQUENCE} >= {activation.since:d} AND {scope}"
-        run(f"UPDATE {rows} SET {VERSION} = {version} WHERE {is_current}")
-        if keys and len(kept):
-            self._scratch.register("spared", self.changes.spared(kept, activation.since, activation.version))
-            names = listed(key.name for key in keys)
-            spared = f"SELECT {SEQUENCE} FROM {rows} SEMI JOIN spared USING ({names})"
-            run(f"UPDATE {rows} SET {VERSION} = {version} WHERE {older} AND {SEQUENCE} IN ({spared})")
-        if self._part.hard_deletes or not keys:
-            run(f"DELETE FROM {rows} WHERE {older}")
-        else:
-            now = self._load.time.isoformat()
-            run(f"UPDATE {rows} SET {DELETED_AT} = ?::TIMESTAMPTZ WHERE {older} AND {DELETED_AT} IS NULL", [now])
 
     def _rewrite(self, rows: str, as_log: bool) -> None:
         folder, scratch = self._folder, self._scratch

@@ -1,0 +1,92 @@
+"""What a commit does to one table. The planner decides, and each destination only carries the operations out.
+
+They come in this order: `Evolve`, any `Swap`s, one `Append` or `Merge`, and then those that have a `RowFilter`.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from tapgate.core.stored import Activation, SyncedRange
+
+
+@dataclass(frozen=True)
+class Partitioning:
+    """The columns by which a table is partitioned and clustered when it is made."""
+
+    partition: str | None = None
+    unit: str | None = None
+    clusters: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class KeptKeys:
+    """The keys whose newest record was kept aside. The source still has them, so their stored rows must stay."""
+
+    since: int  # only records from this sequence number on count
+    version: int | None = None  # but one that has a version counts if that is at least this
+
+
+@dataclass(frozen=True)
+class RowFilter:
+    """The rows that meet every condition that is given."""
+
+    stream: str | None = None  # of a routed table
+    from_sequence: int | None = None
+    of_earlier_runs: bool = False
+    has_version: bool | None = None
+    outdated_by: Activation | None = None  # they have a lower version, or none
+    stale_in: SyncedRange | None = None  # they lie in the range, and were written before it was read
+    only_keys: KeptKeys | None = None
+    except_keys: KeptKeys | None = None
+
+
+@dataclass(frozen=True)
+class Evolve:
+    """Create the table and its child tables, or add and widen columns. A rebuild may also drop and retype them."""
+
+    rebuild: bool = False
+    partitioning: Partitioning | None = None
+
+
+@dataclass(frozen=True)
+class Swap:
+    """Remove the stored rows, or those of one stream, so that the load's rows take their place."""
+
+    stream: str | None = None
+
+
+@dataclass(frozen=True)
+class Append:
+    """Add the load's rows."""
+
+
+@dataclass(frozen=True)
+class Merge:
+    """Apply the load's rows by key, as if one after another."""
+
+    hard_deletes: bool = False
+    keeps_missing: bool = False
+    keyed_from: int | None = None  # the table got its keys at this sequence number, so its stored rows merge too
+
+
+@dataclass(frozen=True)
+class UpdateWhere:
+    values: Mapping[str, int | str | None]  # by column
+    where: RowFilter
+
+
+@dataclass(frozen=True)
+class DeleteWhere:
+    where: RowFilter
+    soft: bool = False  # the rows stay, and get the load's time in `_sdc_deleted_at`
+
+
+@dataclass(frozen=True)
+class UpdateKept:
+    """Change the table's bad records that are still kept, and no row."""
+
+    values: Mapping[str, int | str | None]  # by column
+    where: RowFilter
+
+
+TableOp = Evolve | Swap | Append | Merge | UpdateWhere | DeleteWhere | UpdateKept
