@@ -4,12 +4,12 @@ from contextlib import contextmanager
 from unittest import mock
 
 import duckdb
+from tapgate.contracts.gate import Gate
 
 from engine.seeds import seeds
 from engine.streams import Generator
 from engine.warehouse import Warehouse
 from tapgate.contracts import fast_lane
-from tapgate.contracts.gate import Gate
 from tapgate.contracts.shape import Shape
 from tapgate.core.capabilities import Capabilities
 from tapgate.core.load import SEQUENCE, Written
@@ -108,8 +108,8 @@ class Recorder:
             rows = [row for batch in part.rows.batches() for row in batch.to_pylist()]
             for row in sorted(rows, key=lambda row: row[SEQUENCE]):
                 set_columns = row.pop("_tapgate_present")
-                self.given.append((repr(row), set_columns and sorted(set_columns)))
-            self.given.append((part.table, part.activation))
+                self.given.append((repr(row), set_columns and set_columns.rstrip("0")))
+            self.given.append((part.table, part.ops))
         self.given += [row for batch in load.bad_records.batches() for row in batch.to_pylist()]
         tables = {part.table.stream: part.table for part in load.tables}
         self._stored = StoredSource(load.revision + 1, load.state, load.next_sequence, load.facts, tables)

@@ -7,6 +7,7 @@ from decimal import Decimal
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -96,9 +97,9 @@ def _parts(node: Node, kind: str | None) -> list[Node]:
 def meets_text_limit(texts: pa.Array, keyword: str, limit: Any) -> Mask:
     match keyword:
         case "minLength":
-            return _lengths(texts) >= limit
+            return np.greater_equal(_lengths(texts), int(limit))
         case "maxLength":
-            return _lengths(texts) <= limit
+            return np.less_equal(_lengths(texts), int(limit))
         case "pattern":  # Python's `re`, as Arrow's has another dialect
             distinct = texts.dictionary_encode()
             matches = pa.array([bool(limit.search(text)) for text in distinct.dictionary.to_pylist()], pa.bool_())
@@ -107,9 +108,9 @@ def meets_text_limit(texts: pa.Array, keyword: str, limit: Any) -> Mask:
     return as_mask(pc.is_in(texts, pa.array(allowed, pa.string())))
 
 
-def _lengths(texts: pa.Array) -> np.ndarray:
+def _lengths(texts: pa.Array) -> npt.NDArray[np.float64]:
     """Give NaN for a null, which meets no limit."""
-    lengths: np.ndarray = pc.utf8_length(texts).to_numpy(zero_copy_only=False)
+    lengths: npt.NDArray[np.float64] = pc.utf8_length(texts).to_numpy(zero_copy_only=False)
     return lengths
 
 

@@ -307,8 +307,7 @@ class RecordCheck:
             if finding.what in (Found.ROUNDED, Found.IN_VARIANT) and _subject(finding) not in self._noted:
                 self._note(finding)
         if partial and self.merges:
-            is_set = (column.variant is None and column.name in attempt.row for column in shape.table.row.fields)
-            attempt.row[PRESENT] = "".join(map("01".__getitem__, is_set))
+            attempt.row[PRESENT] = "".join("01"[field.name in attempt.row] for field in shape.table.row.fields)
         return attempt.row
 
     def _note(self, finding: Finding) -> None:

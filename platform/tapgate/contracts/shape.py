@@ -95,6 +95,8 @@ class Shape:
         self._without_rules = FieldSet(plan.settings.exclude, masked, plan.deselected)
         self.declared: t.Struct | None = None
         self._owner = context.owner
+        self._view: Table = table
+        self._seen: Table | None = None  # the owner's table when the view was made
         self._alternatives: dict[int, tuple[list[Rules], t.Struct | None]] = {}
         self.new_lists: frozenset[t.FieldPath] = frozenset()  # declared, but frozen `tables` allow them no child table
         self._warn = warn
@@ -135,7 +137,7 @@ class Shape:
 
     @table.setter
     def table(self, table: Table) -> None:
-        self._view: Table = table
+        self._view = table
         self._seen = self._owner.table = table
 
     @property

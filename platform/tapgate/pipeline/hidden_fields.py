@@ -78,14 +78,12 @@ class HiddenFieldCheck:
     def _renamed_fields(self, loaders: Loaders) -> Iterator[Objection]:
         for stream, loader in loaders.items():
             if returned := self.watch(stream).returned():
-                yield (
-                    stream,
-                    (
-                        f"Stream {stream!r}: {_listed(returned)} was hidden until a new name took its place in the "
-                        f"settings, but records still have it. Hide both names, or set `not_hidden: {dump_json(returned)}` "
-                        "on the stream."
-                    ),
+                message = (
+                    f"Stream {stream!r}: {_listed(returned)} was hidden until a new name took its place in the "
+                    f"settings, but records still have it. Hide both names, or set `not_hidden: {dump_json(returned)}` "
+                    "on the stream."
                 )
+                yield stream, message
             vanished, new = self.watch(stream).doubts()
             if not new:
                 continue

@@ -23,8 +23,6 @@ class Pending:
     trimmed: int = 0
     breaches: Counter[Breach] = field(default_factory=Counter)
     samples: dict[Breach, list[Sample]] = field(default_factory=dict)
-    has_deletes: bool = False
-    has_partial_rows: bool = False
     keyed_from: int | None = None
 
     def absorb(self, later: "Pending") -> None:
@@ -36,6 +34,4 @@ class Pending:
         self.trimmed += later.trimmed
         self.breaches.update(later.breaches)
         add_samples(self.samples, later.samples)
-        self.has_deletes |= later.has_deletes
-        self.has_partial_rows |= later.has_partial_rows
         self.keyed_from = self.keyed_from or later.keyed_from
