@@ -154,7 +154,8 @@ class Warehouse:
 
 def _events(given, plan):
     for is_text, some in groupby(given, lambda part: isinstance(part, bytes)):
-        yield from MessageReader(plan.settings, plan.folder, plan.observer).events(some) if is_text else some
+        read = MessageReader(plan.settings, plan.folder, plan.observer).events if is_text else iter
+        yield from read(some)
 
 
 def _as_text(value):

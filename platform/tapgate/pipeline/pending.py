@@ -23,6 +23,7 @@ class Pending:
     trimmed: int = 0
     breaches: Counter[Breach] = field(default_factory=Counter)
     samples: dict[Breach, list[Sample]] = field(default_factory=dict)
+    has_deletes: bool = False
     keyed_from: int | None = None
 
     def absorb(self, later: "Pending") -> None:
@@ -34,4 +35,5 @@ class Pending:
         self.trimmed += later.trimmed
         self.breaches.update(later.breaches)
         add_samples(self.samples, later.samples)
+        self.has_deletes |= later.has_deletes
         self.keyed_from = self.keyed_from or later.keyed_from

@@ -17,7 +17,7 @@ from tapgate.contracts.validators import Validator
 from tapgate.core import events
 from tapgate.core.bad_records import BadRecord, Violation, bad_record_batch
 from tapgate.core.events import ARRIVAL, ChangeBatch, StreamSchema
-from tapgate.core.load import EXTRACTED_AT, SEQUENCE, VERSION, staged_schema
+from tapgate.core.load import DELETED_AT, EXTRACTED_AT, SEQUENCE, VERSION, staged_schema
 from tapgate.core.report import SAMPLES, Breach, Sample, StreamReport
 from tapgate.core.routed import share_id
 from tapgate.core.stored import Activation, SyncedRange, Table
@@ -254,7 +254,9 @@ class TableLoader:
             self._rows = []
             if len(batches) > 1 and not self.records.merges:  # appended rows keep their order
                 batches = [pa.concat_batches([conform(batch, schema) for batch in batches]).sort_by(SEQUENCE)]
-        self.open.rows += map(self._staging.keep, batches)
+        for batch in batches:
+            self.open.has_deletes |= DELETED_AT in batch.schema.names and batch[DELETED_AT].null_count < len(batch)
+            self.open.rows.append(self._staging.keep(batch))
 
     def _stage_bad_records(self) -> None:
         if self._bad:
