@@ -4,7 +4,7 @@ PYTHON ?= $(shell for p in python3 python3.13 python3.12 python3.11; do $$p -c '
 BIN := $(CURDIR)/.venv/bin
 READY := .venv/.ready
 
-.PHONY: setup compiled demo servers test lint faults bench reference pins
+.PHONY: setup compiled demo servers test lint faults compare-release bench reference pins
 
 setup: $(READY)
 
@@ -41,6 +41,9 @@ lint: $(READY)
 
 faults: compiled
 	cd tests && ../.venv/bin/python -m faults.campaign $(FAULTS)
+
+compare-release: compiled
+	cd tests && ../.venv/bin/python -m release.compare $(COMPARE)
 
 bench: compiled
 	.venv/bin/python benchmarks/run.py

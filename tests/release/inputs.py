@@ -1,0 +1,81 @@
+"""What both sides load, and the differences between them that are known."""
+
+import json
+import tomllib
+from dataclasses import dataclass
+from pathlib import Path
+
+from engine.streams import Generator
+from engine.warehouse import messages
+
+TESTS = Path(__file__).parents[1]
+CASE_FOLDERS = {"cases": TESTS / "data" / "cases", "shared": TESTS.parents[1] / "shared" / "cases"}
+
+# For an input's name: the parts of its result that differ, and why.
+KNOWN_DIFFERENCES = {
+    "seed 30": (
+        ("t", "_tapgate_tables"),
+        "not announced: where fields are excluded, -0 on a line that also holds NaN is read as 0",
+    ),
+}
+
+# The release takes no globs under `exclude`, and tells `b` from `B`.
+EXCLUDED_NAMES = {"b*": ["b", "B"], "a.a*": ["a.a"]}
+
+
+@dataclass(frozen=True)
+class Input:
+    name: str
+    runs: list[bytes]
+    settings: list[dict]  # one for each run
+
+
+def seeded(seed):
+    generator = Generator(seed)
+    streams = {name: generator.rng.choice([["id"], ["id"], [], None]) for name in ("t", "u")}
+    runs = [generator.run(streams, version) for version in (1, 2)]
+    return Input(f"seed {seed}", runs, [generator.settings()] * 2)
+
+
+def cases():
+    """Return the inputs of the case files, each once."""
+    inputs = []
+    for label, folder in CASE_FOLDERS.items():
+        for file in sorted(folder.glob("*.toml")):
+            for case in tomllib.loads(file.read_text())["case"]:
+                runs = [messages(run) for run in case["runs"]]
+                config = json.loads(case.get("config", "{}"))
+                settings = config if isinstance(config, list) else [config] * len(runs)
+                if not any((known.runs, known.settings) == (runs, settings) for known in inputs):
+                    inputs.append(Input(f"{label}/{file.stem}: {case['name']}", runs, settings))
+    return inputs
+
+
+def for_the_release(settings):
+    """Spell settings as the release does."""
+    if isinstance(settings, list):
+        return [for_the_release(item) for item in settings]
+    if not isinstance(settings, dict):
+        return settings
+    spelt = {name: for_the_release(value) for name, value in settings.items() if name != "not_hidden"}
+    if spelt.get("key") is False:  # the release's only kind of hash
+        del spelt["key"]
+    if "exclude" in spelt:
+        spelt["exclude"] = [name for glob in spelt["exclude"] for name in EXCLUDED_NAMES.get(glob, [glob])]
+    return spelt
+
+
+def is_refused_replace(old, new):
+    """Recognize the announced change that only bad records fail a `replace`. Both must refuse the same records."""
+
+    def refused(result):
+        rows = result["tables"].get("_tapgate_bad_records", {}).get("rows", [])
+        return [(row["_tapgate_sequence"], row["reason"], row["record"]) for row in rows]
+
+    stopped = (old["exit"], new["exit"]) == (0, 3) and "all its records are bad" in new["said"]
+    return stopped and refused(old) == refused(new)
+
+
+def reword(old):
+    """Give the release's result today's wording: unreadable text is removed wherever anything is hidden."""
+    return json.loads(json.dumps(old).replace("as the source has masks", "as the source hides fields"))
