@@ -5,17 +5,10 @@ import pyarrow as pa
 import pytest
 
 from engine.warehouse import messages
-from tapgate.core.bulk import Bulk
 from tapgate.core.errors import SourceError
+from tapgate.core.events import ChangeBatch
 from tapgate.pipeline import buffer as buffer_module
 from tapgate.pipeline.buffer import Buffer
-
-
-def fill(buffer):
-    with buffer.filling():
-        for thread in threading.enumerate():
-            if thread.name == "tapgate-buffer":
-                thread.join()
 
 
 @pytest.fixture
@@ -29,23 +22,26 @@ def files(monkeypatch):
 
 @pytest.mark.parametrize("may_spill", [True, False])
 def test_it_is_bounded_keeps_order_and_gives_an_error_in_its_turn(files, may_spill):
-    blocks = [b"%100d" % n if n % 5 else Bulk("t", pa.record_batch({"n": [n] * 12})) for n in range(40)]
-    taken = []
+    batches = [ChangeBatch.of("t", pa.record_batch({"n": [n] * 12})) for n in range(40)]  # of 96 bytes
+    taken, given, changed = [], [], threading.Condition()
 
     def source():
-        for block in blocks:
-            taken.append(block)
-            yield block
+        for batch in batches:
+            with changed:
+                taken.append(batch)
+                changed.notify()
+            yield batch
         raise SourceError("the end")
 
-    buffer, given = Buffer(source(), 1000, may_spill), []
+    buffer = Buffer(source(), 1000, may_spill)
     with pytest.raises(SourceError):
-        for block in buffer:
-            given.append(block)
+        for batch in buffer:
+            given.append(batch)
             if len(given) % 7 == 0:
-                fill(buffer)
-                assert len(taken) - len(given) in (10, 11) or len(taken) == len(blocks)
-    assert given == blocks
+                with buffer.committing(), changed:
+                    assert changed.wait_for(lambda: len(taken) >= min(len(given) + 11, 40), 60)
+            assert len(taken) - len(given) <= 11
+    assert given == batches
     assert bool(files) == may_spill
     assert all(file.closed for file in files)
 

@@ -6,6 +6,7 @@ import json
 import pytest
 
 from engine.played import Source, entry
+from engine.warehouse import batch_of
 from tapgate.core.errors import ConfigError
 
 SECRET = "hunter2"
@@ -177,9 +178,9 @@ class TestSpellings:
         assert (is_stored(warehouse), is_stored(warehouse, HASHED)) == (False, True)
 
     def test_a_copy_of_a_messages_key_is_masked_as_the_record_is(self, warehouse):
-        about = json.dumps({"_tapgate_message": {"key": {"email": SECRET}}})
+        batch = batch_of("t", [{"id": 1, "email": SECRET}], message=[{"key": {"email": SECRET}}])
         steps = [hashed("email"), {"field": "copy", "type": "SET", "from": "key"}]
-        warehouse.load(f"{sends(email=SECRET).strip()} {about}", transforms=steps)
+        warehouse.run([batch], transforms=steps)
         assert warehouse.rows("select email, copy->>'email' from t") == [[HASHED, HASHED]]
 
     def test_fields_that_only_look_alike_stay(self, warehouse):

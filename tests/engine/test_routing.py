@@ -1,19 +1,17 @@
 """Routes beyond tests/data/cases/routing.toml: refreshes, replay, routers, contract files and many schemas."""
 
-import json
 import re
 from itertools import permutations
-from unittest import mock
 
 import pytest
 
 from engine.played import Source, entry, sends
 from engine.seeds import seeds
-from engine.test_two_paths import assert_same, load_all, make_runs, small_steps
-from engine.warehouse import Warehouse
-from tapgate.contracts.gate import Gate
+from engine.test_check import assert_same, load_all, make_runs, small_steps
+from engine.warehouse import Warehouse, batch_of, messages
 from tapgate.core.errors import ConfigError, DestinationError, SourceError
-from tapgate.pipeline import sorter, stored
+from tapgate.core.events import StreamSchema
+from tapgate.pipeline import stored
 
 MERGED = {"table": "merged"}
 BY_KIND = {"table": "e_{kind}"}
@@ -43,7 +41,7 @@ def test_a_table_of_its_own_by_record_holds_what_the_unrouted_one_does(seed, tmp
     runs = list(map(without_idle_schemas, runs))
     settings["transforms"] = [{"field": "_sdc_home", "type": "SET", "from": "stream"}]
     plain = load_all(tmp_path / "plain", runs, settings)
-    with small_steps(), mock.patch.multiple(sorter, PACK_RECORDS=2, PLAIN_RECORDS=9):
+    with small_steps():
         tables, counts = load_all(tmp_path / "routed", runs, settings | {"route": {"table": "{_sdc_home}"}})
     for name, (types, rows) in tables.items():
         types.pop("_tapgate_stream", None)
@@ -51,10 +49,9 @@ def test_a_table_of_its_own_by_record_holds_what_the_unrouted_one_does(seed, tmp
     assert_same(plain, (tables, counts))
 
 
-def test_clean_records_routed_by_field_take_the_fast_path(warehouse):
+def test_each_table_of_a_route_by_field_is_reported(warehouse):
     records = (f'RECORD t {{"id":{n},"kind":"{"ab"[n % 2]}"}}' for n in range(100))
-    with mock.patch.object(Gate, "sort", side_effect=AssertionError):
-        report = warehouse.load("\n".join([f"SCHEMA t {KINDS}", *records]), route=BY_KIND).report
+    report = warehouse.load("\n".join([f"SCHEMA t {KINDS}", *records]), route=BY_KIND).report
     assert [(each.table, each.written) for each in report.streams["t"].routed] == [("e_a", 50), ("e_b", 50)]
     assert warehouse.rows("select count(*), sum(id % 2) from e_b") == [[50, 50]]
 
@@ -133,14 +130,13 @@ def test_a_router_sees_the_whole_record_and_its_failure_loses_nothing(warehouse,
         "        return name and f\"{record.topic}_{record.headers['h']}_{record.key}_{record.value_schema}_{name}\"\n"
     )
     monkeypatch.chdir(warehouse.folder)
-    around = '{"_tapgate_schema":1,"_tapgate_message":{"topic":"top","offset":5,"key":"k","headers":{"h":"x"}}}'
-    schema = {"type": "SCHEMA", "stream": "t", "schema": {}, "_tapgate_schema": 1, "_tapgate_origin": {"value": "avro"}}
-    records = (f"RECORD t {each} {around}" for each in ('{"name":"n"}', '{"name":null}', '{"id":3}'))
+    message = {"topic": "top", "offset": 5, "key": "k", "headers": {"h": "x"}}
+    records = batch_of("t", [{"name": "n"}, {"name": None}, {"id": 3}], schema_id=[1] * 3, message=[message] * 3)
     copied = [
         {"field": name, "type": "SET", "from": of} for name, of in (("o", "offset"), ("h", "header.h"), ("k", "key"))
     ]
     route = [{"python": "seen_routers:Router"}, {"table": "rest"}]
-    warehouse.load("\n".join([json.dumps(schema), *records]), route=route, transforms=copied)
+    warehouse.run([StreamSchema("t", {}, (), 1, {"value": "avro"}), records], route=route, transforms=copied)
     assert warehouse.rows("select name, o, h, k from top_x_k_avro_n") == [["n", 5, "x", "k"]]
     assert warehouse.column("select o from rest") == [5]
     assert warehouse.column("select message from bad") == ["the router seen_routers:Router raised KeyError: 'name'"]
@@ -165,26 +161,27 @@ def test_a_wrong_route_is_refused(warehouse, route, words):
 
 def numbered(number, properties, required=()):
     schema = {"type": "object", "properties": {name: {"type": kind} for name, kind in properties.items()}}
-    message = {"type": "SCHEMA", "stream": "t", "schema": schema | {"required": list(required)}}
-    return json.dumps(message | {"_tapgate_schema": number, "_tapgate_origin": {"rank": number}})
+    return StreamSchema("t", schema | {"required": list(required)}, (), number, {"rank": number})
 
 
-def under(number, **record):
-    return f'RECORD t {json.dumps(record)} {{"_tapgate_schema":{number}}}'
+def under(*pairs):
+    """Gives the schemas, and one batch with a record for each."""
+    schemas, records = zip(*pairs, strict=True)
+    return [*schemas, batch_of("t", records, schema_id=[schema.id for schema in schemas])]
 
 
 VERSIONS = [
-    (numbered(1, {"a": "integer", "b": "integer", "n": "integer"}, "ab"), under(1, a=1, b=1, n=1)),
-    (numbered(2, {"a": "integer", "c": "string", "n": "number"}, "ac"), under(2, a=2, c="x", n=2)),
-    (numbered(3, {"a": "integer", "b": "string"}), under(3, a=3, b="y")),
+    (numbered(1, {"a": "integer", "b": "integer", "n": "integer"}, "ab"), {"a": 1, "b": 1, "n": 1}),
+    (numbered(2, {"a": "integer", "c": "string", "n": "number"}, "ac"), {"a": 2, "c": "x", "n": 2}),
+    (numbered(3, {"a": "integer", "b": "string"}), {"a": 3, "b": "y"}),
 ]
 
 
 def test_schemas_in_any_order_give_one_table_in_one_commit(tmp_path):
     for place, order in enumerate(permutations(VERSIONS)):
         warehouse = Warehouse(tmp_path / str(place))
-        outcome = warehouse.load("\n".join(sum(order, ())), contract="freeze-and-discard")
-        assert len(outcome.report.load_ids) == 1 and not outcome.report.streams["t"].breaches
+        report = warehouse.run(under(*order), contract="freeze-and-discard")
+        assert len(report.load_ids) == 1 and not report.streams["t"].breaches
         assert [row[:2] for row in warehouse.rows("describe t")[:4]] == [
             ["a", "BIGINT"],
             ["b", "VARCHAR"],
@@ -200,9 +197,9 @@ def test_schemas_in_any_order_give_one_table_in_one_commit(tmp_path):
 
 def test_frozen_rules_judge_a_record_by_its_own_schema_and_a_new_one_does_not_loosen_them(warehouse):
     frozen = {"contract": {"rules": "freeze-and-discard"}}
-    warehouse.load("\n".join(sum(VERSIONS[:2], ())), **frozen)
+    warehouse.run(under(*VERSIONS[:2]), **frozen)
     looser = numbered(4, {"a": "integer", "c": "string", "n": "number"})
-    warehouse.load("\n".join([*VERSIONS[0], looser, under(4, a=4), under(4, a=5, c="z")]), **frozen)
+    warehouse.run(under(VERSIONS[0], (looser, {"a": 4}), (looser, {"a": 5, "c": "z"})), **frozen)
     assert warehouse.column("select a from t order by a") == [1, 1, 2, 5]
     assert warehouse.replay(**frozen).streams["t"].refused == 1
     assert warehouse.replay().streams["t"].replayed == 1
@@ -245,12 +242,12 @@ def test_a_mended_router_sees_in_a_replay_what_it_saw_in_the_run(warehouse, monk
         "    return f\"{record.headers['h']}_{record.value_schema}\" if record.topic else f\"e_{record.key['id']}\"\n"
     )
     monkeypatch.chdir(warehouse.folder)
-    schema = {"type": "SCHEMA", "stream": "k", "schema": {}, "_tapgate_schema": 1, "_tapgate_origin": {"value": "avro"}}
-    around = '{"_tapgate_schema":1,"_tapgate_message":{"topic":"top","headers":{"h":"clear"}}}'
-    lines = [sends("t", 1, 2), *(json.dumps(schema | {"stream": each}) for each in "km")]
-    lines += (f'RECORD {each} {{"id":3}} {around}' for each in "km")
+    given, message = [messages(sends("t", 1, 2))], {"topic": "top", "headers": {"h": "clear"}}
+    for stream in "km":
+        given.append(StreamSchema(stream, {}, (), 1, {"value": "avro"}))
+        given.append(batch_of(stream, [{"id": 3}], schema_id=[1], message=[message]))
     masked = {"m": {"exclude": ["pin*"]}}
-    warehouse.load("\n".join(lines), route={"python": "mended_routers:broken"}, streams=masked)
+    warehouse.run(given, route={"python": "mended_routers:broken"}, streams=masked)
     report = warehouse.replay(route={"python": "mended_routers:mended"}, streams=masked)
     assert warehouse.rows("TABLES") == ["clear_avro", "e_1", "e_2"]
     assert warehouse.rows("COLUMNS clear_avro") == ["id"] and warehouse.rows("VALUES clear_avro") == [["3"]]

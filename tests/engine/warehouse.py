@@ -10,15 +10,18 @@ from pathlib import Path
 from textwrap import dedent
 
 import duckdb
+import pyarrow as pa
 
 from tapgate.cli.summary import summary
 from tapgate.core.bad_records import BadRecordFilter
 from tapgate.core.errors import TapgateError
+from tapgate.core.events import MESSAGE, SCHEMA_ID, ChangeBatch
 from tapgate.core.observer import Observer
 from tapgate.core.report import RunReport
 from tapgate.destinations import open_destination
 from tapgate.destinations.address import Address
 from tapgate.destinations.scratch import attached
+from tapgate.formats.tokens import split_records, tokens_of
 from tapgate.pipeline.plan import RunPlan, SelectedStreams
 from tapgate.pipeline.replay import replay
 from tapgate.pipeline.run import Run
@@ -59,6 +62,13 @@ def messages(shorthand):
     """A last line that ends in <CUT> gets no newline."""
     lines = [expand(line.lstrip(" ")) for line in shorthand.strip("\n ").split("\n")]
     return ("\n".join(lines) + "\n").removesuffix("<CUT>\n").encode()
+
+
+def batch_of(stream, records, schema_id=None, message=None):
+    """As Kafka sends them: each record may name its schema and its message."""
+    meta = {SCHEMA_ID: pa.array(schema_id, pa.int64())} if schema_id else {}
+    meta |= {MESSAGE: tokens_of(message)} if message else {}
+    return ChangeBatch(stream, len(records), *split_records(records), meta)
 
 
 class Warnings(Observer):
@@ -116,9 +126,8 @@ class Warehouse:
 
     def run(self, given, selected_streams=None, **config):
         """For input that is more than lines: `given` has events, and lines as bytes."""
-        plan = RunPlan(
-            "raw", self.destination, self.settings(**config), Warnings(), selected_streams or SelectedStreams()
-        )
+        selected = selected_streams or SelectedStreams()
+        plan = RunPlan("raw", self.destination, self.settings(**config), Warnings(), selected, self.folder)
         report = Run(plan, self.destination.read_source("raw")).execute(_events(given, plan), lambda _: None)
         assert all(stream.balanced for stream in report.streams.values())
         return report

@@ -9,7 +9,8 @@ from engine.warehouse import Warehouse
 from fuzz.effort import examples, usual_stack
 from fuzz.mutations import as_json, damaged, mutated
 from tapgate.core.errors import TapgateError
-from tapgate.singer.messages import Record, Unreadable, parse_message
+from tapgate.core.events import Record, Unreadable
+from tapgate.singer.messages import parse_message
 
 SCHEMA = {
     "type": "object",

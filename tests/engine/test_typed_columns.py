@@ -1,19 +1,18 @@
-"""Records that come as columns end as they would have as lines, transforms included."""
+"""Records that come as typed columns end as they would have as lines, transforms included."""
 
 import json
 import random
 from datetime import UTC, date, datetime, time
 from decimal import Decimal
-from unittest import mock
 
 import pyarrow as pa
 import pytest
 
 from engine.seeds import seeds
 from engine.warehouse import Warehouse, messages
-from tapgate.contracts.gate import Gate
-from tapgate.core.bulk import Bulk
-from tapgate.pipeline.bulk import as_lines
+from tapgate.core.events import ChangeBatch
+from tapgate.formats.batches import records_of
+from tapgate.singer.messages import message_line
 
 MOMENT = datetime(2020, 2, 29, 23, 30, tzinfo=UTC)
 ARRAYS = [
@@ -51,6 +50,13 @@ SCHEMAS = [
 KINDS = ["SET-NULL", "HASH", "HASH-SKIP-FIRST-2", "MASK-DATE", "MASK-NUMBER", "MASK-HIDDEN", "MASK-STRING-SKIP-ENDS-1"]
 
 
+def as_lines(batch):
+    return [
+        message_line("RECORD", stream="t", record=row.record, version=row.version, time_extracted=row.time_extracted)
+        for row in records_of(batch)
+    ]
+
+
 def random_transform(chance, names):
     name = chance.choice(names)
     others = [{"type": "DROP"}, {"type": "PARSE-JSON"}, {"type": "RENAME", "to": f"{name}_new"}]
@@ -77,7 +83,7 @@ def test_columns_and_lines_give_the_same_tables(tmp_path, seed):
             type_, values = ARRAYS[kind]
             values = chance.choice([values[:1], values[:2], [*values, None]])
             columns |= {name: pa.array(chance.choices(values, k=8), type_)} if chance.random() < 0.9 else {}
-        batches.append(Bulk("t", pa.record_batch(columns), 3, 1_700_000_000_000_000))
+        batches.append(ChangeBatch.of("t", pa.record_batch(columns), 3, 1_700_000_000_000_000))
     config = {
         "contract": chance.choice(["evolve", "freeze-and-trim", "freeze-and-discard"]),
         "missing_fields": chance.choice(["clear", "keep"]),
@@ -90,7 +96,7 @@ def test_columns_and_lines_give_the_same_tables(tmp_path, seed):
     config |= {"not_hidden": ["*"], "columns": {field: "text" for field in hidden if "." in field}}
     schema = messages(f'SCHEMA t ["id"] {json.dumps(properties)}')
     results = []
-    for route, blocks in {"bulk": batches, "lines": [line for each in batches for line in as_lines(each)]}.items():
+    for route, blocks in {"typed": batches, "lines": [line for each in batches for line in as_lines(each)]}.items():
         warehouse = Warehouse(tmp_path / route)
         report = warehouse.run([schema, *blocks], **config).streams["t"]
         columns = ", ".join(f"{name}::varchar" for name in warehouse.rows("COLUMNS t"))
@@ -102,20 +108,23 @@ def test_columns_and_lines_give_the_same_tables(tmp_path, seed):
     assert results[0] == results[1]
 
 
-@pytest.mark.parametrize("route", ["bulk", "lines"])
-def test_a_mask_leaves_clean_records_on_the_fast_path(warehouse, route):
+@pytest.mark.parametrize("route", ["typed", "lines"])
+def test_a_mask_leaves_clean_records_to_the_columns(warehouse, route):
     properties = {"id": {"type": "integer"}, "mail": {"type": "string"}, "at": SCHEMAS[6], "sum": SCHEMAS[3]}
     row = {"id": [1], "mail": ["a@b.c"], "at": [MOMENT], "sum": [Decimal("1.50")]}
-    bulk = Bulk("t", pa.record_batch(row))
-    blocks = [messages(f'SCHEMA t ["id"] {json.dumps(properties)}'), *([bulk] if route == "bulk" else as_lines(bulk))]
-    with mock.patch.object(Gate, "sort", side_effect=AssertionError):
-        warehouse.run(blocks, transforms=[{"field": "mail", "type": "MASK-HIDDEN"}])
+    batch = ChangeBatch.of("t", pa.record_batch(row))
+    blocks = [
+        messages(f'SCHEMA t ["id"] {json.dumps(properties)}'),
+        *([batch] if route == "typed" else as_lines(batch)),
+    ]
+    report = warehouse.run(blocks, transforms=[{"field": "mail", "type": "MASK-HIDDEN"}]).streams["t"]
+    assert report.judged_records == 0
     assert warehouse.rows('select mail, "at", sum from t') == [["hidden", "2020-02-29 23:30:00+00:00", "1.5"]]
 
 
 def test_a_row_past_the_limit_is_kept_aside(warehouse):
-    bulk = Bulk("t", pa.record_batch({"v": ["a", "x" * 3000, "y" * 700]}))
-    warehouse.run([bulk], limits={"message_bytes": 1000})
+    batch = ChangeBatch.of("t", pa.record_batch({"v": ["a", "x" * 3000, "y" * 700]}))
+    warehouse.run([batch], limits={"message_bytes": 1000})
     assert (warehouse.column("select len(v) from t"), warehouse.column("select reason from bad")) == (
         [1, 700],
         ["limit"],

@@ -1,21 +1,26 @@
-"""The fast path, the plain path and any choice of checkpoints store the same thing."""
+"""The check by column stores what a verdict on each record would, however the input is cut."""
 
+import json
+from collections import Counter
 from contextlib import contextmanager
 from unittest import mock
 
 import duckdb
-from tapgate.contracts.gate import Gate
+import numpy as np
+import pytest
 
 from engine.seeds import seeds
 from engine.streams import Generator
 from engine.warehouse import Warehouse
-from tapgate.contracts import fast_lane
+from tapgate.contracts import check
 from tapgate.contracts.shape import Shape
 from tapgate.core.capabilities import Capabilities
 from tapgate.core.load import SEQUENCE, Written
 from tapgate.core.stored import StoredSource
-from tapgate.pipeline import intake, lanes, staging, target
+from tapgate.formats.batches import values_of
+from tapgate.pipeline import staging, table, target
 from tapgate.schema.names import Naming
+from tapgate.sources.singer import reader
 
 
 def stored(warehouse):
@@ -62,28 +67,31 @@ def make_runs(seed, keys):
 
 @contextmanager
 def small_steps():
-    """So that lanes are packed, finished, drained and renewed in the middle of a run."""
+    """So that batches are cut, and fitted again, in the middle of a run."""
     with (
         mock.patch.object(target, "_BLOCK_BYTES", 500),
-        mock.patch.object(fast_lane, "FINISH_RECORDS", 4),
-        mock.patch.multiple(lanes, PACK_RECORDS=2, PLAIN_RECORDS=1),
-        mock.patch.object(intake, "PLAIN_RECORDS", 9),
+        mock.patch.multiple(reader, BATCH_BYTES=4000, _PACK_RECORDS=2),
+        mock.patch.multiple(check, _FEWEST_VERDICTS=1, _MOST_VERDICTS=9, SAMPLES=0),
     ):
         yield
 
 
-def plain_path_only():
-    return mock.patch.object(lanes, "lane_for", return_value=None)
+def record_by_record():
+    def judge_each(batch, records):
+        verdicts = list(enumerate(map(records.judge, values_of(batch))))
+        yield check.Checked({}, np.arange(0), Counter(), verdicts, 0)
+
+    return mock.patch.object(table, "check", judge_each)
 
 
 @seeds(8)
-def test_the_fast_and_the_plain_path_store_the_same(tmp_path, seed):
+def test_columns_and_records_store_the_same(tmp_path, seed):
     runs, settings = make_runs(seed, [["id"], ["id"], [], None])
     with small_steps():
-        fast = load_all(tmp_path / "fast", runs, settings)
-    with plain_path_only():
-        plain = load_all(tmp_path / "plain", runs, settings)
-    assert_same(fast, plain)
+        by_column = load_all(tmp_path / "by_column", runs, settings)
+    with record_by_record():
+        by_record = load_all(tmp_path / "by_record", runs, settings)
+    assert_same(by_column, by_record)
 
 
 class Recorder:
@@ -95,6 +103,7 @@ class Recorder:
     def __init__(self, null_items=True):
         self.capabilities = Capabilities(null_items=null_items)
         self.given = []
+        self._filled = set()
         self._stored = StoredSource()
 
     def read_source(self, source):
@@ -107,41 +116,85 @@ class Recorder:
         for part in load.tables:
             rows = [row for batch in part.rows.batches() for row in batch.to_pylist()]
             for row in sorted(rows, key=lambda row: row[SEQUENCE]):
-                set_columns = row.pop("_tapgate_present")
-                self.given.append((repr(row), set_columns and set_columns.rstrip("0")))
+                mask = row.pop("_tapgate_present")
+                # Until a column has had a value, setting it to null is the same as leaving it.
+                self._filled |= {(part.table.name, name) for name, value in row.items() if value is not None}
+                flags = zip(part.table.row.fields, mask or "", strict=False)
+                set_fields = {
+                    (part.table.name, field.name) for field, flag in flags if flag == "1" and not field.variant
+                }
+                self.given.append((repr(row), mask and set_fields & self._filled))
             self.given.append((part.table, part.ops))
         self.given += [row for batch in load.bad_records.batches() for row in batch.to_pylist()]
         tables = {part.table.stream: part.table for part in load.tables}
         self._stored = StoredSource(load.revision + 1, load.state, load.next_sequence, load.facts, tables)
-        return {part.table.stream: Written(part.rows.count) for part in load.tables}
+        return {rows.id: Written(rows.count) for rows in load.streams}
 
 
 @seeds(120)
-def test_the_fast_and_the_plain_path_commit_the_same(warehouse, seed):
+def test_columns_and_records_commit_the_same(warehouse, seed):
     runs, settings = make_runs(1000 + seed, [["id"], ["id"], [], None])
     results = []
-    for path in (small_steps, plain_path_only):
+    for path in (small_steps, record_by_record):
         warehouse.destination = recorder = Recorder(null_items=seed % 3 > 0)
         with path():
             outcomes = [warehouse.load(run, **settings) for run in runs]
         assert all(outcome.exit == 0 or "all its records are bad" in outcome.said for outcome in outcomes)
-        warnings = [stream.warnings for outcome in outcomes for stream in outcome.report.streams.values()]
+        warnings = [sorted(stream.warnings) for outcome in outcomes for stream in outcome.report.streams.values()]
         bad = sorted((row for row in recorder.given if isinstance(row, dict)), key=lambda row: row[SEQUENCE])
         results.append(
             [*(row for row in recorder.given if not isinstance(row, dict)), *bad, *map(counts, outcomes), warnings]
         )
-    for fast, plain in zip(*results, strict=True):
-        assert fast == plain
+    for by_column, by_record in zip(*results, strict=True):
+        assert by_column == by_record
 
 
-def test_the_generated_streams_use_both_paths(warehouse):
-    read = 0
-    with mock.patch.object(Gate, "sort", autospec=True, side_effect=Gate.sort) as plain:
-        for seed in range(30):
-            runs, settings = make_runs(seed, [["id"]])
-            warehouse.destination = Recorder()
-            read += sum(stream.read for stream in warehouse.load(runs[0], **settings).report.streams.values())
-    assert 0.25 < plain.call_count / read < 0.75
+def test_the_generated_streams_need_verdicts_for_only_some_records(warehouse):
+    reports = []
+    for seed in range(30):
+        runs, settings = make_runs(seed, [["id"]])
+        warehouse.destination = Recorder()
+        with small_steps():
+            reports += warehouse.load(runs[0], **settings).report.streams.values()
+    assert 0.1 < sum(report.judged_records for report in reports) / sum(report.read for report in reports) < 0.5
+    assert sum(report.doubtful_cells for report in reports) > 100
+
+
+STATUS = {"type": "string", "enum": ["new"]}
+USUAL = {
+    "id": {"type": "integer"},
+    "status": STATUS,
+    "n": {"type": ["integer", "null"], "minimum": 0},
+    "at": {"type": ["string", "null"], "format": "date-time"},
+    "doc": {},
+    "items": {"type": "array", "items": {"type": "object", "properties": {"status": STATUS}}},
+}
+CASES = {
+    "clean": (lambda n: {"n": n, "at": "2024-01-01T00:00:00Z", "doc": {"k": n}}, {}),
+    "deletes": (lambda n: {"_sdc_deleted_at": f"2024-01-01T00:00:00.{n}Z"}, {}),
+    "hard deletes": (lambda n: {"n": f"x{n}", "_sdc_deleted_at": True}, {"deletes": "hard"}),
+    "partial rows": (lambda n: {"n": n} if n % 2 else {}, {"missing_fields": "keep"}),
+    "a new enum value": (lambda n: {"status": "refunded"}, {}),
+    "a new enum value in a list": (lambda n: {"items": [{"status": "refunded"}] * (n % 3)}, {}),
+    "a variant": (lambda n: {"n": "n/a"}, {}),
+    "numbers as text": (lambda n: {"n": str(n) if n % 2 else ""}, {}),
+    "a new field": (lambda n: {"new": n, "nothing": None}, {}),
+    "an exclusion": (lambda n: {"pin": n}, {"exclude": ["pin"]}),
+    "a mask": (lambda n: {"pin": n}, {"transforms": [{"field": "pin", "type": "MASK-NUMBER"}]}),
+    "a route": (lambda n: {"n": n % 2}, {"route": {"table": "t_{n}"}}),
+    "a validator": (lambda n: {}, {"contract": {"validators": ["builtins:dict"]}}),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_usual_input_has_no_slow_case(warehouse, case):
+    fields, settings = CASES[case]
+    records = (f"RECORD t {json.dumps({'id': n, 'status': 'new'} | fields(n))}" for n in range(2000))
+    warehouse.destination = Recorder()
+    outcome = warehouse.load("\n".join([f'SCHEMA t ["id"] {json.dumps(USUAL)}', *records]), **settings)
+    report = outcome.report.streams["t"]
+    assert (report.written, report.kept_aside) == (2000, 0)
+    assert report.doubtful_cells + report.judged_records < 50
 
 
 @seeds(4)
@@ -160,8 +213,8 @@ def test_a_shared_time_and_version_reach_each_of_their_records(tmp_path):
     lines = [f'RECORD t {{"id":{id}}} {{{envelopes[id // 25 % 3]}}}' for id in range(150)]
     runs = ["\n".join(['SCHEMA t ["id"] {"id":{"type":"integer"}}', *lines])]
     with small_steps():
-        fast = load_all(tmp_path / "fast", runs, {})
-    with plain_path_only():
-        assert_same(fast, load_all(tmp_path / "plain", runs, {}))
-    rows = fast[0]["t"][1]
+        by_column = load_all(tmp_path / "by_column", runs, {})
+    with record_by_record():
+        assert_same(by_column, load_all(tmp_path / "by_record", runs, {}))
+    rows = by_column[0]["t"][1]
     assert [row["_sdc_extracted_at"] is not None for row in rows] == [id % 75 < 25 for id in range(150)]
