@@ -2,7 +2,7 @@ import pytest
 
 from destinations.backend import backends_with
 from engine.warehouse import messages
-from tapgate.contracts.shape import StreamPlan
+from tapgate.contracts.context import StreamPlan
 from tapgate.core.ranges import parse_range
 from tapgate.pipeline.plan import SelectedStreams
 from tapgate.pipeline.ranges import for_range

@@ -13,9 +13,9 @@ CASE_FOLDERS = {"cases": TESTS / "data" / "cases", "shared": TESTS.parents[1] / 
 
 # For an input's name: the parts of its result that differ, and why.
 KNOWN_DIFFERENCES = {
-    "seed 30": (
-        ("t", "_tapgate_tables"),
-        "not announced: where fields are excluded, -0 on a line that also holds NaN is read as 0",
+    "cases/routing: streams with other keys cannot share a table": (
+        ("merged", "_tapgate_tables", "_tapgate_state", "_tapgate_bad_records"),
+        "announced: a stream fails alone, so the first one is loaded",
     ),
 }
 

@@ -79,8 +79,9 @@ class ColumnFitter:
                 flags.add(REFERRED, present[name])
                 continue
             is_null = present[name] & ~has_value(column) & ~is_delete
-            for flag in self._flags_of(of_field.broken(None)) if is_null.any() else ():
-                flags.add(flag, is_null)
+            if is_null.any():
+                for flag in self._flags_of(of_field.broken(None)):
+                    flags.add(flag, is_null)
             if name not in fields:
                 flags.add(REFERRED, has_value(column))
             elif column.null_count < count:

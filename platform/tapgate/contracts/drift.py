@@ -104,7 +104,7 @@ class _Side:
 
     def fields(self) -> dict[str, "_Side"]:
         assert isinstance(self.type, t.Struct)
-        return {each.source: _Side(each.type, self.declaration.field(each.source)) for each in self.type.fields}
+        return {member.source: _Side(member.type, self.declaration.field(member.source)) for member in self.type.fields}
 
     def items(self) -> "_Side":
         assert isinstance(self.type, t.List)
@@ -116,7 +116,7 @@ class _Side:
         for keyword, limit in self.declaration.limits():
             spelt = limit
             if keyword == "enum":  # taps build these from sets
-                spelt = sorted((each for each in limit if allows(kinds, each)), key=dump_json)
+                spelt = sorted((choice for choice in limit if allows(kinds, choice)), key=dump_json)
             elif isinstance(limit, Decimal) and abs(limit.adjusted()) < t.MAX_PRECISION:
                 spelt = int(limit) if limit == int(limit) else limit
             if spelt not in rules.setdefault(keyword, []):
@@ -208,7 +208,9 @@ class _Comparison:
             was, now = had.get(keyword, []), has.get(keyword, [])
             refusable = not all(any(_implies(keyword, limit, other) for limit in now) for other in was)
             if was != now and (refusable or not self.of_contract):
-                words = (" and ".join(f"{keyword} {excerpt(limit)}" for limit in each) or None for each in (was, now))
+                words = (
+                    " and ".join(f"{keyword} {excerpt(limit)}" for limit in limits) or None for limits in (was, now)
+                )
                 yield replace(self._drift("rules", path, *words), stricter=self.of_contract, refusable=refusable)
 
     def _presence(self, old: Declaration, new: Declaration, path: t.FieldPath) -> Iterator[Drift]:

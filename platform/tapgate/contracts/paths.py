@@ -35,7 +35,9 @@ def refused_texts(value: Any, is_fine: Callable[[str], bool], path: ValuePath = 
     """The paths of the strings and field names that are not fine."""
     if type(value) is str and not is_fine(value):
         yield path
-    for step, item in value.items() if type(value) is dict else enumerate(value) if type(value) is list else ():
+    if type(value) not in (dict, list):
+        return
+    for step, item in value.items() if type(value) is dict else enumerate(value):
         if isinstance(step, str) and not is_fine(step):
             yield (*path, step)
         else:

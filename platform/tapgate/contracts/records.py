@@ -133,7 +133,9 @@ class RecordCheck:
         key_violations = list(self._key_violations(values, attempt, unstorable))
         judged = unstorable | {violation.path[0] for violation in key_violations}
         others = (*self._column_violations(attempt), *self._rule_violations(values, is_delete))
-        violations += key_violations + [each for each in others if not (each.path and each.path[0] in judged)]
+        violations += key_violations + [
+            violation for violation in others if not (violation.path and violation.path[0] in judged)
+        ]
         violations += (too_wide := list(self._too_wide(attempt)))
         if refusal := self.shape.context.refusal:
             violations.append(Violation("tables", (), refusal, _at_least_discard(self._contract.tables)))
@@ -174,9 +176,10 @@ class RecordCheck:
         if may_hold_nul and not self.shape.context.capabilities.nul:
             for path in refused_texts(values, lambda text: "\0" not in text):
                 yield Violation("unloadable", path, "the text holds NUL (\\u0000), which the destination cannot store")
-        for name, value in values.items() if may_be_deep else ():
-            if is_deeper(value, levels):
-                yield Violation("limit", (name,), f"nested past the {self.limits.depth} levels of `limits.depth`")
+        if may_be_deep:
+            for name, value in values.items():
+                if is_deeper(value, levels):
+                    yield Violation("limit", (name,), f"nested past the {self.limits.depth} levels of `limits.depth`")
 
     def _too_wide(self, attempt: _Attempt) -> Iterator[Violation]:
         rows = self.row_limit(attempt.row_type)
@@ -224,7 +227,9 @@ class RecordCheck:
     def _cast_keys(self) -> list[str]:
         """List the keys that are declared as text and whose column is integer."""
         shape = self.shape
-        texts = {each.source for each in (shape.declared or t.Struct()).fields if isinstance(each.type, t.Text)}
+        texts = {
+            declared.source for declared in (shape.declared or t.Struct()).fields if isinstance(declared.type, t.Text)
+        }
         columns = shape.table.row.base_fields()
         return [key for key in shape.keys if key in texts and key in columns and columns[key].type == t.Integer()]
 
@@ -270,32 +275,37 @@ class RecordCheck:
         self, values: dict[str, Any], violations: list[Violation]
     ) -> tuple[dict[str, Any], list[Violation]]:
         """Null for each value that breaks a rule; where null breaks one too, the record is kept aside."""
-        broken = [each for each in violations if each.reason == "rules" and each.mode is Mode.TRIM]
+        broken = [violation for violation in violations if violation.reason == "rules" and violation.mode is Mode.TRIM]
         trimmed = values
         for violation in broken:
             trimmed = with_null(trimmed, violation.path) if violation.path else trimmed
-        stuck = {each.path for each in self._rule_violations(trimmed, False)} if broken else set()
+        stuck = {violation.path for violation in self._rule_violations(trimmed, False)} if broken else set()
         stuck |= {(key,) for key in self.shape.keys if trimmed.get(key) is None}
         if not stuck:
             return trimmed, violations
-        deciding = [each for each in broken if each.path in stuck] or broken
-        return values, [each._replace(mode=Mode.DISCARD) if each in deciding else each for each in violations]
+        deciding = [violation for violation in broken if violation.path in stuck] or broken
+        return values, [
+            violation._replace(mode=Mode.DISCARD) if violation in deciding else violation for violation in violations
+        ]
 
     def _spare_delete(
         self, values: dict[str, Any], violations: list[Violation]
     ) -> tuple[dict[str, Any], list[Violation]]:
         """Only its key keeps a delete aside. Other fields that the contract refuses are left out of it."""
-        refused = [each for each in violations if each.mode is not Mode.EVOLVE and each.path]
-        if any(each.path[0] in self.shape.keys for each in refused):
-            on_key = [each for each in refused if each.path[0] in self.shape.keys]
-            return values, [each._replace(mode=_at_least_discard(each.mode)) for each in on_key]
+        refused = [violation for violation in violations if violation.mode is not Mode.EVOLVE and violation.path]
+        if any(violation.path[0] in self.shape.keys for violation in refused):
+            on_key = [violation for violation in refused if violation.path[0] in self.shape.keys]
+            return values, [violation._replace(mode=_at_least_discard(violation.mode)) for violation in on_key]
         kept = values
         for violation in refused:
             if len(violation.path) == 1:
                 kept = without(kept, [(str(violation.path[0]),)])
             elif violation.reason == "rules" and violation.path[0] in kept:
                 kept = with_null(kept, violation.path)
-        return kept, [each if each.mode is Mode.EVOLVE else each._replace(mode=Mode.TRIM) for each in violations]
+        return kept, [
+            violation if violation.mode is Mode.EVOLVE else violation._replace(mode=Mode.TRIM)
+            for violation in violations
+        ]
 
     def _accept(self, attempt: _Attempt, partial: bool) -> dict[str, Any]:
         shape = self.shape
@@ -313,7 +323,9 @@ class RecordCheck:
     def _note(self, finding: Finding) -> None:
         path, variant = _subject(finding)
         self._noted.add((path, variant))
-        column = next(name for at, name, each in walk(self.shape.table.row) if (at, each.variant) == (path, variant))
+        column = next(
+            name for at, name, stored in walk(self.shape.table.row) if (at, stored.variant) == (path, variant)
+        )
         column = stored_name(self.shape.table, column)
         if variant:
             self._warn(f"values of {dotted(path)} that its column cannot hold are stored in {column}")

@@ -2,84 +2,31 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from dataclasses import replace as with_changes
 from typing import Any
 
 from msgspec.structs import replace
 
+from tapgate.contracts.context import StreamPlan, TableContext
 from tapgate.contracts.fitting import Finding, Found
 from tapgate.contracts.required import required_paths
 from tapgate.contracts.rules import Rules, is_ours
-from tapgate.core.capabilities import Capabilities
 from tapgate.core.errors import ConfigError, SourceError
 from tapgate.core.layout import child_lists, flattened_names, stored_name, widest, with_names
 from tapgate.core.load import DELETED_AT
-from tapgate.core.ranges import Range
 from tapgate.core.routed import with_shape_of
-from tapgate.core.settings import AgreedTable, Limits, Mode, Replication, StreamSettings
+from tapgate.core.settings import Mode
 from tapgate.core.stored import Table, Unnesting
 from tapgate.schema import types as t
 from tapgate.schema.evolve import Growth, inner_struct, known_part, offer_at, pruned, union, walk, with_type
 from tapgate.schema.field_names import FieldSet
 from tapgate.schema.jsonschema.nodes import SchemaError, parse_schema
 from tapgate.schema.jsonschema.to_row import TypeChoices, declared_row
-from tapgate.schema.names import Naming
 from tapgate.schema.scalars import variant_for
 from tapgate.schema.values import Number, dump_json, parse_json
 
 _MOST_ALTERNATIVES = 100
 _OUTLIVING_A_REBUILD = ("rules", "alternatives", "settled", "unnesting")
-
-
-@dataclass(frozen=True)
-class StreamPlan:
-    """A stream's settings, with what its catalog entry adds."""
-
-    id: str
-    settings: StreamSettings
-    catalog_keys: tuple[str, ...] = ()
-    deselected: frozenset[t.FieldPath] = field(default_factory=frozenset)
-    replication: Replication | None = None
-    range: Range | None = None
-    lacks_bookmark: bool = False  # nothing in the state that the source is given can be this stream's place
-
-    @property
-    def is_log_based(self) -> bool:
-        return "log_based" in (self.replication, self.settings.replication)
-
-    @property
-    def keeps_missing(self) -> bool:
-        default = "keep" if self.is_log_based else "clear"
-        return (self.settings.missing_fields or default) == "keep"
-
-
-@dataclass(eq=False)
-class TableOwner:
-    """Holds a table's columns and keys during a run. The streams that are routed to one table share its owner."""
-
-    table: Table | None = None
-    # Integer columns inferred in this load; a fraction still makes them double.
-    provisional: frozenset[t.FieldPath] = frozenset()
-    streams: list[StreamPlan] = field(default_factory=list)
-
-
-@dataclass(frozen=True)
-class TableContext:
-    """What the rest of the run means for one stream's table."""
-
-    naming: Naming
-    capabilities: Capabilities
-    limits: Limits
-    name_table: Callable[[str], str]  # gives a child table a free name
-    agreed: AgreedTable | None = None
-    refusal: str | None = None  # why the contract allows the stream no table
-    tables_frozen: bool = False
-    rebuild: bool = False
-    starts_anew: bool = False  # the table that held its earlier rows is gone, or is no longer its table
-    is_read_again: bool = False  # for that reason the tap has been given no bookmark
-    is_routed: bool = False
-    owner: TableOwner = field(default_factory=TableOwner)
 
 
 class Shape:
@@ -91,7 +38,7 @@ class Shape:
         self.excluded = FieldSet(plan.settings.exclude, paths=plan.deselected)
         self._unstored = FieldSet(plan.settings.exclude, paths={*plan.deselected, (DELETED_AT,)})
         # Frozen rules may be from before a mask. A contract file describes the masked values.
-        masked = (each.field for each in plan.settings.transforms if each.is_mask and not context.agreed)
+        masked = (transform.field for transform in plan.settings.transforms if transform.is_mask and not context.agreed)
         self._without_rules = FieldSet(plan.settings.exclude, masked, plan.deselected)
         self.declared: t.Struct | None = None
         self._owner = context.owner
@@ -105,7 +52,7 @@ class Shape:
         self._frozen = table.settled and plan.settings.contract.columns is not Mode.EVOLVE
         self._rules_frozen = plan.settings.contract.rules is not Mode.EVOLVE
         self._known_row = table.row
-        earlier_names = {(path, each.variant): each.name for path, _, each in walk(table.row) if context.rebuild}
+        earlier_names = {(path, field.variant): field.name for path, _, field in walk(table.row) if context.rebuild}
         self._naming = Growth(context.naming, context.limits.columns, earlier_names)
         if context.rebuild:
             kept: dict[str, Any] = {name: getattr(table, name) for name in _OUTLIVING_A_REBUILD}
@@ -121,11 +68,11 @@ class Shape:
         self.take_row(table.row)
         if context.agreed:
             self._agree(context.agreed.schema)
-        for path, column, each in walk(self.table.row):
+        for path, column, field in walk(self.table.row):
             chosen = plan.settings.columns.get(".".join(path))
-            if chosen and each.variant is None and not _can_grow_into(each.type, chosen):
+            if chosen and field.variant is None and not _can_grow_into(field.type, chosen):
                 warn(
-                    f"{stored_name(self.table, column)} stays {t.describe(each.type)}, though `columns` says "
+                    f"{stored_name(self.table, column)} stays {t.describe(field.type)}, though `columns` says "
                     f"{t.describe(chosen)}: a column is retyped only by --full-refresh"
                 )
 
@@ -170,7 +117,7 @@ class Shape:
         if self._agreed is None or not self._frozen:
             return row
         if not self._writable or self._writable[0] is not row:
-            agreed = {path: inner_struct(each.type) for path, _, each in walk(self._agreed)}
+            agreed = {path: inner_struct(field.type) for path, _, field in walk(self._agreed)}
 
             def is_agreed(path: t.FieldPath, _: t.Field) -> bool:
                 is_free_form = any(agreed.get(path[:end], True) is None for end in range(1, len(path)))
@@ -191,11 +138,11 @@ class Shape:
         self.rules, self.table = [rules], replace(self.table, rules=(dump_json(schema),))
         self._require(rules, declared)
         self._add(declared)
-        agreed = {path: each.type for path, _, each in walk(declared)}
-        for path, column, each in walk(self.table.row):
-            if each.variant is None and path in agreed and not _can_grow_into(each.type, agreed[path]):
+        agreed = {path: field.type for path, _, field in walk(declared)}
+        for path, column, field in walk(self.table.row):
+            if field.variant is None and path in agreed and not _can_grow_into(field.type, agreed[path]):
                 self._warn(
-                    f"{stored_name(self.table, column)} stays {t.describe(each.type)}, though the contract file says "
+                    f"{stored_name(self.table, column)} stays {t.describe(field.type)}, though the contract file says "
                     f"{t.describe(agreed[path])}: a column is retyped only by --full-refresh"
                 )
 
@@ -207,7 +154,7 @@ class Shape:
         elif not self._rules_frozen:
             self.rules, self.table = [rules], replace(self.table, rules=(text,))
         else:
-            self.rules = [self._rules(parse_json(each), quietly=True) for each in self.table.rules]
+            self.rules = [self._rules(parse_json(stored_text), quietly=True) for stored_text in self.table.rules]
             if parse_json(text) not in map(parse_json, self.table.rules):
                 self.rules, self.table = [*self.rules, rules], replace(self.table, rules=(*self.table.rules, text))
         self._add(self._allowed_part(declared))
@@ -228,12 +175,14 @@ class Shape:
 
         # Whichever comes first, a number that is a double in any of this load's schemas gets a double column.
         had = {path for path, _, _ in walk(self.table.row)}
-        for path, _, each in walk(declared):
-            if path in self.provisional and each.type == t.Double():
-                self.take_row(with_type(self.table.row, path, each.type))
+        for path, _, field in walk(declared):
+            if path in self.provisional and field.type == t.Double():
+                self.take_row(with_type(self.table.row, path, field.type))
                 self.provisional -= {path}
         self._add(self._allowed_part(declared))
-        added = {path for path, _, each in walk(self.table.row) if each.type == t.Integer() and not each.variant} - had
+        added = {
+            path for path, _, field in walk(self.table.row) if field.type == t.Integer() and not field.variant
+        } - had
         self.provisional |= {path for path in added if self._may_turn_double(path)}
 
     def read_under(self, number: int) -> None:
@@ -242,9 +191,7 @@ class Shape:
     def read_under_best(self, record: dict[str, Any]) -> None:
         """For a record that no longer names its schema."""
         if self._alternatives:
-            broken = {
-                n: sum(len(each.broken(record)) for each in rules) for n, (rules, _) in self._alternatives.items()
-            }
+            broken = {n: sum(len(own.broken(record)) for own in rules) for n, (rules, _) in self._alternatives.items()}
             self.read_under(min(broken, key=broken.__getitem__))
 
     def _take_schema(self, schema: dict[str, Any], keys: tuple[str, ...]) -> tuple[Rules, t.Struct]:
@@ -285,19 +232,19 @@ class Shape:
             declared = pruned(declared, lambda path, _: path not in self.new_lists)
         if self._agreed is not None:
             agreed = {path for path, _, _ in walk(self._agreed)}
-            declared = pruned(declared, lambda path, each: path not in agreed or bool(inner_struct(each.type)))
+            declared = pruned(declared, lambda path, field: path not in agreed or bool(inner_struct(field.type)))
         if not self._frozen:
             return declared
         known = known_part(declared, self._known_row).base_fields()
-        allowed = (each if self._is_exempt((each.source,)) else known.get(each.source) for each in declared.fields)
-        return t.Struct(tuple(each for each in allowed if each))
+        allowed = (field if self._is_exempt((field.source,)) else known.get(field.source) for field in declared.fields)
+        return t.Struct(tuple(field for field in allowed if field))
 
     def _add(self, offered: t.Struct) -> None:
         row, fields = self.table.row, offered.fields
         united = union(row, offered, self._growth)
         if len(fields) > self._naming.max_fields or self._is_too_wide(united):
             self._warn("its schema has more fields than `limits.columns` allows; the last get no column")
-            fields = tuple(sorted(fields, key=lambda each: each.source not in self.keys))
+            fields = tuple(sorted(fields, key=lambda field: field.source not in self.keys))
 
             def with_first(count: int) -> t.Struct:
                 return union(row, t.Struct(fields[:count]), self._growth)
@@ -310,12 +257,14 @@ class Shape:
 
     def _warn_of_cast_text(self, offered: t.Struct) -> None:
         """Where schemas meet, one's text may land in another's column of numbers or times."""
-        texts = {path for path, _, each in walk(offered) if isinstance(each.type, t.Text)}
-        for path, column, each in walk(self.table.row) if texts and self.plan.settings.cast else ():
-            if path in texts and not each.variant and not isinstance(each.type, t.Text | t.Json | t.Struct | t.List):
+        texts = {path for path, _, field in walk(offered) if isinstance(field.type, t.Text)}
+        if not (texts and self.plan.settings.cast):
+            return
+        for path, column, field in walk(self.table.row):
+            if path in texts and not field.variant and not isinstance(field.type, t.Text | t.Json | t.Struct | t.List):
                 self._warn(
                     f"{'.'.join(path)} is text, but {self.table.name}.{stored_name(self.table, column)} is "
-                    f"{t.describe(each.type)} by another schema, so its values are cast and may lose their spelling. "
+                    f"{t.describe(field.type)} by another schema, so its values are cast and may lose their spelling. "
                     "To keep it, make it `text` under `columns` and sync with --full-refresh"
                 )
 
@@ -325,8 +274,9 @@ class Shape:
 
     def _rules(self, schema: Any, quietly: bool = False) -> Rules:
         parsed = parse_schema(schema)
-        for rule in () if quietly else parsed.ignored:
-            self._warn(f"{rule} in its schema is not checked")
+        if not quietly:
+            for rule in parsed.ignored:
+                self._warn(f"{rule} in its schema is not checked")
         as_text = [path for path, type_ in self.plan.settings.columns.items() if isinstance(type_, t.Text)]
         return Rules(parsed.root, self.plan.settings.cast, self._without_rules, as_text)
 
@@ -369,7 +319,7 @@ class Shape:
         return not self._frozen or self._is_exempt(path) or was_stored
 
     def needs_table(self, path: t.FieldPath) -> bool:
-        return any(each[: len(path)] == path for each in self.new_lists)
+        return any(new_list[: len(path)] == path for new_list in self.new_lists)
 
     def may_vary(self, path: t.FieldPath) -> bool:
         is_key = len(path) == 1 and path[0] in self.keys
@@ -414,8 +364,8 @@ class Shape:
 def _most_alike(known: Sequence[str], schema: dict[str, Any]) -> str:
     """The stored schema of which this is most likely a new version."""
 
-    def names(each: Any) -> set[str]:
-        return {name for part in parse_schema(each).root.parts() for name in part.properties}
+    def names(version: Any) -> set[str]:
+        return {name for part in parse_schema(version).root.parts() for name in part.properties}
 
     return min(known, key=lambda text: len(names(parse_json(text)) ^ names(schema)))
 
@@ -424,7 +374,7 @@ def _nested_as_set(table: Table, plan: StreamPlan) -> Table:
     stored, wanted = table.unnesting.mode if table.unnesting else "native", plan.settings.nesting
     if stored == wanted:
         return table
-    has_structs = any(isinstance(each.type, t.Struct) for each in table.row.fields)
+    has_structs = any(isinstance(field.type, t.Struct) for field in table.row.fields)
     moves_lists = "tables" in (stored, wanted) and any(child_lists(table.row))
     if moves_lists or (has_structs and "native" in (stored, wanted)):
         raise ConfigError(

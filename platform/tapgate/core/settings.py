@@ -147,11 +147,11 @@ class LoadSettings:
 
     @property
     def transforms(self) -> list[Transform]:
-        return [transform for each in (self.defaults, *self.streams.values()) for transform in each.transforms]
+        return [transform for own in (self.defaults, *self.streams.values()) for transform in own.transforms]
 
     @property
     def rules_of_routes(self) -> list[Rule]:
-        return [rule for each in (self.defaults, *self.streams.values()) for rule in each.route]
+        return [rule for own in (self.defaults, *self.streams.values()) for rule in own.route]
 
     @property
     def reads_messages(self) -> bool:
@@ -161,8 +161,8 @@ class LoadSettings:
 
     @property
     def hides_values(self) -> bool:
-        return any(each.hides_values for each in (self.defaults, *self.streams.values()))
+        return any(own.hides_values for own in (self.defaults, *self.streams.values()))
 
     @property
     def can_stop(self) -> bool:
-        return any(each.contract.can_stop for each in (self.defaults, *self.streams.values()))
+        return any(own.contract.can_stop for own in (self.defaults, *self.streams.values()))

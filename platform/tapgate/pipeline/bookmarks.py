@@ -58,7 +58,9 @@ class Bookkeeper:
         if self.is_opaque(latest) or is_unowned or _beside_bookmarks(state) != _beside_bookmarks(self.committed):
             return f"{_TOGETHER} they share one state, which is not kept by stream (under `bookmarks`)."
         others = {owner for name in moved if (owner := self._owner(name)) and owner not in failed}
-        for stream in failed if others else ():
+        if not others:
+            return None
+        for stream in failed:
             own = [mark for name, mark in marks.items() if self._owner(name) is stream]
             # A child stream is read for the parent rows that are new, so its place is its parent's.
             if not own or any(isinstance(mark, dict) and "partitions" in mark for mark in own):
@@ -93,7 +95,9 @@ class Bookkeeper:
 
         def must_wait(name: str) -> bool:
             owner = owners[name]
-            if owner.id in waiting if owner else waiting or (not complete and self._settings.of(name).replaces):
+            if owner and owner.id in waiting:
+                return True
+            if not owner and (waiting or (not complete and self._settings.of(name).replaces)):
                 return True
             has_records = owner is not None and any(
                 loader.report.read or loader.sealed.read for loader in owner.loaders

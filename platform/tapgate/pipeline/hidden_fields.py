@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from tapgate.contracts.shape import StreamPlan
+from tapgate.contracts.context import StreamPlan
 from tapgate.core.routed import is_routed_id, streams_of
 from tapgate.core.settings import StreamSettings
 from tapgate.core.stored import HiddenFields, StoredSource
@@ -107,7 +107,9 @@ class HiddenFieldCheck:
                 if not self._has_met(stream, field):
                     yield stream, self._unmet(f"Stream {stream!r} has had no", field, [stream])
         streams = dict.fromkeys([*loaders, *streams_of(self._stored)])
-        for field, names in shared.items() if read else ():
+        if not read:
+            return
+        for field, names in shared.items():
             is_left_out = any(
                 self._allows(stream, name) for stream in self._plan.selected_streams.left_out for name in names
             )
@@ -149,10 +151,11 @@ class HiddenFieldCheck:
                 is_alike = catalog is not None or normalised(other) == normalised(stream)
                 if is_silent or (is_alike and self._shows_fields_of(other, own)):
                     yield self._alias(stream, other)
-            for other in new if stream in stored else ():
-                its, others = self.watch(stream).met.keys(), self.watch(other).met.keys()
-                if len(its & others) >= _ALIKE * len(its | others) and self._shows_fields_of(other, own):
-                    yield self._alias(stream, other)
+            if stream in stored:
+                for other in new:
+                    its, others = self.watch(stream).met.keys(), self.watch(other).met.keys()
+                    if len(its & others) >= _ALIKE * len(its | others) and self._shows_fields_of(other, own):
+                        yield self._alias(stream, other)
             if is_silent and catalog is None and stream not in stored and (meant := did_you_mean(stream, read, 0.8)):
                 yield (
                     f"No message named the stream {stream!r}, which has masks or exclusions. {meant}"
@@ -176,10 +179,10 @@ class HiddenFieldCheck:
 
     def _lost_aliases(self, loaders: Loaders, skipped: Collection[str]) -> Iterator[str]:
         """Were a selected stream skipped under another name, its bookmark would move past rows that are not stored."""
-        silent = (
-            [stream for stream in self._plan.selected_streams.plans if not loaders[stream].spoke] if skipped else []
-        )
-        for name in skipped if silent else ():
+        silent = [stream for stream in self._plan.selected_streams.plans if not loaders[stream].spoke]
+        if not silent:
+            return
+        for name in skipped:
             yield (
                 f"The tap sends the stream {name!r}, which its catalog lacks and `select` does not match, and nothing "
                 f'of {silent[0]!r}. If that is its other name, have a glob of `select` match both, as "*" does. '

@@ -44,10 +44,11 @@ class MaskHistory:
                 new = {
                     key: self._as_new(stream, key, rule) for key, rule in rules.items() if _is_new(rule, key, memory)
                 }
-                remembered = {key: HidingRule(each.rule.fingerprint, each.before) for key, each in new.items()}
+                remembered = {key: HidingRule(added.rule.fingerprint, added.before) for key, added in new.items()}
                 checked = self._checked(stream, rules, memory.rules | remembered)
                 hidden[stream] = msgspec.structs.replace(memory, rules=checked)
-                new_rules |= {stream: list(new.values())} if new else {}
+                if new:
+                    new_rules[stream] = list(new.values())
         masks = {stream: fields for stream, fields in stored.facts.masks.items() if stream not in hidden}
         self.stored = replace(stored, facts=msgspec.structs.replace(stored.facts, hidden=hidden, masks=masks))
         if not plan.dry_run and any(count.stream in new_rules or count.reason in UNREAD for count in counts):
@@ -136,7 +137,9 @@ class MaskHistory:
         # A target gives no rows back, and a change log of files has earlier values than those that it gives.
         is_unsearchable = not (capabilities.holds_rows and capabilities.merges)
         goes_by_columns = is_unsearchable and before not in self._masked_since(table.stream).values()
-        for column in columns_of(self.stored, table) if before > 1 else ():
+        if before <= 1:
+            return
+        for column in columns_of(self.stored, table):
             can_search = capabilities.holds_rows and column.may_hold(fields)
             is_assumed = goes_by_columns and column.is_declared_with(fields)
             if is_assumed or (can_search and self._holds_values(column, fields, before)):

@@ -15,12 +15,10 @@ from tapgate.core.routed import STREAM, as_member, as_stored, with_shape_of
 from tapgate.core.scopes import WholeStream
 from tapgate.core.stored import Activation, SyncedRange, Table
 from tapgate.pipeline.partitions import partitioning
-from tapgate.pipeline.pending import Pending
 from tapgate.pipeline.planner import CompletedScope, StagedTable, WriteMode, table_load
-from tapgate.pipeline.routed_table import RoutedTable
-from tapgate.pipeline.staging import Staging
+from tapgate.pipeline.staging import Pending, Staging
 from tapgate.pipeline.stream import Status
-from tapgate.pipeline.table import TableLoader
+from tapgate.pipeline.table import RoutedTable, TableLoader
 
 
 @dataclass(frozen=True)
@@ -82,11 +80,11 @@ def table_loads(parts: Iterable[Part], staging: Staging) -> list[TableLoad]:
     by_table: dict[str, list[Part]] = defaultdict(list)
     for part in parts:
         by_table[part.table.name].append(part)
-    return [_table_load(each, staging) for each in by_table.values()]
+    return [_table_load(its_parts, staging) for its_parts in by_table.values()]
 
 
 def note_commit(parts: Iterable[Part], loads: Iterable[TableLoad]) -> None:
-    stored = {each.table.name: each.table for each in loads}
+    stored = {load.table.name: load.table for load in loads}
     for routed in {part.loader.routed for part in parts if part.loader.routed}:
         routed.stored, routed.keyed_from = stored[routed.name], None
 

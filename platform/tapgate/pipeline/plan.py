@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from tapgate.contracts.shape import StreamPlan
+from tapgate.contracts.context import StreamPlan
 from tapgate.core.observer import Observer
 from tapgate.core.settings import Limits, LoadSettings
 from tapgate.destinations.base import Destination

@@ -2,12 +2,15 @@
 
 from dataclasses import replace
 
-from tapgate.contracts.shape import StreamPlan
+from tapgate.contracts.context import StreamPlan
 from tapgate.core.errors import ConfigError
 from tapgate.core.ranges import Range
+from tapgate.core.stored import SyncedRange, Table
 from tapgate.core.transforms import Kind
 from tapgate.destinations.base import Destination
 from tapgate.pipeline.plan import SelectedStreams
+from tapgate.schema import types as t
+from tapgate.schema.scalars import MISFIT, reader_for
 from tapgate.transforms.routes import Route
 
 
@@ -24,11 +27,25 @@ def for_range(selected_streams: SelectedStreams, within: Range, destination: Des
 
 
 def _as_stored(within: Range, plan: StreamPlan) -> Range:
-    for each in plan.settings.transforms:
-        if each.field == within.field and each.kind is Kind.RENAME and not each.when:
-            within = replace(within, field=each.to)
-        elif within.field in (each.field, each.to):
+    for transform in plan.settings.transforms:
+        if transform.field == within.field and transform.kind is Kind.RENAME and not transform.when:
+            within = replace(within, field=transform.to)
+        elif within.field in (transform.field, transform.to):
             raise ConfigError(
-                f"{each.kind} changes `{within.field}`, so its range is not known. Choose another column."
+                f"{transform.kind} changes `{within.field}`, so its range is not known. Choose another column."
             )
     return within
+
+
+def stored_range(within: Range, table: Table, since: int) -> SyncedRange:
+    field = table.row.base_fields().get(within.field)
+    # Text is left out, as the source and the destination may sort it differently.
+    if not field or not isinstance(field.type, t.Integer | t.Numeric | t.Double | t.Date | t.Timestamp):
+        raise ConfigError(
+            f"The table {table.name} has no number, date or timestamp column for `{within.field}`. "
+            "Give the range of such a column, by its name at the source."
+        )
+    for end in filter(None, (within.low, within.high)):
+        if reader_for(field.type, cast=True)(end) is MISFIT:
+            raise ConfigError(f"{end!r} is no value of the {t.describe(field.type)} column {field.name}. Correct it.")
+    return SyncedRange(field.name, within.low, within.high, since)

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 import pyarrow as pa
 
-from tapgate.contracts.shape import StreamPlan
+from tapgate.contracts.context import StreamPlan
 from tapgate.core.bad_records import BAD_RECORDS_SCHEMA, BadRecordFilter, Violation
 from tapgate.core.events import StreamSchema
 from tapgate.core.load import EXTRACTED_AT, Load

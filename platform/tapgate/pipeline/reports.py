@@ -11,7 +11,7 @@ from tapgate.core.load import OUR_COLUMNS, Load, Tally, Written
 from tapgate.core.report import Breach, Column, Sample, StreamReport
 from tapgate.core.stored import StoredSource, Table
 from tapgate.pipeline.parts import Part
-from tapgate.pipeline.pending import Pending, add_samples
+from tapgate.pipeline.staging import Pending, add_samples
 from tapgate.pipeline.stream import Status, StreamLoader
 from tapgate.pipeline.table import TableLoader
 from tapgate.schema.evolve import changes

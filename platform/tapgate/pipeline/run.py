@@ -215,7 +215,7 @@ class Run:
             note = "The other streams are loaded." if failed and not self._plan.dry_run else None
         elif not objections and all(stream.keeps_sealed_work for stream in failed):
             self._commits.commit(self._next_sequence, is_final=False)
-        elif not broke_off:
+        elif not broke_off and (objections or any(stream.stopped_by for stream in failed)):
             self._commits.remember_hidden_fields(objections)
         for stream in failed:
             if stream.stopped_by:

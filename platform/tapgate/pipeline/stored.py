@@ -73,7 +73,7 @@ def read_stream(destination: Destination, source: str, stream: str, columns: Seq
         )
     if home == BY_RECORD:
         raise DestinationError(
-            f"{source}/{stream} is routed to the tables {', '.join(sorted(each.name for each in tables))}. Name the "
+            f"{source}/{stream} is routed to the tables {', '.join(sorted(table.name for table in tables))}. Name the "
             "asset under `deps`, not as an input, and read those in the destination."
         )
     return read_rows_of(destination, tables[0], home is not None, columns)

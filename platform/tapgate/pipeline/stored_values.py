@@ -69,9 +69,10 @@ def columns_of(stored: StoredSource, table: Table) -> Iterator[StoredColumn]:
         yield StoredColumn(table.name, place.column, paths[".".join(place.path)], stream)
     for child in layout.children:
         way = [name for path in child.lists for name in path]
-        for place in child.places if child.name in stored.owners else ():
-            path = paths[".".join((*way, *place.path))]
-            yield StoredColumn(child.name, place.column, path, stream if table.keys else None)
+        if child.name in stored.owners:
+            for place in child.places:
+                path = paths[".".join((*way, *place.path))]
+                yield StoredColumn(child.name, place.column, path, stream if table.keys else None)
 
 
 def _values_in(value: Any, type_: t.Type | None, path: t.FieldPath, fields: FieldSet) -> Iterator[Any]:

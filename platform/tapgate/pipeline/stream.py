@@ -7,9 +7,9 @@ from dataclasses import replace
 from enum import Enum, auto
 from typing import Any
 
+from tapgate.contracts.context import StreamPlan
 from tapgate.contracts.paths import without
 from tapgate.contracts.records import Verdict
-from tapgate.contracts.shape import StreamPlan
 from tapgate.core.bad_records import ROUTING, BadRecord, Violation
 from tapgate.core.errors import SourceError, TapgateError
 from tapgate.core.events import ARRIVAL, ChangeBatch, Record, StreamSchema

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from functools import lru_cache, partial
 
-from tapgate.contracts.shape import StreamPlan, TableContext, TableOwner
+from tapgate.contracts.context import StreamPlan, TableContext, TableOwner
 from tapgate.contracts.validators import import_validators
 from tapgate.core.bad_records import Violation
 from tapgate.core.errors import ConfigError
@@ -13,10 +13,9 @@ from tapgate.core.settings import Mode
 from tapgate.core.stored import StoredSource, Table
 from tapgate.pipeline.hidden_fields import HiddenFieldCheck
 from tapgate.pipeline.plan import RunPlan
-from tapgate.pipeline.routed_table import RoutedTable
 from tapgate.pipeline.staging import Staging
 from tapgate.pipeline.stream import StreamLoader
-from tapgate.pipeline.table import TableLoader
+from tapgate.pipeline.table import RoutedTable, TableLoader
 from tapgate.pipeline.table_names import TableNames, chosen_table, routed_home, starts_anew
 from tapgate.schema.evolve import walk
 from tapgate.schema.field_names import FieldSet

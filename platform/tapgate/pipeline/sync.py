@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 from filelock import FileLock, Timeout
 
-from tapgate.contracts.shape import StreamPlan
+from tapgate.contracts.context import StreamPlan
 from tapgate.core.bad_records import BadRecordFilter
 from tapgate.core.errors import ConfigError
 from tapgate.core.observer import Observer
@@ -107,7 +107,7 @@ def _incomplete(
     found = {count.stream for count in kept if count.stream}
     for id, table in tables.items():
         # A range removes a row that has moved out of it, and the log then tells of the move as of any update.
-        if settings.of(id).deletes == "hard" and any(each.column not in table.key_columns for each in table.ranges):
+        if settings.of(id).deletes == "hard" and any(synced.column not in table.key_columns for synced in table.ranges):
             found.add(id)
     return found
 

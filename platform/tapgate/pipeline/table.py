@@ -1,6 +1,7 @@
 """One stream's rows on their way into one table: checked, staged, and sealed at each checkpoint."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -10,21 +11,21 @@ from msgspec.structs import replace
 
 from tapgate.contracts.casts import read_metadata
 from tapgate.contracts.check import Checked, check
-from tapgate.contracts.ranges import stored_range
+from tapgate.contracts.context import StreamPlan, TableContext, TableOwner
 from tapgate.contracts.records import RecordCheck, Verdict
-from tapgate.contracts.shape import Shape, StreamPlan, TableContext
+from tapgate.contracts.shape import Shape
 from tapgate.contracts.validators import Validator
 from tapgate.core import events
 from tapgate.core.bad_records import BadRecord, Violation, bad_record_batch
+from tapgate.core.errors import ConfigError
 from tapgate.core.events import ARRIVAL, ChangeBatch, StreamSchema
 from tapgate.core.load import DELETED_AT, EXTRACTED_AT, SEQUENCE, VERSION, staged_schema
 from tapgate.core.report import SAMPLES, Breach, Sample, StreamReport
 from tapgate.core.routed import share_id
 from tapgate.core.stored import Activation, SyncedRange, Table
 from tapgate.formats.arrow_records import json_values
-from tapgate.pipeline.pending import Pending
-from tapgate.pipeline.routed_table import RoutedTable
-from tapgate.pipeline.staging import Staging
+from tapgate.pipeline.ranges import stored_range
+from tapgate.pipeline.staging import Pending, Staging
 from tapgate.schema import types as t
 from tapgate.schema.arrow import TIMESTAMP, conform
 from tapgate.schema.values import excerpt
@@ -36,6 +37,7 @@ if TYPE_CHECKING:
 _MOST_BREACHES = 1000  # kinds counted apart in one load; fields named by data would have no end
 _BAD_RECORDS_A_BATCH = 1000
 _LARGE_BAD_RECORD = 2**16
+_COMMON_SETTINGS = ("deletes", "nesting", "partition_by", "cluster_by")  # of the streams of one table
 
 
 class ContractStop(Exception):
@@ -49,6 +51,31 @@ class Stamp(NamedTuple):
     sequence: int
     version: int | None
     extracted_at: int | None
+
+
+@dataclass(eq=False)
+class RoutedTable:
+    """A table that routes lead to, which the loaders of its streams share."""
+
+    name: str
+    stored: Table | None
+    rebuild: bool  # the run refreshes every stream in it
+    owner: TableOwner = field(default_factory=TableOwner)
+    sealed: Table | None = None  # as the stream that was sealed last saw it
+    keyed_from: int | None = None
+
+    def admit(self, plan: StreamPlan) -> None:
+        for other in self.owner.streams[:1]:
+            differing = [
+                name for name in _COMMON_SETTINGS if getattr(plan.settings, name) != getattr(other.settings, name)
+            ]
+            if (plan.settings.write == "append") != (other.settings.write == "append"):
+                differing.append("write")
+            if differing:
+                raise ConfigError(
+                    f"The streams {other.id!r} and {plan.id!r} are routed to the table {self.name}, but differ in "
+                    f"`{differing[0]}`. Set it alike for both, or route one elsewhere."
+                )
 
 
 class TableLoader:

@@ -51,13 +51,14 @@ class TableNames:
         self._owners = stored.owners
         self._streams = {table.name: stream for stream, table in stored.tables.items()}  # by table
         for stream, table in stored.tables.items():
-            self._streams |= dict.fromkeys(table.unnesting.tables.values() if table.unnesting else (), f"{stream} ")
+            if table.unnesting:
+                self._streams |= dict.fromkeys(table.unnesting.tables.values(), f"{stream} ")
         homes = {stream: routed_home(settings, stream, naming) for stream in selected}
         chosen = {chosen_table(settings, stream, naming) for stream in settings.streams if not is_routed_id(stream)}
         self._reserved = {name for name in chosen if name}
-        new = [each for each in selected if homes[each] is None and each not in stored.tables]
+        new = [stream for stream in selected if homes[stream] is None and stream not in stored.tables]
         taken = {*self._reserved, *self._streams, *filter(None, homes.values())}
-        self._planned = naming.assign((each for each in new if not settings.of(each).table), taken)
+        self._planned = naming.assign((stream for stream in new if not settings.of(stream).table), taken)
         self._reserved.update(self._planned.values())
 
     def child(self, stream: str, wanted: str) -> str:

@@ -155,7 +155,7 @@ def _matches(id: str, patterns: Sequence[str]) -> bool:
 
 def _default_streams(streams: list[CatalogStream]) -> list[CatalogStream]:
     if any(stream.metadata().wanted for stream in streams):
-        return [each for each in streams if each.metadata().wanted or each.metadata().inclusion == "automatic"]
+        return [stream for stream in streams if stream.metadata().wanted or stream.metadata().inclusion == "automatic"]
     # Some taps discover every stream as `selected: false`, which is nobody's choice.
     return [stream for stream in streams if stream.metadata().selected is None] or streams
 

@@ -29,10 +29,12 @@ def check_transforms(selection: Selection, settings: LoadSettings) -> None:
             elif not search.possible:
                 raise _no_such_field(f"Stream `{stream.id}` has no", transform, search.alternatives)
     for transform in shared:
-        found = [search for each, search in of_shared if each == transform]
+        found = [search for searched, search in of_shared if searched == transform]
         found += [_search(stream.schema, transform) for stream in selection.catalog.streams.values()]
         if transform.kind is not Kind.SET and not any(search.possible for search in found):
-            raise _no_such_field("No stream has the", transform, [name for each in found for name in each.alternatives])
+            raise _no_such_field(
+                "No stream has the", transform, [name for search in found for name in search.alternatives]
+            )
 
 
 def check_hiding(settings: LoadSettings) -> None:
@@ -79,14 +81,15 @@ def _searches(schema: dict[str, Any], transforms: tuple[Transform, ...]) -> Iter
 
 def _check_replication_key(stream: SelectedStream, transforms: tuple[Transform, ...]) -> None:
     names = {stream.replication_key} if stream.replication_key else set()
-    for each in transforms:
-        if each.hides and is_on(each, names):
+    for transform in transforms:
+        if transform.hides and is_on(transform, names):
             raise ConfigError(
-                f"Stream `{stream.id}`: {each.kind} on `{each.field}` would leave its clear values in the state. "
+                f"Stream `{stream.id}`: {transform.kind} on `{transform.field}` would leave its clear values in "
+                "the state. "
                 "Choose another `replication_key`."
             )
-        if each.kind is Kind.RENAME and each.field in names:
-            names.add(each.to)
+        if transform.kind is Kind.RENAME and transform.field in names:
+            names.add(transform.to)
 
 
 def _check_rename(stream: SelectedStream, transform: Transform) -> None:
@@ -114,7 +117,10 @@ def check_routes(selection: Selection, settings: LoadSettings, warn: Callable[[s
             continue
         # A change log sends a delete with its key alone, and does not tell where an updated row was.
         keys = transformed_keys(stream.keys if own.keys is None else own.keys, own.transforms, stream.id)
-        if others := ["Python"] * route.calls_python + [f"`{name}`" for name in route.fields if name not in keys]:
+        others = [f"`{name}`" for name in route.fields if name not in keys]
+        if route.calls_python:
+            others.insert(0, "Python")
+        if others:
             raise ConfigError(
                 f"Stream `{stream.id}` is log-based, so its deletes could not be routed by {others[0]}. "
                 f"Route it by its name or by its keys ({', '.join(keys)})."
@@ -125,10 +131,11 @@ def _check_route_fields(
     stream: SelectedStream, route: Route, transforms: tuple[Transform, ...], warn: Callable[[str], None]
 ) -> None:
     # A later rule may be meant for the streams that lack an earlier one's field.
-    for name in route.rules[-1].fields if len(route.rules) == 1 else ():
-        search = find_field(transformed_schema(stream.schema, transforms), name, exact=True)
-        if not search.possible:
-            close = did_you_mean(name, search.alternatives, 0.5)
-            warn(
-                f"{stream.id}: its catalog has no field `{name}` to route by. {close}Records without it are kept aside"
-            )
+    if len(route.rules) == 1:
+        for name in route.rules[-1].fields:
+            search = find_field(transformed_schema(stream.schema, transforms), name, exact=True)
+            if not search.possible:
+                close = did_you_mean(name, search.alternatives, 0.5)
+                warn(
+                    f"{stream.id}: its catalog has no field `{name}` to route by. {close}Records without it are kept aside"
+                )

@@ -32,16 +32,18 @@ def mask_for(transform: Transform) -> Mask:
 
 def fingerprint(hashes: Sequence[Transform]) -> str:
     """Differs where they hash differently. It tells no more of a `key` than a hashed value does."""
-    parts = sorted(f"{each.clear}:{_hashed(0, (each.key or '').encode(), 'tapgate')}" for each in hashes)
+    parts = sorted(f"{transform.clear}:{_hashed(0, (transform.key or '').encode(), 'tapgate')}" for transform in hashes)
     return hashlib.sha256(" ".join(parts).encode()).hexdigest()[:16]
 
 
 def rule_fingerprint(transforms: Sequence[Transform]) -> str:
     """Differs where they leave other values of a field."""
     parts = []
-    for each in transforms:
-        conditions = [(when.field, text_of(when.equals), when.matches and when.matches.pattern) for when in each.when]
-        parts.append([each.kind.value, fingerprint([each]), conditions])
+    for transform in transforms:
+        conditions = [
+            (when.field, text_of(when.equals), when.matches and when.matches.pattern) for when in transform.when
+        ]
+        parts.append([transform.kind.value, fingerprint([transform]), conditions])
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
 

@@ -61,11 +61,11 @@ class Transformer:
         self.transforms = transforms
         self.watch = watch
         self.nulled: Counter[tuple[str, str]] = Counter()  # by field and mask, the values that it could not handle
-        self.reads_metadata = any(each.origin for each in transforms)
+        self.reads_metadata = any(step.origin for step in transforms)
         self.touched = lru_cache(_CACHED)(self._touched)
         self._exclude = exclude
         self._excluded = FieldSet(exclude)
-        self._steps = [(each, self._change(each)) for each in transforms]
+        self._steps = [(step, self._change(step)) for step in transforms]
         self._parsers = [  # the watch must see the fields inside JSON text too
             (replace(transform, field=name), parse)
             for place, (transform, parse) in enumerate(self._steps)
@@ -92,7 +92,7 @@ class Transformer:
             self.watch.see_record(tuple(record) if names is None else names, arrived)
         result, hashed = record, set[str]()
         for transform, change in self._steps:
-            if transform.when and not all(_holds(each, record, transform.hides) for each in transform.when):
+            if transform.when and not all(_holds(condition, record, transform.hides) for condition in transform.when):
                 continue
             if transform.kind is Kind.HASH:  # two may name one field, by two spellings or conditions
                 if normalised(transform.field) in hashed:

@@ -39,7 +39,7 @@ class Route:
             found = rule.match.fullmatch(stream) if rule.match else None
             if rule.match and not found:
                 continue
-            pieces = (found.expand(each) if found and not at % 2 else each for at, each in enumerate(rule.table))
+            pieces = (found.expand(piece) if found and not at % 2 else piece for at, piece in enumerate(rule.table))
             self.rules.append(Rule(None, tuple(pieces), rule.python))
             if not (rule.fields or rule.python):
                 break
@@ -97,7 +97,7 @@ def _value_at(value: Any, field: str) -> Any:
     if type(value) is not dict:
         return None
     inner = (_value_at(value.get(name), rest) for name, rest in splits(field))
-    return value[field] if field in value else next((each for each in inner if each is not None), None)
+    return value[field] if field in value else next((found for found in inner if found is not None), None)
 
 
 def _for_router(message: Record, schema: StreamSchema | None) -> RoutedRecord:

@@ -30,26 +30,26 @@ def is_on(transform: Transform, names: Iterable[str]) -> bool:
 def transformed_keys(keys: Sequence[str], transforms: Sequence[Transform], stream: str) -> tuple[str, ...]:
     """A key may be named as it arrives or as it is renamed."""
     names = list(keys)
-    for each in transforms:
-        is_of_a_key = is_on(each, names)
-        is_harmless = each.kind in (Kind.RENAME, Kind.HASH) and not each.when
-        if (is_of_a_key and not is_harmless) or (each.to in keys and is_of_a_key):
+    for transform in transforms:
+        is_of_a_key = is_on(transform, names)
+        is_harmless = transform.kind in (Kind.RENAME, Kind.HASH) and not transform.when
+        if (is_of_a_key and not is_harmless) or (transform.to in keys and is_of_a_key):
             raise ConfigError(
-                f"Stream {stream!r}: {each.kind} on `{each.field}` could make two keys one, or one key two. "
+                f"Stream {stream!r}: {transform.kind} on `{transform.field}` could make two keys one, or one key two. "
                 "A key takes only RENAME and HASH, without `when`. Change the transform, or set other `keys`."
             )
-        names = [each.to if name == each.field and each.kind is Kind.RENAME else name for name in names]
+        names = [transform.to if name == transform.field and transform.kind is Kind.RENAME else name for name in names]
     return tuple(names)
 
 
 def hashes_of_keys(keys: Sequence[str], transforms: Sequence[Transform]) -> list[Transform]:
     """`keys` are named as the transforms leave them."""
     names, found = set(keys), []
-    for each in reversed(transforms):
-        if each.kind is Kind.RENAME and each.to in names:
-            names = names - {each.to} | {each.field}
-        elif each.kind is Kind.HASH and is_on(each, names):
-            found.append(each)
+    for transform in reversed(transforms):
+        if transform.kind is Kind.RENAME and transform.to in names:
+            names = names - {transform.to} | {transform.field}
+        elif transform.kind is Kind.HASH and is_on(transform, names):
+            found.append(transform)
     return found
 
 
@@ -96,14 +96,16 @@ class _Editor:
         transform, properties = self._transform, parent["properties"]
         old = properties.get(name)
         if transform.kind in (Kind.RENAME, Kind.DROP) and isinstance(parent.get("required"), list):
-            renamed = [transform.to] * (name in parent["required"] and bool(transform.to) and not transform.when)
-            parent["required"] = [each for each in parent["required"] if each != name] + renamed
+            was_required = name in parent["required"]
+            parent["required"] = [other for other in parent["required"] if other != name]
+            if was_required and transform.to and not transform.when:
+                parent["required"].append(transform.to)
         match transform.kind:
             case Kind.RENAME if transform.when:
                 properties[transform.to] = old
             case Kind.RENAME:
-                kept = ((each, own) for each, own in properties.items() if each != transform.to)
-                parent["properties"] = {transform.to if each == name else each: own for each, own in kept}
+                kept = ((other, own) for other, own in properties.items() if other != transform.to)
+                parent["properties"] = {transform.to if other == name else other: own for other, own in kept}
             case Kind.DROP if not transform.when:
                 del properties[name]
             case Kind.PARSE_JSON:

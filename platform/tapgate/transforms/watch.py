@@ -134,7 +134,8 @@ class FieldWatch:
         self._present |= hidden.keys()
         if is_record:
             self._sent |= fields.keys() & (self._lifted.keys() | self._replaced.keys())
-            self._in_file |= hidden.keys() if self._file else set()
+            if self._file:
+                self._in_file |= hidden.keys()
             for key in self._doubts.keys() - self._firm:
                 path, may_be = self._doubts[key]
                 self._settle(key, path, may_be - self._unlike(key, hidden))
@@ -147,7 +148,8 @@ class FieldWatch:
             elif key in parents:
                 self._settle(key, path, set())
             else:
-                self._firm |= set() if is_record else {key}
+                if not is_record:
+                    self._firm.add(key)
                 may_be = missing & self._doubts.get(key, (path, missing))[1]
                 self._settle(key, path, may_be - self._unlike(key, self._in_file))
 

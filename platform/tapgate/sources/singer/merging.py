@@ -73,7 +73,8 @@ class Merger:
                     self._state = self._shares.merge(process, value)
                     yield from self._release(process)
                     self._ahead.discard(process)
-                    yield from () if self._ahead else self._state_line()
+                    if not self._ahead:
+                        yield from self._state_line()
                     continue
                 case StreamSchema(stream) | messages.ActivateVersion(stream):
                     if self._shares.is_anothers(process, stream):  # some taps declare what is not selected too

@@ -217,6 +217,8 @@ class MessageReader:
             case StreamSchema() if message != self._schemas.get(message.stream):  # some taps repeat it for each record
                 self._schemas[message.stream] = message
                 yield from self._flush()
+                if self._streams.pop(message.stream, None):  # its fields may now come in another order
+                    self._build_decoder()
                 yield message
             case messages.ActivateVersion():
                 yield from self._flush()

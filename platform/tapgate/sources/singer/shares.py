@@ -93,7 +93,7 @@ class Shares:
             return self._owners.get(name)
         # Taps bookmark `shop-public-orders` for a stream that they call `public-orders`.
         endings = (name[place + 1 :] for place, character in enumerate(name) if character in "-.")
-        return next((self._owners.get(each) for each in endings if each in self._known), None)
+        return next((self._owners.get(ending) for ending in endings if ending in self._known), None)
 
     def _refuse(self, cause: str) -> NoReturn:
         raise ConfigError(f"{self._where}: {cause}, so its streams cannot be read apart. Remove `processes`.")
