@@ -62,23 +62,33 @@ def test_a_subset_runs_alone_and_uninvited_streams_are_recorded(project, materia
     assert project.amounts("shop.new_one") == [-2]
 
 
-def test_a_stop_gives_a_failed_check_and_no_output(project, materialize):
+def test_a_stop_fails_its_stream_and_the_others_materialize(project, materialize):
     project.configure()
     project.script({"refunds": stream(1), "orders": stream(5)})
     materialize()
     project.script({"refunds": stream(1, 2), "orders": stream(5, 6, "![x](y)")})
     result = materialize(None, downstream, contract="freeze-and-raise")
     assert not result.success
-    assert materialized(result) == {}
+    assert materialized(result).keys() == {"refunds"}
     assert outcomes(result) == {
         ("orders", "contract"): "ERROR",
         ("orders", "row_counts"): "PASS",
         ("refunds", "contract"): "PASS",
         ("refunds", "row_counts"): "PASS",
     }
-    assert (project.amounts("shop.orders"), project.amounts("shop.refunds")) == ([5], [1])
+    assert (project.amounts("shop.orders"), project.amounts("shop.refunds")) == ([5], [1, 2])
     said = checks(result)["orders", "contract"].description
     assert re.search(r"`` ?Stream 'orders' broke .*!\[x\]\(y\).*``", said)
+
+
+def test_what_depends_only_on_a_sound_stream_still_runs(project, materialize):
+    @dg.asset(deps=[["shop", "refunds"]])
+    def refund_report():
+        pass
+
+    project.configure(contract="freeze-and-raise")
+    project.script({"refunds": stream(1), "orders": stream("x")})
+    assert materialized(materialize(None, refund_report)).keys() == {"refunds", "refund_report"}
 
 
 def test_past_max_bad_the_load_commits_and_downstream_is_blocked(project, materialize):
