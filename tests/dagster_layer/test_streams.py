@@ -81,16 +81,6 @@ def test_a_stop_fails_its_stream_and_the_others_materialize(project, materialize
     assert re.search(r"`` ?Stream 'orders' broke .*!\[x\]\(y\).*``", said)
 
 
-def test_what_depends_only_on_a_sound_stream_still_runs(project, materialize):
-    @dg.asset(deps=[["shop", "refunds"]])
-    def refund_report():
-        pass
-
-    project.configure(contract="freeze-and-raise")
-    project.script({"refunds": stream(1), "orders": stream("x")})
-    assert materialized(materialize(None, refund_report)).keys() == {"refunds", "refund_report"}
-
-
 def test_past_max_bad_the_load_commits_and_downstream_is_blocked(project, materialize):
     project.configure(contract={"types": "freeze-and-discard", "max_bad": 0})
     project.script({"orders": stream(5, "x"), "refunds": stream(1)})

@@ -137,5 +137,6 @@ def _check_route_fields(
             if not search.possible:
                 close = did_you_mean(name, search.alternatives, 0.5)
                 warn(
-                    f"{stream.id}: its catalog has no field `{name}` to route by. {close}Records without it are kept aside"
+                    f"{stream.id}: its catalog has no field `{name}` to route by. "
+                    f"{close}Records without it are kept aside"
                 )
