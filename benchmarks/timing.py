@@ -1,4 +1,4 @@
-"""Times loaders on the same file, whole process each, and checks the rows that each stored."""
+"""Time loaders on the same file, whole process each, and check the rows that each stored."""
 
 import argparse
 import json
@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -42,14 +42,29 @@ def install_peer(name: str, packages: list[str]) -> Path:
 
 
 def expected_totals(stream: Path) -> Totals:
-    """For each table: its rows, and the sums of a key, a number and the lengths of a text."""
+    """Count each table's rows, and sum a key, a number and the lengths of a text.
+
+    Deleted rows and those with a drifted status are also summed apart, under the table's name and a WHERE clause.
+    """
     totals: Totals = {}
+    amounts = (0, 0, 0, 0)
+
+    def add_to(rows: str) -> None:
+        before = totals.get(rows, [0] * len(amounts))
+        totals[rows] = [total + amount for total, amount in zip(before, amounts, strict=True)]
+
     with stream.open("rb") as lines:
         for message in map(json.loads, lines):
-            if record := message.get("record"):
-                adds = (1, record["id"], record["customer_id"], len(record["note"] or ""))
-                before = totals.get(message["stream"], [0] * len(adds))
-                totals[message["stream"]] = [total + add for total, add in zip(before, adds, strict=True)]
+            record = message.get("record")
+            if not record:
+                continue
+            if "_sdc_deleted_at" in record:  # it marks the record before it, which keeps its values
+                add_to(f"{message['stream']} where _sdc_deleted_at is not null")
+                continue
+            amounts = (1, record["id"], record["customer_id"], len(record.get("note") or ""))
+            add_to(message["stream"])
+            if record.get("status") == "refunded":
+                add_to(f"{message['stream']} where status = 'refunded'")
     return totals
 
 
@@ -84,26 +99,30 @@ def check(command: Command, folder: Path, totals: Totals, inspect: Inspect) -> N
 
 
 def measure(command: Command, stream: Path, totals: Totals, inspect: Inspect) -> Measure:
-    """In an empty folder."""
+    """Time the command in an empty folder, and check what it stored."""
     with tempfile.TemporaryDirectory() as folder:
         measured = timed(command, stream, Path(folder))
         check(command, Path(folder), totals, inspect)
     return measured
 
 
-def in_turns(runs: Mapping[str, Callable[[], Measure]], repeats: int) -> dict[str, Measure]:
-    """Medians, and the highest memory. In turns, so that a slow spell of the machine falls on all alike."""
-    rounds = [{name: run() for name, run in runs.items()} for _ in range(repeats)]
-    return {
-        name: Measure(*map(statistics.median, zip(*(each[name] for each in rounds), strict=True)))._replace(
-            megabytes=max(each[name].megabytes for each in rounds)
-        )
-        for name in runs
-    }
+def in_turns(runs: Mapping[str, Callable[[], Measure]], repeats: int, once: Collection[str] = ()) -> dict[str, Measure]:
+    """Return each run's medians and highest memory. Runs take turns, so that a slow spell falls on all alike."""
+    measures: dict[str, list[Measure]] = {name: [] for name in runs}
+    for repeat in range(repeats):
+        for name, run in runs.items():
+            if repeat == 0 or name not in once:
+                measures[name].append(run())
+    return {name: _typical(repeated) for name, repeated in measures.items()}
+
+
+def _typical(measures: list[Measure]) -> Measure:
+    medians = Measure(*map(statistics.median, zip(*measures, strict=True)))
+    return medians._replace(megabytes=max(measured.megabytes for measured in measures))
 
 
 def print_table(title: str, measures: Mapping[str, Measure], repeats: int) -> None:
-    """Ratios are to the first row."""
+    """Print the measures, each with its ratio to the first."""
     print(f"\n{title}; median of {repeats}, {os.cpu_count()} cores, Python {platform.python_version()}")
     print(f"{'':26}{'seconds':>9}{'ratio':>8}{'CPU seconds':>13}{'peak MB':>9}{'MB written':>12}")
     first = next(iter(measures.values())).seconds
