@@ -1,7 +1,9 @@
-"""The rules agree with the jsonschema library, and with the JSON Schema test suite where it is at hand."""
+"""The rules agree with a plain jsonschema validator, and with the JSON Schema test suite where it is at hand."""
 
 import json
 import re
+import subprocess
+import sys
 
 import pytest
 from hypothesis import given, settings
@@ -9,9 +11,9 @@ from hypothesis import strategies as st
 from jsonschema import Draft202012Validator
 
 from engine.warehouse import PUBLIC
-from tapgate.contracts.keywords import kind_of
 from tapgate.contracts.rules import Rules
 from tapgate.schema.jsonschema.nodes import SchemaError, parse_schema
+from tapgate.schema.jsonschema.vocabulary import kind_of
 from tapgate.schema.types import Json
 from tapgate.schema.values import dump_json, parse_json
 
@@ -61,7 +63,7 @@ def with_subschemas(inner):
 
 def is_valid(schema, value):
     root = parse_schema(schema).root
-    return kind_of(value) in root.kinds and Rules(root, cast=False).accepts(root, value, Json(), ("v",))
+    return kind_of(value) in root.kinds and not Rules(root, cast=False).broken_at(root, value, Json(), ("v",))
 
 
 @settings(max_examples=300, derandomize=True, deadline=None, database=None)
@@ -109,3 +111,37 @@ def test_verdicts_agree_with_the_test_suite(draft):
         "collect annotations inside a 'not', even if collection is disabled",
     }
     assert agreed > 600
+
+
+@pytest.mark.parametrize(
+    ("schema", "value", "messages"),
+    [
+        ('{"maximum": 0.3}', "0.30000000000000004", ["0.30000000000000004 breaks maximum 0.3"]),
+        ('{"multipleOf": 0.01}', "1" + "0" * 40 + ".07", []),
+        ('{"minimum": 0, "multipleOf": 1}', "NaN", ["NaN breaks multipleOf 1"]),
+        ('{"uniqueItems": true}', "[[1], [true], [1.0]]", ["[[1],[true],[1.0]] breaks uniqueItems"]),
+        ('{"oneOf": [{"minimum": 1}, {"minimum": 2}, {}]}', "1.50", ["1.50 matches 2 alternatives of oneOf"]),
+        ('{"oneOf": [{"minimum": 1}, {"minimum": 2}]}', "0", ["0 matches no alternative of oneOf"]),
+        ('{"not": {"const": 1}}', "1.0", ["1.0 matches the schema under not"]),
+        ('{"if": {"required": ["a"]}, "then": {"required": ["b"]}}', '{"a": 1}', ["a required field is missing"]),
+        ('{"if": {"minimum": 5}, "else": {"enum": [1, "a"]}}', "2", ['2 breaks enum [1,"a"]']),
+    ],
+)
+def test_numbers_are_exact_and_messages_are_ours(schema, value, messages):
+    root = parse_schema(parse_json(schema)).root
+    found = Rules(root, cast=False).broken_at(root, parse_json(value), Json(), ("v",))
+    assert [broken.message for broken in found] == messages
+
+
+def test_jsonschema_is_imported_only_when_a_keyword_must_judge_a_value():
+    program = """
+import sys
+from tapgate.contracts.rules import Rules
+from tapgate.schema.jsonschema.nodes import parse_schema
+fields = {"id": {"type": "integer"}, "n": {"type": ["integer", "null"], "minimum": 0, "enum": [1, None]}}
+rules = Rules(parse_schema({"properties": fields, "required": ["id"]}).root, cast=True)
+for record in ({"id": None, "n": None}, {"id": 1, "n": 1}):
+    print(len(rules.broken(record)), "jsonschema" in sys.modules)
+"""
+    printed = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout
+    assert printed.splitlines() == ["1 False", "0 True"]

@@ -22,7 +22,7 @@ class Expectations:
         return Expectations((), tuple((rules, rules.root, rules.row) for rules in all_rules))
 
     def accept(self, value: Any) -> bool:
-        return all(rules.accepts(node, value, declared, self.path) for rules, node, declared in self.schemas)
+        return not any(rules.broken_at(node, value, declared, self.path) for rules, node, declared in self.schemas)
 
     def for_column(self, column: t.Type) -> "Expectations":
         """The same rules, for values that are not null, as a flat list of schemas that must all hold."""

@@ -1,20 +1,37 @@
-"""Checking a record against the rules of a JSON Schema.
+"""The rules of a JSON Schema, checked on values as their columns read them.
+
+This module follows a record's fields and items, where column types, casts and exemptions apply. At each value,
+`jsonschema` judges the keywords and combinators.
 
 Outside JSON columns the kind of a value is the column's business (`types`), so only null can break `type` there.
 """
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from decimal import Decimal
-from typing import Any, NamedTuple
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from tapgate.contracts.keywords import Test, kind_of, test_for
+from tapgate.contracts.keywords import (
+    CHILDREN,
+    NEVER,
+    WORDING,
+    Schema,
+    as_instance,
+    limits_schema,
+    never,
+    validator_for,
+)
 from tapgate.core.bad_records import ValuePath
 from tapgate.schema import types as t
 from tapgate.schema.field_names import FieldSet
 from tapgate.schema.jsonschema.nodes import Node
 from tapgate.schema.jsonschema.to_row import TypeChoices, declared_row
+from tapgate.schema.jsonschema.vocabulary import kind_of
 from tapgate.schema.scalars import NUMBER_TEXT, fraction_digits, shortest_form
 from tapgate.schema.values import Number, excerpt, parse_json
+
+if TYPE_CHECKING:
+    from jsonschema.protocols import Validator
 
 _UNDECLARED = t.Struct()  # a column's value for which the schema declares no type
 
@@ -26,7 +43,7 @@ class Broken(NamedTuple):
 
 
 def is_ours(path: ValuePath) -> bool:
-    """No contract applies to the `_sdc_` fields that taps add."""
+    """Say whether a path is under one of the `_sdc_` fields that taps add, to which no contract applies."""
     return bool(path) and str(path[0]).startswith("_sdc_")
 
 
@@ -37,8 +54,45 @@ def property_schemas(node: Node, name: str) -> list[Node]:
     return nodes if nodes or not node.other_properties else [node.other_properties]
 
 
+class _Step:
+    """One schema that a value must pass, with its failures put in our words."""
+
+    def __init__(self, schema: Schema, declared: t.Type | None) -> None:
+        self._schema = schema
+        self._declared = declared  # kept alive, as steps are cached by its id
+
+    @cached_property
+    def _validator(self) -> "Validator":
+        return validator_for(self._schema)
+
+    def broken(self, value: Any, path: ValuePath) -> Iterable[Broken]:
+        # These two need no judge, so a stream with only types and `required` never imports the library.
+        if CHILDREN in self._schema:
+            found: Iterable[Broken] = self._schema[CHILDREN](value, path)
+            return found
+        if NEVER in self._schema:
+            return [_worded(value, path, *self._schema[WORDING][NEVER])]
+        return map(partial(self._explain, value, path), self._validator.iter_errors(as_instance(value, path)))
+
+    def _explain(self, value: Any, path: ValuePath, error: Any) -> Broken:
+        if isinstance(error.instance, Broken):  # a field's or an item's, under `then` or `else`
+            return error.instance
+        if error.validator == "oneOf":
+            alternatives = (self._validator.evolve(schema=schema) for schema in error.validator_value)
+            matched = sum(alternative.is_valid(error.instance) for alternative in alternatives)
+            return _worded(value, path, "oneOf", f"matches {matched} alternatives of oneOf")
+        return _worded(value, path, *error.schema[WORDING][error.validator])
+
+
+def _worded(value: Any, path: ValuePath, keyword: str, words: str) -> Broken:
+    return Broken(path, keyword, f"{excerpt(value)} {words}")
+
+
 class Rules:
-    """`declared` is the type that this schema gives a value. It is None inside a JSON column, where nothing is cast."""
+    """The rules of one schema.
+
+    `declared` is the type that the schema gives a value. It is None inside a JSON column, where nothing is cast.
+    """
 
     def __init__(self, root: Node, cast: bool, exempt: FieldSet | None = None, as_text: Collection[str] = ()) -> None:
         """`as_text` are the dotted paths that `columns` makes text; nothing is cast there."""
@@ -46,15 +100,16 @@ class Rules:
         self.row = declared_row(root, TypeChoices(chosen=dict.fromkeys(as_text, t.Text(takes_numbers=True))))
         self._cast = cast
         self._exempt = exempt or FieldSet()
-        self._tests: dict[Node, list[Test]] = {}
+        self._steps: dict[tuple[Node, str, int, bool], list[_Step]] = {}
         self._field_types: dict[int, dict[str, t.Type]] = {}
         # Most fields have no rule but their type. Unless a keyword looks at several at once, those need no visit.
-        self._bare = (
-            {} if _looks_across_fields(root) else {n: c.kinds for n, c in root.properties.items() if _is_bare(c)}
-        )
+        self._bare: dict[str, frozenset[str]] = {}
+        if not _looks_across_fields(root):
+            self._bare = {name: node.kinds for name, node in root.properties.items() if is_bare(node)}
         self._required = set(root.required)
 
     def broken(self, record: dict[str, Any]) -> list[Broken]:
+        """Return the rules that a whole record breaks."""
         bare = self._bare
         to_visit = {
             name: value
@@ -64,8 +119,10 @@ class Rules:
         found = self._apply(self.root, self._as_read(to_visit, self.row), self.row, ())
         return [broken for broken in found if not self.is_exempt(broken.path)]
 
-    def accepts(self, node: Node, value: Any, declared: t.Type, path: ValuePath) -> bool:
-        return not any(self._visit(node, self._as_read(value, declared), declared, path))
+    def broken_at(self, node: Node, value: Any, declared: t.Type, path: ValuePath) -> list[Broken]:
+        """Return the rules that one value breaks, under the schema and the type of its place."""
+        found = self._visit(node, self._as_read(value, declared), declared, path)
+        return [broken for broken in found if not self.is_exempt(broken.path)]
 
     def is_exempt(self, path: ValuePath) -> bool:
         return is_ours(path) or self._exempt.covers(tuple(step for step in path if isinstance(step, str)))
@@ -81,7 +138,7 @@ class Rules:
         return declared.item if isinstance(declared, t.List) else _UNDECLARED
 
     def _as_read(self, value: Any, declared: t.Type) -> Any:
-        """The value after the casts to its declared type."""
+        """Return the value after the casts to its declared type."""
         if value is None or declared is _UNDECLARED or isinstance(declared, t.Json):
             return value
         if type(value) is dict:
@@ -89,8 +146,9 @@ class Rules:
         if type(value) is list:
             return [self._as_read(item, self.item_type(declared)) for item in value]
         if isinstance(declared, t.Text):
-            as_spelt = type(value) is str or declared.takes_numbers or not self._cast
-            return value if as_spelt else str(value).lower() if type(value) is bool else str(value)
+            if type(value) is str or declared.takes_numbers or not self._cast:
+                return value
+            return str(value).lower() if type(value) is bool else str(value)
         if type(value) is str and self._cast:
             value = _cast_text(value, declared)
         if type(value) is Number and len(value.text) > 18:
@@ -107,52 +165,59 @@ class Rules:
     def _apply(
         self, node: Node, value: Any, declared: t.Type | None, path: ValuePath, matching: bool = False
     ) -> Iterator[Broken]:
-        """`matching` asks which alternative a value is, so `additionalProperties: false` counts."""
+        """Yield what a value breaks. `matching` picks among alternatives, so `additionalProperties: false` counts."""
         kind = kind_of(value)
-        if kind not in node.kinds and (declared is None or value is None):
-            allowed = " or ".join(sorted(node.kinds - ({"integer"} if "number" in node.kinds else set())))
-            yield Broken(path, "type", f"{excerpt(value)} breaks type {allowed}")
-            return
-        if node.limits:
-            if node not in self._tests:
-                self._tests[node] = [test_for(keyword, limit) for keyword, limit in node.limits.items()]
-            for test in self._tests[node]:
-                if (test.kinds is None or kind in test.kinds) and not test.holds(value):
-                    yield Broken(path, test.keyword, f"{excerpt(value)} breaks {test.wording}")
-        if kind == "object":
-            yield from self._object(node, value, declared, path, matching)
-        elif kind == "array":
-            yield from self._array(node, value, declared, path, matching)
-        for part in node.all_of:
-            yield from self._apply(part, value, declared, path, matching)
-        for keyword, branches in node.choices.items():
-            yield from self._choice(keyword, branches, value, declared, path)
-        if node.negated and self._matches(node.negated, value, path):
-            yield Broken(path, "not", f"{excerpt(value)} matches the schema under not")
-        if node.condition:
-            test_node, then, otherwise = node.condition
-            applied = then if self._matches(test_node, value, path) else otherwise
-            yield from self._apply(applied, value, declared, path, matching)
+        key = (node, kind, id(declared), matching)
+        if key not in self._steps:
+            self._steps[key] = [_Step(schema, declared) for schema in self._schemas(node, kind, declared, matching)]
+        for step in self._steps[key]:
+            yield from step.broken(value, path)
 
     def _matches(self, node: Node, value: Any, path: ValuePath) -> bool:
         return not any(self._apply(node, value, None, path, matching=True))
 
-    def _choice(
-        self, keyword: str, branches: list[Node], value: Any, declared: t.Type | None, path: ValuePath
-    ) -> Iterator[Broken]:
-        kind = kind_of(value)
-        possible = [branch for branch in branches if kind in branch.kinds]
-        if len(possible) <= 1:
-            for branch in possible:
-                yield from self._apply(branch, value, declared, path)
+    def _schemas(self, node: Node, kind: str, declared: t.Type | None, matching: bool) -> Iterator[Schema]:
+        """Yield the schemas that a value of this kind must pass, in the order in which their failures are reported."""
+        if kind not in node.kinds and (declared is None or kind == "null"):
+            allowed = node.kinds - {"integer"} if "number" in node.kinds else node.kinds
+            yield never("type", f"breaks type {' or '.join(sorted(allowed))}")
             return
-        matched = sum(self._matches(branch, value, path) for branch in possible)
+        if limits := limits_schema(node.limits, kind):
+            yield limits
+        if kind in ("object", "array"):
+            check = self._object if kind == "object" else self._array
+            yield {CHILDREN: lambda value, path: check(node, value, declared, path, matching)}
+        for part in node.all_of:
+            yield from self._schemas(part, kind, declared, matching)
+        for keyword, branches in node.choices.items():
+            yield from self._choice(keyword, [branch for branch in branches if kind in branch.kinds], kind, declared)
+        if node.negated:
+            wording = {"not": ("not", "matches the schema under not")}
+            yield {"not": self._schema(node.negated, kind, None, matching=True), WORDING: wording}
+        if node.condition:
+            test, then, otherwise = node.condition
+            yield {
+                "if": self._schema(test, kind, None, matching=True),
+                "then": self._schema(then, kind, declared, matching),
+                "else": self._schema(otherwise, kind, declared, matching),
+            }
+
+    def _schema(self, node: Node, kind: str, declared: t.Type | None, matching: bool) -> Schema:
+        schemas = list(self._schemas(node, kind, declared, matching))
+        return schemas[0] if len(schemas) == 1 else {"allOf": schemas}
+
+    def _choice(self, keyword: str, branches: list[Node], kind: str, declared: t.Type | None) -> Iterator[Schema]:
+        if len(branches) <= 1:  # then its own failures say more than "no alternative"
+            for branch in branches:
+                yield from self._schemas(branch, kind, declared, matching=False)
+            return
         # Formats are not checked, so alternatives that they tell apart would all match.
-        if matched > 1 and keyword == "oneOf" and len({branch.format for branch in possible}) == 1:
-            yield Broken(path, keyword, f"{excerpt(value)} matches {matched} alternatives of oneOf")
+        if keyword == "oneOf" and len({branch.format for branch in branches}) == 1:
+            exact_matches = [self._schema(branch, kind, None, matching=True) for branch in branches]
+            yield {"if": {"anyOf": exact_matches}, "then": {"oneOf": exact_matches}}
         # An unknown field or a misfit alone is left to `columns` and `types`.
-        elif not matched and all(any(self._apply(branch, value, declared, path)) for branch in possible):
-            yield Broken(path, keyword, f"{excerpt(value)} matches no alternative of {keyword}")
+        alternatives = [self._schema(branch, kind, declared, matching=False) for branch in branches]
+        yield {"anyOf": alternatives, WORDING: {"anyOf": (keyword, f"matches no alternative of {keyword}")}}
 
     def _object(
         self, node: Node, value: dict[str, Any], declared: t.Type | None, path: ValuePath, matching: bool
@@ -196,7 +261,8 @@ def _looks_across_fields(node: Node) -> bool:
     return any((*logic, node.limits, node.pattern_properties, node.property_names))
 
 
-def _is_bare(node: Node) -> bool:
+def is_bare(node: Node) -> bool:
+    """Say whether a schema has no rule but its type."""
     inner = (node.properties, node.required, node.other_properties, node.items, node.prefix_items, node.contains)
     return not (_looks_across_fields(node) or any(inner))
 

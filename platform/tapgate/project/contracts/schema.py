@@ -5,14 +5,21 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from tapgate.contracts.keywords import kind_of
 from tapgate.core.typed_in import did_you_mean
 from tapgate.project.config.document import Document, Place
 from tapgate.project.config.validation import as_written, nearest
 from tapgate.schema import types as t
 from tapgate.schema.jsonschema.nodes import KINDS, UNDECLARED, SchemaError, parse_schema
 from tapgate.schema.jsonschema.to_row import DECIMAL_FORMATS, TypeChoices, declared_row
-from tapgate.schema.jsonschema.vocabulary import APPLIES_TO, BOUNDS, OTHER_FORMATS, TIME_FORMATS, TYPING_FORMATS, allows
+from tapgate.schema.jsonschema.vocabulary import (
+    APPLIES_TO,
+    BOUNDS,
+    OTHER_FORMATS,
+    TIME_FORMATS,
+    TYPING_FORMATS,
+    allows,
+    kind_of,
+)
 from tapgate.schema.scalars import exact
 from tapgate.schema.values import Number, excerpt, parse_json
 

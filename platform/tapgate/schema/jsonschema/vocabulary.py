@@ -30,9 +30,14 @@ OTHER_FORMATS = (
 _KINDS = {type(None): "null", bool: "boolean", int: "integer", str: "string", list: "array", dict: "object"}
 
 
+def kind_of(value: Any) -> str:
+    """Return the JSON Schema type of a value. A number without a fraction is an integer, however it is spelt."""
+    if type(value) is Number:
+        number = value.decimal()
+        return "integer" if number.is_finite() and number == number.to_integral_value() else "number"
+    return _KINDS[type(value)]
+
+
 def allows(kinds: Collection[str], value: Any) -> bool:
-    """Whether a value is of one of these types, given that `number` has brought `integer` with it."""
-    if type(value) is not Number:
-        return _KINDS[type(value)] in kinds
-    number = value.decimal()
-    return number.is_finite() and ("integer" if number == number.to_integral_value() else "number") in kinds
+    """Say whether a value is of one of these types, given that `number` has brought `integer` with it."""
+    return kind_of(value) in kinds and (type(value) is not Number or value.decimal().is_finite())
