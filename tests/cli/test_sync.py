@@ -158,3 +158,14 @@ def test_a_bad_schedule_is_refused_before_anything_runs(project):
     project.configure(schedule="every day")
     for command in ("sync", "ui"):
         assert "not a cron expression" in project.run(command, exit=2).stderr
+
+
+def test_a_router_can_import_pandas(project):
+    project.starts_cold = True  # a warm process has imported pandas already
+    project.write("routers.py", "import pandas\n\n\ndef pick(record):\n    return pandas.Series(['picked'])[0]\n")
+    project.configure(route=[{"python": "routers:pick"}])
+    # A comment after the key once hid the router from a guess that kept pandas from being imported.
+    project.write("tapgate.yaml", project.file.read_text().replace('"python":', '"python":  # picks the table\n '))
+    project.script({"orders": stream(7)})
+    project.run("sync")
+    assert project.amounts("shop.picked") == [7]

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from typing import Any
 
 import dagster as dg
-from dagster._check import CheckError
 from pydantic import Field
 
 from tapgate.assets.checks.drift import drift_result, drift_spec, not_compared
+from tapgate.assets.dagster_compat import CheckError
 from tapgate.assets.downstream import downstream_assets
 from tapgate.assets.keys import catalog_key, catalog_spec, customized
 from tapgate.assets.run_outcome import RunOutcome

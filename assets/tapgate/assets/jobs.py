@@ -4,9 +4,9 @@ from functools import cache
 from typing import Any
 
 import dagster as dg
-from dagster._core.definitions.unresolved_asset_job_definition import UnresolvedAssetJobDefinition
 
 from tapgate.assets.catalog import catalog_asset, catalog_op_name
+from tapgate.assets.dagster_compat import UnresolvedAssetJobDefinition
 from tapgate.assets.keys import catalog_key
 from tapgate.assets.run_outcome import RunOutcome
 from tapgate.assets.streams import KnownStreams, known_streams, stream_assets, sync_op, sync_op_name

@@ -1,8 +1,8 @@
 """A run builds the assets that it was launched with, though its machine has another catalog or none."""
 
 import msgspec
-from dagster._core.definitions.definitions_load_context import DefinitionsLoadContext, DefinitionsLoadType
 
+from tapgate.assets.dagster_compat import DefinitionsLoadContext, DefinitionsLoadType
 from tapgate.assets.keys import stream_keys
 from tapgate.assets.streams import KnownStreams, known_streams
 from tapgate.project.source import Source

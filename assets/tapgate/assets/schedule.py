@@ -3,7 +3,6 @@
 import time
 
 import dagster as dg
-from dagster._utils.schedules import is_valid_cron_string
 
 from tapgate.assets.catalog import recorded_pause
 from tapgate.assets.jobs import sync_job_name
@@ -21,8 +20,6 @@ _WAIT_SECONDS = 2
 def source_schedule(source: Source) -> dg.ScheduleDefinition:
     """Without `schedule`, it is daily and off until switched on in the UI."""
     cron = source.options.schedule
-    if cron and not is_valid_cron_string(cron):
-        raise ConfigError(f'{source.where("schedule")}: is not a cron expression. Give five fields, as in "0 * * * *".')
 
     def request_run(context: dg.ScheduleEvaluationContext) -> dg.RunRequest | dg.SkipReason:
         if source.is_syncing() or _is_syncing_elsewhere(context, source):
@@ -33,14 +30,20 @@ def source_schedule(source: Source) -> dg.ScheduleDefinition:
             reason = recorded_pause(context.instance, source)
         return dg.SkipReason(reason) if reason else dg.RunRequest()
 
-    return dg.ScheduleDefinition(
-        name=f"{source.name}_schedule",
-        job_name=sync_job_name(source),
-        cron_schedule=cron or _DAILY,
-        execution_timezone="UTC",
-        execution_fn=request_run,
-        default_status=dg.DefaultScheduleStatus.RUNNING if cron else dg.DefaultScheduleStatus.STOPPED,
-    )
+    try:
+        return dg.ScheduleDefinition(
+            name=f"{source.name}_schedule",
+            job_name=sync_job_name(source),
+            cron_schedule=cron or _DAILY,
+            execution_timezone="UTC",
+            execution_fn=request_run,
+            default_status=dg.DefaultScheduleStatus.RUNNING if cron else dg.DefaultScheduleStatus.STOPPED,
+        )
+    except dg.DagsterInvalidDefinitionError as error:
+        if "cron" not in str(error):
+            raise
+        place = source.where("schedule")
+        raise ConfigError(f'{place}: is not a cron expression. Give five fields, as in "0 * * * *".') from None
 
 
 def _is_syncing_elsewhere(context: dg.ScheduleEvaluationContext, source: Source) -> bool:

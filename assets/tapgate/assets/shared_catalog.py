@@ -5,15 +5,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 import dagster as dg
-from dagster._core.launcher.default_run_launcher import DefaultRunLauncher
-from dagster._core.launcher.sync_in_memory_run_launcher import SyncInMemoryRunLauncher
 
+from tapgate.assets.dagster_compat import SyncInMemoryRunLauncher
 from tapgate.project.catalog_cache import replace_file
 from tapgate.project.source import Source
 
 
 def runs_are_local(instance: dg.DagsterInstance) -> bool:
-    return isinstance(instance.run_launcher, DefaultRunLauncher | SyncInMemoryRunLauncher)
+    return isinstance(instance.run_launcher, dg.DefaultRunLauncher | SyncInMemoryRunLauncher)
 
 
 def fetch_catalog(instance: dg.DagsterInstance, source: Source) -> None:

@@ -3,9 +3,10 @@
 import warnings
 
 import dagster as dg
-from dagster._core.launcher import CheckRunHealthResult, WorkerStatus
 from dagster_celery.launcher import CeleryRunLauncher
 from dagster_celery.tags import DAGSTER_CELERY_TASK_ID_TAG
+
+from tapgate.assets.dagster_compat import CheckRunHealthResult, WorkerStatus
 
 _ASKS = 3  # a worker that is reconnecting to the broker misses one
 _ANSWER_SECONDS = 5

@@ -1,17 +1,36 @@
-"""Dagster's default event log, written faster. The files are the same."""
+"""All that Tapgate takes from Dagster's private modules. Check this file before you raise the cap on its version."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Self
 
 import sqlalchemy
+from dagster._check import CheckError
+from dagster._core.definitions.definitions_load_context import DefinitionsLoadContext, DefinitionsLoadType
+from dagster._core.definitions.unresolved_asset_job_definition import UnresolvedAssetJobDefinition
+from dagster._core.launcher import CheckRunHealthResult, WorkerStatus
+from dagster._core.launcher.sync_in_memory_run_launcher import SyncInMemoryRunLauncher
 from dagster._core.storage.event_log import SqliteEventLogStorage
+
+__all__ = [
+    "CheckError",
+    "CheckRunHealthResult",
+    "DefinitionsLoadContext",
+    "DefinitionsLoadType",
+    "KeptOpenEventLog",
+    "SyncInMemoryRunLauncher",
+    "UnresolvedAssetJobDefinition",
+    "WorkerStatus",
+]
 
 _BUSY_SECONDS = 60
 
 
 class KeptOpenEventLog(SqliteEventLogStorage):
-    """Dagster's own opens each database anew for every event, which is most of the time of a sync of many streams."""
+    """Dagster's default event log, with the same files, but with its databases kept open.
+
+    Dagster's own opens them anew for every event, which doubles the time of a sync of 50 small streams.
+    """
 
     def __init__(self, base_dir: str, inst_data: Any = None) -> None:
         self._engines: dict[str, sqlalchemy.Engine] = {}
