@@ -19,7 +19,7 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from tapgate.convert.converting import convert_files, read_records
+    from tapgate.convert.conversion import convert_files, read_records
     from tapgate.convert.schema_files import convert_schema
     from tapgate.core.errors import TapgateError
     from tapgate.core.routes import RoutedRecord, TableRouter
@@ -31,9 +31,9 @@ else:
         "SchemaRetriever": "core.schema_retriever",
         "TableRouter": "core.routes",
         "TapgateError": "core.errors",
-        "convert_files": "convert.converting",
+        "convert_files": "convert.conversion",
         "convert_schema": "convert.schema_files",
-        "read_records": "convert.converting",
+        "read_records": "convert.conversion",
     }
 
     def __getattr__(name: str) -> Any:

@@ -15,7 +15,7 @@ LOAD = ("load", "--to", "duckdb:///warehouse.duckdb", "--dataset", "raw")
 def messages(*amounts, stream="orders"):
     schema = {"type": "SCHEMA", "stream": stream, "key_properties": ["id"], "schema": {"properties": ID_AND_AMOUNT}}
     records = [{"type": "RECORD", "stream": stream, "record": {"id": n, "amount": a}} for n, a in enumerate(amounts)]
-    return "".join(f"{json.dumps(each)}\n" for each in (schema, *records, {"type": "STATE", "value": {"at": 1}}))
+    return "".join(f"{json.dumps(message)}\n" for message in (schema, *records, {"type": "STATE", "value": {"at": 1}}))
 
 
 def test_stdout_holds_only_state_and_stderr_the_report(project):

@@ -28,7 +28,7 @@ def outline(field, **more):
 
 def found(before, after, contract=False, **options):
     drifts = compare(before, after, LoadOptions.model_validate(options).settings(), before_is_contract=contract)
-    return "; ".join(f"{each.label} {each.kind} {each.field or ''}".strip() for each in drifts)
+    return "; ".join(f"{drift.label} {drift.kind} {drift.field or ''}".strip() for drift in drifts)
 
 
 @pytest.mark.parametrize(

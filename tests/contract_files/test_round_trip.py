@@ -36,7 +36,7 @@ def through_file(schema):
 
 def shape(type_):
     if isinstance(type_, t.Struct):
-        return {name: shape(each.type) for name, each in type_.base_fields().items()}
+        return {name: shape(field.type) for name, field in type_.base_fields().items()}
     return [shape(type_.item)] if isinstance(type_, t.List) else type_
 
 
@@ -100,7 +100,7 @@ def test_a_frozen_catalog_judges_records_alike_and_shows_no_drift(seed):
         == []
     )
     row = declared_row(parse_schema(schema).root, TypeChoices())
-    named = t.Struct(tuple(t.Field(each.source, each.type, each.source) for each in row.fields))
+    named = t.Struct(tuple(t.Field(field.source, field.type, field.source) for field in row.fields))
     for record in (message["record"] for message in messages if "record" in message):
         findings = []
         row_fitter(named, True, False)(record, (), findings)

@@ -20,7 +20,7 @@ pytestmark = pytest.mark.skipif(not (XML.exists() and CAMT.exists()), reason="th
 def ours(schema):
     """With fields by name, times in microseconds and no mark of hex or base64."""
     if isinstance(schema, list):
-        return [ours(each) for each in schema]
+        return [ours(part) for part in schema]
     if not isinstance(schema, dict):
         return schema
     if "format" in schema:
@@ -144,7 +144,7 @@ def amounts(value):
     if isinstance(value, dict) and value.keys() == {"Ccy", "value"}:
         return [value["value"]]
     inside = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-    return [amount for each in inside for amount in amounts(each)]
+    return [amount for child in inside for amount in amounts(child)]
 
 
 @pytest.mark.parametrize("version", "2348")
@@ -152,9 +152,9 @@ def test_bank_statements_convert_with_exact_amounts(desk, version):
     files = sorted(CAMT.glob(f"xml/camt053.v{version}*.xml"))
     done = tapgate.convert_files(files, desk.out, schema=CAMT / f"xsd/camt.053.001.0{version}.xsd")
     texts = [file.read_text() for file in files if "wrong" not in file.name]
-    expected = [[Decimal(each) for each in re.findall(r'Ccy="\w+">([^<]+)<', text)] for text in texts]
+    expected = [[Decimal(digits) for digits in re.findall(r'Ccy="\w+">([^<]+)<', text)] for text in texts]
     assert all(expected)
-    assert [amounts(each) for each in desk.written()] == expected
+    assert [amounts(record) for record in desk.written()] == expected
     wrong = [("camt053.v2.wrong.xml", 3, "/Document/BkToCstmrStmt")] if version == "2" else []
-    assert [(each.file.name, each.line, each.path) for each in done.problems] == wrong
+    assert [(problem.file.name, problem.line, problem.path) for problem in done.problems] == wrong
     assert done.warnings == ()

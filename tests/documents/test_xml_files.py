@@ -69,7 +69,7 @@ def test_a_file_that_fails_late_is_taken_back(desk):
     unique = '<xs:unique name="u"><xs:selector xpath="x"/><xs:field xpath="."/></xs:unique></xs:element>'
     schema = desk.file("r.xsd", xsd(element("r", leaf("x", "int", MANY)).removesuffix("</xs:element>") + unique))
     texts = {"a": "<r><x>1</x></r>", "b": "<r><x>2</x><x>2</x></r>", "c": gzip.compress(b"<r><x>3</x></r>")}
-    done = tapgate.convert_files([desk.file(*each) for each in texts.items()], desk.out, schema=schema, root="x")
+    done = tapgate.convert_files([desk.file(*named) for named in texts.items()], desk.out, schema=schema, root="x")
     assert (desk.written(), done.records) == ([{"value": 1}, {"value": 3}], 2)
     assert [(problem.file.name, "Duplicate" in problem.cause) for problem in done.problems] == [("b", True)]
 
@@ -105,7 +105,7 @@ def test_the_output_is_left_alone_unless_it_can_be_replaced_whole(desk, monkeypa
     with pytest.raises(OSError, match="No space"):
         tapgate.convert_files(good, desk.out, schema=schema)
     assert desk.out.read_text() == "before"
-    assert {each.name for each in desk.folder.iterdir()} == {"s", "good", "bad", "out.avro"}
+    assert {file.name for file in desk.folder.iterdir()} == {"s", "good", "bad", "out.avro"}
 
 
 @pytest.fixture

@@ -46,13 +46,13 @@ SCALARS = [
 
 
 def test_scalars(desk):
-    schema = xsd(element("r", "".join(leaf(f"f{n}", each[0]) for n, each in enumerate(SCALARS))))
-    document = "".join(f"<f{n}>{each[1]}</f{n}>" for n, each in enumerate(SCALARS))
+    schema = xsd(element("r", "".join(leaf(f"f{n}", scalar[0]) for n, scalar in enumerate(SCALARS))))
+    document = "".join(f"<f{n}>{scalar[1]}</f{n}>" for n, scalar in enumerate(SCALARS))
     types = [
         it["logicalType"] if isinstance(it, dict) and "scale" not in it else it for it in desk.types(schema).values()
     ]
-    assert types == [each[2] for each in SCALARS]
-    assert list(desk.convert(f"<r>{document}</r>", schema)[0].values()) == [each[3] for each in SCALARS]
+    assert types == [scalar[2] for scalar in SCALARS]
+    assert list(desk.convert(f"<r>{document}</r>", schema)[0].values()) == [scalar[3] for scalar in SCALARS]
     assert desk.done.warnings == ()
 
 

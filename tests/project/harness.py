@@ -81,7 +81,7 @@ class Folder:
         sources = {"shop": settings, **(others or {})}
         document = {
             "destinations": {"warehouse": {"url": "duckdb:///warehouse.duckdb"}},
-            "sources": {name: {**defaults, **each} for name, each in sources.items()},
+            "sources": {name: {**defaults, **own} for name, own in sources.items()},
         }
         self.write("tapgate.yaml", json.dumps(document, indent=2))
 

@@ -49,8 +49,8 @@ def documented_projects():
                 found[f"{page.parent.name}/{page.name}-{number}"] = block
             elif keys and keys[0] in SourceOptions.model_fields:
                 is_alternatives = len(set(keys)) < len(keys)
-                for each, part in enumerate(re.split(r"\n(?=\w)", block) if is_alternatives else [block]):
-                    found[f"{page.parent.name}/{page.name}-{number}-{each}"] = with_source(*part.splitlines())
+                for position, part in enumerate(re.split(r"\n(?=\w)", block) if is_alternatives else [block]):
+                    found[f"{page.parent.name}/{page.name}-{number}-{position}"] = with_source(*part.splitlines())
     return [pytest.param(text, id=name) for name, text in sorted(found.items())]
 
 

@@ -12,7 +12,7 @@ from tapgate.assets.downstream import downstream_assets
 from tapgate.assets.keys import catalog_key, catalog_spec, customized
 from tapgate.assets.run_outcome import RunOutcome
 from tapgate.assets.shared_catalog import sharing_catalog
-from tapgate.assets.watched import Watched
+from tapgate.assets.watched import WatchedDestination
 from tapgate.core.errors import ConfigError, TapgateError
 from tapgate.core.observer import Observer
 from tapgate.project.drift_review import Review, review_catalog, stored_review
@@ -63,9 +63,12 @@ def _review(
     accept: bool,
     observer: Observer,
 ) -> Review | str:
-    """Text says why there is none. Discovery is of use before a destination is ready, so it goes on."""
+    """Review the catalog, or say why that cannot be done.
+
+    Discovery goes on, as it is of use before a destination is ready.
+    """
     try:
-        destination = Watched(source, context, _WAIT_SECONDS, observer).destination
+        destination = WatchedDestination(source, context, _WAIT_SECONDS, observer).destination
         if catalog is None:
             return stored_review(source, destination)
         return review_catalog(source, destination, catalog, cached, accept)
@@ -101,7 +104,7 @@ def _materialization(
 
 
 def recorded_pause(instance: dg.DagsterInstance, source: Source) -> str | None:
-    """What the last discovery left in Dagster, for when the destination cannot be asked."""
+    """Return the pause that the last discovery left in Dagster, for when the destination cannot be asked."""
     event = instance.get_latest_materialization_event(catalog_key(source))
     reason = event and event.asset_materialization and event.asset_materialization.metadata.get(PAUSE_REASON)
     return str(reason.value) if reason else None

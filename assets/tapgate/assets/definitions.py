@@ -12,13 +12,17 @@ from tapgate.assets.reconstruction import streams_to_define
 from tapgate.assets.replay import replay_job
 from tapgate.assets.run_outcome import RunOutcome
 from tapgate.assets.schedule import source_schedule
-from tapgate.assets.sensors.definitions import source_sensors
+from tapgate.assets.sensors.drift import drift_sensor
+from tapgate.assets.sensors.lag import lag_sensor
+from tapgate.assets.sensors.state import state_sensor
+from tapgate.assets.streams import KnownStreams
 from tapgate.project.project import PROJECT_FILE, Project, read_project
+from tapgate.project.source import Source
 from tapgate.resources.io_manager import io_manager_for
 
 
 def load_definitions(path: str | os.PathLike[str], *, translation: Translation | None = None) -> dg.Definitions:
-    """The assets, checks, jobs, schedules and sensors of the `tapgate.yaml` at `path`, or in that folder.
+    """Define the assets, checks, jobs, schedules and sensors of the `tapgate.yaml` at `path`, or in that folder.
 
     Each destination is an IO manager under its own name. Loading runs no tap, opens no destination and reads no secret.
     `translation` is given the spec of each catalog and stream, and returns the spec to define. The metadata
@@ -39,18 +43,27 @@ def project_definitions(project: Project) -> dg.Definitions:
         dg.Definitions(
             jobs=[replay_job(source, RunOutcome()) for source in project.sources.values()],
             schedules=[source_schedule(source) for source in project.sources.values()],
-            sensors=[sensor for source, streams in known for sensor in source_sensors(source, streams)],
+            sensors=[sensor for source, streams in known for sensor in _sensors(source, streams)],
             resources={name: io_manager_for(store) for name, store in project.stores.items()},
         ),
     )
 
 
+def _sensors(source: Source, known: KnownStreams) -> list[dg.SensorDefinition]:
+    sensors = [drift_sensor(source, known), state_sensor(source)]
+    if source.options.kafka and source.options.kafka.max_lag:
+        sensors.append(lag_sensor(source))
+    return sensors
+
+
 def awaited_streams(project: Project, definitions: dg.Definitions) -> list[dg.AssetSpec]:
-    """Stand-ins for streams that the user's assets read but no catalog has yet; Dagster refuses a missing input."""
-    assets = [each for each in definitions.assets or () if isinstance(each, dg.AssetsDefinition)]
-    defined = {key for each in assets for key in each.keys}
-    defined |= {each.key for each in definitions.assets or () if isinstance(each, dg.AssetSpec | dg.SourceAsset)}
-    missing = {key for each in assets for key in each.dependency_keys} - defined
+    """Return stand-ins for streams that the user's assets read but no catalog has yet.
+
+    Dagster refuses a missing input."""
+    assets = [asset for asset in definitions.assets or () if isinstance(asset, dg.AssetsDefinition)]
+    defined = {key for asset in assets for key in asset.keys}
+    defined |= {asset.key for asset in definitions.assets or () if isinstance(asset, dg.AssetSpec | dg.SourceAsset)}
+    missing = {key for asset in assets for key in asset.dependency_keys} - defined
     return [
         dg.AssetSpec(
             key,

@@ -26,7 +26,7 @@ def discover_job_name(source: Source) -> str:
 
 
 def source_definitions(source: Source, known: KnownStreams, run_outcome: RunOutcome) -> dg.Definitions:
-    """The source's assets and its jobs, without resources."""
+    """Define the source's assets and its jobs, without resources."""
     assets = [catalog_asset(source, run_outcome, known.problem)]
     if sync := sync_asset_job(source, known):
         return dg.Definitions(
@@ -38,7 +38,7 @@ def source_definitions(source: Source, known: KnownStreams, run_outcome: RunOutc
 
 
 def sync_asset_job(source: Source, known: KnownStreams) -> UnresolvedAssetJobDefinition | None:
-    """None while no stream is known."""
+    """Define the job that materializes the selected streams, or return None while no stream is known."""
     keys = sorted(known.keys[stream] for stream in known.selected)
     return _asset_job(sync_job_name(source), _sync_description(source), *keys) if keys else None
 
@@ -50,7 +50,7 @@ def discover_asset_job(source: Source) -> UnresolvedAssetJobDefinition:
 
 @cache
 def _asset_job(name: str, description: str, *keys: dg.AssetKey) -> UnresolvedAssetJobDefinition:
-    """Cached, as Dagster takes a sensor's job for a listed one only if the two are the same object."""
+    """Define a job once, as Dagster takes a sensor's job for a listed one only if the two are the same object."""
     return dg.define_asset_job(name, dg.AssetSelection.assets(*keys), description=description, executor_def=_EXECUTOR)
 
 
@@ -59,14 +59,14 @@ def _sync_description(source: Source) -> str:
 
 
 def sync_job(source: Source, run_outcome: RunOutcome) -> dg.JobDefinition:
-    """For a command to execute."""
+    """Resolve the sync job, for a command to execute."""
     around = dg.Definitions(resources={source.destination_name: io_manager_for(source.store)})
     own = source_definitions(source, known_streams(source), run_outcome)
     return dg.Definitions.merge(own, around).resolve_job_def(sync_job_name(source))
 
 
 def discovery_job(source: Source, run_outcome: RunOutcome) -> dg.JobDefinition:
-    """For a command to execute."""
+    """Resolve the discovery job, for a command to execute."""
     definitions = dg.Definitions([catalog_asset(source, run_outcome)], jobs=[discover_asset_job(source)])
     return definitions.resolve_job_def(discover_job_name(source))
 

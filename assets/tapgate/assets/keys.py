@@ -26,8 +26,8 @@ class _TranslatedSource(Source):
 
 
 def with_translation(source: Source, translation: Translation) -> Source:
-    """The translation travels with the source, so that whatever is built from it gets the same keys."""
-    given = {each.name: getattr(source, each.name) for each in fields(Source) if each.init}
+    """Attach the translation to the source, so that whatever is built from it gets the same keys."""
+    given = {field.name: getattr(source, field.name) for field in fields(Source) if field.init}
     return _TranslatedSource(**given, translation=translation)
 
 
@@ -53,7 +53,7 @@ def routed_key(source: Source, table: str) -> dg.AssetKey:
 
 
 def stream_specs(source: Source, streams: Iterable[str]) -> dict[str, dg.AssetSpec]:
-    """Before `customized`. Give every stream of the catalog, as for their keys."""
+    """Build the streams' specs, not yet `customized`. Give every stream of the catalog, as for their keys."""
     catalog = catalog_key(source)
     return {
         stream: _stream_spec(source, stream, dg.AssetKey([source.name, name]), catalog)
@@ -62,7 +62,7 @@ def stream_specs(source: Source, streams: Iterable[str]) -> dict[str, dg.AssetSp
 
 
 def customized(source: Source, spec: dg.AssetSpec) -> dg.AssetSpec:
-    """The spec to define, for `catalog_spec` or one of `stream_specs`."""
+    """Return the spec to define, for `catalog_spec` or one of `stream_specs`."""
     if STREAM in spec.metadata:
         plain = _stream_spec(source, spec.metadata[STREAM], spec.key, catalog_key(source))
     else:

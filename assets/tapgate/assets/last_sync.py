@@ -31,16 +31,18 @@ class LastSync:
 
 
 def last_sync(instance: dg.DagsterInstance, source: Source, now: float) -> LastSync | None:
-    """Ask only while no run holds the source's lock."""
+    """Find the source's latest sync. Ask only while no run holds the source's lock."""
     known = known_streams(source)
     keys = {known.keys[stream] for stream in known.selected}
     records = list(instance.get_run_records(dg.RunsFilter(job_name=sync_job_name(source)), limit=1))
     # Other jobs may hold the source's assets, as that of "Materialize all" does.
-    if ids := {id for each in instance.get_asset_records(list(keys)) if keys and (id := each.asset_entry.last_run_id)}:
+    if ids := {
+        id for asset in instance.get_asset_records(list(keys)) if keys and (id := asset.asset_entry.last_run_id)
+    }:
         records += instance.get_run_records(dg.RunsFilter(run_ids=list(ids)), limit=1)
     if not records:
         return None
-    record = max(records, key=lambda each: each.storage_id)
+    record = max(records, key=lambda run_record: run_record.storage_id)
     run, step = record.dagster_run, sync_op_name(source)
     status = _status(instance, run, step, is_old=now - record.create_timestamp.timestamp() > PATIENCE_SECONDS)
     assets = keys if run.asset_selection is None else keys & run.asset_selection
@@ -60,7 +62,9 @@ def _status(instance: dg.DagsterInstance, run: dg.DagsterRun, step: str, is_old:
     if run.status in (dg.DagsterRunStatus.CANCELED, dg.DagsterRunStatus.CANCELING):
         return "cancelled"
     records = instance.get_records_for_run(run.run_id, of_type={_START, _SUCCESS, _FAILURE}).records
-    events = [each.event_log_entry.get_dagster_event() for each in records if each.event_log_entry.step_key == step]
+    events = [
+        logged.event_log_entry.get_dagster_event() for logged in records if logged.event_log_entry.step_key == step
+    ]
     if not events:
         return "ended" if run.is_finished or is_old else "going"
     if events[-1].event_type == _START:

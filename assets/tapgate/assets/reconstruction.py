@@ -16,7 +16,10 @@ class _Outline(msgspec.Struct):
 
 
 def streams_to_define(source: Source) -> KnownStreams:
-    """The code location notes its streams as reconstruction metadata, which Dagster hands to each run's process."""
+    """Return the known streams or, in a run's process, those that the run was launched with.
+
+    The code location notes its streams as reconstruction metadata, which Dagster hands to each run's process.
+    """
     context, key = DefinitionsLoadContext.get(), f"tapgate/{source.name}"
     known = known_streams(source)
     outline = _Outline(source.asset_names.of(known.keys), list(known.selected))

@@ -44,7 +44,7 @@ def _op_name(source: Source) -> str:
 def replay_job(
     source: Source, run_outcome: RunOutcome, on_report: Callable[[ReplayReport], None] = lambda _: None
 ) -> dg.JobDefinition:
-    """Without resources."""
+    """Define the job that replays bad records, without resources."""
 
     @dg.op(name=_op_name(source), required_resource_keys={source.destination_name}, out={})
     def replay(context: dg.OpExecutionContext, config: ReplayConfig) -> Iterator[Any]:
@@ -67,7 +67,7 @@ def replay_job(
 def replay_command(
     source: Source, which: BadRecordFilter, contract: str, on_report: Callable[[ReplayReport], None]
 ) -> tuple[Callable[[RunOutcome], dg.JobDefinition], dict[str, Any]]:
-    """The job and its run config, for a command to execute."""
+    """Return the job and its run config, for a command to execute."""
 
     def job(run_outcome: RunOutcome) -> dg.JobDefinition:
         bare = replay_job(source, run_outcome, on_report)
@@ -82,7 +82,7 @@ def replay_command(
 
 def _filter(config: ReplayConfig) -> BadRecordFilter:
     for name, given, valid in (("reasons", config.reasons, Reason), ("actions", config.actions, Action)):
-        if unknown := [each for each in given if each not in get_args(valid)]:
+        if unknown := [word for word in given if word not in get_args(valid)]:
             raise ConfigError(f"run config `{name}`: `{unknown[0]}` is not one. {nearest(unknown[0], get_args(valid))}")
     return BadRecordFilter(
         ids=config.ids,
@@ -96,7 +96,7 @@ def _filter(config: ReplayConfig) -> BadRecordFilter:
 
 
 def _counts(replayed: StreamReplay) -> dict[str, int]:
-    """Named apart from a sync's counts, so that the UI does not plot the two as one."""
+    """Name a replay's counts apart from a sync's, so that the UI does not plot the two as one."""
     return {
         "replay_tried": replayed.tried,
         "replay_replayed": replayed.replayed,
@@ -130,6 +130,6 @@ def _events(source: Source, destination: Destination, report: ReplayReport) -> I
         else:
             yield dg.AssetObservation(key, "A replay of bad records changed no row.", counts)
     if report.load_id:
-        yield from routed_events(source, (each.report for each in report.streams.values()), destination)
+        yield from routed_events(source, (replayed.report for replayed in report.streams.values()), destination)
     for stream, verdicts in stored_verdicts(source, destination, report.streams).items():
         yield verdicts[CONTRACT].evaluation(dg.AssetCheckKey(keys[stream], CONTRACT))

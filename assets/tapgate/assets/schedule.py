@@ -8,7 +8,7 @@ from tapgate.assets.catalog import recorded_pause
 from tapgate.assets.jobs import sync_job_name
 from tapgate.assets.last_sync import last_sync
 from tapgate.assets.shared_catalog import runs_are_local
-from tapgate.assets.watched import Watched
+from tapgate.assets.watched import WatchedDestination
 from tapgate.core.errors import ConfigError, TapgateError
 from tapgate.project.findings import pause_reason
 from tapgate.project.source import Source
@@ -18,14 +18,14 @@ _WAIT_SECONDS = 2
 
 
 def source_schedule(source: Source) -> dg.ScheduleDefinition:
-    """Without `schedule`, it is daily and off until switched on in the UI."""
+    """Define the source's schedule. Without `schedule`, it is daily and off until switched on in the UI."""
     cron = source.options.schedule
 
     def request_run(context: dg.ScheduleEvaluationContext) -> dg.RunRequest | dg.SkipReason:
         if source.is_syncing() or _is_syncing_elsewhere(context, source):
             return dg.SkipReason(f"Another run of {source.name} is still going. The next tick will try again.")
         try:
-            reason = pause_reason(Watched(source, context, _WAIT_SECONDS).destination, source.name)
+            reason = pause_reason(WatchedDestination(source, context, _WAIT_SECONDS).destination, source.name)
         except TapgateError:  # skipping would lose the tick, where a run waits for the destination or shows the error
             reason = recorded_pause(context.instance, source)
         return dg.SkipReason(reason) if reason else dg.RunRequest()

@@ -22,7 +22,7 @@ def fetch_catalog(instance: dg.DagsterInstance, source: Source) -> None:
 
 @contextmanager
 def sharing_catalog(instance: dg.DagsterInstance, source: Source) -> Iterator[None]:
-    """The work starts from the latest discovery of any machine, and what it discovers reaches the others."""
+    """Start the work from the latest discovery of any machine, and pass what it discovers on to the others."""
     if runs_are_local(instance):
         yield
         return

@@ -29,17 +29,17 @@ class Progress(msgspec.Struct):
     positions: str | None  # the state of a database or of Kafka; never a tap's, which may hold its tokens
 
 
-class _Look(msgspec.Struct):
+class _MetadataCheck(msgspec.Struct):
     at: float
     marks: Marks
 
 
-class _Answer(msgspec.Struct):
+class _CachedAnswer(msgspec.Struct):
     holds_for: str
     value: msgspec.Raw
 
 
-class Watched:
+class WatchedDestination:
     """Lives for one tick or one discovery. A sensor gives `tick_time`, and so takes marks that are a little old."""
 
     def __init__(
@@ -66,12 +66,12 @@ class Watched:
 
     @property
     def destination(self) -> Destination:
-        """The destination, with `notes` and `add_note` as they are here."""
+        """Return the destination, with `notes` and `add_note` as they are here."""
         return cast(Destination, self)
 
     @cached_property
     def stored(self) -> StoredSource:
-        """All that is stored of the source. Reading it is a query."""
+        """Return all that is stored of the source. This costs a query."""
         if self._warehouse is None:
             return self._destination.read_source(self._source.name)
         mark = self._current_marks(self._warehouse).state  # first, so that a commit in between is not missed
@@ -119,11 +119,11 @@ class Watched:
         instance = self._context.instance
         ends = (instance.fetch_run_status_changes(kind, limit=1).records for kind in _RUN_ENDS)
         last_end = str(max((records[0].storage_id for records in ends if records), default=0))
-        last = self._recall("marks", last_end, _Look)
+        last = self._recall("marks", last_end, _MetadataCheck)
         if last and 0 <= self._tick_time - last.at < warehouse.marks_seconds and not self._source.is_syncing():
             return last.marks
         marks = warehouse.marks()
-        self._remember("marks", last_end, _Look(self._tick_time, marks))
+        self._remember("marks", last_end, _MetadataCheck(self._tick_time, marks))
         return marks
 
     def _recall(self, question: str, mark: str, kind: type[T]) -> T | None:
@@ -131,11 +131,11 @@ class Watched:
         text = self._context.instance.daemon_cursor_storage.get_cursor_values({key}).get(key)
         if text is None:
             return None
-        answer = msgspec.json.decode(text, type=_Answer)
+        answer = msgspec.json.decode(text, type=_CachedAnswer)
         return msgspec.json.decode(answer.value, type=kind) if answer.holds_for == self._placed(mark) else None
 
     def _remember(self, question: str, mark: str, value: object) -> None:
-        text = msgspec.json.encode(_Answer(self._placed(mark), msgspec.Raw(msgspec.json.encode(value)))).decode()
+        text = msgspec.json.encode(_CachedAnswer(self._placed(mark), msgspec.Raw(msgspec.json.encode(value)))).decode()
         self._context.instance.daemon_cursor_storage.set_cursor_values({self._key(question): text})
 
     def _key(self, question: str) -> str:

@@ -14,7 +14,7 @@ from typing import IO, Any
 
 import pyarrow as pa
 
-from tapgate.cli.bad_record_scope import Scope
+from tapgate.cli.bad_record_scope import BadRecordScope
 from tapgate.cli.text import counted, one_line, say, table
 from tapgate.core.bad_records import BAD_RECORD_ROW
 from tapgate.core.errors import ConfigError
@@ -28,7 +28,7 @@ _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 Row = dict[str, Any]
 
 
-def list_bad_records(scope: Scope, limit: int | None, form: str) -> None:
+def list_bad_records(scope: BadRecordScope, limit: int | None, form: str) -> None:
     if form == "table":
         _show_table(scope, limit or _ROWS_IN_A_TABLE)
         return
@@ -43,7 +43,7 @@ def list_bad_records(scope: Scope, limit: int | None, form: str) -> None:
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-def _rows(scope: Scope, limit: int | None) -> Iterator[Row]:
+def _rows(scope: BadRecordScope, limit: int | None) -> Iterator[Row]:
     for batch in scope.destination.bad_records(scope.name, scope.which, limit):
         times = batch["rejected_at"].cast(pa.int64()).to_pylist()  # as datetimes they would need a time zone database
         for row, micros in zip(batch.select(_COLUMNS).drop_columns("rejected_at").to_pylist(), times, strict=True):
@@ -52,7 +52,10 @@ def _rows(scope: Scope, limit: int | None) -> Iterator[Row]:
 
 
 def _write_json(rows: Iterable[Row], file: IO[str]) -> None:
-    """In ASCII, so that no character acts on a terminal. `record` stays text, as parsing it could round a number."""
+    """Write JSON in ASCII, so that no character acts on a terminal.
+
+    `record` stays text, as parsing it could round a number.
+    """
     file.write("[")
     for number, row in enumerate(rows):
         file.write(f"{',' if number else ''}\n{json.dumps(row)}")
@@ -76,7 +79,7 @@ def _starts_formula(text: str) -> bool:
     return unicodedata.normalize("NFKC", text).lstrip(' "').startswith(("=", "+", "-", "@"))
 
 
-def _show_table(scope: Scope, limit: int) -> None:
+def _show_table(scope: BadRecordScope, limit: int) -> None:
     rows = list(_rows(scope, limit))
     only_kept = tuple(scope.which.statuses) == ("kept",)
     kind = "kept bad record" if only_kept else "bad record"
@@ -84,18 +87,23 @@ def _show_table(scope: Scope, limit: int) -> None:
         filtered = replace(scope.which, statuses=()).by_column() or scope.which.since
         say(f"{scope.name} has no {kind}s{' that match' if filtered else ''}.")
         return
-    columns = ["id", "stream", "key", "reason", "action", *([] if only_kept else ["status"]), "message"]
+    columns = ["id", "stream", "key", "reason", "action", "status", "message"]
+    if only_kept:
+        columns.remove("status")
     redact = _redactor(scope)
     rows = [row | {name: redact(row[name]) for name in ("key", "message") if row[name]} for row in rows]
     cells = [[_cut(row[name] or "-") for name in columns] for row in rows]
     say("\n".join(table([columns, *cells], left=range(len(columns)))))
-    total = sum(each.records for each in scope.destination.count_bad_records(scope.name, scope.which))
+    total = sum(count.records for count in scope.destination.count_bad_records(scope.name, scope.which))
     shown = f"; these are the newest {len(rows):,} (see --limit)" if total > len(rows) else ""
     say(f"\n{counted(total, kind)}{shown}. `--format json` shows the records themselves.")
 
 
-def _redactor(scope: Scope) -> Callable[[str], str]:
-    """The table ends up in logs. Secrets are known only in a project whose variables are set."""
+def _redactor(scope: BadRecordScope) -> Callable[[str], str]:
+    """Return a function that hides secrets, as the table ends up in logs.
+
+    Secrets are known only in a project whose variables are set.
+    """
     with suppress(ConfigError):
         if isinstance(scope.origin, Project):
             return scope.origin.source(scope.name).reader().redact

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
-from tapgate.cli.bad_record_scope import Scope
+from tapgate.cli.bad_record_scope import BadRecordScope
 from tapgate.cli.progress import watching
 from tapgate.cli.start_up import importing
 from tapgate.cli.summary import violations
@@ -24,7 +24,7 @@ _COUNTS: list[tuple[str, Callable[[StreamReplay], int], bool]] = [
 ]
 
 
-def replay_bad_records(scope: Scope, contract: str, dry_run: bool) -> None:
+def replay_bad_records(scope: BadRecordScope, contract: str, dry_run: bool) -> None:
     overrides = parse_run_contract([contract], "--contract")
     if isinstance(scope.origin, Project) and not dry_run:
         report = _recorded(scope.origin, scope, contract)
@@ -39,8 +39,8 @@ def replay_bad_records(scope: Scope, contract: str, dry_run: bool) -> None:
     say(_summary(report, scope, dry_run))
 
 
-def _recorded(project: Project, scope: Scope, contract: str) -> ReplayReport:
-    """As a run of the source's job, so that the UI shows the changed tables and their checks."""
+def _recorded(project: Project, scope: BadRecordScope, contract: str) -> ReplayReport:
+    """Replay as a run of the source's job, so that the UI shows the changed tables and their checks."""
     with importing():
         from tapgate.assets.replay import replay_command
         from tapgate.cli.recorded import Request, execute, open_instance
@@ -54,13 +54,18 @@ def _recorded(project: Project, scope: Scope, contract: str) -> ReplayReport:
     return reports[0]
 
 
-def _summary(report: ReplayReport, scope: Scope, dry_run: bool) -> str:
+def _summary(report: ReplayReport, scope: BadRecordScope, dry_run: bool) -> str:
     destination, streams = scope.destination, report.streams
+    counts = []
+    if streams:
+        counts = _counts(streams)
+    elif not report.unreadable_lines:
+        counts = ["No kept bad record matches."]
     sections = [
         [one_line(f"{report.source} -> {destination.label}, dataset {destination.dataset}")],
-        _counts(streams) if streams else [] if report.unreadable_lines else ["No kept bad record matches."],
-        section("Schema changes", [f"{name}: {each}" for name in streams for each in streams[name].report.changes]),
-        violations([each.report for each in streams.values()]),
+        counts,
+        section("Schema changes", [f"{name}: {change}" for name in streams for change in streams[name].report.changes]),
+        violations([stream.report for stream in streams.values()]),
         section(
             "Cannot be replayed",
             [f"{name}: {count:,}, {cause}" for name in streams for cause, count in streams[name].left.items()],
@@ -72,7 +77,7 @@ def _summary(report: ReplayReport, scope: Scope, dry_run: bool) -> str:
 
 def _counts(streams: dict[str, StreamReplay]) -> list[str]:
     shown = [(heading, count) for heading, count, always in _COUNTS if always or any(map(count, streams.values()))]
-    rows = [[name, *(f"{count(each):,}" for _, count in shown)] for name, each in streams.items()]
+    rows = [[name, *(f"{count(stream):,}" for _, count in shown)] for name, stream in streams.items()]
     return table([["stream", *(heading for heading, _ in shown)], *rows])
 
 
@@ -82,6 +87,6 @@ def _outcome(report: ReplayReport, dry_run: bool) -> Iterator[str]:
     if dry_run:
         yield "This was a dry run: nothing was committed."
     elif kept := report.unreadable_lines + sum(
-        each.tried - each.replayed - each.superseded for each in report.streams.values()
+        stream.tried - stream.replayed - stream.superseded for stream in report.streams.values()
     ):
         yield f"{counted(kept, 'bad record')} still kept. `tapgate bad-records list` shows why."

@@ -17,7 +17,7 @@ from tapgate.project.target_config import target_for
 
 
 @dataclass(frozen=True)
-class Scope:
+class BadRecordScope:
     name: str
     destination: Destination
     which: BadRecordFilter
@@ -32,23 +32,23 @@ def scope_of(
     since: str | None,
     contract: str = "",
     **filters: Any,
-) -> Scope:
+) -> BadRecordScope:
     which = BadRecordFilter(**filters, since=parse_since(since, "--since"))
     if to or dataset or config:
         target = target_for(to, dataset, source, config, contract)
         destination = open_destination(Address(target.to, target.dataset, Path.cwd(), Warnings()))
         _require_loaded(destination, target.source)
-        return Scope(target.source, destination, which, target.settings)
+        return BadRecordScope(target.source, destination, which, target.settings)
     if source is None:
         raise ConfigError("No source. Name one of the project's, or give --to and --dataset as for `tapgate load`.")
     project = find_project()
     found = project.source(source)
     destination = found.store.open(found.dataset, Warnings())
-    return Scope(source, destination, with_stream_ids(which, found, destination), project)
+    return BadRecordScope(source, destination, with_stream_ids(which, found, destination), project)
 
 
 def _require_loaded(destination: Destination, source: str) -> None:
-    """A misspelt name would otherwise seem to have no bad records."""
+    """Refuse a source that was never loaded, as a misspelt name would seem to have no bad records."""
     if not destination.read_source(source).revision and not destination.count_bad_records(source, BadRecordFilter()):
         raise ConfigError(
             f"{destination.label} holds nothing of a source `{source}` in the dataset {destination.dataset}. "

@@ -44,7 +44,7 @@ def diff_source(name: str) -> int:
     if not found:
         say(f"{name} matches {path}.")
         return 0
-    for drift, outcome in sorted(found, key=lambda each: _LABELS.index(each[0].label)):
+    for drift, outcome in sorted(found, key=lambda difference: _LABELS.index(difference[0].label)):
         place = drift.stream if drift.field is None else f"{drift.stream}.{drift.field}"
         say(one_line(f"{drift.label}  {place}: {drift.change}"))
         say(one_line(f"          {outcome}"))

@@ -16,7 +16,7 @@ def print_schema(**options: Any) -> None:
 
 
 def write_avro(out: Path, **options: Any) -> int:
-    from tapgate.convert.converting import convert_files
+    from tapgate.convert.conversion import convert_files
 
     done = convert_files(out=out, **options)
     for problem in done.problems:

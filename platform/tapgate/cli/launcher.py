@@ -17,7 +17,10 @@ warnings.filterwarnings("ignore", "Task name '(execute|resume)_job' is already r
 
 class WatchfulCeleryLauncher(CeleryRunLauncher):
     def check_run_worker_health(self, run: dg.DagsterRun) -> CheckRunHealthResult:
-        """Dagster's own goes by the task's last recorded state, which a killed worker leaves at STARTED for good."""
+        """Ask the worker about the run.
+
+        Dagster's own check goes by the task's last recorded state, which a killed worker leaves at STARTED for good.
+        """
         task = run.tags.get(DAGSTER_CELERY_TASK_ID_TAG)
         if task is None:  # a command's run, in its own process
             return CheckRunHealthResult(WorkerStatus.RUNNING)
@@ -33,7 +36,7 @@ class WatchfulCeleryLauncher(CeleryRunLauncher):
         return CheckRunHealthResult(WorkerStatus.FAILED, f"{worker or 'Its worker'} no longer answers for the run.")
 
     def terminate(self, run_id: str) -> bool:
-        """By SIGINT, on which Dagster stops the tap and records the run as cancelled."""
+        """Cancel the run by SIGINT, on which Dagster stops the tap and records the run as cancelled."""
         run = self._instance.get_run_by_id(run_id)
         if run is None or run.is_finished or DAGSTER_CELERY_TASK_ID_TAG not in run.tags:
             return False

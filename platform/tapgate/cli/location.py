@@ -28,9 +28,9 @@ def _own_definitions(file: Path) -> dg.Definitions:
 
 
 def _has_sources(definitions: dg.Definitions, project: Project) -> bool:
-    """By metadata, since a translation may have changed every key."""
-    assets = [each for each in definitions.assets or () if isinstance(each, dg.AssetsDefinition)]
-    return any(spec.metadata.get(SOURCE) in project.sources for each in assets for spec in each.specs)
+    """Look for the project's sources by metadata, since a translation may have changed every key."""
+    assets = [asset for asset in definitions.assets or () if isinstance(asset, dg.AssetsDefinition)]
+    return any(spec.metadata.get(SOURCE) in project.sources for asset in assets for spec in asset.specs)
 
 
 def _definitions(project: Project) -> dg.Definitions:

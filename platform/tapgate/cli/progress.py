@@ -15,7 +15,7 @@ class Warnings(Observer):
 
 @contextmanager
 def watching(title: str) -> Iterator[Observer]:
-    """An observer that prints warnings and, on a terminal, live counts."""
+    """Yield an observer that prints warnings and, on a terminal, live counts."""
     if not sys.stderr.isatty():
         yield Warnings()
         return

@@ -1,4 +1,4 @@
-"""Executes a job in this process, recorded in the project's Dagster instance."""
+"""Execute a job in this process, recorded in the project's Dagster instance."""
 
 import os
 import uuid
@@ -49,7 +49,7 @@ class Request:
 
 
 def execute(instance: dg.DagsterInstance, request: Request) -> RunOutcome:
-    """The outcome holds the run's report and its error. Raises KeyboardInterrupt once a cancelled run has ended."""
+    """Run the job, and return its report and its error. Raise KeyboardInterrupt once a cancelled run has ended."""
     run_id = str(uuid.uuid4())
     with watching(request.title) as observer:
         run_outcome = RunOutcome(observer)

@@ -1,4 +1,4 @@
-"""Shortens a command's start."""
+"""Shorten a command's start."""
 
 import gc
 from collections.abc import Iterator
@@ -7,7 +7,10 @@ from contextlib import contextmanager
 
 @contextmanager
 def importing() -> Iterator[None]:
-    """Modules live as long as the process, so the garbage collector need never walk Dagster's thousand."""
+    """Keep the garbage collector away from imports.
+
+    Modules live as long as the process, so the garbage collector need never walk Dagster's thousand.
+    """
     gc.disable()
     try:
         yield

@@ -62,9 +62,11 @@ def _require_idle(source: Source) -> None:
 
 def _read_state(given: str) -> str:
     inline = given.lstrip().startswith(("{", "["))
-    origin = "The state" if inline else "stdin" if given == "-" else given
-    if given == "-" and sys.stdin.isatty():
-        raise ConfigError("No state was given. Pass JSON or a file's name, or pipe the JSON in.")
+    origin = "The state" if inline else given
+    if given == "-":
+        origin = "stdin"
+        if sys.stdin.isatty():
+            raise ConfigError("No state was given. Pass JSON or a file's name, or pipe the JSON in.")
     try:
         if not inline:
             given = decode(sys.stdin.buffer.read() if given == "-" else Path(given).read_bytes())

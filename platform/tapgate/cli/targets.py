@@ -8,7 +8,7 @@ from tapgate.project.project import Project
 
 
 def streams_by_source(project: Project, targets: Iterable[str]) -> dict[str, list[str] | None]:
-    """None stands for every stream. No targets stand for every source."""
+    """Group the targets by source. None stands for every stream, and no targets stand for every source."""
     wanted: dict[str, list[str] | None] = {}
     for target in targets:
         name, _, stream = target.partition("/")
@@ -18,7 +18,7 @@ def streams_by_source(project: Project, targets: Iterable[str]) -> dict[str, lis
 
 
 def run_each(runs: Iterable[Callable[[], None]]) -> int:
-    """One source's failure does not hold up the next. Gives the highest exit code."""
+    """Run every source, also after one has failed, and return the highest exit code."""
     worst = 0
     for number, run in enumerate(runs):
         if number:

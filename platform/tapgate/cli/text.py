@@ -11,7 +11,7 @@ _UNSEEN = {"Cc", "Cf", "Cs", "Zl", "Zp"}
 
 
 def one_line(text: str) -> str:
-    """The text with control characters spelt as escapes."""
+    """Return the text with control characters spelt as escapes."""
     if text.isprintable():
         return text
     return "".join(ascii(char)[1:-1] if unicodedata.category(char) in _UNSEEN else char for char in text)
@@ -36,7 +36,7 @@ def counted(count: int, noun: str) -> str:
 
 
 def table(rows: Sequence[Sequence[str]], left: Collection[int] = (0,)) -> list[str]:
-    """Aligned lines. Columns are right-aligned but for those numbered in `left`."""
+    """Align rows as lines. Columns are right-aligned but for those numbered in `left`."""
     cells = [[one_line(cell) for cell in row] for row in rows]
     widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
 
@@ -44,16 +44,16 @@ def table(rows: Sequence[Sequence[str]], left: Collection[int] = (0,)) -> list[s
         padding = " " * (widths[index] - _width(cell))
         return cell + padding if index in left else padding + cell
 
-    return ["  ".join(padded(*each) for each in enumerate(row)).rstrip() for row in cells]
+    return ["  ".join(padded(*numbered_cell) for numbered_cell in enumerate(row)).rstrip() for row in cells]
 
 
 def section(heading: str, body: Sequence[str]) -> list[str]:
-    """Nothing where the body is empty."""
+    """Indent the body under a heading. An empty body gives no lines."""
     return [heading, *(f"  {one_line(line)}" for line in body)] if body else []
 
 
 def paragraphs(sections: Sequence[Sequence[str]]) -> str:
-    return "\n\n".join("\n".join(each) for each in sections if each)
+    return "\n\n".join("\n".join(section_lines) for section_lines in sections if section_lines)
 
 
 def _width(text: str) -> int:

@@ -92,7 +92,7 @@ def _pause(server: subprocess.Popen[bytes]) -> None:
 
 
 def _stop(server: subprocess.Popen[bytes]) -> None:
-    """Signals the whole group, as a terminal would, so that runs under way end too."""
+    """Signal the whole group, as a terminal would, so that runs under way end too."""
     with suppress(ProcessLookupError):
         os.killpg(server.pid, signal.SIGINT)
         try:
@@ -102,7 +102,7 @@ def _stop(server: subprocess.Popen[bytes]) -> None:
 
 
 def _versions(project: Project) -> dict[Path, int]:
-    """When each file that definitions are built from last changed."""
+    """Return when each file that definitions are built from last changed."""
     catalogs: Iterable[Path] = (source.catalog_file for source in project.sources.values())
     versions = {}
     for path in (project.file, project.folder / OWN_DEFINITIONS, *catalogs):
@@ -112,7 +112,7 @@ def _versions(project: Project) -> dict[Path, int]:
 
 
 def _post(port: int, query: str) -> bool:
-    """By http.client, which heeds no proxy variables."""
+    """Post by http.client, which heeds no proxy variables."""
     try:
         with closing(http.client.HTTPConnection(HOST, port, timeout=300)) as connection:
             connection.request("POST", "/graphql", json.dumps({"query": query}), {"Content-Type": "application/json"})

@@ -33,7 +33,7 @@ _MONITORING = {"enabled": True, "poll_interval_seconds": 30, "start_timeout_seco
 
 
 def dagster_environment(project: Project, needs_broker: bool = True) -> dict[str, str]:
-    """The variables under which Dagster opens the project's instance. Checks that its servers answer."""
+    """Check that Dagster's servers answer, and return the variables under which it opens the project's instance."""
     own_home, workers = ensure_dagster_home(project.folder), project.workers
     if workers is None:
         return {"DAGSTER_HOME": str(own_home)}
@@ -65,7 +65,7 @@ def _config(file: Path) -> dict[str, Any]:
 
 
 def _require_servers(workers: Workers, needs_broker: bool) -> None:
-    """Dagster and Celery would retry for minutes, and end in a traceback."""
+    """Fail at once if a server is down. Dagster and Celery would retry for minutes, and end in a traceback."""
     import psycopg2
     import redis
 

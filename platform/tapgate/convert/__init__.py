@@ -1,1 +1,1 @@
-"""Converting schemas and documents, with no load: `tapgate schema` and `tapgate convert`."""
+"""Convert schemas and documents, with no load: `tapgate schema` and `tapgate convert`."""

@@ -76,8 +76,10 @@ class Documents:
             self._target = describe_avro(self.avro_schema, as_written=True)
             if not isinstance(self._target, Record):
                 raise ConfigError(f"{read_schema or schema} does not describe a record. Give one that declares fields.")
+            # Without a schema of the documents, either kind may come.
+            xml_choices = [self._xml is not None] if schema else [True, False]
             try:
-                for is_xml in [self._xml is not None] if schema else [True, False]:
+                for is_xml in xml_choices:
                     resolver = Resolver(is_xml, for_writing, validate)
                     self._converters[is_xml] = resolver.resolve(self._source, self._target), resolver.notes
             except Unresolvable as error:
@@ -106,7 +108,10 @@ class Documents:
                 self._source = self._xml.description
 
     def read(self, file: Path) -> Iterator[dict[str, Any] | Problem]:
-        """After a problem without a line, none of the file's records can be trusted."""
+        """Yield a file's records and problems.
+
+        After a problem without a line, none of the file's records can be trusted.
+        """
         try:
             with _opened(file) as data:
                 head = data.read(4096)
@@ -144,7 +149,8 @@ class Documents:
     def _read_json(self, file: Path, data: IO[bytes]) -> Iterator[dict[str, Any] | Problem]:
         text = TextFile.open(data)
         by_line = bool({".jsonl", ".ndjson"} & {suffix.lower() for suffix in file.suffixes}) and not self._record_path
-        for row in read_json_lines(text) if by_line else read_json(text, self._record_path):
+        rows = read_json_lines(text) if by_line else read_json(text, self._record_path)
+        for row in rows:
             if isinstance(row, BadRow):
                 yield Problem(file, row.line, None, f"{row.cause} ({row.detail})" if row.detail else row.cause)
                 continue
@@ -184,10 +190,14 @@ def _roots(files: Sequence[Path]) -> Iterator[str]:
 def _xml_place(element: Element, steps: Sequence[str | int]) -> tuple[int, str]:
     for index, step in enumerate(steps):
         if isinstance(step, str):
-            position = next((each for each in steps[index + 1 : index + 2] if isinstance(each, int)), 0)
+            position = next((following for following in steps[index + 1 : index + 2] if isinstance(following, int)), 0)
             if not (found := list(element.iterchildren(f"{{*}}{step}"))[position:]):
-                is_content = step == "value" and step not in element.attrib
-                last = "" if is_content else f"/{'@' * (step in element.attrib)}{step}"
+                if step in element.attrib:
+                    last = f"/@{step}"
+                elif step == "value":  # the element's own content
+                    last = ""
+                else:
+                    last = f"/{step}"
                 return line_of(element), path_of(element) + last
             element = found[0]
     return line_of(element), path_of(element)

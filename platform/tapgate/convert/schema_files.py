@@ -38,7 +38,7 @@ def convert_schema(
     record_path: str | None = None,
     numbers: Numbers = "float",
 ) -> str:
-    """An XSD, JSON Schema or Avro schema as the text of another. Raises `TapgateError`."""
+    """Convert an XSD, JSON Schema or Avro schema to the text of another. Raises `TapgateError`."""
     if to != "markdown" and to not in _WRITERS:
         raise ConfigError(f"`{to}` is not a kind of schema. Use markdown, {', '.join(_WRITERS)}.")
     check_numbers(numbers)
@@ -114,18 +114,19 @@ def read_avro_schema(path: Path) -> Any:
 
 
 def read_json_schema(path: Path, numbers: Numbers, record_path: str | None, items: bool = False) -> tuple[Node, Shape]:
-    """At a record path, or with `items`, an array stands for each of its items."""
+    """Read a JSON Schema file. At a record path, or with `items`, an array stands for each of its items."""
 
-    def each_of(node: Node) -> Node:
+    def item_schema(node: Node) -> Node:
         return next((part.items for part in node.parts() if part.items), node)
 
     node, name = parse_schema(parse_json(_json_text(path))).root, path.name.partition(".")[0] or "root"
-    for name in record_path.strip("/").split("/" if "/" in record_path else ".") if record_path else ():
-        found = [part.properties[name] for part in each_of(node).parts() if name in part.properties]
+    steps = record_path.strip("/").split("/" if "/" in record_path else ".") if record_path else []
+    for name in steps:
+        found = [part.properties[name] for part in item_schema(node).parts() if name in part.properties]
         if not found:
             raise ConfigError(f"{path} declares no field `{name}` there. Correct the record path.")
         node = found[0]
-    node = each_of(node) if items or record_path else node
+    node = item_schema(node) if items or record_path else node
     return node, describe_json_schema(node, name, numbers)
 
 

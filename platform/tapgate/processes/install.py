@@ -1,4 +1,4 @@
-"""Installs a tap's or a target's package into a virtual environment of its own."""
+"""Install a tap's or a target's package into a virtual environment of its own."""
 
 import hashlib
 import os
@@ -33,7 +33,7 @@ class Venv:
 
     @property
     def folder(self) -> Path:
-        """Named after what is in it, so a change never disturbs a run that still uses the old one."""
+        """Name the folder after what is in it, so that a change never disturbs a run that still uses the old one."""
         python = self.python or f"our {sys.version_info.major}.{sys.version_info.minor}"
         digest = hashlib.sha256(f"{self.package}\n{python}".encode()).hexdigest()[:16]
         return self.work_folder.absolute() / f"{self.role}s" / digest

@@ -60,7 +60,7 @@ class StderrLog:
         return [self._shown(line) for line in lines]
 
     def last_words(self) -> str:
-        """To follow a sentence about the child's failure."""
+        """Quote the end of the log, to follow a sentence about the child's failure."""
         tail = self.tail()
         return " Its last log lines:" + "".join(f"\n  {line}" for line in tail) if tail else ""
 

@@ -15,7 +15,10 @@ _PREFIX = "tapgate-private-"
 
 @contextlib.contextmanager
 def private_folder() -> Iterator[Path]:
-    """Locked while in use. A lock ends with its process, which is how a later run knows a folder to be abandoned."""
+    """Make a folder that is locked while in use.
+
+    A lock ends with its process, which is how a later run knows a folder to be abandoned.
+    """
     with contextlib.ExitStack() as held:
         try:
             _remove_abandoned()
@@ -27,7 +30,7 @@ def private_folder() -> Iterator[Path]:
 
 
 def write_private(path: Path, text: str) -> None:
-    """Mode 0600. A reader sees the old text or the new, never a part."""
+    """Write a file of mode 0600. A reader sees the old text or the new, never a part."""
     descriptor, draft = tempfile.mkstemp(dir=path.parent)
     try:
         with os.fdopen(descriptor, "w", encoding="utf-8") as file:
@@ -45,7 +48,7 @@ def cannot_write(error: OSError) -> TapgateError:
 
 
 def _new_locked_folder(held: contextlib.ExitStack) -> Path | None:
-    """None if another run took it for abandoned before it was locked."""
+    """Make and lock a folder. Return None if another run took it for abandoned before it was locked."""
     folder = Path(tempfile.mkdtemp(prefix=_PREFIX))
     with contextlib.suppress(FileNotFoundError):
         descriptor = held.enter_context(_opened(folder))

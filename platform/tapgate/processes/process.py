@@ -87,8 +87,10 @@ class Process:
             self._warden.stdin.close()
 
     def blocks(self, stall_seconds: float, feed: Iterable[bytes] = ()) -> Iterator[bytes]:
-        """All of stdout, while `feed` goes to stdin. Taking input is no silence, and only time spent waiting here
-        counts as such, so a slow consumer causes no stall."""
+        """Yield all of stdout, while `feed` goes to stdin.
+
+        Taking input is no silence, and only time spent waiting here counts as such, so a slow consumer causes no stall.
+        """
         stdout, stdin = self._stdout.fileno(), self._warden.stdin
         feeding = self._feeding(stdin.fileno(), feed) if stdin else iter(())
         running = True
@@ -127,7 +129,7 @@ class Process:
 
     @property
     def failure(self) -> str | None:
-        """How it ended, in words, if not well. Known once `blocks` is exhausted."""
+        """Say how the process ended, if not well. This is known once `blocks` is exhausted."""
         if self.stalled:
             return "stalled"
         if self._start_error is not None:
@@ -147,7 +149,7 @@ class Process:
         return self.started and not self.stalled and (self._exit_code is None or self._exit_code < 0)
 
     def _feeding(self, stdin: int, feed: Iterable[bytes]) -> Iterator[bool]:
-        """Each step writes what the pipe has room for."""
+        """Write to stdin, at each step as much as the pipe has room for."""
         os.set_blocking(stdin, False)
         with contextlib.suppress(BrokenPipeError):
             for block in feed:

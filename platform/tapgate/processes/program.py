@@ -1,4 +1,4 @@
-"""Finding and starting a tap or a target."""
+"""Find and start a tap or a target."""
 
 import contextlib
 import os
@@ -48,7 +48,10 @@ class Program:
     def started(
         self, observer: Observer, files: Mapping[str, str], flags: Sequence[str] = (), fed: bool = False
     ) -> Iterator[tuple[Process, Path]]:
-        """`files` holds the text for each option that takes a file. Gives the folder of those too."""
+        """Start the program, and yield it with the folder of its files.
+
+        `files` holds the text for each option that takes a file.
+        """
         program, env = self._program(observer)
         env.setdefault("PYTHONIOENCODING", "utf-8")
         with private_folder() as private:
@@ -64,7 +67,7 @@ class Program:
                 yield process, private
 
     def usual_next_step(self, process: Process) -> str | None:
-        """For a failure that taps and targets share."""
+        """Return advice for a failure that taps and targets share."""
         if not process.started:
             return "Check that the file is a program, or a script whose first line (#!) names an installed interpreter."
         if process.killed:
@@ -91,7 +94,7 @@ class Program:
         return words
 
     def _program(self, observer: Observer) -> tuple[str, dict[str, str]]:
-        """The file to run and its environment."""
+        """Return the file to run and its environment."""
         word, role = self._words[0], self.role
         folder = self.folder.absolute()
         in_project = shutil.which(folder / os.path.expanduser(word))  # noqa: PTH111 (no error for an unknown user)

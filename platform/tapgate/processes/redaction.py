@@ -1,4 +1,4 @@
-"""Masks a program's secrets in text, however a log line may have spelt them."""
+"""Mask a program's secrets in text, however a log line may have spelt them."""
 
 import contextlib
 import json
@@ -40,7 +40,7 @@ class Redactor:
         return _URL_USER.sub(lambda url: f"{url['user']}:{MASK}@" if url["password"] else url[0], text)
 
     def _without_cut_secret(self, text: str) -> str:
-        """A message shortens a long value, and may do so in the middle of a secret."""
+        """Hide the start of a secret, where a message has shortened a long value in the middle of it."""
         for length in range(min(len(text), max(map(len, self._spellings))), _SHORTEST_FROM_ENVIRONMENT - 1, -1):
             if any(spelling.startswith(text[-length:]) for spelling in self._spellings):
                 return text[:-length] + MASK
@@ -70,7 +70,7 @@ def _secrets_in(value: Any, *, is_secret: bool) -> Iterator[str]:
 
 
 def _secrets_inside(text: str) -> Iterator[str]:
-    """In a URL, a connection string, a header or a JSON document."""
+    """Yield the secrets in a URL, a connection string, a header or a JSON document."""
     for url in _URL_USER.finditer(text):
         if url["password"]:
             yield from (url["password"], unquote(url["password"]))

@@ -18,7 +18,7 @@ OBJECT_NAME = re.compile(f"{_DOTTED}:{_DOTTED}")
 
 
 def import_object(what: str, name: str, folder: Path) -> Any:
-    """Modules in `folder` are found as well as installed ones."""
+    """Import a user's object by its name. Modules in `folder` are found as well as installed ones."""
     module, _, attribute = name.partition(":")
     if (root := str(folder.absolute())) not in sys.path:
         sys.path.append(root)
@@ -34,7 +34,7 @@ def import_object(what: str, name: str, folder: Path) -> Any:
 
 
 def import_instance(what: str, name: str, folder: Path) -> Any:
-    """A class is called without arguments."""
+    """Import a user's object by its name. A class is called without arguments."""
     found = import_object(what, name, folder)
     try:
         with redirect_stdout(sys.stderr):

@@ -1,4 +1,4 @@
-"""Stands between Tapgate and a tap or target, so that nothing it started outlives the run, even after a `kill -9`.
+"""Stand between Tapgate and a tap or target, so that nothing it started outlives the run, even after a `kill -9`.
 
 Run as a script in a session of its own: `warden.py SOCKET_FD PRIVATE_FOLDER COMMAND...`. It starts the command at a `+`
 from the socket, and writes back `exit CODE` or `errno NUMBER`. Any other byte means stop, and so does Tapgate's death.
@@ -55,7 +55,7 @@ def _report(lifeline: int, message: str) -> None:
 
 
 def _reap(child: int, lifeline: int) -> None:
-    """Returns when no child is left."""
+    """Collect ended children until none is left."""
     with contextlib.suppress(ChildProcessError):
         while True:
             pid, status = os.wait()
@@ -64,7 +64,7 @@ def _reap(child: int, lifeline: int) -> None:
 
 
 def _next_word(lifeline: int, parent: int) -> bytes:
-    """Waits for it. Empty at Tapgate's death."""
+    """Wait for Tapgate's next word, which is empty at its death."""
     poller = select.poll()
     poller.register(lifeline, select.POLLIN)
     while os.getppid() == parent:  # a fork of Tapgate may hold the socket open
@@ -76,7 +76,10 @@ def _next_word(lifeline: int, parent: int) -> bytes:
 
 
 def _end_descendants(reaper: threading.Thread) -> None:
-    """Each death hands us that process's children, so they are looked for again and again."""
+    """End every process below this one.
+
+    Each death hands us that process's children, so they are looked for again and again.
+    """
     os.killpg(0, signal.SIGTERM)
     for number in (signal.SIGTERM, signal.SIGKILL):
         signalled: set[int] = set()
@@ -92,7 +95,7 @@ def _end_descendants(reaper: threading.Thread) -> None:
 
 
 def _children() -> set[int]:
-    """Only Linux lists them."""
+    """List this process's children, which only Linux can."""
     children: set[int] = set()
     for listing in Path("/proc/self/task").glob("*/children"):
         with contextlib.suppress(OSError):

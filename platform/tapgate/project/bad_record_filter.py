@@ -28,12 +28,12 @@ def parse_since(given: str | None, origin: str) -> datetime | None:
 
 
 def with_stream_ids(which: BadRecordFilter, source: Source, destination: Destination) -> BadRecordFilter:
-    """Takes asset names too, and refuses a misspelt stream, which would otherwise seem to have no bad records."""
+    """Turn asset names into stream ids. Refuse a misspelt stream, which would otherwise seem to have no bad records."""
     catalog = source.known_catalog(allow_stale=True) if which.streams else None
     if catalog is None or not catalog.streams:
         return which
     # A stream may have left the catalog, or never have been in it.
-    stored = {each.stream for each in destination.count_bad_records(source.name, BadRecordFilter())}
+    stored = {count.stream for count in destination.count_bad_records(source.name, BadRecordFilter())}
     return replace(
         which, streams=[name if name in stored else source.stream_id(name, catalog) for name in which.streams]
     )

@@ -23,7 +23,7 @@ class CatalogCache:
     fingerprint: Callable[[], str]
 
     def read(self, allow_stale: bool = False) -> Catalog | None:
-        """None where there is none. A damaged file counts as none, since discovery makes it again."""
+        """Read the cached catalog, if there is one. A damaged file counts as none, since discovery makes it again."""
         wanted = None if allow_stale else self.fingerprint()
         try:
             fingerprint, _, text = self.path.read_text(encoding="utf-8").partition("\n")
@@ -32,7 +32,7 @@ class CatalogCache:
             return None
 
     def write(self, catalog: Catalog) -> None:
-        """Leaves the file alone if it holds the same, as a change to it reloads the UI's definitions."""
+        """Write the catalog, unless the file holds the same, as a change to it reloads the UI's definitions."""
         text = f"{self.fingerprint()}\n{catalog.to_json()}"
         with suppress(OSError, UnicodeDecodeError):
             if self.path.read_text(encoding="utf-8") == text:
@@ -47,7 +47,7 @@ class AssetNames:
     path: Path
 
     def of(self, streams: Iterable[str]) -> dict[str, str]:
-        """Give every stream of the catalog, so that `select` changes no name."""
+        """Return the asset name of each stream. Give every stream of the catalog, so that `select` changes no name."""
         known, streams = self.known(), list(streams)
         new = [stream for stream in streams if stream not in known]
         names = known | Naming(max_bytes=120, ascii_only=True).assign(new, {CATALOG_ASSET, *known.values()})
@@ -59,7 +59,7 @@ class AssetNames:
             replace_file(self.path, json.dumps(names, indent=1))
 
     def adopt(self, names: Mapping[str, str]) -> None:
-        """Names that another machine has given, which take the place of any given here."""
+        """Take the names that another machine has given, in place of any given here."""
         known, taken = self.known(), set(names.values())
         if (merged := {stream: name for stream, name in known.items() if name not in taken} | dict(names)) != known:
             replace_file(self.path, json.dumps(merged, indent=1))
@@ -72,7 +72,7 @@ class AssetNames:
 
 
 def replace_file(path: Path, text: str) -> None:
-    """Writers take turns at one draft, so the next takes over what a killed one left."""
+    """Replace a file in one step. Writers take turns at one draft, so the next takes over what a killed one left."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f"{path.name}.partial")
     while True:

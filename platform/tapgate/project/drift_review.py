@@ -1,4 +1,4 @@
-"""Compares a discovered catalog with the last accepted one, and stores what comes of it in the destination."""
+"""Compare a discovered catalog with the last accepted one, and store what comes of it in the destination."""
 
 import time
 import uuid
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from tapgate.contracts.drift import compare, consequence
 from tapgate.destinations.base import Destination
-from tapgate.project.findings import Change, Finding, Outcome, add_finding, last_finding
+from tapgate.project.findings import DriftChange, DriftFinding, Outcome, add_finding, last_finding
 from tapgate.project.outlines import outlines
 from tapgate.project.source import Source
 from tapgate.singer.catalog import Catalog
@@ -17,14 +17,17 @@ _ACCEPTED = "catalog"  # the topic of the notes that hold each accepted catalog
 
 @dataclass(frozen=True)
 class Review:
-    finding: Finding | None  # the source's latest, which may be an earlier discovery's
+    finding: DriftFinding | None  # the source's latest, which may be an earlier discovery's
     is_current: bool  # the finding is about the catalog at hand
 
 
 def review_catalog(
     source: Source, destination: Destination, offered: Catalog, cached: Catalog | None, accept: bool
 ) -> Review:
-    """`cached` stands in for the accepted catalog of a source that has only been discovered by its syncs."""
+    """Compare a catalog with the accepted one.
+
+    `cached` stands in for the accepted catalog of a source that has only been discovered by its syncs.
+    """
     stored = next(iter(destination.notes(source.name, _ACCEPTED)), None)
     if stored is None:
         accepted = cached or offered
@@ -38,7 +41,7 @@ def review_catalog(
     if outcome and not (
         finding and (finding.outcome, finding.changes) == (outcome, changes) and _same(finding, hashes)
     ):
-        finding = Finding(uuid.uuid4().hex, time.time(), hashes, outcome, changes)
+        finding = DriftFinding(uuid.uuid4().hex, time.time(), hashes, outcome, changes)
         add_finding(destination, source.name, finding)
     # After the finding, so that a kill between the two loses no change.
     if outcome != "paused" and hashes[0] != hashes[1]:
@@ -47,26 +50,29 @@ def review_catalog(
 
 
 def stored_review(source: Source, destination: Destination) -> Review:
-    """Runs no tap, so only a pause is still current."""
+    """Review from what is stored. No tap runs, so only a pause is still current."""
     finding = last_finding(destination, source.name)
     return Review(finding, is_current=bool(finding and finding.paused))
 
 
-def _same(finding: Finding, hashes: tuple[str, str]) -> bool:
-    """A pause stays one event while streams that are not selected change around it."""
+def _same(finding: DriftFinding, hashes: tuple[str, str]) -> bool:
+    """Say whether two findings are one event.
+
+    A pause stays one event while streams that are not selected change around it.
+    """
     return finding.paused or finding.catalogs == hashes
 
 
-def _changes(source: Source, accepted: Catalog, offered: Catalog) -> Iterator[Change]:
+def _changes(source: Source, accepted: Catalog, offered: Catalog) -> Iterator[DriftChange]:
     # Both under today's settings, so that an edit of tapgate.yaml is not taken for the source's doing.
     settings = source.settings()
     before, after = (outlines(catalog, source.options.select, settings) for catalog in (accepted, offered))
     for drift in compare(before, after, settings):
         text = f"{drift.field} {drift.change}" if drift.field else drift.change
-        yield Change(drift.stream, drift.kind, text, consequence(drift, settings), drift.breaking, drift.loses_key)
+        yield DriftChange(drift.stream, drift.kind, text, consequence(drift, settings), drift.breaking, drift.loses_key)
 
 
-def _outcome(source: Source, changes: tuple[Change, ...], accept: bool, was_paused: bool) -> Outcome | None:
+def _outcome(source: Source, changes: tuple[DriftChange, ...], accept: bool, was_paused: bool) -> Outcome | None:
     if not changes:
         return "reverted" if was_paused else None
     if accept:

@@ -1,4 +1,4 @@
-"""Builds `tapgate.schema.json` from the settings models."""
+"""Build `tapgate.schema.json` from the settings models."""
 
 from pathlib import Path
 from typing import Any
@@ -12,12 +12,12 @@ FILE = Path(__file__).with_name("tapgate.schema.json")
 
 
 def editor_schema() -> JsonSchemaValue:
-    schema = ProjectOptions.model_json_schema(schema_generator=_ForEditors)
+    schema = ProjectOptions.model_json_schema(schema_generator=_EditorSchemaGenerator)
     # Draft 7 is the one that editors know best.
     return {"$schema": "http://json-schema.org/draft-07/schema#", "title": "tapgate.yaml", **schema}
 
 
-class _ForEditors(GenerateJsonSchema):
+class _EditorSchemaGenerator(GenerateJsonSchema):
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False
 

@@ -13,7 +13,7 @@ _TOPIC = "drift"
 Outcome = Literal["reported", "sync", "paused", "accepted", "reverted"]
 
 
-class Change(msgspec.Struct, frozen=True):
+class DriftChange(msgspec.Struct, frozen=True):
     stream: str
     kind: str
     text: str
@@ -22,19 +22,19 @@ class Change(msgspec.Struct, frozen=True):
     loses_key: bool
 
 
-class Finding(msgspec.Struct, frozen=True):
+class DriftFinding(msgspec.Struct, frozen=True):
     id: str
     at: float  # seconds since 1970
     catalogs: tuple[str, str]  # the hashes of the accepted one and of the offered one
     outcome: Outcome
-    changes: tuple[Change, ...]
+    changes: tuple[DriftChange, ...]
 
     @property
     def paused(self) -> bool:
         return self.outcome == "paused"
 
     def listed(self, most: int) -> list[str]:
-        """A line for each of the first changes."""
+        """Return a line for each of the first changes."""
         rest = len(self.changes) - most
         lines = [f"{change.stream}: {change.text}" for change in self.changes[:most]]
         return [*lines, f"and {rest:,} more"] if rest > 0 else lines
@@ -51,10 +51,10 @@ def way_out(source: str) -> str:
     )
 
 
-def findings(destination: Destination, source: str, newest: int = 1) -> list[Finding]:
-    """The newest first."""
+def findings(destination: Destination, source: str, newest: int = 1) -> list[DriftFinding]:
+    """Read the stored findings, the newest first."""
     try:
-        return [msgspec.json.decode(text, type=Finding) for text in destination.notes(source, _TOPIC, newest)]
+        return [msgspec.json.decode(text, type=DriftFinding) for text in destination.notes(source, _TOPIC, newest)]
     except msgspec.DecodeError as error:
         raise DestinationError(
             f"{destination.label}: the drift history of {source} cannot be read ({error}). "
@@ -62,11 +62,11 @@ def findings(destination: Destination, source: str, newest: int = 1) -> list[Fin
         ) from None
 
 
-def last_finding(destination: Destination, source: str) -> Finding | None:
+def last_finding(destination: Destination, source: str) -> DriftFinding | None:
     return next(iter(findings(destination, source)), None)
 
 
-def add_finding(destination: Destination, source: str, finding: Finding) -> None:
+def add_finding(destination: Destination, source: str, finding: DriftFinding) -> None:
     destination.add_note(source, _TOPIC, msgspec.json.encode(finding).decode())
 
 

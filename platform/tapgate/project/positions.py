@@ -21,7 +21,7 @@ def digest(value: Any) -> str:
 
 
 def positions(bookmark: Any, replication_key: str | None = None) -> dict[str, str]:
-    """Each a number or a time, as text, under a name that stays the same while the two can be compared."""
+    """Return a bookmark's numbers and times as text, under names that stay the same while they can be compared."""
     if not isinstance(bookmark, dict):
         return {"bookmark": str(bookmark)} if _ordered(bookmark) else {}
     found = {}
@@ -36,9 +36,11 @@ def positions(bookmark: Any, replication_key: str | None = None) -> dict[str, st
         found["log_file.log_pos"] = f"{log_file[0]}.{bookmark['log_pos']:012}"
     with suppress(LookupError, TypeError, AttributeError):  # unless it is a Kafka source's
         for topic, of_topic in bookmark["topics"].items():
-            found[f"sum of the offsets of {topic}"] = str(sum(each["next"] for each in of_topic.values()))
+            found[f"sum of the offsets of {topic}"] = str(sum(offsets["next"] for offsets in of_topic.values()))
     partitions = bookmark.get("partitions")
-    for partition in partitions[:_MOST_PARTITIONS] if isinstance(partitions, list) else ():
+    if not isinstance(partitions, list):
+        partitions = []
+    for partition in partitions[:_MOST_PARTITIONS]:
         if isinstance(partition, dict):
             context = dump_json(_sorted(partition.get("context")))
             found |= {f"{name} of {context}": value for name, value in positions(partition).items()}
@@ -46,7 +48,7 @@ def positions(bookmark: Any, replication_key: str | None = None) -> dict[str, st
 
 
 def directions(before: Mapping[str, str], after: Mapping[str, str]) -> dict[str, int]:
-    """For each position that both have: 1 if it grew, -1 if it went back, else 0."""
+    """Compare each position that both have: 1 if it grew, -1 if it went back, else 0."""
     found = {}
     for name in after:
         old, new = _ordered(before.get(name)), _ordered(after[name])
@@ -56,7 +58,7 @@ def directions(before: Mapping[str, str], after: Mapping[str, str]) -> dict[str,
 
 
 def _ordered(value: Any) -> tuple[str, Any] | None:
-    """Other text has no order here, as the source's collation is unknown."""
+    """Make a number or a time comparable. Other text has no order here, as the source's collation is unknown."""
     text = str(value) if isinstance(value, str | int | float | Number) else ""
     if _NUMBER.fullmatch(text):
         return "number", Decimal(text)

@@ -1,4 +1,4 @@
-"""Finds and reads a project."""
+"""Find and read a project."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -40,7 +40,9 @@ def read_project(file: Path) -> Project:
     file = file.absolute()
     document = read_document(file)
     options = validate(ProjectOptions, document)
-    stores = {name: _store(name, each, file.parent, document) for name, each in options.destinations.items()}
+    stores = {
+        name: _store(name, destination, file.parent, document) for name, destination in options.destinations.items()
+    }
     sources = {}
     for name, source in options.sources.items():
         if problem := options.misdirected(name):
@@ -62,7 +64,7 @@ def _store(name: str, options: DestinationOptions, folder: Path, document: Docum
 
 
 def find_project() -> Project:
-    """The project of the current folder, or of the nearest one above it."""
+    """Read the project of the current folder, or of the nearest one above it."""
     here = Path.cwd()
     for folder in (here, *here.parents):
         if (folder / PROJECT_FILE).is_file():

@@ -51,19 +51,24 @@ class Source:
 
     @property
     def dataset(self) -> str:
-        """The sources of a Singer target share one, as they share its tables and each table has one owner."""
+        """Name the dataset.
+
+        The sources of a Singer target share one, as they share its tables and each table has one owner.
+        """
         return self.options.dataset or (self.destination_name if self.store.target else self.name)
 
     @property
     def kind(self) -> str:
-        """As Dagster's UI names it. Reads no variable."""
+        """Name the kind of source as Dagster's UI does. Read no variable."""
         if self.options.database:
             return kind_of(self.options.database.url) or "sql"
-        return "file" if self.options.files else "kafka" if self.options.kafka else "singer"
+        if self.options.files:
+            return "file"
+        return "kafka" if self.options.kafka else "singer"
 
     @property
     def catalog_file(self) -> Path:
-        """The user's own catalog, else the cache."""
+        """Return the user's own catalog, else the cache."""
         if self.options.catalog:
             return self.folder / with_home(self.options.catalog)
         return self.folder / WORK_FOLDER / "catalogs" / f"{self.name}.cache"
@@ -76,7 +81,10 @@ class Source:
         return self.document.where(("sources", self.name, *keys))
 
     def known_catalog(self, allow_stale: bool = False) -> Catalog | None:
-        """Runs no tap, and with `allow_stale` reads no variable. None where discovery is needed."""
+        """Return the catalog, or None where discovery is needed.
+
+        Run no tap, and with `allow_stale` read no variable.
+        """
         return Catalog.read(self.catalog_file) if self.options.catalog else self._cache().read(allow_stale)
 
     def discover(self, observer: Observer) -> Catalog:
@@ -88,7 +96,7 @@ class Source:
         return catalog
 
     def settings(self, contract: ContractOptions | None = None) -> LoadSettings:
-        """With the contract file, if there is one."""
+        """Return the loading settings, with the contract file, if there is one."""
         return settings_under_contract(self.options, self.folder, self.name, contract)
 
     def _settings_of_a_run(self, contract: ContractOptions | None) -> LoadSettings:
@@ -110,7 +118,7 @@ class Source:
         return replace(selection, kind="database" if self.options.database else "tap")
 
     def stream_id(self, name: str, catalog: Catalog) -> str:
-        """The id of a stream that the user names by id or by asset."""
+        """Return the id of a stream that the user names by id or by asset."""
         by_asset = {asset: stream for stream, asset in self.asset_names.of(catalog.streams).items()}
         if name not in catalog.streams and name not in by_asset:
             raise ConfigError(f"Source {self.name} has no stream `{name}`. {nearest(name, catalog.streams)}")
@@ -153,7 +161,10 @@ class Source:
         dry_run: bool = False,
         within: Range | None = None,
     ) -> RunReport:
-        """Discovers first where the catalog is missing or stale, and for a full refresh, which takes today's types."""
+        """Load the source.
+
+        Discover first where the catalog is missing or stale, and for a full refresh, which takes today's types.
+        """
         settings = self._settings_of_a_run(contract)
         catalog = None if full_refresh else self.known_catalog()
         selection = self.select(self.discover(observer) if catalog is None else catalog)
@@ -182,7 +193,10 @@ class Source:
         contract: ContractOptions | None = None,
         dry_run: bool = False,
     ) -> ReplayReport:
-        """Uses the last catalog, and runs the tap only where there is none: the source may be gone."""
+        """Replay bad records under the last catalog.
+
+        Run the tap only where there is none, as the source may be gone.
+        """
         settings = self._settings_of_a_run(contract)
         selection = self.select(self.known_catalog(allow_stale=True) or self.discover(observer))
         settings = self._for_selection(settings, selection)
@@ -193,18 +207,21 @@ class Source:
             return replay(plan, which, dry_run, schemas, reader if isinstance(reader, Decoder) else None)
 
     def log_lag(self, destination: Destination, state: str | None) -> int | None:
-        """The bytes of log that the source's server keeps for it."""
+        """Return the bytes of log that the source's server keeps for it."""
         keeper = self._log_keeper(state)
         return keeper.lag(owner_of(destination, self.name), state) if keeper else None
 
     def release_log(self, destination: Destination, state: str | None, observer: Observer) -> str | None:
-        """Says what the server has dropped."""
+        """Let the server drop the log that it keeps for this source, and say what it has dropped."""
         keeper = self._log_keeper(state)
         return keeper.release(owner_of(destination, self.name), state, observer) if keeper else None
 
     def _log_keeper(self, state: str | None) -> LogKeeper | None:
-        """None where the server need not be asked. A first run may leave a slot and no state."""
-        is_set = any(each.replication == "log_based" for each in (self.options.streams or {}).values())
+        """Return what keeps the log, or None where the server need not be asked.
+
+        A first run may leave a slot and no state.
+        """
+        is_set = any(stream.replication == "log_based" for stream in (self.options.streams or {}).values())
         reader = self.reader() if self.options.database and (is_set or log_positions(state)) else None
         return reader if isinstance(reader, LogKeeper) else None
 

@@ -48,7 +48,10 @@ class Store:
     target: TargetSetup | None = None  # the rows go there, and all else to `url`
 
     def open(self, dataset: str, observer: Observer | None = None, wait_seconds: float | None = None) -> Destination:
-        """With `wait_seconds`, a destination that stays busy for longer raises `DestinationBusyError`."""
+        """Open a dataset.
+
+        With `wait_seconds`, a destination that stays busy for longer raises `DestinationBusyError`.
+        """
         environment = Environment(self.folder)
         url, dataset = environment.fill(self.url, self.where), environment.fill(dataset, "dataset")
         settings = environment.fill(dict(self.settings), self.where)

@@ -18,7 +18,10 @@ class TargetConfig:
 def target_for(
     to: str | None, dataset: str | None, source: str | None, config_file: Path | None, contract: str = ""
 ) -> TargetConfig:
-    """What the command line gives wins over the file. `contract` is spelt as for `--contract`."""
+    """Combine the flags, the config file and the contract file.
+
+    What the command line gives wins over the file. `contract` is spelt as for `--contract`.
+    """
     if config_file or contract or Path("contracts").exists():
         from tapgate.project.config.target_options import read_options  # pydantic is slow to import
 

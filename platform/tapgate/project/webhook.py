@@ -1,4 +1,4 @@
-"""Posts a message in the format of Slack's incoming webhooks."""
+"""Post a message in the format of Slack's incoming webhooks."""
 
 import html
 import http.client
@@ -14,7 +14,7 @@ _TIMEOUT_SECONDS = 5
 
 
 def notify(source: Source, text: str) -> None:
-    """Raises `TapgateError`, in words that hold no part of the URL."""
+    """Post a message. Raise `TapgateError` in words that hold no part of the URL."""
     where = source.where("notify")
     url = Environment(source.folder).fill(source.options.notify, where).strip()
     if not url.lower().startswith(("https://", "http://")):

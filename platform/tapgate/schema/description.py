@@ -66,7 +66,7 @@ class Member:
 
     @property
     def optional(self) -> bool:
-        """Whether a converted record may hold null here."""
+        """Say whether a converted record may hold null here."""
         return self.nullable or not (self.required or (self.default == [] and isinstance(self.shape, Array)))
 
 
@@ -91,7 +91,7 @@ def innermost(shape: Shape) -> Shape:
 
 
 def type_name(shape: Shape) -> str:
-    """As Avro would call it."""
+    """Name a shape as Avro would call it."""
     match shape:
         case Either():
             return " or ".join(map(type_name, shape.options)) or "null"
@@ -102,7 +102,12 @@ def type_name(shape: Shape) -> str:
         case Leaf(type=t.Double()):
             return "float" if shape.narrow else "double"
         case Leaf(type=t.Time() | t.Timestamp()):
-            return f"{'local-' * shape.local}{t.describe(shape.type)}-{'millis' if shape.millis else 'micros'}"
+            name = f"{t.describe(shape.type)}-{'millis' if shape.millis else 'micros'}"
+            return f"local-{name}" if shape.local else name
+        case Leaf(type=t.Text()) if shape.symbols:
+            return "enum"
+        case Leaf(type=t.Text()) if shape.size:
+            return "fixed"
         case Leaf(type=t.Text()):
-            return "enum" if shape.symbols else "fixed" if shape.size else "bytes" if shape.encoding else "string"
+            return "bytes" if shape.encoding else "string"
     return t.describe(shape.type)

@@ -1,7 +1,7 @@
-"""Growing a table's row type. A field is never renamed, dropped or retyped; it may be added or grow wider."""
+"""Grow a table's row type. A field is never renamed, dropped or retyped; it may be added or grow wider."""
 
+import dataclasses
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -15,17 +15,17 @@ RESERVED_NAMES = frozenset({"_sdc_extracted_at", "_sdc_deleted_at"})
 FieldId = tuple[t.FieldPath, str | None]
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Growth:
     """How new fields are named, and how many a struct may have."""
 
     naming: Naming
     max_fields: int
-    earlier_names: Mapping[FieldId, str] = field(default_factory=dict)  # of a table that is being rebuilt
+    earlier_names: Mapping[FieldId, str] = dataclasses.field(default_factory=dict)  # of a table that is being rebuilt
     reserved: frozenset[str] = frozenset()  # column names that are not free
 
 
-class Change(NamedTuple):
+class ColumnChange(NamedTuple):
     column: str  # dotted
     before: t.Type | None
     after: t.Type | None
@@ -39,7 +39,7 @@ class Change(NamedTuple):
 
 
 def inner_struct(type_: t.Type) -> t.Struct | None:
-    """The struct that a type is, or is a list of."""
+    """Return the struct that a type is, or is a list of."""
     while isinstance(type_, t.List):
         type_ = type_.item
     return type_ if isinstance(type_, t.Struct) else None
@@ -47,7 +47,7 @@ def inner_struct(type_: t.Type) -> t.Struct | None:
 
 def union(stored: t.Struct, offered: t.Struct, growth: Growth, path: t.FieldPath = ()) -> t.Struct:
     """Join by source name, through structs and lists. Fields past `max_fields` are left out."""
-    offers = {(each.source, each.variant): each for each in offered.fields}
+    offers = {(field.source, field.variant): field for field in offered.fields}
     fields = []
     for kept in stored.fields:
         if offer := offers.pop((kept.source, kept.variant), None):
@@ -60,15 +60,15 @@ def union(stored: t.Struct, offered: t.Struct, growth: Growth, path: t.FieldPath
 
     earlier = {(at[-1], variant): name for (at, variant), name in growth.earlier_names.items() if at[:-1] == path}
     taken = (
-        {each.name for each in fields} | set(earlier.values()) | (set() if path else RESERVED_NAMES | growth.reserved)
+        {field.name for field in fields} | set(earlier.values()) | (set() if path else RESERVED_NAMES | growth.reserved)
     )
-    unnamed = [each.source for each in added if each.variant is None and (each.source, None) not in earlier]
+    unnamed = [field.source for field in added if field.variant is None and (field.source, None) not in earlier]
     names = {(source, None): name for source, name in growth.naming.assign(unnamed, taken).items()} | earlier
     taken.update(names.values())
     for offer in added:
         name = names.get((offer.source, offer.variant))
         if name is None:
-            base = next(each for each in fields if each.source == offer.source)
+            base = next(field for field in fields if field.source == offer.source)
             name = growth.naming.distinct(base.name, taken, f"__v_{offer.variant}")
             taken.add(name)
         fields.append(replace(offer, name=name, type=_named(offer.type, growth, (*path, offer.source))))
@@ -97,7 +97,7 @@ def _wider(stored: t.Type, offered: t.Type, growth: Growth, path: t.FieldPath) -
 
 
 def with_type(row: t.Struct, path: t.FieldPath, type_: t.Type) -> t.Struct:
-    """The row with the innermost type at `path` replaced."""
+    """Return the row with the innermost type at `path` replaced."""
 
     def rebuilt(old: t.Type, rest: t.FieldPath) -> t.Type:
         if isinstance(old, t.List):
@@ -106,14 +106,16 @@ def with_type(row: t.Struct, path: t.FieldPath, type_: t.Type) -> t.Struct:
 
     return t.Struct(
         tuple(
-            replace(each, type=rebuilt(each.type, path[1:])) if (each.source, each.variant) == (path[0], None) else each
-            for each in row.fields
+            replace(field, type=rebuilt(field.type, path[1:]))
+            if (field.source, field.variant) == (path[0], None)
+            else field
+            for field in row.fields
         )
     )
 
 
 def offer_at(row: t.Struct, path: t.FieldPath, fields: tuple[t.Field, ...]) -> t.Struct:
-    """What to unite with `row` to add `fields` to its struct at `path`."""
+    """Return what to unite with `row` to add `fields` to its struct at `path`."""
 
     def shaped(like: t.Type) -> t.Type:
         if isinstance(like, t.List):
@@ -125,7 +127,7 @@ def offer_at(row: t.Struct, path: t.FieldPath, fields: tuple[t.Field, ...]) -> t
 
 
 def known_part(offered: t.Struct, stored: t.Struct) -> t.Struct:
-    """The offered fields that `stored` has too, at every depth."""
+    """Return the offered fields that `stored` has too, at every depth."""
 
     def cut(type_: t.Type, known: t.Struct) -> t.Type:
         if isinstance(type_, t.List):
@@ -138,15 +140,15 @@ def known_part(offered: t.Struct, stored: t.Struct) -> t.Struct:
     known = stored.base_fields()
     return t.Struct(
         tuple(
-            replace(each, type=cut(each.type, inner)) if (inner := inner_struct(known[each.source].type)) else each
-            for each in offered.fields
-            if each.source in known
+            replace(field, type=cut(field.type, inner)) if (inner := inner_struct(known[field.source].type)) else field
+            for field in offered.fields
+            if field.source in known
         )
     )
 
 
 def pruned(row: t.Struct, keeps: Callable[[t.FieldPath, t.Field], bool], path: t.FieldPath = ()) -> t.Struct:
-    """Without the fields that `keeps` refuses, nor the structs that are then empty."""
+    """Return the row without the fields that `keeps` refuses, nor the structs that are then empty."""
 
     def inside(type_: t.Type, at: t.FieldPath) -> t.Type | None:
         if isinstance(type_, t.List):
@@ -155,24 +157,28 @@ def pruned(row: t.Struct, keeps: Callable[[t.FieldPath, t.Field], bool], path: t
             return rest if (rest := pruned(type_, keeps, at)).fields else None
         return type_
 
-    kept = ((each, inside(each.type, (*path, each.source))) for each in row.fields if keeps((*path, each.source), each))
-    return t.Struct(tuple(replace(each, type=type_) for each, type_ in kept if type_))
+    kept = (
+        (field, inside(field.type, (*path, field.source)))
+        for field in row.fields
+        if keeps((*path, field.source), field)
+    )
+    return t.Struct(tuple(replace(field, type=type_) for field, type_ in kept if type_))
 
 
 def walk(row: t.Struct, path: t.FieldPath = (), column: str = "") -> Iterator[tuple[t.FieldPath, str, t.Field]]:
-    """Every field at every depth, with its source path and its dotted column name."""
-    for each in row.fields:
-        yield (*path, each.source), column + each.name, each
-        if inner := inner_struct(each.type):
-            yield from walk(inner, (*path, each.source), f"{column}{each.name}.")
+    """Yield every field at every depth, with its source path and its dotted column name."""
+    for field in row.fields:
+        yield (*path, field.source), column + field.name, field
+        if inner := inner_struct(field.type):
+            yield from walk(inner, (*path, field.source), f"{column}{field.name}.")
 
 
-def changes(before: t.Struct, after: t.Struct, column: str = "") -> Iterator[Change]:
-    old = {each.name: each.type for each in before.fields}
-    for each in after.fields:
-        was = old.pop(each.name, None)
-        if was and (old_inner := inner_struct(was)) and (new_inner := inner_struct(each.type)):
-            yield from changes(old_inner, new_inner, f"{column}{each.name}.")
-        elif was is None or t.describe(was) != t.describe(each.type):
-            yield Change(column + each.name, was, each.type)
-    yield from (Change(column + name, was, None) for name, was in old.items())
+def changes(before: t.Struct, after: t.Struct, column: str = "") -> Iterator[ColumnChange]:
+    old = {field.name: field.type for field in before.fields}
+    for field in after.fields:
+        was = old.pop(field.name, None)
+        if was and (old_inner := inner_struct(was)) and (new_inner := inner_struct(field.type)):
+            yield from changes(old_inner, new_inner, f"{column}{field.name}.")
+        elif was is None or t.describe(was) != t.describe(field.type):
+            yield ColumnChange(column + field.name, was, field.type)
+    yield from (ColumnChange(column + name, was, None) for name, was in old.items())

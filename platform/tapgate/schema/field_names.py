@@ -1,4 +1,4 @@
-"""Matching the dotted names of settings with a source's fields, however the source spells them."""
+"""Match the dotted names of settings with a source's fields, however the source spells them."""
 
 import re
 import unicodedata

@@ -16,7 +16,7 @@ _TIMESTAMP = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d(?!.*\.\d{6}0*[1-9]).*", r
 def sampled_row(
     records: Sequence[dict[str, Any]], declared: t.Struct, choices: TypeChoices, warn: Callable[[str], None]
 ) -> t.Struct:
-    """`declared`, and at any depth the fields that only the records have."""
+    """Return `declared`, and at any depth the fields that only the records have."""
     return _Sampler(choices, warn).struct(records, declared, (), 0)
 
 
@@ -27,8 +27,8 @@ class _Sampler:
 
     def struct(self, objects: Sequence[dict[str, Any]], known: t.Struct, path: t.FieldPath, depth: int) -> t.Struct:
         seen: dict[str, list[Any]] = {}
-        for each in objects:
-            for name, value in each.items():
+        for sampled in objects:
+            for name, value in sampled.items():
                 if (*path, name) not in self._choices.excluded and is_unicode(name):
                     seen.setdefault(name, []).extend([] if value is None else [value])
         fields = known.base_fields()
@@ -95,5 +95,7 @@ def _number(values: list[int | Number], as_decimal: bool) -> t.Type:
     elif all(exact(value).is_finite() for value in values):
         scale = max(t.DEFAULT_SCALE, *(fraction_digits(exact(value)) for value in values))
         candidates = [t.Numeric(t.MAX_PRECISION, min(scale, t.MAX_PRECISION))]
-    fitting = (each for each in candidates if all(read is not MISFIT for read in map(reader_for(each, False), values)))
+    fitting = (
+        type_ for type_ in candidates if all(read is not MISFIT for read in map(reader_for(type_, False), values))
+    )
     return next(fitting, t.Text(takes_numbers=True))

@@ -35,7 +35,10 @@ def code_cell(text: str) -> str:
 def markdown_table(
     shape: Shape, with_root: bool = True, without: Collection[t.FieldPath] = (), most_rows: int | None = None
 ) -> str:
-    """A record that was seen before gets one row, and its fields are not listed again."""
+    """List a shape's fields as a table.
+
+    A record that was seen before gets one row, and its fields are not listed again.
+    """
     rows = islice(_rows(shape, "", None, (), without, set()), 0 if with_root else 1, None)
     table = _HEADER + "".join(islice(rows, most_rows))
     return table + (f"\nAnd {more:,} more.\n" if (more := sum(1 for _ in rows)) else "")
@@ -61,16 +64,21 @@ def _rows(
     shape: Shape, label: str, doc: str | None, path: t.FieldPath, without: Collection[t.FieldPath], seen: set[Record]
 ) -> Iterator[str]:
     while isinstance(shape, Array | Map):
-        brackets = "[]" if isinstance(shape, Array) else "\\()" if label.endswith("]") else "()"  # `[]()` is a link
-        label += brackets + "?" * shape.null_items
+        if isinstance(shape, Array):
+            label += "[]"
+        else:
+            label += "\\()" if label.endswith("]") else "()"  # `[]()` is a link
+        if shape.null_items:
+            label += "?"
         shape = shape.item
     type_doc = shape.doc if isinstance(shape, Record | Leaf) and shape.doc != doc else None
-    docs = [_text(each) for each in (doc, type_doc and f"Type: {type_doc}") if each]
+    docs = [_text(text) for text in (doc, type_doc and f"Type: {type_doc}") if text]
     yield f"| {label} | {type_name(shape)} | {'<br/>'.join(docs)} |\n"
-    for option in shape.options if isinstance(shape, Either) else [shape]:
+    options = shape.options if isinstance(shape, Either) else [shape]
+    for option in options:
         if isinstance(record := innermost(option), Record) and record not in seen:
             seen.add(record)
             for member in record.members:
                 if (below := (*path, member.name)) not in without:
-                    name = f"{label}{'.' if label else ''}{_text(member.name)}{'?' * member.optional}"
+                    name = f"{label}{'.' if label else ''}{_text(member.name)}{'?' if member.optional else ''}"
                     yield from _rows(member.shape, name, member.doc, below, without, seen)

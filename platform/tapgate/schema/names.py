@@ -19,7 +19,7 @@ class Naming:
     banned_prefixes: tuple[str, ...] = ()
 
     def normal(self, source: str) -> str:
-        """The name in snake_case. It may be empty or too long."""
+        """Return the name in snake_case. It may be empty or too long."""
         source = unicodedata.normalize("NFC", source)
         if self.ascii_only:
             source = "".join(char for char in unicodedata.normalize("NFKD", source) if not _is_mark(char))
@@ -37,7 +37,7 @@ class Naming:
         return f"_{name}" if name[:1].isdigit() else name
 
     def distinct(self, source: str, taken: Collection[str], suffix: str = "") -> str:
-        """A free name: the normal form if it can be used, else that with a digest of the source name."""
+        """Return a free name: the normal form if it can be used, else that with a digest of the source name."""
         name = self.normal(source) + suffix
         is_banned = name.startswith((OUR_PREFIX, *self.banned_prefixes))
         is_free = name not in taken and name not in self.reserved
@@ -49,7 +49,7 @@ class Naming:
         return next(name for digest in digests if (name := f"{stem}_{digest}") not in taken)
 
     def assign(self, sources: Iterable[str], taken: Collection[str] = ()) -> dict[str, str]:
-        """Distinct names for several at once. One already in normal form keeps it, whatever their order."""
+        """Give distinct names for several at once. One already in normal form keeps it, whatever their order."""
         used = set(taken)
         names = {}
         for source in sorted(sources, key=lambda source: (self.normal(source) != source, source)):

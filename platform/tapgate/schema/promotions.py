@@ -6,13 +6,13 @@ from tapgate.schema.description import Leaf, type_name
 
 
 def symbol_in(target: Leaf, symbol: str) -> str | None:
-    return next((each for each in (avro_name(symbol), symbol) if each in target.symbols), None)
+    return next((spelling for spelling in (avro_name(symbol), symbol) if spelling in target.symbols), None)
 
 
 def obstacle(source: Leaf, target: Leaf) -> str | None:
-    """Why the values of `source` cannot be read as `target`."""
+    """Say why the values of `source` cannot be read as `target`."""
     if target.symbols and source.type == t.Text() and not source.encoding:
-        lacking = [each for each in source.symbols if not symbol_in(target, each)]
+        lacking = [symbol for symbol in source.symbols if not symbol_in(target, symbol)]
         if target.fallback or (source.symbols and not lacking):
             return None
         what = f"the symbol `{lacking[0]}`" if lacking else "a symbol for every string"

@@ -1,4 +1,4 @@
-"""Reading one JSON value as one scalar type. Nothing converts unless it loses nothing."""
+"""Read one JSON value as one scalar type. Nothing converts unless it loses nothing."""
 
 import math
 import re
@@ -56,7 +56,7 @@ def exact(value: int | Number) -> Decimal:
 
 
 def fraction_digits(number: Decimal) -> int:
-    """How many digits a finite number needs after the point."""
+    """Count how many digits a finite number needs after the point."""
     _, digits, exponent = number.as_tuple()
     assert isinstance(exponent, int)
     trailing_zeros = len(digits) - len(bytes(digits).rstrip(b"\0"))
@@ -64,7 +64,7 @@ def fraction_digits(number: Decimal) -> int:
 
 
 def shortest_form(number: Decimal) -> Decimal:
-    """What was meant by a long literal that is a double written out in full; any other number as it is."""
+    """Return what was meant by a long literal that is a double written out in full; any other number as it is."""
     if number.is_finite() and len(number.as_tuple().digits) > _DOUBLE_DIGITS and fraction_digits(number):
         double = float(number)
         if Decimal(double) == number:
@@ -73,7 +73,7 @@ def shortest_form(number: Decimal) -> Decimal:
 
 
 def is_double(value: int | Number) -> bool:
-    """Whether a double holds this number without loss."""
+    """Say whether a double holds this number without loss."""
     number = exact(value)
     if not number.is_finite():
         return True
@@ -82,7 +82,7 @@ def is_double(value: int | Number) -> bool:
 
 
 def is_rounded(value: Any, double: float) -> bool:
-    """Whether storing `double` for this value loses digits that a tap cannot have got from a double."""
+    """Say whether storing `double` for this value loses digits that a tap cannot have got from a double."""
     if type(value) is int:
         return value != double
     if type(value) is not Number or (len(value.text) <= _DOUBLE_DIGITS and abs(double) >= sys.float_info.min):
@@ -92,7 +92,7 @@ def is_rounded(value: Any, double: float) -> bool:
 
 
 def variant_for(value: Any) -> str:
-    """The variant that holds a misfit."""
+    """Name the variant that holds a misfit."""
     if type(value) is bool:
         return "boolean"
     if type(value) is int:
@@ -166,7 +166,7 @@ def _offset_micros(found: re.Match[str]) -> int:
 
 
 def read_timestamp(value: Any) -> Any:
-    """Microseconds since 1970 in UTC."""
+    """Read a time as microseconds since 1970 in UTC."""
     found = _TIMESTAMP.fullmatch(value) if type(value) is str else None
     if not found:
         return MISFIT

@@ -17,7 +17,7 @@ def whole_digits(*bounds: Decimal | int | None) -> int:
 
 
 def integer_leaf(low: int | None, high: int | None) -> Leaf:
-    """Both bounds are inclusive."""
+    """Choose the type of an integer from its bounds. Both bounds are inclusive."""
     bounds = [bound for bound in (low, high) if bound is not None]
     if len(bounds) == 2 and all(-(2**31) <= bound < 2**31 for bound in bounds):
         return Leaf(t.Integer(), narrow=True)

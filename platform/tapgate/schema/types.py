@@ -65,7 +65,7 @@ class Struct(_Stored, frozen=True):
     fields: tuple[Field, ...] = ()
 
     def base_fields(self) -> dict[str, Field]:
-        """The fields that are not variants, by source name."""
+        """Return the fields that are not variants, by source name."""
         return {field.source: field for field in self.fields if field.variant is None}
 
 
@@ -102,7 +102,7 @@ OTHER_SPELLINGS = {"bigint": "integer", "string": "text", "varchar": "text", "nu
 
 
 def named_fields(**types: Type) -> tuple[Field, ...]:
-    """For Tapgate's own tables, whose columns are named as their fields are."""
+    """Make fields for Tapgate's own tables, whose columns are named as their fields are."""
     return tuple(Field(name, type_, name) for name, type_ in types.items())
 
 

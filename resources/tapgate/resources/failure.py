@@ -10,7 +10,7 @@ from tapgate.core.errors import ConfigError, ContractError, TapgateError
 
 
 def fail(error: TapgateError) -> NoReturn:
-    """Fails the step with the message, and without the trace of where the engine raised it."""
+    """Fail the step with the message, and without the trace of where the engine raised it."""
     failure = dg.Failure(str(error), allow_retries=not isinstance(error, ConfigError | ContractError))
     try:
         raise failure from None

@@ -26,7 +26,7 @@ class Findings:
 
     @property
     def modes(self) -> dict[str, Mode]:
-        """A destination remembers modes only with a table."""
+        """Return the contract's modes, which a destination remembers only with a table."""
         return {} if self.stored and self.report.table is None else self.report.contract.modes
 
     @property
@@ -35,19 +35,19 @@ class Findings:
 
 
 def count_kept(destination: Destination, source: str) -> Counter[str | None]:
-    """By stream."""
+    """Count the kept bad records of each stream."""
     kept: Counter[str | None] = Counter()
-    for each in destination.count_bad_records(source, BadRecordFilter(statuses=["kept"])):
-        kept[each.stream] += each.records
+    for count in destination.count_bad_records(source, BadRecordFilter(statuses=["kept"])):
+        kept[count.stream] += count.records
     return kept
 
 
 def stored_findings(
     destination: Destination, source: str, stream: str, last: StreamReport | None, redact: Callable[[str], str] = str
 ) -> Findings | None:
-    """`last` is the stream's last committed run. None where nothing of the stream is stored."""
+    """Gather what is stored of a stream, or return None if nothing is. `last` is its last committed run."""
     counts = destination.count_bad_records(source, BadRecordFilter(statuses=["kept"]))
-    kept = [each for each in counts if each.stream == stream]
+    kept = [count for count in counts if count.stream == stream]
     if last is None and not kept:
         return None
     last = last or StreamReport(stream)
@@ -55,17 +55,18 @@ def stored_findings(
     loaded = last.breaches.items() if last.contract.rules is Mode.EVOLVE else ()
     report = replace(
         last,
-        kept_aside=sum(each.records for each in kept if each.action != "trimmed"),
-        trimmed=sum(each.records for each in kept if each.action == "trimmed"),
+        kept_aside=sum(count.records for count in kept if count.action != "trimmed"),
+        trimmed=sum(count.records for count in kept if count.action == "trimmed"),
         breaches=Counter({breach: count for breach, count in loaded if breach.reason == "rules"}),
         samples={},
     )
-    for each in kept:
-        report.breaches[Breach(redact(each.field or ""), each.reason)] += each.records
+    for count in kept:
+        report.breaches[Breach(redact(count.field or ""), count.reason)] += count.records
 
     stop = None
     which = BadRecordFilter(streams=[stream], statuses=["kept"])
-    for batch in destination.bad_records(source, which, _SAMPLED) if kept else ():
+    batches = destination.bad_records(source, which, _SAMPLED) if kept else ()  # spares a query
+    for batch in batches:
         for row in batch.select(["key", "field", "reason", "action", "message", SEQUENCE]).to_pylist():
             sample = Sample(row["key"] and redact(row["key"]), redact(row["message"]))
             report.samples.setdefault(Breach(redact(row["field"] or ""), row["reason"]), []).insert(0, sample)
@@ -76,12 +77,12 @@ def stored_findings(
     stopped = False
     if stop and (stopped := stop[0] >= destination.read_source(source).next_sequence - 1):
         failure = f"Stream {stream!r} stopped the last run: {stop[1]}."
-    unreadable_lines = sum(each.records for each in counts if each.stream is None)
+    unreadable_lines = sum(count.records for count in counts if count.stream is None)
     return Findings(report, destination.dataset, None, unreadable_lines, failure, report.bad, stopped, stored=True)
 
 
 def _is_mended(destination: Destination, source: str, last: StreamReport) -> bool:
-    """Whether replays have brought a run back within `max_bad`. They cannot make up for a cancelled swap."""
+    """Say whether replays have brought a run back within `max_bad`. They cannot make up for a cancelled swap."""
     if last.cancelled:
         return False
     which = BadRecordFilter(streams=[last.stream], actions=["trimmed", "discarded"])

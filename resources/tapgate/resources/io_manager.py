@@ -77,7 +77,7 @@ class DestinationIOManager(dg.IOManager):
 
 
 def io_manager_for(store: Store) -> DestinationIOManager:
-    """Of no kind in particular, since a URL in a variable is not known until a run starts."""
+    """Make an IO manager of no kind in particular, since a URL in a variable is not known until a run starts."""
     manager = DestinationIOManager(store.url)
     manager._store = store
     return manager
@@ -88,7 +88,7 @@ def store_of(manager: DestinationIOManager) -> Store:
 
 
 def asset_table(key: dg.AssetKey, given: Mapping[str, Any]) -> AssetTable:
-    """`given` is the asset's definition metadata."""
+    """Name an asset's table. `given` is the asset's definition metadata."""
     if metadata.STREAM in given:
         return AssetTable(given[metadata.DATASET], given[metadata.SOURCE], given[metadata.STREAM])
     *prefix, table = key.path
@@ -108,7 +108,10 @@ def _table_of(context: dg.InputContext | dg.OutputContext, output: dg.OutputCont
 
 
 def _fail_check(context: dg.OutputContext, findings: Findings) -> None:
-    """The step is about to fail, so the check's own step will not run. `log_event` takes no evaluation."""
+    """Record the failed check in this step.
+
+    The step is about to fail, so the check's own step will not run. `log_event` takes no evaluation.
+    """
     evaluation = contract_verdict(findings).evaluation(dg.AssetCheckKey(context.asset_key, CONTRACT))
     try:
         step = context.step_context

@@ -1,4 +1,4 @@
-"""Carries what a run says into Dagster's log."""
+"""Carry what a run says into Dagster's log."""
 
 import logging
 import threading

@@ -15,7 +15,7 @@ _BREACHES_SHOWN = 200
 
 
 @dataclass(frozen=True)
-class Verdict:
+class CheckVerdict:
     passed: bool
     severity: dg.AssetCheckSeverity
     description: str
@@ -25,11 +25,11 @@ class Verdict:
         return dg.AssetCheckResult(asset_key=check.asset_key, check_name=check.name, **vars(self))
 
     def evaluation(self, check: dg.AssetCheckKey) -> dg.AssetCheckEvaluation:
-        """For a step that does not own the check."""
+        """Make an evaluation, for a step that does not own the check."""
         return dg.AssetCheckEvaluation(asset_key=check.asset_key, check_name=check.name, **vars(self))
 
 
-def contract_verdict(findings: Findings) -> Verdict:
+def contract_verdict(findings: Findings) -> CheckVerdict:
     report, text = findings.report, contract_report(findings)
     metadata: dict[str, Any] = {
         "report": dg.MetadataValue.md(text),
@@ -54,4 +54,4 @@ def contract_verdict(findings: Findings) -> Verdict:
         metadata["bad_records_table"] = f"{findings.dataset}._tapgate_bad_records"
     severity = dg.AssetCheckSeverity.ERROR if findings.failure else dg.AssetCheckSeverity.WARN
     # The UI shows a description on the check's page, and Markdown metadata only behind a link.
-    return Verdict(findings.is_clean, severity, text, metadata)
+    return CheckVerdict(findings.is_clean, severity, text, metadata)

@@ -8,7 +8,7 @@ from typing import Any
 import dagster as dg
 
 from tapgate.project.drift_review import Review
-from tapgate.project.findings import Finding, way_out
+from tapgate.project.findings import DriftFinding, way_out
 from tapgate.resources.markdown import code, code_cell, markdown_text, table
 
 SCHEMA_DRIFT = "schema_drift"
@@ -67,7 +67,7 @@ def not_compared(key: dg.AssetKey, why: str) -> dg.AssetCheckResult:
     )
 
 
-def headline(source: str, finding: Finding) -> str:
+def headline(source: str, finding: DriftFinding) -> str:
     count, breaking = len(finding.changes), sum(change.breaking for change in finding.changes)
     changes = f"{count:,} schema change{'' if count == 1 else 's'}, {f'{breaking:,}' if breaking else 'none'} breaking"
     return {
@@ -84,15 +84,19 @@ def some(assets: list[str]) -> str:
     return ", ".join(assets[:_ASSETS_SHOWN]) + (f" and {rest:,} more" if rest > 0 else "")
 
 
-def _report(source: str, finding: Finding, downstream: Downstream) -> str:
+def _report(source: str, finding: DriftFinding, downstream: Downstream) -> str:
     found = datetime.fromtimestamp(finding.at, UTC)
     lines = [f"**{markdown_text(headline(source, finding))}** As of {found:%Y-%m-%d %H:%M} UTC.", ""]
     if finding.paused:
         lines += [way_out(source), ""]
-    headings = ["Stream", "Change", "Kind", "What a sync does", *([] if downstream is None else ["Downstream assets"])]
+    headings = ["Stream", "Change", "Kind", "What a sync does"]
+    if downstream is not None:
+        headings.append("Downstream assets")
     rows = []
     for change in finding.changes[:_ROWS_SHOWN]:
-        kind = "key lost" if change.loses_key else "breaking" if change.breaking else "additive"
+        kind = "breaking" if change.breaking else "additive"
+        if change.loses_key:
+            kind = "key lost"
         below = [] if downstream is None else [markdown_text(some(downstream[change.stream]) or "none")]
         rows.append([code_cell(change.stream), code_cell(change.text), kind, markdown_text(change.consequence), *below])
     lines.append(table(headings, rows))

@@ -15,7 +15,7 @@ from tapgate.resources.verdict import CONTRACT, contract_verdict
 
 
 def contract_check(asset: dg.AssetsDefinition) -> dg.AssetChecksDefinition:
-    """The blocking check `contract` on each asset of `asset`, whose IO manager must be one of Tapgate's."""
+    """Define the blocking check `contract` on each asset of `asset`, whose IO manager must be one of Tapgate's."""
     if not isinstance(asset, dg.AssetsDefinition) or not asset.keys:
         raise ConfigError(f"contract_check: was given {type(asset).__name__}. Give it what `@dg.asset` returns.")
     managers = {key: asset.get_io_manager_key_for_asset_key(key) for key in sorted(asset.keys)}

@@ -12,7 +12,7 @@ from tapgate.pipeline.stored import stored_report
 from tapgate.project.source import Source
 from tapgate.resources.findings import Findings, stored_findings
 from tapgate.resources.metadata import counts
-from tapgate.resources.verdict import CONTRACT, Verdict, contract_verdict
+from tapgate.resources.verdict import CONTRACT, CheckVerdict, contract_verdict
 
 ROW_COUNTS = "row_counts"
 
@@ -20,7 +20,7 @@ DESCRIPTIONS = {
     CONTRACT: "Warns of bad records and broken rules. Fails when the contract stops a run, or past `max_bad`.",
     ROW_COUNTS: "Records read = written (counted in the destination) + superseded + kept aside.",
 }
-NEVER_LOADED = Verdict(False, dg.AssetCheckSeverity.WARN, "Nothing is stored to check. Materialize the asset.", {})
+NEVER_LOADED = CheckVerdict(False, dg.AssetCheckSeverity.WARN, "Nothing is stored to check. Materialize the asset.", {})
 
 
 def check_specs(key: dg.AssetKey) -> Iterator[dg.AssetCheckSpec]:
@@ -28,12 +28,14 @@ def check_specs(key: dg.AssetKey) -> Iterator[dg.AssetCheckSpec]:
         yield dg.AssetCheckSpec(name, asset=key, description=description, blocking=True)
 
 
-def run_verdicts(findings: Findings) -> dict[str, Verdict]:
+def run_verdicts(findings: Findings) -> dict[str, CheckVerdict]:
     return {CONTRACT: contract_verdict(findings), ROW_COUNTS: _row_counts(findings.report)}
 
 
-def stored_verdicts(source: Source, destination: Destination, streams: Iterable[str]) -> dict[str, dict[str, Verdict]]:
-    """By stream and check. Starts no tap."""
+def stored_verdicts(
+    source: Source, destination: Destination, streams: Iterable[str]
+) -> dict[str, dict[str, CheckVerdict]]:
+    """Return the checks' verdicts by stream and check, from what is stored. Start no tap."""
     settings, redact, found = source.settings(), _redactor(source), {}
     for stream in streams:
         if last := stored_report(destination, source.name, stream):  # which does not remember the limit
@@ -50,17 +52,17 @@ def stored_verdicts(source: Source, destination: Destination, streams: Iterable[
 
 
 def _redactor(source: Source) -> Callable[[str], str] | None:
-    """None where the source's variables are not set: a secret in a stored value could then not be recognized."""
+    """Return a function that hides secrets, or None where the source's variables, and so its secrets, are unset."""
     try:
         return source.reader().redact
     except ConfigError:
         return None
 
 
-def _row_counts(report: StreamReport) -> Verdict:
+def _row_counts(report: StreamReport) -> CheckVerdict:
     parts = f"{report.written:,} written + {report.superseded:,} superseded + {report.kept_aside:,} kept aside"
     if report.cancelled:
         parts += f" + {report.cancelled:,} cancelled"
     description = f"{report.read:,} read {'=' if report.balanced else 'is not'} {parts}."
     metadata = counts(report) | ({} if report.table_rows is None else {"table_rows": report.table_rows})
-    return Verdict(report.balanced, dg.AssetCheckSeverity.ERROR, description, metadata)
+    return CheckVerdict(report.balanced, dg.AssetCheckSeverity.ERROR, description, metadata)

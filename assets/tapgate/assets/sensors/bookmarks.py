@@ -1,4 +1,4 @@
-"""Follows a source's acknowledged bookmarks from tick to tick."""
+"""Follow a source's acknowledged bookmarks from tick to tick."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -24,7 +24,7 @@ _SHOWN_CHARACTERS = 1_000
 _LINES_TOLD = 20
 
 
-class Seen(msgspec.Struct, omit_defaults=True):
+class SeenBookmark(msgspec.Struct, omit_defaults=True):
     digest: str
     positions: dict[str, str]
     since: float  # when it last moved
@@ -32,7 +32,7 @@ class Seen(msgspec.Struct, omit_defaults=True):
 
 
 @dataclass(frozen=True)
-class _Bookmark:
+class _WatchedBookmark:
     label: str
     asset: dg.AssetKey
     stream: SelectedStream | None
@@ -54,7 +54,7 @@ class BookmarkWatch:
         self._stalled: list[str] = []
         self.advanced = False
 
-    def follow(self, before: dict[str, Seen]) -> dict[str, Seen]:
+    def follow(self, before: dict[str, SeenBookmark]) -> dict[str, SeenBookmark]:
         state = parse_state(self._stored.state)
         marks = bookmarks_of(state)
         marks = {_WHOLE_STATE: state} if marks is None else {name: mark for name, mark in marks.items() if mark}
@@ -74,15 +74,17 @@ class BookmarkWatch:
         )
         return after
 
-    def _follow(self, name: str, mark: Any, old: Seen | None) -> Seen:
+    def _follow(self, name: str, mark: Any, old: SeenBookmark | None) -> SeenBookmark:
         bookmark = self._named(name)
         found = positions(mark, bookmark.stream.replication_key if bookmark.stream else None)
-        new = Seen(digest(mark), {self._redact(k): self._redact(v) for k, v in found.items()}, self._tick.now)
+        new = SeenBookmark(digest(mark), {self._redact(k): self._redact(v) for k, v in found.items()}, self._tick.now)
         # Taps keep tokens in a state of their own shape, so of that only the positions are shown.
         shown = self._redact(dump_json(new.positions if name == _WHOLE_STATE else mark))[:_SHOWN_CHARACTERS]
         moves = directions(old.positions, new.positions) if old else {}
-        if old and (back := [each for each, direction in moves.items() if direction < 0]):
-            told = "; ".join(f"{each} from {old.positions[each]} to {new.positions[each]}" for each in back)
+        if old and (back := [position for position, direction in moves.items() if direction < 0]):
+            told = "; ".join(
+                f"{position} from {old.positions[position]} to {new.positions[position]}" for position in back
+            )
             self._backwards.append(f"{bookmark.label}: {told}")
             self._observe(bookmark, "The bookmark went backwards.", "backwards", bookmark=shown, moved=told)
         elif not old or (new.positions != old.positions if new.positions else new.digest != old.digest):
@@ -96,7 +98,7 @@ class BookmarkWatch:
                 self._observe(bookmark, f"The bookmark has stalled for {waited}.", "stalled", bookmark=shown)
         return new
 
-    def _has_stalled(self, bookmark: _Bookmark, since: float) -> bool:
+    def _has_stalled(self, bookmark: _WatchedBookmark, since: float) -> bool:
         # Streams that share one state always sync together, so any of them counts the runs.
         stream = next(iter(self._selected.values()), None) if bookmark.label == _WHOLE_STATE else bookmark.stream
         if stream is None or stream.replication == "full_table":
@@ -109,13 +111,13 @@ class BookmarkWatch:
         runs = self._tick.context.instance.fetch_materializations(later, limit=_STALL_RUNS).records
         return len(runs) == _STALL_RUNS and runs[0].timestamp >= due
 
-    def _named(self, name: str) -> _Bookmark:
+    def _named(self, name: str) -> _WatchedBookmark:
         ids = (name,) if name in self._keys else self._aliases.get(name, ())
         if len(ids) == 1:
-            return _Bookmark(ids[0], self._keys[ids[0]], self._selected.get(ids[0]))
-        return _Bookmark(self._redact(name), catalog_key(self._tick.source), None)
+            return _WatchedBookmark(ids[0], self._keys[ids[0]], self._selected.get(ids[0]))
+        return _WatchedBookmark(self._redact(name), catalog_key(self._tick.source), None)
 
-    def _observe(self, of: _Bookmark, description: str, status: str, **more: str) -> None:
+    def _observe(self, of: _WatchedBookmark, description: str, status: str, **more: str) -> None:
         metadata: dict[str, Any] = {"bookmark_of": of.label, "status": status, **more, "commits": self._stored.revision}
         self._tick.observations.append(dg.AssetObservation(of.asset, description, metadata))
 

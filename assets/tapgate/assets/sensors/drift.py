@@ -10,11 +10,11 @@ from tapgate.assets.downstream import downstream_assets
 from tapgate.assets.jobs import discover_asset_job, discover_job_name, sync_asset_job, sync_job_name
 from tapgate.assets.keys import catalog_key
 from tapgate.assets.last_sync import PATIENCE_SECONDS, last_sync
-from tapgate.assets.sensors.ticks import TICK_SECONDS, Cursor, Tick, evaluate
+from tapgate.assets.sensors.ticks import TICK_SECONDS, SensorCursor, Tick, evaluate
 from tapgate.assets.shared_catalog import fetch_catalog
 from tapgate.assets.streams import KnownStreams
 from tapgate.project.config.duration import spelt
-from tapgate.project.findings import Finding, findings, way_out
+from tapgate.project.findings import DriftFinding, findings, way_out
 from tapgate.project.source import Source
 
 _FINDINGS_READ = 50
@@ -22,7 +22,7 @@ _NEWS_SECONDS = 86_400
 _CHANGES_TOLD = 10
 
 
-class _DriftCursor(Cursor):
+class _DriftCursor(SensorCursor):
     requested_at: float = 0
     seen: str | None = None  # the id of the last finding told of; empty while there is none
     owes_sync: bool = False
@@ -35,7 +35,7 @@ def drift_sensor(source: Source, known: KnownStreams) -> dg.SensorDefinition:
 
     @dg.sensor(
         name=f"{source.name}_drift",
-        jobs=[discover_asset_job(source), *([sync] if sync else [])],
+        jobs=[job for job in (discover_asset_job(source), sync) if job],
         description=f"Requests discovery, and acts on schema changes as `on_drift: {source.options.on_drift}` says.",
         minimum_interval_seconds=min(TICK_SECONDS, int(every.total_seconds())) if every else TICK_SECONDS,
         default_status=dg.DefaultSensorStatus.RUNNING,
@@ -52,11 +52,15 @@ def _act(tick: Tick[_DriftCursor], can_sync: bool) -> None:
     destination = tick.watched.destination
     recent = findings(destination, source.name)
     if cursor.seen is None:  # a new sensor does not retell history
-        news = [each for each in recent if each.paused or tick.now - each.at < _NEWS_SECONDS]
+        news = [
+            recent_finding
+            for recent_finding in recent
+            if recent_finding.paused or tick.now - recent_finding.at < _NEWS_SECONDS
+        ]
     else:
         if recent and recent[0].id != cursor.seen:
             recent = findings(destination, source.name, _FINDINGS_READ)
-        news = list(takewhile(lambda each: each.id != cursor.seen, recent))
+        news = list(takewhile(lambda recent_finding: recent_finding.id != cursor.seen, recent))
     for finding in reversed(news):
         tick.tell(_message(tick, finding))
         cursor.owes_sync = finding.outcome == "sync"  # a later breaking change calls it off
@@ -99,14 +103,14 @@ def _discover_when_due(tick: Tick[_DriftCursor]) -> None:
     tick.cursor.requested_at = tick.now
 
 
-def _message(tick: Tick[_DriftCursor], finding: Finding) -> str:
+def _message(tick: Tick[_DriftCursor], finding: DriftFinding) -> str:
     source, shown = tick.source, finding.changes[:_CHANGES_TOLD]
     lines = [headline(source.name, finding)]
-    lines += [" ".join(f"- {each.stream}: {each.text}; {each.consequence}".split()) for each in shown]
+    lines += [" ".join(f"- {change.stream}: {change.text}; {change.consequence}".split()) for change in shown]
     if rest := len(finding.changes) - len(shown):
         lines.append(f"And {rest:,} more, which the check schema_drift lists.")
     if repository := tick.context.repository_def:
         by_stream = downstream_assets(repository, source, {change.stream for change in finding.changes})
-        if assets := sorted({asset for each in by_stream.values() for asset in each}):
+        if assets := sorted({asset for downstream in by_stream.values() for asset in downstream}):
             lines.append(f"Downstream assets: {some(assets)}")
     return "\n".join([*lines, way_out(source.name)] if finding.paused else lines)

@@ -4,7 +4,7 @@ import dagster as dg
 
 from tapgate.assets.jobs import sync_job_name
 from tapgate.assets.last_sync import last_sync
-from tapgate.assets.sensors.ticks import TICK_SECONDS, Cursor, Tick, evaluate
+from tapgate.assets.sensors.ticks import TICK_SECONDS, SensorCursor, Tick, evaluate
 from tapgate.core.errors import SourceError
 from tapgate.project.config.duration import spelt
 from tapgate.project.findings import pause_reason
@@ -14,7 +14,7 @@ from tapgate.sources.kafka.source import Kafka
 _BACK_OFF_SECONDS = (60, 120, 240, 480, 960, 1920, 3600)
 
 
-class _LagCursor(Cursor):
+class _LagCursor(SensorCursor):
     revision: int | None = None  # of the state, at the last request
     requests: int = 0  # at that revision
     requested_at: float = 0
@@ -56,7 +56,7 @@ def _follow(tick: Tick[_LagCursor]) -> None:
 
 
 def _excess(tick: Tick[_LagCursor], state: str | None) -> str | None:
-    """The lag in words, if it has passed a limit."""
+    """Describe the lag, if it has passed a limit."""
     source, reader = tick.source, tick.source.reader()
     limit = source.options.kafka and source.options.kafka.max_lag
     assert limit and isinstance(reader, Kafka)

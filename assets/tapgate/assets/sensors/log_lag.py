@@ -1,4 +1,4 @@
-"""Follows how much log a database keeps for a source."""
+"""Follow how much log a database keeps for a source."""
 
 from typing import Any
 
@@ -13,12 +13,12 @@ _MEGABYTE = 2**20
 _FIRST_ALARM = 1024 * _MEGABYTE
 
 
-class Lag(msgspec.Struct, omit_defaults=True):
+class LogLagCursor(msgspec.Struct, omit_defaults=True):
     observed: int | None = None
     alarm: int = _FIRST_ALARM  # doubles each time it is told
 
 
-def follow_lag(tick: Tick[Any], seen: Lag, state: str | None) -> None:
+def follow_lag(tick: Tick[Any], seen: LogLagCursor, state: str | None) -> None:
     source = tick.source
     try:
         lag = source.log_lag(tick.watched.destination, state)

@@ -5,9 +5,9 @@ import msgspec
 
 from tapgate.assets.jobs import sync_job_name
 from tapgate.assets.last_sync import LastSync, last_sync
-from tapgate.assets.sensors.bookmarks import BookmarkWatch, Seen
-from tapgate.assets.sensors.log_lag import Lag, follow_lag
-from tapgate.assets.sensors.ticks import TICK_SECONDS, Cursor, Tick, evaluate
+from tapgate.assets.sensors.bookmarks import BookmarkWatch, SeenBookmark
+from tapgate.assets.sensors.log_lag import LogLagCursor, follow_lag
+from tapgate.assets.sensors.ticks import TICK_SECONDS, SensorCursor, Tick, evaluate
 from tapgate.project.config.duration import spelt
 from tapgate.project.findings import pause_reason
 from tapgate.project.source import Source
@@ -15,18 +15,18 @@ from tapgate.project.source import Source
 _BACK_OFF_SECONDS = (60, 120, 240, 480, 960)
 
 
-class _Resuming(msgspec.Struct):
+class _ResumeAttempts(msgspec.Struct):
     attempts: int = 0  # since a bookmark last grew
     waiting_since: float | None = None
     told: bool = False
     given_up: bool = False
 
 
-class _StateCursor(Cursor):
+class _StateCursor(SensorCursor):
     revision: int = 0
-    bookmarks: dict[str, Seen] = msgspec.field(default_factory=dict)
-    resuming: _Resuming | None = None
-    lag: Lag = msgspec.field(default_factory=Lag)
+    bookmarks: dict[str, SeenBookmark] = msgspec.field(default_factory=dict)
+    resuming: _ResumeAttempts | None = None
+    lag: LogLagCursor = msgspec.field(default_factory=LogLagCursor)
 
 
 def state_sensor(source: Source) -> dg.SensorDefinition:
@@ -52,7 +52,7 @@ def _follow(tick: Tick[_StateCursor]) -> None:
         cursor.bookmarks, cursor.revision = watch.follow(cursor.bookmarks), tick.watched.stored.revision
         tick.remarks.append(f"Bookmarks observed: {len(tick.observations):,}.")
         if watch.advanced and cursor.resuming:
-            cursor.resuming = _Resuming(told=cursor.resuming.told)
+            cursor.resuming = _ResumeAttempts(told=cursor.resuming.told)
     follow_lag(tick, cursor.lag, progress.positions)
     last = None if was_syncing else last_sync(tick.context.instance, source, tick.now)
     if was_syncing or (last and last.status == "going"):
@@ -62,11 +62,11 @@ def _follow(tick: Tick[_StateCursor]) -> None:
     elif (last and last.status == "cancelled") or not (progress.unfinished or (last and last.status == "killed")):
         cursor.resuming = None
     else:
-        cursor.resuming = cursor.resuming or _Resuming()
+        cursor.resuming = cursor.resuming or _ResumeAttempts()
         _resume(tick, cursor.resuming, last)
 
 
-def _resume(tick: Tick[_StateCursor], resuming: _Resuming, last: LastSync | None) -> None:
+def _resume(tick: Tick[_StateCursor], resuming: _ResumeAttempts, last: LastSync | None) -> None:
     name, most = tick.source.name, len(_BACK_OFF_SECONDS)
     if resuming.attempts >= most:
         verdict = (

@@ -9,7 +9,7 @@ from typing import Generic, TypeVar
 import dagster as dg
 import msgspec
 
-from tapgate.assets.watched import Watched
+from tapgate.assets.watched import WatchedDestination
 from tapgate.core.errors import DestinationBusyError, TapgateError
 from tapgate.project.source import Source
 from tapgate.project.webhook import notify
@@ -21,11 +21,11 @@ _SENDING_SECONDS = 5
 _MESSAGE_CHARACTERS = 3_500  # Slack splits longer ones
 
 
-class Cursor(msgspec.Struct, kw_only=True, omit_defaults=True):
+class SensorCursor(msgspec.Struct, kw_only=True, omit_defaults=True):
     unsent: list[str] = []
 
 
-CursorT = TypeVar("CursorT", bound=Cursor)
+CursorT = TypeVar("CursorT", bound=SensorCursor)
 
 
 @dataclass
@@ -39,8 +39,8 @@ class Tick(Generic[CursorT]):
     remarks: list[str] = field(default_factory=list)  # why nothing was requested
 
     @cached_property
-    def watched(self) -> Watched:
-        return Watched(self.source, self.context, _WAIT_SECONDS, tick_time=self.now)
+    def watched(self) -> WatchedDestination:
+        return WatchedDestination(self.source, self.context, _WAIT_SECONDS, tick_time=self.now)
 
     def tell(self, event: str) -> None:
         event = printable(event)
@@ -61,7 +61,10 @@ def evaluate(
     cursor_type: type[CursorT],
     *steps: Callable[[Tick[CursorT]], None],
 ) -> dg.SensorResult:
-    """A step reads before it changes the cursor, so that one which fails is simply taken again by the next tick."""
+    """Take the steps of one tick.
+
+    A step reads before it changes the cursor, so that one which fails is simply taken again by the next tick.
+    """
     try:
         cursor = msgspec.json.decode(context.cursor or "{}", type=cursor_type)
     except msgspec.DecodeError:  # the UI lets users edit it
@@ -84,7 +87,7 @@ def evaluate(
 
 
 def _send(tick: Tick[CursorT]) -> None:
-    """An event leaves the cursor only once the webhook has taken it."""
+    """Post the unsent events. An event leaves the cursor only once the webhook has taken it."""
     unsent, deadline = tick.cursor.unsent, time.monotonic() + _SENDING_SECONDS
     while unsent and tick.source.options.notify and time.monotonic() < deadline:
         try:

@@ -37,7 +37,7 @@ class Document:
     lines: dict[Place, int] = field(default_factory=dict)
 
     def where(self, place: Place) -> str:
-        """File, line and dotted key. A place that the file lacks has the line of what encloses it."""
+        """Name a place by file, line and dotted key. A place that the file lacks has the line of what encloses it."""
         known = next((place[:end] for end in range(len(place), 0, -1) if place[:end] in self.lines), None)
         start = f"{self.origin}:{self.lines[known]}" if known else self.origin
         return f"{start}: {'.'.join(map(str, place))}" if place else start
@@ -56,7 +56,7 @@ def read_document(path: Path) -> Document:
 
 
 def parse_document(text: str, path: Path) -> Document:
-    """Errors never quote the file, whose lines may hold secrets."""
+    """Parse YAML or JSON. Errors never quote the file, whose lines may hold secrets."""
     document = Document(str(path))
     is_json = _is_json(text)
     try:
@@ -176,6 +176,6 @@ class _Builder:
 
 
 def _text(node: yaml.ScalarNode) -> str:
-    """JSON spells a character past U+FFFF as two escapes, which YAML leaves apart."""
+    """Join surrogate pairs. JSON spells a character past U+FFFF as two escapes, which YAML leaves apart."""
     text: str = node.value
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")

@@ -14,7 +14,7 @@ _TIME = matching("[0-9]{1,6} ?[smhd]")
 
 
 def spelt(seconds: float) -> str:
-    """In its largest unit that it holds twice, rounded down."""
+    """Spell a duration in the largest unit that it holds twice, rounded down."""
     unit = next((unit for unit, size in _UNITS.items() if seconds >= 2 * size), "s")
     return f"{max(0, int(seconds // _UNITS[unit]))}{unit}"
 

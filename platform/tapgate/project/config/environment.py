@@ -24,7 +24,7 @@ class Environment:
         self.secrets: list[str] = []
 
     def fill(self, value: Any, where: str) -> Any:
-        """`$${` stands for a literal `${`."""
+        """Replace each `${VAR}` with its value. `$${` stands for a literal `${`."""
         if isinstance(value, str):
             if shell := _SHELL_FORM.search(value):
                 raise ConfigError(f"{where}: ${{{shell[1]}}} takes no default. Put one in .env, or write $${{ for ${{.")

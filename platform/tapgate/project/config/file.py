@@ -228,7 +228,7 @@ class ProjectOptions(Section):
         return self.sources[source].destination or next(iter(self.destinations))
 
     def misdirected(self, source: str) -> str | None:
-        """What is wrong with the source's `destination`, if anything."""
+        """Say what is wrong with the source's `destination`, if anything."""
         given = self.sources[source].destination
         if given is None and len(self.destinations) > 1:
             return f"is required where there are several. Choose from: {', '.join(self.destinations)}."

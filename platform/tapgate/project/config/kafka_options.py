@@ -181,7 +181,7 @@ def kafka_config(options: KafkaOptions, source: str, folder: Path, where_in_sour
         where=where,
         brokers=filled("brokers"),
         topics=filled("topics"),
-        renames=[(each.match, each.stream) for each in options.rename or ()],
+        renames=[(rule.match, rule.stream) for rule in options.rename or ()],
         formats={side: format_ for side in _SIDES if (format_ := getattr(options, f"{side}_format"))},
         schema_files={side: path(file) for side in _SIDES if (file := filled(f"{side}_schema"))},
         retriever=options.retriever,

@@ -54,7 +54,9 @@ def _max_bad(given: Any) -> MaxBad | None:
 
 
 def _validators(given: Any) -> tuple[str, ...]:
-    names = [] if given is None or given == "none" else [given] if isinstance(given, str) else given
+    if given is None or given == "none":
+        return ()
+    names = [given] if isinstance(given, str) else given
     if not isinstance(names, list) or not all(OBJECT_NAME.fullmatch(str(name)) for name in names):
         raise ValueError('must list functions as "module:function", such as ["checks:has_total"] for checks.py')
     return tuple(dict.fromkeys(names))
@@ -217,8 +219,8 @@ class SharedOptions(Section):
         given["columns"] = {**base.columns, **(self.columns or {})}
         given["exclude"] = list(dict.fromkeys([*base.exclude, *(self.exclude or ())]))
         given["not_hidden"] = [*base.not_hidden, *(self.not_hidden or ())]
-        given["transforms"] = joined(base.transforms, [each.resolved() for each in self.transforms or ()])
-        given["route"] = self.route and [each.resolved() for each in self.route]
+        given["transforms"] = joined(base.transforms, [transform.resolved() for transform in self.transforms or ()])
+        given["route"] = self.route and [rule.resolved() for rule in self.route]
         changes: dict[str, Any] = {
             key: tuple(value) if isinstance(value, list) else value for key, value in given.items() if value is not None
         }
@@ -297,7 +299,7 @@ class LoadOptions(SharedOptions):
 
 
 def parse_run_contract(parts: Iterable[str], origin: str) -> ContractOptions:
-    """Reads `MODE` and `KEY=VALUE`, separated by commas. Later ones win."""
+    """Read `MODE` and `KEY=VALUE`, separated by commas. Later ones win."""
     given: dict[str, Any] = {}
     for part in filter(None, map(str.strip, ",".join(parts).split(","))):
         key, is_pair, value = part.partition("=")

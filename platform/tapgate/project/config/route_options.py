@@ -54,9 +54,11 @@ class RuleOptions(Section):
 
 
 def _listed(given: Any) -> Any:
-    if isinstance(given, str) and given != "none":
+    if given == "none":
+        return []
+    if isinstance(given, str):
         raise ValueError("must be a rule such as {table: NAME}, a list of rules, or `none`")
-    return [] if given == "none" else [given] if isinstance(given, dict) else given
+    return [given] if isinstance(given, dict) else given
 
 
 RouteOptions = Annotated[

@@ -111,13 +111,13 @@ class TransformOptions(Section):
 
 
 def with_keys_filled(settings: LoadSettings, environment: Environment, where: str) -> LoadSettings:
-    """A HASH's `key` may be a variable, which is read only when a run starts."""
-    keys = {each.key: environment.fill(each.key, where) for each in settings.transforms if each.key}
+    """Fill in each HASH `key` that is a variable, which is read only when a run starts."""
+    keys = {mask.key: environment.fill(mask.key, where) for mask in settings.transforms if mask.key}
     if not all(keys.values()):
         raise ConfigError(f"{where}: the `key` of a HASH is empty. Set its variable.")
 
     def filled(own: StreamSettings) -> StreamSettings:
-        return replace(own, transforms=tuple(replace(each, key=keys.get(each.key or "")) for each in own.transforms))
+        return replace(own, transforms=tuple(replace(mask, key=keys.get(mask.key or "")) for mask in own.transforms))
 
     streams = {name: filled(own) for name, own in settings.streams.items()}
     return replace(settings, defaults=filled(settings.defaults), streams=streams)

@@ -1,4 +1,4 @@
-"""Checks a document against a model, in errors that give the line and never the value."""
+"""Check a document against a model, in errors that give the line and never the value."""
 
 from collections.abc import Iterable
 from typing import Annotated, Any, TypeVar
@@ -26,7 +26,7 @@ _EXPECTED = {
 
 
 def as_written(given: Any) -> Any:
-    """A name such as `2024`, or a version such as `3.10`, is text even without quotes."""
+    """Take a name such as `2024`, or a version such as `3.10`, as text even without quotes."""
     return str(given) if type(given) in (int, Number) else given
 
 
@@ -34,13 +34,13 @@ Text = Annotated[str, BeforeValidator(as_written), Field(min_length=1), WithJson
 
 
 def nearest(word: str, choices: Iterable[str]) -> str:
-    """The sentence that follows "there is no such thing"."""
+    """Return the sentence that follows "there is no such thing"."""
     valid = list(choices)
     return f"{did_you_mean(word, valid, 0.5)}Choose from: {', '.join(valid)}."
 
 
 def key_error(key: str, message: str) -> PydanticCustomError:
-    """An error that a model raises about one of its keys, so that it gets that key's line."""
+    """Make an error that a model raises about one of its keys, so that it gets that key's line."""
     return PydanticCustomError("key", "{message}", {"key": printable(key), "message": printable(message)})
 
 
@@ -51,15 +51,17 @@ class Section(BaseModel):
 
     @classmethod
     def spelt_out(cls, given: Any) -> Any:
-        """Turns the section's short forms into its mapping."""
+        """Turn the section's short forms into its mapping."""
         return given
 
     @model_validator(mode="before")
     @classmethod
     def _check_keys(cls, given: Any) -> Any:
         given = {} if given is None else cls.spelt_out(given)
+        if not isinstance(given, dict):
+            return given
         keys = [field.alias or name for name, field in cls.model_fields.items()]
-        for key in given if isinstance(given, dict) else ():
+        for key in given:
             if key not in keys:
                 raise key_error(key, f"unknown key. {nearest(key, keys)}")
         return given
@@ -72,7 +74,7 @@ def validate(model: type[SectionT], document: Document) -> SectionT:
     try:
         return model.model_validate(document.data)
     except ValidationError as error:
-        problems = [_describe(each, document) for each in error.errors(include_input=False)]
+        problems = [_describe(details, document) for details in error.errors(include_input=False)]
     raise ConfigError("\n".join(problems))
 
 

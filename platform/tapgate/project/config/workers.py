@@ -34,7 +34,10 @@ class Workers:
         return self._url("storage", self.options.storage, schemes, "postgresql://USER:PASSWORD@HOST/DATABASE")
 
     def check_shared(self, stores: Iterable[Store]) -> None:
-        """Each worker would fill a destination of its own, and none would hold all of the rows."""
+        """Refuse a destination that the workers do not share.
+
+        Each would fill its own, and none would hold all of the rows.
+        """
         for store in stores:
             url = store.url
             with suppress(ConfigError):  # a machine may lack the variables of a destination that it never loads

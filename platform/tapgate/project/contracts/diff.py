@@ -1,4 +1,4 @@
-"""Compares a source's contract file with what the source offers now."""
+"""Compare a source's contract file with what the source offers now."""
 
 from dataclasses import replace
 
@@ -15,7 +15,7 @@ from tapgate.transforms.schemas import transformed_keys, transformed_schema
 
 
 def diff_contract(source: Source, observer: Observer) -> list[tuple[Drift, str]]:
-    """Each difference with its consequence. Opens no destination, and leaves the catalog that runs use as it is."""
+    """List each difference with its consequence. Open no destination, and leave the catalog that runs use as it is."""
     file = find_contract(source.folder, source.name)
     if file is None:
         raise ConfigError(
@@ -33,7 +33,9 @@ def diff_contract(source: Source, observer: Observer) -> list[tuple[Drift, str]]
         )
         offered[stream] = replace(sent, schema=schema, keys=keys)
     agreed = {}
-    offered = {stream: each for stream, each in offered.items() if not Route(stream, settings.of(stream).route).rules}
+    offered = {
+        stream: outline for stream, outline in offered.items() if not Route(stream, settings.of(stream).route).rules
+    }
     for stream, table in file.tables.items():
         if is_routed_id(stream):
             observer.warning(f"{table.name} is a routed table, so it is not compared with the catalog.")

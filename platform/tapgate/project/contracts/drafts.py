@@ -13,7 +13,7 @@ from tapgate.core.routed import as_seen_by, is_routed_id
 from tapgate.core.settings import LoadSettings
 from tapgate.core.stored import Table
 from tapgate.project.config.validation import nearest
-from tapgate.project.contracts.sample import Sample, read_sample
+from tapgate.project.contracts.sample import SampledStream, read_sample
 from tapgate.schema import types as t
 from tapgate.schema.evolve import pruned, walk
 from tapgate.schema.field_names import FieldSet
@@ -44,18 +44,18 @@ class Drafter:
     warn: Callable[[str], None]
 
     def from_stored(self, tables: Mapping[str, Table]) -> list[Draft]:
-        """Selected streams that have no table yet come from the catalog."""
+        """Draft the stored tables. Selected streams that have no table yet come from the catalog."""
         own = (table for table in tables.values() if not (table.members or self.is_routed(table.stream)))
         drafts = [self._stored(table) for table in own if self._is_wanted(table.stream)]
         drafts += [self._routed(table) for table in tables.values() if any(map(self._is_wanted, table.members))]
         return drafts + self.from_catalog(but=tables)
 
     def is_routed(self, stream: str) -> bool:
-        """Its tables are known only once they are stored."""
+        """Say whether a stream is routed. If so, its tables are known only once they are stored."""
         return bool(Route(stream, self.settings.of(stream).route).rules)
 
     def _routed(self, table: Table) -> Draft:
-        """Rules are kept only where all its streams have the same."""
+        """Draft a routed table. Rules are kept only where all its streams have the same."""
         view = as_seen_by(next(iter(table.members)), table)
         is_shared = all(member.rules == view.rules for member in table.members.values())
         draft = self._stored(view if is_shared else msgspec.structs.replace(view, rules=()))
@@ -63,8 +63,8 @@ class Drafter:
 
     def from_catalog(self, but: Mapping[str, Table] | None = None) -> list[Draft]:
         streams = self.selection.streams.values() if self.selection else ()
-        wanted = (each for each in streams if each.id not in (but or {}) and not self.is_routed(each.id))
-        return [self._described(each.id, each.schema, (), []) for each in wanted]
+        wanted = (stream for stream in streams if stream.id not in (but or {}) and not self.is_routed(stream.id))
+        return [self._described(stream.id, stream.schema, (), []) for stream in wanted]
 
     def from_sample(self, path: Path, stream: str | None) -> list[Draft]:
         samples = read_sample(path)
@@ -75,11 +75,11 @@ class Drafter:
             by_id = {self._id(str(name)): sample for name, sample in samples.items()}
             if wanted and wanted not in by_id:
                 raise ConfigError(f"{path}: has no message of the stream `{stream}`. {nearest(wanted, by_id)}")
-            by_id = {id: each for id, each in by_id.items() if (id == wanted if wanted else self._is_wanted(id))}
+            by_id = {id: sampled for id, sampled in by_id.items() if (id == wanted if wanted else self._is_wanted(id))}
         return [self._sampled(id, sample) for id, sample in by_id.items() if not self.is_routed(id)]
 
     def table_names(self, drafts: list[Draft]) -> dict[str, str]:
-        """By stream."""
+        """Return the table name of each stream."""
         naming = Naming()
         names: dict[str, str] = {}
         for draft in drafts:
@@ -88,7 +88,7 @@ class Drafter:
                 if name in names.values():
                     raise ConfigError(f"Two streams have the table {name}. Give `{draft.stream}` another `table`.")
                 names[draft.stream] = name
-        return names | naming.assign((each.stream for each in drafts if each.stream not in names), names.values())
+        return names | naming.assign((draft.stream for draft in drafts if draft.stream not in names), names.values())
 
     def _is_wanted(self, stream: str) -> bool:
         selection = self.selection
@@ -109,7 +109,7 @@ class Drafter:
             raise ConfigError(f"{path}: holds bare records. Say whose they are with --stream.{choices}")
         return streams[0]
 
-    def _sampled(self, stream: str, sample: Sample) -> Draft:
+    def _sampled(self, stream: str, sample: SampledStream) -> Draft:
         schema, keys = (sample.schema.schema, sample.schema.keys) if sample.schema else ({}, ())
         if self.selection and self.selection.catalog.streams and stream not in self.selection.catalog.streams:
             self.warn(f"the catalog has no stream `{stream}`. {nearest(stream, self.selection.streams)}")
@@ -122,7 +122,10 @@ class Drafter:
         if own.transforms:
             known_keys = known_keys and transformed_keys(known_keys, own.transforms, stream)
             transformer = Transformer(own.transforms)
-            schema, records = transformed_schema(schema, own.transforms), [transformer(each, {}) for each in records]
+            schema, records = (
+                transformed_schema(schema, own.transforms),
+                [transformer(record, {}) for record in records],
+            )
         choices = TypeChoices(
             known_keys or (), own.numbers == "decimal", own.text_widths, own.columns, self._excluded(stream)
         )

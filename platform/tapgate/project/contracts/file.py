@@ -1,4 +1,4 @@
-"""Reads `contracts/<source>.yaml`. Users keep these files, so every later release must read version 1 as it is."""
+"""Read `contracts/<source>.yaml`. Users keep these files, so every later release must read version 1 as it is."""
 
 import os
 from dataclasses import dataclass, replace
@@ -31,7 +31,7 @@ class _TableOptions(Section):
     json_schema: Any = Field(alias="schema")  # pydantic has its own use for that name
 
 
-class _FileOptions(Section):
+class _ContractFileOptions(Section):
     version: int
     contract: ContractOptions | None = None
     tables: Annotated[dict[Text, _TableOptions], BeforeValidator(lambda given: {} if given is None else given)]
@@ -69,7 +69,10 @@ class ContractFile:
         )
 
     def _refuse_contradiction(self, stream: str, table: FileTable, options: LoadOptions) -> None:
-        """Either winning would leave the other file saying what is not so."""
+        """Refuse settings that contradict the contract file.
+
+        Either winning would leave the other saying what is not so.
+        """
         own = (options.streams or {}).get(stream)
         place = ("tables", table.name)
         if own and own.keys is not None and table.keys is not None and set(own.keys) != set(table.keys):
@@ -96,7 +99,7 @@ def settings_under_contract(
 
 
 def find_contract(folder: Path, source: str) -> ContractFile | None:
-    """None only where the source has no contract file: one that cannot be read is never passed over."""
+    """Read the source's contract file, or return None if it has none. One that cannot be read is never passed over."""
     path = contract_path(folder, source)
     if os.path.lexists(path):
         return parse_contract(read_document(path))
@@ -107,7 +110,7 @@ def find_contract(folder: Path, source: str) -> ContractFile | None:
 
 def parse_contract(document: Document) -> ContractFile:
     _check_version(document)
-    options = validate(_FileOptions, document)
+    options = validate(_ContractFileOptions, document)
     tables: dict[str, FileTable] = {}
     for name, table in options.tables.items():
         place, stream = ("tables", name), table.stream or name
@@ -135,7 +138,7 @@ def parse_contract(document: Document) -> ContractFile:
 
 
 def _check_version(document: Document) -> None:
-    """First, since a later format may have keys that this release does not know."""
+    """Check the format's version first, since a later format may have keys that this release does not know."""
     if not isinstance(document.data, dict) or "version" not in document.data:
         raise document.error(
             (), f"does not start with `version: {VERSION}`. Add that, or run `tapgate contract freeze`."

@@ -1,4 +1,4 @@
-"""Writes a source's contract file."""
+"""Write a source's contract file."""
 
 import os
 from dataclasses import dataclass, replace
@@ -27,7 +27,7 @@ _HEADING = """\
 
 
 @dataclass(frozen=True)
-class Frozen:
+class FrozenContract:
     text: str
     origin: str  # in words
     tables: int
@@ -36,11 +36,11 @@ class Frozen:
 
 def freeze(
     source: Source, origin: str | None, stream: str | None, chosen: ContractOptions, observer: Observer
-) -> Frozen:
-    """`origin` is CATALOG, a sample's path, or None for what is stored."""
+) -> FrozenContract:
+    """Make the text of a contract file. `origin` is CATALOG, a sample's path, or None for what is stored."""
     drafter, drafts, described = _drafts(source, origin, stream, observer)
     streams = drafter.selection.streams if drafter.selection else ()
-    routed = [] if any(is_routed_id(each.stream) for each in drafts) else list(filter(drafter.is_routed, streams))
+    routed = [] if any(is_routed_id(draft.stream) for draft in drafts) else list(filter(drafter.is_routed, streams))
     if routed:
         raise ConfigError(
             f"{routed[0]} is routed, and {described} does not tell its tables. Sync first, and freeze without --from."
@@ -53,7 +53,7 @@ def freeze(
         what: mode for what, mode in drafter.settings.defaults.contract.modes.items() if mode is not Mode.EVOLVE
     }
     contract = chosen.over(replace(FROZEN, **kept))
-    tables = {names[each.stream]: _table(each) for each in sorted(drafts, key=lambda each: names[each.stream])}
+    tables = {names[draft.stream]: _table(draft) for draft in sorted(drafts, key=lambda draft: names[draft.stream])}
     text = _HEADING.format(name=source.name) + yaml_text({"version": VERSION, "contract": _contract(contract)})
     blocks = (yaml_text({"tables": {name: table}}).partition("\n")[2] for name, table in tables.items())
     text += "\ntables:\n" + "\n".join(blocks)
@@ -73,11 +73,11 @@ def freeze(
         observer.warning(
             f"The file has no table for {', '.join(absent)}, so `tables: {contract.tables}` applies there."
         )
-    return Frozen(text, described, len(tables), contract)
+    return FrozenContract(text, described, len(tables), contract)
 
 
 def write_contract(path: Path, text: str, force: bool) -> bool:
-    """False where the file already says this."""
+    """Write the contract file. Return False where it already says this."""
     if path.is_file() and path.read_bytes().replace(b"\r\n", b"\n") == text.encode():
         return False
     if os.path.lexists(path) and not force:
@@ -120,7 +120,7 @@ def _drafts(
 
 
 def _selection(source: Source, catalog: Catalog) -> Selection:
-    """Without the present contract file, which may be the very thing that is broken."""
+    """Select the streams without the present contract file, which may be the very thing that is broken."""
     try:
         return select(catalog, source.options.select, source.options.settings())
     except SelectionError as error:

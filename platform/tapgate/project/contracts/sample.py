@@ -1,4 +1,4 @@
-"""Reads a sample of events: records or Singer messages, as JSON Lines, a JSON array or objects in a row."""
+"""Read a sample of events: records or Singer messages, as JSON Lines, a JSON array or objects in a row."""
 
 import json
 import re
@@ -21,32 +21,35 @@ _FORMS = "A sample is JSON Lines or a JSON array, of records or of Singer messag
 
 
 @dataclass
-class Sample:
+class SampledStream:
     records: list[dict[str, Any]] = field(default_factory=list)
     schema: StreamSchema | None = None  # the last one
 
 
-def read_sample(path: Path) -> dict[str | None, Sample]:
-    """By the `stream` of the messages; bare records are under None. Errors never quote the file."""
+def read_sample(path: Path) -> dict[str | None, SampledStream]:
+    """Read a sample's records by the `stream` of their messages; bare records are under None.
+
+    Errors never quote the file.
+    """
     events = list(_events(path))
     if not events:
         raise ConfigError(f"{path}: holds no record. {_FORMS}")
     if not any(_is_message(event) for _, event in events):
-        return {None: Sample([event for _, event in events])}
-    samples: dict[str | None, Sample] = {}
+        return {None: SampledStream([event for _, event in events])}
+    samples: dict[str | None, SampledStream] = {}
     for place, event in events:
         match parse_message(dump_json(event).encode()):
             case Record(stream, record):
-                samples.setdefault(stream, Sample()).records.append(record)
+                samples.setdefault(stream, SampledStream()).records.append(record)
             case StreamSchema(stream) as schema:
-                samples.setdefault(stream, Sample()).schema = schema
+                samples.setdefault(stream, SampledStream()).schema = schema
             case Unreadable():
                 raise ConfigError(f"{place}: is not a whole Singer message, as the others are. Correct or remove it.")
     return samples
 
 
 def _is_message(event: dict[str, Any]) -> bool:
-    """Events often have a `type` of their own, so that alone says nothing."""
+    """Tell a Singer message from a bare record. Events often have a `type` of their own, so that alone says nothing."""
     kind = str(event.get("type")).lower()
     return kind in ("record", "schema") and isinstance(event.get(kind), dict) and "stream" in event
 

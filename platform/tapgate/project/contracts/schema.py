@@ -1,4 +1,4 @@
-"""Checks the JSON Schema in a contract file. A tap's slip is skipped; here it would be a rule that never holds."""
+"""Check the JSON Schema in a contract file. A tap's slip is skipped; here it would be a rule that never holds."""
 
 import re
 import warnings
@@ -48,11 +48,13 @@ _EXPONENT = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?[eE][0-9]+")
 
 
 def checked_schema(given: Any, document: Document, place: Place) -> dict[str, Any]:
-    """The schema of a table, with what YAML spells otherwise (a bare `null` as a type) made plain JSON Schema."""
+    """Check and return the schema of a table, with what YAML spells otherwise (a bare `null` as a type) made plain JSON
+    Schema.
+    """
     if not isinstance(given, dict):
         raise document.error(place, "must be a JSON Schema, such as {type: object, properties: {id: {type: integer}}}.")
     try:
-        schema: dict[str, Any] = _Checker(document).schema(given, place)
+        schema: dict[str, Any] = _SchemaChecker(document).schema(given, place)
         root = parse_schema(schema).root
         declared_row(root, TypeChoices())
     except SchemaError as error:
@@ -62,7 +64,7 @@ def checked_schema(given: Any, document: Document, place: Place) -> dict[str, An
     return schema
 
 
-class _Checker:
+class _SchemaChecker:
     def __init__(self, document: Document) -> None:
         self._error = document.error
         self._readers: dict[str, Callable[[Any, Place], Any]] = {
@@ -111,14 +113,18 @@ class _Checker:
     def _check_kinds(self, schema: dict[str, Any], place: Place) -> None:
         format_ = schema.get("format", "")
         is_decimal = format_.startswith("decimal(") or format_ in DECIMAL_FORMATS
-        needs = {"string"} if format_ in TIME_FORMATS else _SCALARS if is_decimal else KINDS
+        needs = _SCALARS if is_decimal else KINDS
+        if format_ in TIME_FORMATS:
+            needs = frozenset({"string"})
         if "type" not in schema:
             if needs != KINDS and place[-2] in ("properties", "items") and not schema.keys() & {*_LOGIC, "$ref"}:
                 example = "number" if is_decimal else "string"
                 raise self._error((*place, "format"), f"has no effect without a type. Add `type: {example}`.")
             return
         named = [schema["type"]] if isinstance(schema["type"], str) else schema["type"]
-        kinds = {*named, *(["integer"] if "number" in named else [])}
+        kinds = set(named)
+        if "number" in kinds:
+            kinds.add("integer")
         for keyword, wanted in (*APPLIES_TO.items(), ("format", needs)):
             if keyword in schema and kinds.isdisjoint(wanted):
                 raise self._error(
@@ -126,8 +132,12 @@ class _Checker:
                     f"applies only to the type {' or '.join(sorted(wanted))}, so it would have no effect here. "
                     "Remove it, or change `type`.",
                 )
-        values = [((*place, "enum", index), value) for index, value in enumerate(schema.get("enum", ()))]
-        for at, value in (*values, *([((*place, "const"), schema["const"])] if "const" in schema else [])):
+        values: list[tuple[Place, Any]] = [
+            ((*place, "enum", index), value) for index, value in enumerate(schema.get("enum", ()))
+        ]
+        if "const" in schema:
+            values.append(((*place, "const"), schema["const"]))
+        for at, value in values:
             if not allows(kinds, value):
                 advice = "Put quotes around it" if "string" in kinds else "Spell it as JSON does"
                 raise self._error(
@@ -137,7 +147,9 @@ class _Checker:
                 )
 
     def _check_required(self, schema: dict[str, Any], place: Place) -> None:
-        """Only where `properties` is all there is: in an alternative, the others may declare the field."""
+        """Check the names under `required`, only where `properties` is all there is: in an alternative, the others may
+        declare the field.
+        """
         invites_others = schema.keys() & {*_LOGIC, "$ref", "patternProperties", "additionalProperties"}
         if "type" not in schema or "properties" not in schema or invites_others or set(place) & {*_LOGIC, "then"}:
             return
@@ -152,7 +164,7 @@ class _Checker:
     def _type(self, given: Any, place: Place) -> str | list[str]:
         if given is None:
             raise self._error(place, 'is empty. Name a type, or write "null" in quotes.')
-        names = ["null" if each is None else each for each in self._list(_as_list(given), place)]
+        names = ["null" if name is None else name for name in self._list(_as_list(given), place)]
         for name in names:
             if not isinstance(name, str) or name not in KINDS:
                 instead = _COLUMN_TYPES.get(str(name).lower().partition("(")[0])
@@ -233,7 +245,7 @@ class _Checker:
         return [self._text(name, (*place, index)) for index, name in enumerate(given)]
 
     def _schemas(self, given: Any, place: Place) -> list[Any]:
-        return [self.schema(each, (*place, index)) for index, each in enumerate(self._list(given, place))]
+        return [self.schema(part, (*place, index)) for index, part in enumerate(self._list(given, place))]
 
     def _mapping(self, given: Any, place: Place, read: Callable[[Any, Place], Any]) -> dict[str, Any]:
         if not isinstance(given, dict):

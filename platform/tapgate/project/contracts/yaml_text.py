@@ -19,7 +19,8 @@ def yaml_text(mapping: dict[str, Any]) -> str:
 
 
 def _block(value: dict[str, Any] | list[Any], indent: str) -> Iterator[str]:
-    for key, item in value.items() if isinstance(value, dict) else ((None, item) for item in value):
+    entries = value.items() if isinstance(value, dict) else [(None, item) for item in value]
+    for key, item in entries:
         start = f"{indent}-" if key is None else f"{indent}{_text(key)}:"
         if len(start) > _LONGEST_KEY:
             yield f"{indent}? {_text(str(key))}"
@@ -66,4 +67,6 @@ def _text(text: str) -> str:
 
 
 def _character(char: str) -> str:
-    return char if char.isprintable() else f"\\u{ord(char):04x}" if ord(char) <= 0xFFFF else f"\\U{ord(char):08x}"
+    if char.isprintable():
+        return char
+    return f"\\u{ord(char):04x}" if ord(char) <= 0xFFFF else f"\\U{ord(char):08x}"

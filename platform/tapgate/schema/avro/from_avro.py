@@ -36,19 +36,19 @@ _LOGICAL = {
 
 
 def describe_avro(schema: Any, as_written: bool = False) -> Shape:
-    """Names are the originals, or `as_written` Avro's own, in full for enums and fixed."""
-    return _Describer(as_written).shape(schema, "")[0]
+    """Describe an Avro schema. Names are the originals, or `as_written` Avro's own, in full for enums and fixed."""
+    return _AvroDescriber(as_written).shape(schema, "")[0]
 
 
-class _Describer:
+class _AvroDescriber:
     def __init__(self, as_written: bool) -> None:
         self._as_written = as_written
         self._named: dict[str, Shape] = {}
 
     def shape(self, schema: Any, namespace: str) -> tuple[Shape, bool]:
-        """With whether it may be null."""
+        """Return a schema's shape, and whether it may be null."""
         options = schema if isinstance(schema, list) else [schema]
-        shapes = [self._single(each, namespace) for each in options if each not in ("null", {"type": "null"})]
+        shapes = [self._single(option, namespace) for option in options if option not in ("null", {"type": "null"})]
         if len(shapes) == 1:
             return shapes[0], len(options) > 1
         return Either(tuple(shapes)), len(shapes) < len(options)
@@ -113,7 +113,7 @@ class _Describer:
         )
 
     def _value(self, shape: Shape, default: Any) -> Any:
-        """A default as a document would spell it."""
+        """Return a default as a document would spell it."""
         match shape:
             case _ if default is None:
                 return None

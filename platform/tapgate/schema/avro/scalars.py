@@ -48,7 +48,7 @@ class Note:
 
 
 def converter(source: Leaf | None, target: Leaf, notes: list[Note]) -> Converter:
-    """For anything but an enum. Raises `Misfit`."""
+    """Return the converter for any leaf but an enum. It raises `Misfit`."""
     match target.type:
         case t.Json():
             return dump_json
@@ -130,11 +130,11 @@ def _floating(target: Leaf, notes: list[Note]) -> Converter:
 
 
 def _is_float(number: Decimal, stored: float) -> bool:
-    """Whether a reader that prints the 32-bit float in its shortest form gets the number back."""
+    """Say whether a reader that prints the 32-bit float in its shortest form gets the number back."""
     if not number.is_finite() or number == Decimal(stored):
         return True
     spellings = (f"{stored:.{digits}e}" for digits in range(9))
-    return number == Decimal(next(each for each in spellings if _reads_as(each, stored)))
+    return number == Decimal(next(spelling for spelling in spellings if _reads_as(spelling, stored)))
 
 
 def _reads_as(text: str, stored: float) -> bool:

@@ -31,7 +31,7 @@ _ESCAPE = re.compile(r"_U(10[0-9A-F]{4}|[0-9A-F]{4,5})_")
 
 
 def avro_name(name: str) -> str:
-    """A character that Avro forbids is spelt by its code point: `café` is `caf_U00E9_`."""
+    """Make a valid Avro name. A character that Avro forbids is spelt by its code point: `café` is `caf_U00E9_`."""
     return _TO_ESCAPE.sub(lambda found: f"_U{ord(found[0]):04X}_", name)
 
 
@@ -40,13 +40,16 @@ def original_name(name: str) -> str:
 
 
 def avro_schema(row: t.Struct, name: str, required: Collection[t.FieldPath] = ()) -> dict[str, Any]:
-    """Every field may be null but those at the `required` source paths. A variant is never required."""
+    """Write a row's Avro schema.
+
+    Every field may be null but those at the `required` source paths. A variant is never required.
+    """
     taken = set(_RESERVED)
 
     def record(struct: t.Struct, stem: str, path: t.FieldPath) -> dict[str, Any]:
-        own = next(each for turn in count(1) if (each := f"{stem}_{turn}" if turn > 1 else stem) not in taken)
+        own = next(candidate for turn in count(1) if (candidate := f"{stem}_{turn}" if turn > 1 else stem) not in taken)
         taken.add(own)
-        return {"type": "record", "name": own, "fields": [field(each, own, path) for each in struct.fields]}
+        return {"type": "record", "name": own, "fields": [field(member, own, path) for member in struct.fields]}
 
     def field(given: t.Field, owner: str, path: t.FieldPath) -> dict[str, Any]:
         own, path = avro_name(given.name or given.source), (*path, given.source)
@@ -77,11 +80,14 @@ def field_name(name: str) -> str:
 
 
 def described_schema(shape: Shape) -> AvroType:
-    """For the description of an XSD or JSON Schema. Of two records or enums with one name, the later gets a number."""
-    return _Writer().type(shape)
+    """Write the Avro schema for the description of an XSD or JSON Schema.
+
+    Of two records or enums with one name, the later gets a number.
+    """
+    return _AvroSchemaWriter().type(shape)
 
 
-class _Writer:
+class _AvroSchemaWriter:
     def __init__(self) -> None:
         self._names: dict[Any, str] = {}
         self._taken: set[str] = set()
@@ -89,7 +95,9 @@ class _Writer:
 
     def type(self, shape: Shape, nullable: bool = False, null_last: bool = False) -> AvroType:
         single = self._single(shape)
-        return single if not nullable else [single, "null"] if null_last else ["null", single]
+        if not nullable:
+            return single
+        return [single, "null"] if null_last else ["null", single]
 
     def _single(self, shape: Shape) -> AvroType:
         match shape:
@@ -139,7 +147,7 @@ def _leaf(leaf: Leaf) -> AvroType:
 
 
 def _default(member: Member) -> Any:
-    """As an Avro schema spells it. One that does not fit its own field is left out."""
+    """Spell a default as an Avro schema spells it. One that does not fit its own field is left out."""
     if member.default is NO_DEFAULT or member.default is None:
         return NO_DEFAULT
     return _spelt_default(member.shape, member.default)

@@ -15,7 +15,7 @@ class Declaration:
 
     @cached_property
     def parts(self) -> list[Node]:
-        """The schemas that every value but null must meet."""
+        """Return the schemas that every value but null must meet."""
         found = dict.fromkeys(self.nodes)
         for node in (waiting := list(found)):
             only_choices = (branches[0] for branches in map(not_null, node.choices.values()) if len(branches) == 1)
@@ -34,10 +34,10 @@ class Declaration:
         return all("null" in node.kinds for node in self.nodes)
 
     def judges_null(self, part: Node) -> bool:
-        """False for a part that null gets past by another alternative."""
+        """Say whether null must meet this part. It need not where another alternative lets it past."""
         reached = list(self.nodes)
         for node in reached:
-            reached += [each for each in node.all_of if each not in reached]
+            reached += [part for part in node.all_of if part not in reached]
         return part in reached
 
     @cached_property
@@ -45,7 +45,7 @@ class Declaration:
         return list(dict.fromkeys(name for part in self.parts for name in part.required))
 
     def limits(self) -> Iterator[tuple[str, Any]]:
-        """As JSON Schema spells them, with numbers as `Decimal`."""
+        """Yield the limits as JSON Schema spells them, with numbers as `Decimal`."""
         for part in self.parts:
             for keyword, limit in part.limits.items():
                 yield keyword, limit.pattern if keyword == "pattern" else limit

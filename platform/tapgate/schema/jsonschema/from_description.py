@@ -24,8 +24,11 @@ _PLAIN: dict[type, Schema] = {
 
 
 def json_schema_of(shape: Shape, for_loading: bool = False) -> Schema:
-    """A record that is used twice is a definition. `for_loading` leaves out the rules that the reader has checked."""
-    writer = _Writer(shape, for_loading)
+    """Write a shape's JSON Schema.
+
+    A record that is used twice is a definition. `for_loading` leaves out the rules that the reader has checked.
+    """
+    writer = _DescriptionWriter(shape, for_loading)
     schema = writer.record(shape) if isinstance(shape, Record) else writer.schema(shape)
     return {"$schema": _DRAFT, **schema, **({"$defs": writer.definitions} if writer.definitions else {})}
 
@@ -41,7 +44,7 @@ def _uses(root: Shape) -> Counter[Record]:
     return uses
 
 
-class _Writer:
+class _DescriptionWriter:
     def __init__(self, root: Shape, for_loading: bool) -> None:
         self.definitions: dict[str, Schema] = {}
         self._uses = _uses(root)
@@ -58,7 +61,7 @@ class _Writer:
         return schema | {"type": [schema["type"], "null"]} | symbols
 
     def record(self, record: Record) -> Schema:
-        required = [each.name for each in record.members if each.required and not self._for_loading]
+        required = [member.name for member in record.members if member.required and not self._for_loading]
         return {
             "type": "object",
             "title": record.name,

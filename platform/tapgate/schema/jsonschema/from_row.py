@@ -32,11 +32,14 @@ _MOST_NODES = 2_000  # of one field; references can multiply a small schema
 
 
 def row_schema(row: t.Struct, rules: Sequence[Node], keys: Collection[str], warn: Callable[[str], None]) -> Schema:
-    """Never stricter than `rules`, all of which hold. `warn` hears of each rule that is left out."""
-    return _Writer(keys, warn).value(row, Declaration(rules), ())
+    """Write a row's schema, never stricter than `rules`, all of which hold.
+
+    `warn` hears of each rule that is left out.
+    """
+    return _RowSchemaWriter(keys, warn).value(row, Declaration(rules), ())
 
 
-class _Writer:
+class _RowSchemaWriter:
     def __init__(self, keys: Collection[str], warn: Callable[[str], None]) -> None:
         self._keys = keys
         self._warn = warn
@@ -79,10 +82,16 @@ class _Writer:
         return properties
 
     def _fitting(self, column: t.Type, declared: Declaration, path: t.FieldPath) -> tuple[Declaration, bool]:
-        """Rules see a value as its declared type reads it, so those of another kind of type cannot be carried over."""
+        """Keep the declarations that fit the column.
+
+        Rules see a value as its declared type reads it, so those of another kind of type cannot be carried over.
+        """
         types = {node: declared_type(node, TypeChoices(), path) for node in declared.nodes}
-        is_retyped = any(type(each) is not type(column) and not _reads_alike(each, column) for each in types.values())
-        fitting = [node for node, each in types.items() if _is_akin(each, column) or node.kinds == KINDS]
+        is_retyped = any(
+            type(declared_as) is not type(column) and not _reads_alike(declared_as, column)
+            for declared_as in types.values()
+        )
+        fitting = [node for node, declared_as in types.items() if _is_akin(declared_as, column) or node.kinds == KINDS]
         if len(fitting) == len(types):
             return declared, is_retyped
         if any(not _is_bare(node) for node in types if node not in fitting):
@@ -90,9 +99,9 @@ class _Writer:
         return Declaration(fitting, types), True
 
     def _json(self, declared: Declaration, path: t.FieldPath) -> Schema:
-        spelt = [_Speller(lambda text: self._note(path, text)).schema(node) for node in declared.nodes]
-        spelt = [each for index, each in enumerate(spelt) if each not in spelt[:index]]
-        schema = spelt[0] if len(spelt) == 1 else {"allOf": spelt} if spelt else {}
+        spelt = [_ReferenceInliner(lambda text: self._note(path, text)).schema(node) for node in declared.nodes]
+        spelt = [part for index, part in enumerate(spelt) if part not in spelt[:index]]
+        schema = {"allOf": spelt} if len(spelt) > 1 else next(iter(spelt), {})
         if self._is_read_as(t.Json(), schema, path):
             return schema
         if any(not _is_bare(node) for node in declared.nodes):
@@ -100,7 +109,7 @@ class _Writer:
         return {}
 
     def _rules(self, declared: Declaration, path: t.FieldPath) -> Iterator[tuple[Node, Schema]]:
-        speller = _Speller(lambda text: self._note(path, text))
+        speller = _ReferenceInliner(lambda text: self._note(path, text))
         for part in declared.parts:
             yield from ((part, rule) for rule in (*_limits(part), *speller.conditions(part)))
             for keyword, branches in part.choices.items():
@@ -108,7 +117,7 @@ class _Writer:
                     yield part, {keyword: [speller.schema(branch) for branch in branches]}
 
     def _reading_as(self, type_: t.Type, schema: Schema, path: t.FieldPath) -> Schema:
-        """Without the rules that would give the column another type than it has."""
+        """Return the schema without the rules that would give the column another type than it has."""
         suspects = [keyword for keyword in _RETYPING if keyword in schema]
         if not suspects or self._is_read_as(type_, schema, path):
             return schema
@@ -131,7 +140,7 @@ class _Writer:
         self._warn(f"{'.'.join(path)}: {text}" if path else text)
 
 
-class _Speller:
+class _ReferenceInliner:
     """Writes a schema as it is, with its references filled in."""
 
     def __init__(self, note: Callable[[str], None]) -> None:
@@ -173,7 +182,7 @@ class _Speller:
         return _tidy(schema)
 
     def conditions(self, node: Node) -> Iterator[Schema]:
-        """The rules with schemas of their own that have no say in a column's type."""
+        """Yield the rules with schemas of their own that have no say in a column's type."""
         if node.negated:
             yield {"not": self.schema(node.negated)}
         if node.condition:
@@ -198,7 +207,9 @@ def _base(type_: t.Type, declared: Declaration) -> Schema:
     if isinstance(type_, t.Numeric):
         number = "integer" if not type_.scale and "number" not in kinds else "number"
         text_only = kinds and kinds.isdisjoint({"number", "integer"})
-        names = [number] if not type_.takes_text else ["string"] if text_only else ["string", number]
+        names = [number]
+        if type_.takes_text:
+            names = ["string"] if text_only else ["string", number]
         return {"type": names, "format": t.describe(type_)}
     if isinstance(type_, t.Text):
         schema: Schema = {"type": ["string", "number"] if type_.takes_numbers else ["string"]}
@@ -220,7 +231,7 @@ def _limits(node: Node) -> Iterator[Schema]:
 
 
 def _or_null(rule: Schema) -> Schema:
-    """For a rule that stood in a branch beside one for null."""
+    """Let null pass a rule that stood in a branch beside one for null."""
     if rule.keys() & {"enum", "const"}:
         return {"enum": [*(rule["enum"] if "enum" in rule else [rule["const"]]), None]}
     if rule.keys() & {"not", "if", "anyOf", "oneOf"}:
@@ -239,7 +250,7 @@ def _number(number: Decimal) -> int | Number:
 
 
 def _add(schema: Schema, rule: Schema) -> None:
-    """A second rule of one keyword goes under allOf."""
+    """Add a rule. A second rule of one keyword goes under allOf."""
     if all(schema.get(keyword, ...) == value for keyword, value in rule.items()) or rule in schema.get("allOf", ()):
         return
     if schema.keys().isdisjoint(rule):
@@ -249,7 +260,7 @@ def _add(schema: Schema, rule: Schema) -> None:
 
 
 def _tidy(schema: Schema) -> Schema:
-    """In a fixed order, and without what the type makes idle."""
+    """Return the keywords in a fixed order, and without what the type makes idle."""
     schema = dict(schema)
     if "type" in schema:
         named = {schema["type"]} if isinstance(schema["type"], str) else set(schema["type"])
@@ -261,7 +272,9 @@ def _tidy(schema: Schema) -> Schema:
             del schema["const"]
             _add(schema, {"not": {}})
         if "enum" in schema:
-            schema["enum"] = list({dump_json(each): each for each in schema["enum"] if allows(kinds, each)}.values())
+            schema["enum"] = list(
+                {dump_json(choice): choice for choice in schema["enum"] if allows(kinds, choice)}.values()
+            )
             if not schema["enum"]:
                 del schema["enum"]
                 _add(schema, {"not": {}})
@@ -270,7 +283,7 @@ def _tidy(schema: Schema) -> Schema:
 
 
 def _is_bare(node: Node) -> bool:
-    """Whether it says nothing but types."""
+    """Say whether a schema gives nothing but types."""
     return not any(
         any((part.limits, part.required, part.negated, part.condition, part.dependents, part.contains))
         or any((part.property_names, part.pattern_properties, part.other_properties))
@@ -292,7 +305,7 @@ def _name(type_: t.Type) -> str:
 
 
 def _outline(type_: t.Type) -> Any:
-    """A type without what a schema does not decide: names, order, variants and widths."""
+    """Return a type without what a schema does not decide: names, order, variants and widths."""
     if isinstance(type_, t.Struct):
         return {source: _outline(field.type) for source, field in type_.base_fields().items()}
     if isinstance(type_, t.List):

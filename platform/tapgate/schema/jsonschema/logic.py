@@ -9,28 +9,30 @@ from tapgate.schema.jsonschema.vocabulary import allows
 
 
 @dataclass(frozen=True)
-class Group:
+class Combination:
     is_choice: bool  # one of the parts holds, else all
     parts: tuple["Formula", ...]
 
 
-Formula: TypeAlias = Node | Group
-ANYTHING = Group(False, ())
+Formula: TypeAlias = Node | Combination
+ANYTHING = Combination(False, ())
 
 
 def group(is_choice: bool, parts: Iterable[Formula]) -> Formula:
     flat: dict[Formula, None] = {}
     for part in parts:
-        flat |= dict.fromkeys(part.parts if isinstance(part, Group) and part.is_choice == is_choice else [part])
-    return next(iter(flat)) if len(flat) == 1 else Group(is_choice, tuple(flat))
+        flat |= dict.fromkeys(part.parts if isinstance(part, Combination) and part.is_choice == is_choice else [part])
+    return next(iter(flat)) if len(flat) == 1 else Combination(is_choice, tuple(flat))
 
 
 def expanded(node: Node, known: dict[Node, Formula]) -> Formula:
-    """In the result, a node stands for its own keywords alone."""
+    """Turn a node and its combinators into a formula. In the result, a node stands for its own keywords alone."""
     if not (node.all_of or node.choices or node.condition or node.dependents):
         return node
     if node not in known:
-        choices = [*node.choices.values(), *([list(node.condition[1:])] if node.condition else [])]
+        choices = list(node.choices.values())
+        if node.condition:
+            choices.append(list(node.condition[1:]))
         parts = [expanded(part, known) for part in node.all_of]
         parts += [group(True, [expanded(branch, known) for branch in branches]) for branches in choices]
         parts += [group(True, [expanded(part, known), ANYTHING]) for part in node.dependents.values()]
@@ -52,7 +54,7 @@ def fold(
     all_hold: Callable[[list[Any]], Any],
     one_holds: Callable[[list[Any]], Any],
 ) -> Any:
-    """None is no constraint, and one unconstrained branch frees a choice."""
+    """Reduce a formula to one constraint. None is no constraint, and one unconstrained branch frees a choice."""
     if isinstance(formula, Node):
         return own(formula)
     found = [fold(part, own, all_hold, one_holds) for part in formula.parts]
@@ -83,7 +85,7 @@ def kinds(formula: Formula) -> frozenset[str] | None:
 
 
 def only(formula: Formula, wanted: frozenset[str]) -> Formula:
-    """Without the branches for other kinds of value."""
+    """Return the formula without the branches for other kinds of value."""
     if isinstance(formula, Node):
         return formula
     parts = [part for part in formula.parts if not formula.is_choice or (of := kinds(part)) is None or of & wanted]
@@ -91,20 +93,20 @@ def only(formula: Formula, wanted: frozenset[str]) -> Formula:
 
 
 def keeping(formula: Formula, matters: Callable[[Node], Any]) -> Formula:
-    """Without the nodes that add nothing, so that two references to one definition are equal."""
+    """Return the formula without the nodes that add nothing, so that two references to one definition are equal."""
     if isinstance(formula, Node):
         return formula if matters(formula) else ANYTHING
     return group(formula.is_choice, [keeping(part, matters) for part in formula.parts])
 
 
 def inside(formula: Formula, pick: Callable[[Node], Formula | None]) -> tuple[Formula | None, bool]:
-    """What is declared for a property or item, and whether every branch declares it."""
+    """Return what is declared for a property or item, and whether every branch declares it."""
     if isinstance(formula, Node):
         picked = pick(formula)
         return picked, picked is not None
     found = [inside(part, pick) for part in formula.parts]
-    some = [each for each, _ in found if each is not None]
-    always = [each for each, is_sure in found if each is not None and is_sure]
+    some = [branch for branch, _ in found if branch is not None]
+    always = [branch for branch, is_sure in found if branch is not None and is_sure]
     if not some:
         return None, False
     if always and not formula.is_choice:

@@ -10,7 +10,7 @@ from graphlib import CycleError, TopologicalSorter
 from typing import Any
 from urllib.parse import unquote, urldefrag, urljoin
 
-from tapgate.schema.scalars import shortest_form
+from tapgate.schema.scalars import exact, shortest_form
 from tapgate.schema.values import Number, is_unicode, printable
 
 KINDS = frozenset({"null", "boolean", "integer", "number", "string", "array", "object"})
@@ -52,14 +52,14 @@ class Node:
 
     @cached_property
     def kinds(self) -> frozenset[str]:
-        """The kinds of value that can be valid. `number` brings `integer` with it."""
+        """Return the kinds of value that can be valid. `number` brings `integer` with it."""
         kinds = self.own_kinds.intersection(*(part.kinds for part in self.all_of))
         for branches in self.choices.values():
             kinds &= frozenset().union(*(branch.kinds for branch in branches))
         return kinds
 
     def parts(self) -> list["Node"]:
-        """This schema and all that allOf, anyOf, oneOf and references join to it."""
+        """List this schema and all that allOf, anyOf, oneOf and references join to it."""
         found = {self: None}
         for node in (waiting := [self]):
             for part in (*node.all_of, *(branch for branches in node.choices.values() for branch in branches)):
@@ -86,7 +86,7 @@ class JsonSchema:
 
 def parse_schema(document: Any) -> JsonSchema:
     try:
-        reader = _Reader(document)
+        reader = _SchemaParser(document)
         root = reader.node(document, _BASE)
         TopologicalSorter({node: list(node.applied_in_place()) for node in reader.nodes.values()}).prepare()
     except RecursionError:
@@ -108,8 +108,10 @@ def _own_id(raw: dict[str, Any]) -> str | None:
 
 
 def _decimal(value: Any) -> Decimal | None:
-    number = value.decimal() if type(value) is Number else Decimal(value) if type(value) in (int, Decimal) else None
-    return shortest_form(number) if number is not None and number.is_finite() else None
+    if type(value) not in (Number, int, Decimal):
+        return None
+    number = exact(value)
+    return shortest_form(number) if number.is_finite() else None
 
 
 def _count(value: Any) -> int | None:
@@ -129,7 +131,7 @@ def _names(value: Any) -> tuple[str, ...]:
     return tuple(name for name in _sequence(value) if isinstance(name, str))
 
 
-class _Reader:
+class _SchemaParser:
     """Keywords with a value of the wrong kind are skipped: real taps send such schemas."""
 
     def __init__(self, document: Any) -> None:
@@ -150,7 +152,8 @@ class _Reader:
                 if isinstance(raw.get(keyword), str):
                     self._by_uri.setdefault(f"{base}#{raw[keyword]}", raw)
             self._bases[id(raw)] = base
-        for child in raw.values() if isinstance(raw, dict) else _sequence(raw):
+        children = raw.values() if isinstance(raw, dict) else _sequence(raw)
+        for child in children:
             self._index(child, base)
 
     def _resolve(self, reference: str, base: str) -> Any:
@@ -161,7 +164,8 @@ class _Reader:
         if resource not in self._by_uri:
             raise SchemaError(f"it refers to {reference!r}, outside itself, and such a reference is never fetched")
         # Generators give subschemas an id and still point from the top, so the top is tried too.
-        for target in (self._by_uri[resource], self._by_uri[_BASE]) if pointer.startswith("/") else ():
+        starts = [self._by_uri[resource], self._by_uri[_BASE]] if pointer.startswith("/") else []
+        for target in starts:
             try:
                 for step in unquote(pointer).split("/")[1:]:
                     name = step.replace("~1", "/").replace("~0", "~")

@@ -26,8 +26,8 @@ _MOST_RECORDS = 20_000
 
 
 def describe_json_schema(root: Node, name: str, numbers: Numbers = "float") -> Shape:
-    """`name` is for a root without a title."""
-    describer = _Describer(numbers)
+    """Describe a JSON Schema. `name` is for a root without a title."""
+    describer = _JsonSchemaDescriber(numbers)
     try:
         formula = describer.expanded(root)
         if (kinds := logic.kinds(formula)) is not None and kinds <= {"null"}:
@@ -40,7 +40,7 @@ def describe_json_schema(root: Node, name: str, numbers: Numbers = "float") -> S
 
 
 def _hinted(node: Node) -> frozenset[str]:
-    """The kinds that a schema without a `type` was written for."""
+    """Guess the kinds that a schema without a `type` was written for."""
     if (stated := logic.own_kinds(node)) is not None:
         return stated
     hints = {
@@ -54,7 +54,7 @@ def _hinted(node: Node) -> frozenset[str]:
 
 def _first(formula: Formula, keyword: str) -> str | None:
     found = (node.raw.get(keyword) for node in logic.nodes(formula))
-    return next((printable(each) for each in found if each and isinstance(each, str)), None)
+    return next((printable(text) for text in found if text and isinstance(text, str)), None)
 
 
 def _name(formula: Formula, otherwise: str) -> str:
@@ -67,7 +67,7 @@ def _default(formula: Formula) -> Any:
 
 
 def _agreed(formula: Formula, own: Callable[[Node], Any]) -> Any:
-    """What every branch says."""
+    """Return what every branch says."""
     return logic.fold(formula, own, lambda said: said[0], lambda said: said[0] if len(set(said)) == 1 else "")
 
 
@@ -78,7 +78,7 @@ def _required(formula: Formula) -> set[str]:
     return found or set()
 
 
-class _Describer:
+class _JsonSchemaDescriber:
     def __init__(self, numbers: Numbers) -> None:
         self._numbers = numbers
         self._expanded: dict[Node, Formula] = {}
@@ -107,17 +107,21 @@ class _Describer:
 
     def _inside(self, formula: Formula, pick: Callable[[Node], list[Node | None]]) -> Formula | None:
         def picked(node: Node) -> Formula | None:
-            found = [self.expanded(each) for each in pick(node) if each]
-            return None if not found else found[0] if len(found) == 1 else logic.group(True, found)
+            found = [self.expanded(child) for child in pick(node) if child]
+            if not found:
+                return None
+            return found[0] if len(found) == 1 else logic.group(True, found)
 
         return logic.inside(formula, picked)[0]
 
     def shape(self, formula: Formula, name: str) -> tuple[Shape, bool]:
-        """With whether it may be null."""
+        """Return a schema's shape, and whether it may be null."""
         for node in logic.nodes(formula):
             if (stated := node.raw.get("type")) is not None and node.own_kinds == KINDS:
                 named = stated if isinstance(stated, list) else [stated]
-                if unknown := [each for each in named if not isinstance(each, str) or each not in KINDS]:
+                if unknown := [
+                    type_name for type_name in named if not isinstance(type_name, str) or type_name not in KINDS
+                ]:
                     raise SchemaError(f"`{name}` has the type {unknown[0]!r}, which JSON Schema does not have")
         if (stated_kinds := logic.kinds(formula)) is None:
             stated_kinds = frozenset().union(*map(_hinted, logic.nodes(formula)))
@@ -171,8 +175,8 @@ def _string(formula: Formula, format_: str | None, name: str) -> Leaf:
     values = logic.fold(
         formula,
         logic.listed_values,
-        lambda lists: [value for value in lists[0] if all(value in each for each in lists)],
-        lambda lists: [value for each in lists for value in each],
+        lambda lists: [value for value in lists[0] if all(value in choices for choices in lists)],
+        lambda lists: [value for choices in lists for value in choices],
     )
     symbols = tuple(dict.fromkeys(value for value in values or () if isinstance(value, str)))
     if not symbols or not all(symbol and is_unicode(symbol) for symbol in symbols):

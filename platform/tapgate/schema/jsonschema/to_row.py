@@ -29,17 +29,17 @@ class TypeChoices:
 
 
 def declared_row(root: Node, choices: TypeChoices) -> t.Struct:
-    """Fields in the schema's order, not yet named."""
-    return _Deriver(choices).struct(root.parts(), (), 0)
+    """Return the fields in the schema's order, not yet named."""
+    return _TypeChooser(choices).struct(root.parts(), (), 0)
 
 
 def declared_type(node: Node, choices: TypeChoices, path: t.FieldPath) -> t.Type:
-    """The type of the field at `path`, were it described by `node`."""
-    return _Deriver(choices).field([node], path, len(path) - 1).type
+    """Return the type of the field at `path`, were it described by `node`."""
+    return _TypeChooser(choices).field([node], path, len(path) - 1).type
 
 
 def sized_decimal(format_: str | None) -> t.Numeric | None:
-    """The type that a format such as `decimal(12,2)` names."""
+    """Return the type that a format such as `decimal(12,2)` names."""
     if format_ is None or not format_.startswith("decimal("):
         return None
     try:
@@ -49,7 +49,7 @@ def sized_decimal(format_: str | None) -> t.Numeric | None:
     return type_ if isinstance(type_, t.Numeric) else None
 
 
-class _Deriver:
+class _TypeChooser:
     def __init__(self, choices: TypeChoices) -> None:
         self._choices = choices
         self._fields = 0
@@ -73,7 +73,7 @@ class _Deriver:
         return t.Field(path[-1], type_, description=description)
 
     def _type(self, nodes: list[Node], path: t.FieldPath, depth: int) -> t.Type:
-        """The one type for a value that any of `nodes` describes."""
+        """Choose the one type for a value that any of `nodes` describes."""
         parts = [part for node in nodes for part in node.parts()]
         if depth > MAX_NESTING or any(part.recursive for part in parts):
             return t.Json()
@@ -132,7 +132,7 @@ def _passes_64_bits(parts: list[Node]) -> bool:
 
 
 def _scale(parts: list[Node]) -> int:
-    """The scale that `multipleOf` asks for, as far as the whole digits leave room; 0 without one."""
+    """Return the scale that `multipleOf` asks for, as far as the whole digits leave room; 0 without one."""
     scale = max(map(fraction_digits, _limits(parts, "multipleOf")), default=0)
     room = 0
     if _limits(parts, "minimum", "exclusiveMinimum") and _limits(parts, "maximum", "exclusiveMaximum"):

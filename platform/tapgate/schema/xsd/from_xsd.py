@@ -27,8 +27,11 @@ class Occurrence:
 
 
 def describe_element(element: Any, exact: bool = False, roomy: bool = False) -> Record:
-    """An element with simple content becomes a record of one field. `exact` and `roomy` are `simple_leaf`'s."""
-    describer = _Describer(element, exact, roomy)
+    """Describe an element as a record.
+
+    An element with simple content becomes a record of one field. `exact` and `roomy` are `simple_leaf`'s.
+    """
+    describer = _XsdDescriber(element, exact, roomy)
     try:
         shape = describer.shape(element)
         describer.finish()
@@ -43,7 +46,7 @@ def describe_element(element: Any, exact: bool = False, roomy: bool = False) -> 
 
 
 def children(type_: Any) -> dict[str, Occurrence]:
-    """The elements that a type may hold, by tag. A wildcard has the tag `*`."""
+    """Return the elements that a type may hold, by tag. A wildcard has the tag `*`."""
     return _occurrences(type_.content) if type_.is_complex() and not type_.has_simple_content() else {}
 
 
@@ -51,13 +54,13 @@ def _occurrences(particle: Any) -> dict[str, Occurrence]:
     if particle.max_occurs == 0:
         return {}
     if hasattr(particle, "model"):
-        found = _joined([_occurrences(each) for each in particle], particle.model == "choice")
+        found = _joined([_occurrences(part) for part in particle], particle.model == "choice")
     elif particle.name is None:
         found = {"*": Occurrence(particle, 1, 1)}
     else:
         head = particle.ref if particle.ref is not None else particle
-        stand_ins = [each for each in (particle, *head.iter_substitutes()) if not each.abstract]
-        found = _joined([{each.name: Occurrence(each, 1, 1)} for each in stand_ins], True)
+        stand_ins = [substitute for substitute in (particle, *head.iter_substitutes()) if not substitute.abstract]
+        found = _joined([{substitute.name: Occurrence(substitute, 1, 1)} for substitute in stand_ins], True)
     most = particle.max_occurs or math.inf
     return {tag: Occurrence(it.element, it.least * particle.min_occurs, it.most * most) for tag, it in found.items()}
 
@@ -65,11 +68,11 @@ def _occurrences(particle: Any) -> dict[str, Occurrence]:
 def _joined(parts: list[dict[str, Occurrence]], is_choice: bool) -> dict[str, Occurrence]:
     by_tag: dict[str, list[Occurrence]] = {}
     for part in parts:
-        for tag, each in part.items():
-            by_tag.setdefault(tag, []).append(each)
+        for tag, occurrence in part.items():
+            by_tag.setdefault(tag, []).append(occurrence)
     joined = {}
     for tag, found in by_tag.items():
-        least, most = [each.least for each in found], [each.most for each in found]
+        least, most = [occurrence.least for occurrence in found], [occurrence.most for occurrence in found]
         if is_choice:
             joined[tag] = Occurrence(found[0].element, min(least) if len(found) == len(parts) else 0, max(most))
         else:
@@ -87,7 +90,7 @@ def _default(declared: Any, shape: Shape) -> Any:
         raise SchemaError(f"the default of {declared.local_name} is wrong: {error}") from None
 
 
-class _Describer:
+class _XsdDescriber:
     def __init__(self, root: Any, exact: bool, roomy: bool) -> None:
         self.namespace = _NAMESPACE if root.target_namespace else ""
         self._exact, self._roomy = exact, roomy
@@ -108,7 +111,7 @@ class _Describer:
         type_ = element.type
         if type_.is_simple():
             return self._leaf(type_, element.local_name)
-        has_attributes = any(each.attributes for each in self._family(type_))
+        has_attributes = any(relative.attributes for relative in self._family(type_))
         if not has_attributes and type_.has_simple_content():
             return self._leaf(type_.content, element.local_name)
         if not has_attributes and _is_mixed(type_):
@@ -125,7 +128,10 @@ class _Describer:
         return simple_leaf(simple, name, self._exact, self._roomy)
 
     def _family(self, type_: Any) -> list[Any]:
-        """With `xsi:type` a document may choose any extension of a type, so their fields join its own."""
+        """List a type and its extensions.
+
+        With `xsi:type` a document may choose any of them, so their fields join its own.
+        """
         return [type_, *self._derived.get(id(type_), ())]
 
     def _members(self, element: Any, nillable: bool) -> Iterator[Member]:
@@ -133,7 +139,7 @@ class _Describer:
         yield from self._attributes(family)
         if len(family) > 1:
             yield Member("xsi_type", _TEXT, required=False, place="attribute", tag=_XSI_TYPE)
-        by_type = [children(each) for each in family]
+        by_type = [children(relative) for relative in family]
         held = _joined(by_type, True)
         if element.type.has_simple_content():
             leaf = self._leaf(element.type.content, element.local_name)
@@ -142,29 +148,36 @@ class _Describer:
             doc = _UNPARSED if "*" in held else None
             yield Member(CONTENT, MARKUP, required=False, nullable=True, doc=doc, place="markup")
         else:
-            for tag, each in held.items():
+            for tag, occurrence in held.items():
                 rivals = [] if tag in by_type[0] else [it[tag].element for it in by_type if tag in it]
-                yield self._child(each, each.least > 0 and not nillable, rivals)
+                yield self._child(occurrence, occurrence.least > 0 and not nillable, rivals)
 
     def _common(self, declared: Any, rivals: list[Any]) -> Shape:
-        """Extensions of one type may each add the same name with a type of its own. Text holds them all."""
+        """Find one shape for a name that several extensions add.
+
+        Extensions of one type may each add the same name with a type of its own. Text holds them all.
+        """
         shape = self.shape(declared)
-        if all(each.type is declared.type for each in rivals):
+        if all(rival.type is declared.type for rival in rivals):
             return shape
-        shapes = [self.shape(each) for each in rivals]
-        if all(isinstance(each, Leaf) and each is not MARKUP for each in shapes):
+        shapes = [self.shape(rival) for rival in rivals]
+        if all(isinstance(rival_shape, Leaf) and rival_shape is not MARKUP for rival_shape in shapes):
             return shape if shapes.count(shape) == len(shapes) else _TEXT
         content = Member(CONTENT, MARKUP, required=False, nullable=True, doc=_UNPARSED, place="markup")
         return Record(declared.local_name, None, [_OTHER_ATTRIBUTES, content], self.namespace)
 
     def _attributes(self, family: list[Any]) -> Iterator[Member]:
-        declared = {tag: each for type_ in reversed(family) for tag, each in type_.attributes.items()}
+        declared = {tag: declaration for type_ in reversed(family) for tag, declaration in type_.attributes.items()}
         for tag in dict.fromkeys(tag for type_ in family for tag in type_.attributes):
             if tag is not None and (attribute := declared[tag]).use != "prohibited":
                 leaf = self._leaf(attribute.type, attribute.local_name)
                 is_own = tag in family[0].attributes
-                rivals = [] if is_own else [each.attributes[tag].type for each in family if tag in each.attributes]
-                if any(self._leaf(each, attribute.local_name) != leaf for each in rivals):
+                rivals = (
+                    []
+                    if is_own
+                    else [relative.attributes[tag].type for relative in family if tag in relative.attributes]
+                )
+                if any(self._leaf(rival, attribute.local_name) != leaf for rival in rivals):
                     leaf = _TEXT
                 yield Member(
                     attribute.local_name,
@@ -183,7 +196,7 @@ class _Describer:
         shape = self._common(element, rivals)
         is_agreed = all((it.default, it.fixed) == (element.default, element.fixed) for it in rivals)
         default = _default(element, shape) if is_agreed else NO_DEFAULT
-        nillable = any(each.nillable for each in (element, *rivals))
+        nillable = any(candidate.nillable for candidate in (element, *rivals))
         member = Member(
             element.local_name, shape, required, doc=_element_doc(element), tag=element.name, if_empty=default
         )
@@ -204,9 +217,9 @@ def _element_doc(element: Any) -> str | None:
 
 
 def _distinct(members: list[Member]) -> list[Member]:
-    """Of several with one name, the content or the first element keeps it."""
+    """Give the members distinct names. Of several with one name, the content or the first element keeps it."""
     spoken_for, taken = {member.name for member in members}, set()
-    for index, member in sorted(enumerate(members), key=lambda each: "attribute" in each[1].place):
+    for index, member in sorted(enumerate(members), key=lambda numbered: "attribute" in numbered[1].place):
         if member.name in taken:
             name = next(name for turn in count(2) if (name := f"{member.name}_{turn}") not in spoken_for)
             original = f"@{member.tag}" if member.place == "attribute" else member.tag

@@ -39,12 +39,17 @@ _BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
 
 
 def simple_leaf(simple: Any, name: str, exact: bool, roomy: bool) -> Leaf:
-    """`exact` keeps a plain decimal from becoming a double; `roomy` sizes decimals for every valid value."""
+    """Describe a simple type.
+
+    `exact` keeps a plain decimal from becoming a double; `roomy` sizes decimals for every valid value.
+    """
     lineage = list(_lineage(simple))
-    built_in = {each.name.removeprefix(XS) for each in lineage if each.name and each.name.startswith(XS)}
+    built_in = {
+        ancestor.name.removeprefix(XS) for ancestor in lineage if ancestor.name and ancestor.name.startswith(XS)
+    }
     facets: dict[str, Any] = {}
-    for each in reversed(lineage):
-        facets |= {key.removeprefix(XS): facet for key, facet in getattr(each, "facets", {}).items() if key}
+    for ancestor in reversed(lineage):
+        facets |= {key.removeprefix(XS): facet for key, facet in getattr(ancestor, "facets", {}).items() if key}
     if primitive := built_in & _PRIMITIVES.keys():
         return _PRIMITIVES[primitive.pop()]
     if "decimal" in built_in:
@@ -53,7 +58,7 @@ def simple_leaf(simple: Any, name: str, exact: bool, roomy: bool) -> Leaf:
     spelling = getattr(simple, "white_space", None) or "preserve"
     symbols = tuple(dict.fromkeys(facets["enumeration"].enumeration)) if "enumeration" in facets else ()
     if "string" in built_in and symbols and all(symbols):
-        named = next(each for each in lineage if f"{XS}enumeration" in each.facets)
+        named = next(ancestor for ancestor in lineage if f"{XS}enumeration" in ancestor.facets)
         return Leaf(t.Text(), symbols=symbols, spelling=spelling, name=named.local_name or name, doc=doc_of(simple))
     return Leaf(t.Text(), spelling=spelling)
 
@@ -61,12 +66,12 @@ def simple_leaf(simple: Any, name: str, exact: bool, roomy: bool) -> Leaf:
 def doc_of(component: Any) -> str | None:
     if component.annotation is None or (component.name or "").startswith(XS):
         return None
-    texts = ("".join(each.itertext()).strip() for each in component.annotation.documentation)
+    texts = ("".join(paragraph.itertext()).strip() for paragraph in component.annotation.documentation)
     return "\n".join(line.strip() for text in texts for line in text.splitlines()) or None
 
 
 def _lineage(simple: Any) -> Iterator[Any]:
-    """Ends at a list or a union, which are text whatever they are made of."""
+    """Yield a type and those it derives from. End at a list or a union, which are text whatever they are made of."""
     while simple is not None:
         if simple.is_complex():
             simple = simple.content if simple.has_simple_content() else None
@@ -91,7 +96,7 @@ def _decimal_leaf(limits: dict[str, Any], exact: bool, roomy: bool) -> Leaf:
     highs = steps("maxInclusive", math.floor) + steps("maxExclusive", lambda bound: math.ceil(bound) - 1)
     if scale == 0:
         widest = [10**total - 1] if total else []
-        return integer_leaf(max(lows + [-each for each in widest], default=None), min(highs + widest, default=None))
+        return integer_leaf(max(lows + [-bound for bound in widest], default=None), min(highs + widest, default=None))
     if lows and highs:
         return Leaf(t.Numeric(max(whole_digits(max(lows), min(highs)), total or 0, scale), scale))
     if total:
@@ -101,7 +106,7 @@ def _decimal_leaf(limits: dict[str, Any], exact: bool, roomy: bool) -> Leaf:
 
 
 def text_reader(leaf: Leaf) -> Callable[[str], Any]:
-    """Gives the JSON value that XML text stands for, or raises ValueError."""
+    """Return a function that gives the JSON value that XML text stands for, or raises ValueError."""
     match leaf.type:
         case t.Text() if not leaf.encoding:
             return {"collapse": _collapsed, "replace": _replaced}.get(leaf.spelling, str)
@@ -179,7 +184,7 @@ def _timestamp(text: str) -> str:
 
 
 def _utc_time(text: str) -> str:
-    """A time of day in UTC, with the fraction digits that it came with."""
+    """Return a time of day in UTC, with the fraction digits that it came with."""
     if (micros := read_timestamp(_timestamp(f"2000-01-02T{text}"))) is MISFIT:
         raise ValueError
     return (spelt_time(micros) or "")[11:19] + "".join(_FRACTION.findall(text))[:10]

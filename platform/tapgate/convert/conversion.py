@@ -35,13 +35,13 @@ _READ_SCHEMA_CHANGES = _CHANGES | {
 
 
 @dataclass(frozen=True)
-class Conversion:
+class ConversionResult:
     records: int
     problems: tuple[Problem, ...]  # what is not in the file
     warnings: tuple[str, ...]  # values that changed on the way
 
 
-class _Changes:
+class _ValueChanges:
     def __init__(self, has_read_schema: bool) -> None:
         self._wording = _READ_SCHEMA_CHANGES if has_read_schema else _CHANGES
         self._examples: dict[tuple[str, str], str] = {}
@@ -71,31 +71,31 @@ def convert_files(
     record_path: str | None = None,
     numbers: Numbers = "float",
     validate: bool = True,
-) -> Conversion:
-    """Writes every good record to the Avro file `out`. Check the result's `problems`: bad ones raise nothing.
+) -> ConversionResult:
+    """Write every good record to the Avro file `out`. Check the result's `problems`: bad ones raise nothing.
 
     `out` appears whole or not at all, and is left as it was when there are problems and no records.
     """
     paths, target = _paths(files), Path(out)
-    if target.resolve() in {Path(each).resolve() for each in (*paths, schema, read_schema) if each}:
+    if target.resolve() in {Path(given).resolve() for given in (*paths, schema, read_schema) if given}:
         raise ConfigError(f"{target} is also read from. Write to another file.")
     if target.exists() and not target.is_file():
         raise ConfigError(f"{target} is not a regular file. Name the Avro file to write.")
     documents = _documents(paths, schema, read_schema, root, record_path, numbers, validate, for_writing=True)
-    changes, records = _Changes(read_schema is not None), 0
+    changes, records = _ValueChanges(read_schema is not None), 0
     problems: list[Problem] = []
     with _draft_of(target) as (draft, file):
         writer = Writer(file, documents.avro_schema, "deflate", _BLOCK_BYTES, compression_level=1)
         for path in paths:
             before = file.tell(), records, changes.counts.copy()
-            for each in documents.read(path):
-                if not isinstance(each, Problem):
-                    writer.write(each)
+            for record in documents.read(path):
+                if not isinstance(record, Problem):
+                    writer.write(record)
                     records += 1
                     changes.add(documents.notes)
                     continue
-                problems.append(each)
-                if each.line is None:  # takes back what this file gave
+                problems.append(record)
+                if record.line is None:  # takes back what this file gave
                     writer.flush()
                     end, records, changes.counts = before
                     file.truncate(file.seek(end))
@@ -103,7 +103,7 @@ def convert_files(
         if records or not problems:
             os.fsync(file.fileno())
             draft.replace(target.resolve())
-    return Conversion(records, tuple(problems), tuple(changes.lines()))
+    return ConversionResult(records, tuple(problems), tuple(changes.lines()))
 
 
 def read_records(
@@ -116,18 +116,21 @@ def read_records(
     numbers: Numbers = "float",
     validate: bool = True,
 ) -> Iterator[dict[str, Any]]:
-    """The records as plain Python values. The first bad one raises `TapgateError`; a changed value gives a warning."""
+    """Yield the records as plain Python values.
+
+    The first bad one raises `TapgateError`; a changed value gives a warning.
+    """
     paths = _paths(files)
     documents = _documents(paths, schema, read_schema, root, record_path, numbers, validate, for_writing=False)
 
     def records() -> Iterator[dict[str, Any]]:
-        changes = _Changes(read_schema is not None)
+        changes = _ValueChanges(read_schema is not None)
         try:
-            for each in (each for path in paths for each in documents.read(path)):
-                if isinstance(each, Problem):
-                    raise SourceError(str(each))
+            for record in (record for path in paths for record in documents.read(path)):
+                if isinstance(record, Problem):
+                    raise SourceError(str(record))
                 changes.add(documents.notes)
-                yield each
+                yield record
         finally:
             for line in changes.lines():
                 warnings.warn(line, stacklevel=2)
@@ -136,7 +139,7 @@ def read_records(
 
 
 def _paths(files: StrPath | Iterable[StrPath]) -> list[Path]:
-    return [Path(files)] if isinstance(files, str | os.PathLike) else [Path(each) for each in files]
+    return [Path(files)] if isinstance(files, str | os.PathLike) else [Path(file) for file in files]
 
 
 def _documents(
@@ -149,7 +152,7 @@ def _documents(
     validate: bool,
     for_writing: bool,
 ) -> Documents:
-    source, target = (Path(each) if each else None for each in (schema, read_schema))
+    source, target = (Path(file) if file else None for file in (schema, read_schema))
     return Documents(
         paths,
         source,
