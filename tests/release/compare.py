@@ -18,7 +18,15 @@ from contextlib import closing
 from itertools import zip_longest
 from pathlib import Path
 
-from release.inputs import KNOWN_DIFFERENCES, cases, for_the_release, is_refused_replace, reword, seeded
+from release.inputs import (
+    KNOWN_DIFFERENCES,
+    cases,
+    for_the_release,
+    is_refused_replace,
+    reword,
+    seeded,
+    without_field_order,
+)
 
 RELEASE = "a9830d6"
 REPOSITORY = Path(__file__).parents[2]
@@ -140,7 +148,12 @@ def compare(release, current, given):
                 if is_refused_replace(old, result):
                     print(f"known {given.name}, {run}: announced: only bad records fail a `replace`")
                     return found  # later runs start from different tables
-                found += [(part, f"{run}, {part}: {how}") for part, how in differences(old, result)]
+                unordered = without_field_order(old), without_field_order(result)
+                if any(differences(old, result)) and not any(differences(*unordered)):
+                    print(
+                        f"known {given.name}, {run}: announced: fields follow the order in which they were first seen"
+                    )
+                found += [(part, f"{run}, {part}: {how}") for part, how in differences(*unordered)]
     return found
 
 

@@ -2,6 +2,7 @@
 
 import json
 import tomllib
+from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -79,3 +80,24 @@ def is_refused_replace(old, new):
 def reword(old):
     """Give the release's result today's wording: unreadable text is removed wherever anything is hidden."""
     return json.loads(json.dumps(old).replace("as the source has masks", "as the source hides fields"))
+
+
+def without_field_order(result):
+    """Leave out what follows the order of a record's fields: that of new columns, and of a record's violations."""
+
+    def in_order(value):
+        if isinstance(value, dict):
+            value = {name: in_order(item) for name, item in value.items()}
+            return value | {"fields": sorted(value["fields"], key=repr)} if "fields" in value else value
+        return list(map(in_order, value)) if isinstance(value, list) else value
+
+    result = deepcopy(result)
+    for table in result["tables"].values():
+        table["columns"].sort()
+    for row in result["tables"].get("_tapgate_tables", {}).get("rows", []):
+        row["definition"] = in_order(json.loads(row["definition"]))
+    for row in result["tables"].get("_tapgate_bad_records", {}).get("rows", []):
+        row["violations"] = sorted(json.loads(row["violations"]), key=repr)
+        if len(row["violations"]) > 1:
+            row["field"] = row["message"] = None
+    return result
