@@ -2,14 +2,9 @@
 
 import io
 import random
-from unittest import mock
-
-import pytest
 
 from engine.seeds import seeds
 from sources.files_project import FilesProject
-from tapgate.contracts.fast_columns import Judge
-from tapgate.contracts.gate import Gate
 from tapgate.formats.arrow_records import json_rows
 from tapgate.formats.csv import stretches as csv_stretches
 from tapgate.formats.csv.columns import typed_parts
@@ -124,20 +119,3 @@ def test_both_routes_give_the_same_tables(tmp_path, monkeypatch, seed):
         bad = files.rows("select action, message, record from bad order by _tapgate_sequence")
         results.append((said, files.types(), rows, [(*row, sorted(record)) for *row, record in bad]))
     assert results[0] == results[1]
-
-
-@pytest.mark.parametrize("price", [{"type": "number", "multipleOf": 0.01}, {"type": "number"}, COLUMNS[4][0]])
-def test_clean_csv_is_not_judged_value_by_value(tmp_path, price):
-    files = FilesProject(tmp_path)
-    files.stream["schema"] = {"properties": {"id": {"type": "integer"}, "price": price, "at": COLUMNS[6][0]}}
-    rows = (f"{n},{n / 4},2024-01-31T10:{n % 60:02}:00Z\n" for n in range(4000))
-    files.write("a.csv", "id,price,at\n" + "".join(rows))
-    with (
-        mock.patch.object(Gate, "sort", side_effect=AssertionError),
-        mock.patch.object(Judge, "raw", side_effect=AssertionError),
-        mock.patch.object(CsvFile, "typed_rows", side_effect=AssertionError),
-    ):
-        assert not files.sync()
-    assert files.rows('select count(*), sum(price)::int, count(distinct "at"), max(_sdc_source_lineno) from t') == [
-        [4000, 1999500, 60, 4001]
-    ]

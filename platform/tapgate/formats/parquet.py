@@ -7,7 +7,7 @@ from typing import IO, Any
 import pyarrow as pa
 import pyarrow.parquet
 
-from tapgate.formats.arrow_records import json_schema_of, json_values
+from tapgate.formats.arrow_records import json_schema_of, json_values, with_valid_json
 from tapgate.formats.text import Rows, UnreadableFile
 
 _BATCH_ROWS = 32_768
@@ -37,7 +37,8 @@ class ParquetFile:
         number = 1
         with _reading():
             for batch in self._file.iter_batches(_BATCH_ROWS, use_threads=False):
-                yield Rows.numbered(number, pa.record_batch(list(map(_checked, batch.columns)), batch.schema.names))
+                checked = pa.record_batch(list(map(_checked, batch.columns)), batch.schema.names)
+                yield Rows.numbered(number, with_valid_json(checked))
                 number += len(batch)
 
 

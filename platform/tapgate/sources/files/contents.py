@@ -55,7 +55,7 @@ class Opener(NamedTuple):
             text.check_lines()
         known_lines = text.lines_within(known_bytes) if known_bytes else 0
         if format_ == "csv":
-            return self._csv(path, text, known_lines, self.job.in_process and snapshot.mark.size >= BULK_FROM_BYTES)
+            return self._csv(path, text, known_lines, snapshot.mark.size >= BULK_FROM_BYTES)
         return Contents(json_rows(stream, format_, text), known_lines, may_fail_late=format_ == "json")
 
     def _csv(self, path: str, text: TextFile, known_lines: int, in_bulk: bool) -> Contents:

@@ -19,7 +19,7 @@ class Job:
     full_table: bool
     keys: Collection[str]
     has_masks: bool = False
-    in_process: bool = False  # records may be sent as columns, and `has_masks` is known
+    in_process: bool = False  # so `has_masks` is known; a tap cannot tell what its target hides
     excluded: FieldSet = field(default_factory=FieldSet)  # by the settings of a run in this process
     hidden: FieldSet = field(default_factory=FieldSet)  # those and the masked ones
     stored: Mapping[str, Type] = field(default_factory=dict)  # the columns of its table

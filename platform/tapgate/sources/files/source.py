@@ -1,14 +1,14 @@
-"""The `files` source: what the tap does, in this process and with records as columns."""
+"""The `files` source: what the tap does, in this process."""
 
 import hashlib
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tapgate.core.bulk import Bulk
 from tapgate.core.errors import ConfigError
+from tapgate.core.events import Event, StreamFailed
 from tapgate.core.observer import Observer
 from tapgate.core.typed_in import with_home
 from tapgate.schema.field_names import FieldSet
@@ -30,10 +30,10 @@ class WrittenStream(NamedTuple):
 
 @dataclass(frozen=True)
 class FilesRun:
-    _blocks: Generator[bytes | Bulk]
+    _events: Iterator[Event | None]
 
-    def blocks(self) -> Iterator[bytes | Bulk]:
-        return self._blocks
+    def events(self) -> Iterator[Event | None]:
+        return self._events
 
     def acknowledge(self, state: str) -> None:
         """Files stay where they are."""
@@ -63,20 +63,23 @@ class Files:
         if request.range:
             raise ConfigError("Files cannot be asked for a range. Use a `database` source for --range.")
         written = {each.name: each for each in self.streams}
-        jobs = []
+        jobs: list[Job | StreamFailed] = []
         for id in request.streams:
             selected = request.selection.streams[id]
             if id not in written:
                 raise ConfigError(f"The catalog selects `{id}`, which `files` lacks. Correct the source's `catalog`.")
             if selected.replication == "log_based":
                 raise ConfigError(f"Stream `{id}`: files have no change log. Remove its `replication`.")
-            jobs.append(self._job(written[id], request))
-        blocks = read_streams(jobs, _parsed(request.state), observer)
+            try:
+                jobs.append(self._job(written[id], request))
+            except ConfigError as error:
+                jobs.append(StreamFailed(id, error))
+        events = read_streams(jobs, _parsed(request.state), request.settings.checkpoint, observer)
         try:
-            yield FilesRun(blocks)
+            yield FilesRun(events)
         finally:
             with suppress(ValueError):  # a commit failed while the other thread was reading on; it stops by itself
-                blocks.close()
+                events.close()
 
     def _job(self, written: WrittenStream, request: Request) -> Job:
         selected, settings = request.selection.streams[written.name], request.settings.of(written.name)

@@ -2,35 +2,38 @@
 
 import pickle
 import tempfile
+import time
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
-from copy import deepcopy
 from typing import Any
 
 import msgspec
 
-from tapgate.core.bulk import Bulk
 from tapgate.core.errors import ConfigError, SourceError
+from tapgate.core.events import Checkpoint, Event, StreamFailed
 from tapgate.core.observer import Observer
+from tapgate.core.settings import CheckpointSettings
 from tapgate.core.temporary import spooled_file
 from tapgate.formats.csv.cells import read_cell
 from tapgate.formats.spellings import FieldNames, loose_name
 from tapgate.formats.text import UnreadableFile
 from tapgate.schema.types import Text
-from tapgate.schema.values import printable
-from tapgate.singer.messages import message_line
+from tapgate.schema.values import dump_json, printable
+from tapgate.sources.checkpoints import CheckpointClock
+from tapgate.sources.files.batcher import Chunk, RowBatcher
 from tapgate.sources.files.catalog import schema_of
 from tapgate.sources.files.contents import Opener
 from tapgate.sources.files.folders import folder_cells
 from tapgate.sources.files.inference import infer_folder_columns
 from tapgate.sources.files.job import Job
-from tapgate.sources.files.messages import Messages
 from tapgate.sources.files.reading import cell_types, is_csv
+from tapgate.sources.files.records import RecordBuilder
 from tapgate.sources.files.snapshot import Mark, Snapshot, is_untouched, matching_files, take_snapshot
 from tapgate.sources.files.stored_columns import with_fixed_types
 
 _SMALL_STATE = 64 * 1024
 _HELD_IN_MEMORY = 32 * 2**20
+_LONGEST_HOLD_SECONDS = 1  # so that a run over many small files shows its progress
 
 
 class _Bookmark(msgspec.Struct):
@@ -39,50 +42,66 @@ class _Bookmark(msgspec.Struct):
     columns: dict[str, Any] | msgspec.UnsetType = msgspec.UNSET
 
 
-class _State:
-    def __init__(self, value: dict[str, Any]) -> None:
-        self._value = value
-        self._size = self._read_since = 0
+def _bookmark_in(state: dict[str, Any], stream: str) -> _Bookmark:
+    try:
+        return msgspec.convert(state.get("bookmarks", {}).get(stream) or {}, _Bookmark)
+    except (msgspec.ValidationError, AttributeError) as error:
+        raise ConfigError(
+            f"The state's bookmarks.{stream} is not that of a stream of files ({error}). "
+            "Reset the state to read every file again."
+        ) from None
+
+
+class _Progress:
+    """The state of a run, and the count of the rows that it has read."""
+
+    def __init__(self, state: dict[str, Any], every: CheckpointSettings) -> None:
+        self.rows = 0
+        self._state = state
+        self._clock = CheckpointClock(every)
+        self._state_bytes = self._bytes_since = 0
+        self._sent_at = time.monotonic()
 
     def bookmark(self, stream: str, *, forget: bool) -> _Bookmark:
-        """Changes to it go out with the next state."""
-        bookmarks = self._value.setdefault("bookmarks", {})
-        try:
-            bookmark = _Bookmark() if forget else msgspec.convert(bookmarks.get(stream) or {}, _Bookmark)
-        except (msgspec.ValidationError, AttributeError) as error:
-            raise ConfigError(
-                f"The state's bookmarks.{stream} is not that of a stream of files ({error}). "
-                "Reset the state to read every file again."
-            ) from None
-        bookmarks[stream] = bookmark
+        """Give a stream's bookmark. Changes to it go out with the next checkpoint."""
+        bookmark = _Bookmark() if forget else _bookmark_in(self._state, stream)
+        self._state.setdefault("bookmarks", {})[stream] = bookmark
         return bookmark
 
-    def line(self) -> bytes:
-        line = message_line("STATE", value=self._value)
-        self._size, self._read_since = len(line), 0
-        return line
+    def checkpoint(self) -> Checkpoint:
+        state = dump_json(self._state)
+        self._state_bytes, self._bytes_since, self._sent_at = len(state), 0, time.monotonic()
+        return Checkpoint(state)
 
     def is_due_after(self, file: Mark) -> bool:
         # The state names every file, so after each of very many small ones it would outweigh the records.
-        self._read_since += file.size
-        return self._size <= max(_SMALL_STATE, self._read_since)
+        self._bytes_since += file.size
+        if self._state_bytes > max(_SMALL_STATE, self._bytes_since):
+            return False
+        return self._clock.is_due(self.rows) or time.monotonic() - self._sent_at >= _LONGEST_HOLD_SECONDS
 
 
-def read_streams(jobs: Iterable[Job], state: dict[str, Any], observer: Observer) -> Generator[bytes | Bulk]:
-    """Raises `SourceError` at the very end if some file could not be read."""
-    kept = _State(state)
-    unreadable: list[str] = []
+def read_streams(
+    jobs: Iterable[Job | StreamFailed], state: dict[str, Any], every: CheckpointSettings, observer: Observer
+) -> Generator[Event | None]:
+    """Read one stream after another. One that fails does so after its last checkpoint, and the rest go on."""
+    progress = _Progress(state, every)
     for job in jobs:
-        unreadable += yield from _StreamSync(job, kept, observer).run()
-    if unreadable:
-        raise SourceError("\n".join(unreadable) + " The next run tries again.")
+        if isinstance(job, StreamFailed):
+            yield job
+            continue
+        try:
+            yield from _StreamSync(job, progress, observer).events()
+        except (ConfigError, SourceError) as error:
+            yield StreamFailed(job.stream.name, error)
 
 
 class _StreamSync:
-    def __init__(self, job: Job, state: _State, observer: Observer) -> None:
+    def __init__(self, job: Job, progress: _Progress, observer: Observer) -> None:
         self._job = job
-        self._state = state
-        self._bookmark = state.bookmark(job.stream.name, forget=job.full_table)
+        self._progress = progress
+        self._batcher = RowBatcher(job.stream.name, progress.rows)
+        self._bookmark = progress.bookmark(job.stream.name, forget=job.full_table)
         self._observer = observer
         self._paths = matching_files(job.stream.path, job.stream.folder)
         self._refuse_masked_folders()
@@ -92,8 +111,8 @@ class _StreamSync:
             self._schema = self._schema | {"properties": self._inferred_fields()}
         types = cell_types(self._schema)
         self._names = FieldNames([*types, *job.stored, *job.keys])
-        self._messages = Messages(job, self._names)
-        self._opener = Opener(job, types, self._messages.dropped, self._names, observer.warning)
+        self._records = RecordBuilder(job, self._names)
+        self._opener = Opener(job, types, self._records.dropped, self._names, observer.warning)
         self._leave_out_new_folder_columns()
 
     def _refuse_masked_folders(self) -> None:
@@ -120,7 +139,7 @@ class _StreamSync:
 
     def _leave_out_new_folder_columns(self) -> None:
         """Add no column that stored rows should have a value in and would not, as queries on it would miss them."""
-        stored = set(map(loose_name, [*self._job.stored, *self._messages.dropped]))
+        stored = set(map(loose_name, [*self._job.stored, *self._records.dropped]))
         names = {name for path in self._bookmark.files for name in folder_cells(path) if self._job.stored}
         lacking = {name for name in names if loose_name(name) not in stored}
         for name in sorted(lacking):
@@ -133,10 +152,10 @@ class _StreamSync:
         if lacking:
             self._schema = self._schema | {"properties": {name: fields[name] for name in fields if name not in lacking}}
 
-    def run(self) -> Generator[bytes | Bulk, None, list[str]]:
-        """Returns a message for each file that could not be read."""
-        stream, state, marks = self._job.stream, self._state, self._bookmark.files
-        yield self._messages.schema(self._schema)
+    def events(self) -> Iterator[Event | None]:
+        """Raise `SourceError` at the very end if some file could not be read, or the table may not be replaced."""
+        stream, marks = self._job.stream, self._bookmark.files
+        yield self._records.schema(self._schema)
         unreadable = []
         for path in self._paths:
             earlier = marks.get(printable(path))
@@ -151,31 +170,39 @@ class _StreamSync:
                 unreadable.append(printable(f"{path} was not read: {error}."))
                 continue
             marks[printable(path)] = snapshot.mark
-            if not is_same and state.is_due_after(snapshot.mark):
-                yield state.line()
-        yield state.line()
-        has_rows = self._messages.rows_sent > self._messages.bad_rows_sent
+            if not is_same and self._progress.is_due_after(snapshot.mark):
+                yield from self._checkpoint()
+        yield from self._checkpoint()
+        has_rows = self._records.rows_sent > self._records.bad_rows_sent
         if self._job.replaced_state is not None and not has_rows and not unreadable:
             cause = "its files have no good row" if self._paths else f"no file matches {stream.path}"
-            return [f"Stream {stream.name} keeps its table, as {cause}. Check its `path` and the export."]
+            unreadable.append(f"Stream {stream.name} keeps its table, as {cause}. Check its `path` and the export.")
+        if unreadable:
+            raise SourceError("\n".join(unreadable) + " The next run tries again.")
         if not self._paths:
             self._observer.warning(f"Stream {stream.name}: no file matches {stream.path}. Check its `path`.")
-        return unreadable
 
-    def _file(self, path: str, snapshot: Snapshot, earlier: Mark | None) -> Iterator[bytes | Bulk]:
+    def _checkpoint(self) -> Iterator[Event]:
+        yield from self._batcher.flush()
+        yield self._progress.checkpoint()
+
+    def _file(self, path: str, snapshot: Snapshot, earlier: Mark | None) -> Iterator[Event | None]:
         """Raises `UnreadableFile` only before its first good row."""
-        messages = self._messages
-        contents, before, bad_before = self._opener.open(path, snapshot), messages.rows_sent, messages.bad_rows_sent
+        records = self._records
+        contents, before, bad_before = self._opener.open(path, snapshot), records.rows_sent, records.bad_rows_sent
         of_folders, fields = self._folder_columns(path)
-        records = messages.records(path, of_folders, contents.parts, contents.known_lines)
-        with _held_to_the_end(records) if contents.may_fail_late else nullcontext(records) as blocks:
+        read = records.chunks(path, of_folders, contents.parts, contents.known_lines)
+        with _held_to_the_end(read) if contents.may_fail_late else nullcontext(read) as chunks:
             if earlier and earlier.size and not contents.known_lines and not self._job.keys:
                 self._observer.warning(
                     f"{printable(path)} was changed, so all its rows are sent again. Without `keys` they will repeat."
                 )
             yield from self._declare(fields | contents.fields)
-            yield from blocks
-        count, bad_count = messages.rows_sent - before, messages.bad_rows_sent - bad_before
+            for chunk in chunks:
+                yield from self._batcher.add(chunk)
+                yield None
+        self._progress.rows = self._batcher.next_arrival
+        count, bad_count = records.rows_sent - before, records.bad_rows_sent - bad_before
         if count == bad_count and self._had_other_content(path, snapshot.mark):
             raise UnreadableFile("it has no good row now, so its old rows are kept. Export it again, or remove it")
         if contents.is_empty:
@@ -185,7 +212,7 @@ class _StreamSync:
 
     def _had_other_content(self, path: str, mark: Mark) -> bool:
         """Tell whether the table that this run replaces was loaded from another version of the file."""
-        replaced = _State(deepcopy(self._job.replaced_state or {})).bookmark(self._job.stream.name, forget=False)
+        replaced = _bookmark_in(self._job.replaced_state or {}, self._job.stream.name)
         earlier = replaced.files.get(printable(path))
         return earlier is not None and earlier.sha256 != mark.sha256
 
@@ -205,7 +232,7 @@ class _StreamSync:
             values[known] = read_cell(cell, type_, None) if cell and type_ else cell
         return values, fields
 
-    def _declare(self, fields: dict[str, Any]) -> Iterator[bytes]:
+    def _declare(self, fields: dict[str, Any]) -> Iterator[Event]:
         """A file's own columns need no fresh discovery."""
         known = self._schema.get("properties") or {}
         fields = known | {name: each for name, each in fields.items() if not _is_among(each, known.get(name))}
@@ -215,7 +242,8 @@ class _StreamSync:
             if new and self._job.stream.schema is None:
                 self._bookmark.columns = new
             self._opener = self._opener._replace(types=cell_types(self._schema))
-            yield self._messages.schema(self._schema)
+            yield from self._batcher.flush()
+            yield self._records.schema(self._schema)
 
 
 def _is_among(field: Any, known: Any) -> bool:
@@ -224,13 +252,13 @@ def _is_among(field: Any, known: Any) -> bool:
 
 
 @contextmanager
-def _held_to_the_end(blocks: Iterable[bytes | Bulk]) -> Iterator[Iterator[bytes | Bulk]]:
+def _held_to_the_end(chunks: Iterable[Chunk]) -> Iterator[Iterator[Chunk]]:
     """The rows of a file that turns out unreadable must not go out: the next run would send them again."""
     with spooled_file(_HELD_IN_MEMORY) as held:
         count = 0
         try:
-            for block in blocks:
-                pickle.dump(block, held, pickle.HIGHEST_PROTOCOL)
+            for chunk in chunks:
+                pickle.dump(chunk, held, pickle.HIGHEST_PROTOCOL)
                 count += 1
             held.seek(0)  # writes what is buffered
         except OSError as error:

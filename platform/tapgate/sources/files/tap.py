@@ -1,15 +1,26 @@
 """The command `tap-tapgate-files`."""
 
 import argparse
+import heapq
 import logging
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import IO, Any
+
+import msgspec
+import pyarrow as pa
 
 from tapgate.core.errors import ConfigError, TapgateError
+from tapgate.core.events import ARRIVAL, ChangeBatch, Checkpoint, Event, StreamFailed, StreamSchema, Unreadable
 from tapgate.core.observer import Observer
+from tapgate.core.settings import CheckpointSettings
+from tapgate.formats.arrow_records import json_values
+from tapgate.formats.tokens import is_tokens
+from tapgate.schema.values import parse_json
 from tapgate.singer.catalog import Catalog, CatalogStream
+from tapgate.singer.messages import FAULT, message_line
 from tapgate.singer.metadata import field_path
 from tapgate.sources.files.catalog import catalog_of
 from tapgate.sources.files.config import FileStream, read_config, read_object
@@ -17,6 +28,9 @@ from tapgate.sources.files.job import Job
 from tapgate.sources.files.sync import read_streams
 
 log = logging.getLogger(__name__)
+
+_AFTER_EACH_FILE = CheckpointSettings(rows=0)
+_ROWS_AT_ONCE = 2048
 
 
 class _Log(Observer):
@@ -45,16 +59,57 @@ def main() -> None:
                 return
             catalog = Catalog.read(arguments.catalog) if arguments.catalog else None
             state = read_object(arguments.state, "The state") if arguments.state else {}
-            for block in read_streams(list(_jobs(streams, catalog)), state, _Log()):
-                assert isinstance(block, bytes)
-                out.write(block)
-                out.flush()
+            _write(read_streams(list(_jobs(streams, catalog)), state, _AFTER_EACH_FILE, _Log()), out)
     except TapgateError as error:
         for line in str(error).splitlines():
             log.error("%s", line)
         sys.exit(error.exit_code)
     except BrokenPipeError:
         sys.exit(1)
+
+
+def _write(events: Iterable[Event | None], out: IO[bytes]) -> None:
+    """Print the events as Singer lines, and then raise the errors of the streams that failed."""
+    errors: list[TapgateError] = []
+    bad_rows: list[tuple[int, bytes]] = []  # they come before the batch whose rows they lie between
+    for event in events:
+        if event and not isinstance(event, Unreadable):
+            records = _record_lines(event) if isinstance(event, ChangeBatch) else ()
+            out.writelines(line for _, line in heapq.merge(bad_rows, records))
+            bad_rows = []
+        match event:
+            case StreamSchema():
+                out.write(message_line("SCHEMA", stream=event.stream, schema=event.schema, key_properties=event.keys))
+            case Unreadable():  # Tapgate keeps a RECORD with text in place of an object as a bad record
+                line = message_line("RECORD", stream=event.stream, record=event.text, **{FAULT: event.cause})
+                bad_rows.append((event.arrival or 0, line))
+            case Checkpoint():
+                out.write(message_line("STATE", value=parse_json(event.state)))
+                out.flush()
+            case StreamFailed():
+                errors.append(event.error)
+    if errors:
+        raise type(min(errors, key=lambda error: error.exit_code))("\n".join(map(str, errors)))
+
+
+def _record_lines(batch: ChangeBatch) -> Iterator[tuple[int, bytes]]:
+    """Yield each record's place in the run, and its line."""
+    for start in range(0, batch.count, _ROWS_AT_ONCE):
+        some = batch.slice(start, start + _ROWS_AT_ONCE)
+        records: list[dict[str, Any]] = [{} for _ in range(some.count)]
+        for name, column in some.columns.items():
+            present = some.present[name].to_pylist() if name in some.present else [True] * some.count
+            for record, value, is_present in zip(records, _as_spelt(column), present, strict=True):
+                if is_present:
+                    record[name] = value
+        for arrival, record in zip(some.meta[ARRIVAL].to_pylist(), records, strict=True):
+            yield arrival, message_line("RECORD", stream=batch.stream, record=record)
+
+
+def _as_spelt(column: pa.Array) -> list[Any]:
+    if is_tokens(column):
+        return [token and msgspec.Raw(token) for token in column.storage.to_pylist()]
+    return json_values(column)
 
 
 def _jobs(streams: list[FileStream], catalog: Catalog | None) -> Iterator[Job]:

@@ -1,4 +1,4 @@
-"""A stream's schemas and rows as Singer messages, or as columns."""
+"""A stream's schema and its files' rows, with the fields that are added, respelt and left out."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -7,23 +7,22 @@ import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tapgate.core.bulk import Bulk
-from tapgate.formats.arrow_records import json_rows
+from tapgate.core.events import StreamSchema, Unreadable
 from tapgate.formats.spellings import FieldNames
 from tapgate.formats.text import BadRow, Part, Row, Rows
 from tapgate.schema.values import dump_json, parse_json, printable
-from tapgate.singer.messages import FAULT, SOURCE_FILE, message_line
+from tapgate.singer.messages import SOURCE_FILE
+from tapgate.sources.files.batcher import Chunk, Columns
 from tapgate.sources.files.catalog import with_source_columns
 from tapgate.sources.files.config import SOURCE_COLUMNS
 from tapgate.sources.files.job import Job
 
-_BLOCK_BYTES = 128 * 1024
-_ROWS_AT_ONCE = 2048
+_CHUNK_BYTES = 64 * 1024
 
 _split_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
-class Messages:
+class RecordBuilder:
     def __init__(self, job: Job, names: FieldNames) -> None:
         deselected = [path[0] for path in job.deselected if len(path) == 1]
         self.dropped = {*deselected, *names.respell(deselected).values()}
@@ -33,38 +32,37 @@ class Messages:
         self._names = names
         self._job = job
         self._name = job.stream.name
-        self._start = b'{"type":"RECORD","stream":%b,"record":' % dump_json(self._name).encode()
         self._added = [name for name in SOURCE_COLUMNS if job.stream.source_columns and name not in self.dropped]
 
-    def schema(self, schema: dict[str, Any]) -> bytes:
+    def schema(self, schema: dict[str, Any]) -> StreamSchema:
         schema = dict(with_source_columns(self._job.stream, schema))
         if isinstance(properties := schema.get("properties"), dict):
             schema["properties"] = {name: field for name, field in properties.items() if name not in self.dropped}
         if isinstance(required := schema.get("required"), list):
             schema["required"] = [name for name in required if name not in self.dropped]
-        keys = self._job.stream.keys
-        return message_line("SCHEMA", stream=self._name, schema=schema, key_properties=keys)
+        return StreamSchema(self._name, schema, tuple(dict.fromkeys(filter(None, self._job.stream.keys))))
 
-    def records(
-        self, path: str, of_folders: dict[str, Any], parts: Iterable[Part], known_lines: int
-    ) -> Iterator[bytes | Bulk]:
-        """Spell those that end after `known_lines`. Each gets the fields `of_folders` that it lacks."""
-        path, block = printable(path), bytearray()
+    def chunks(self, path: str, of_folders: dict[str, Any], parts: Iterable[Part], known_lines: int) -> Iterator[Chunk]:
+        """Yield the rows that end after `known_lines`. Each gets the fields `of_folders` that it lacks."""
+        path, size = printable(path), 0
+        rows: list[bytes | Unreadable] = []
         shared = {name: value for name, value in of_folders.items() if name not in self.dropped}
         for part in _after(parts, known_lines):
-            self.rows_sent += len(part.batch) if isinstance(part, Rows) else 1
+            if not isinstance(part, Rows):
+                row = self._record(path, shared, part) if isinstance(part, Row) else self._malformed(path, part)
+                rows.append(row)
+                size += len(row) if isinstance(row, bytes) else len(row.text)
+                self.rows_sent += 1
+            if rows and (size >= _CHUNK_BYTES or isinstance(part, Rows)):
+                yield rows
+                rows, size = [], 0
             if isinstance(part, Rows):
-                yield bytes(block)
-                block.clear()
-                yield from self._columns(path, shared, part)
-                continue
-            block += self._record(path, shared, part) if isinstance(part, Row) else self._malformed(path, part)
-            if len(block) >= _BLOCK_BYTES:
-                yield bytes(block)
-                block.clear()
-        yield bytes(block)
+                self.rows_sent += len(part.lines)
+                yield self._columns(path, shared, part)
+        if rows:
+            yield rows
 
-    def _record(self, path: str, shared: dict[str, Any], row: Row) -> bytes:
+    def _record(self, path: str, shared: dict[str, Any], row: Row) -> bytes | Unreadable:
         """Put the added fields first, so that a file's own of those names keep their values."""
         record = row.record
         ours = {name: path if name == SOURCE_FILE else row.line for name in self._added} | shared
@@ -72,8 +70,7 @@ class Messages:
             text = bytes(record)
             if self._can_pass(text, ours):
                 comma = b"" if text[1:].lstrip() == b"}" else b","
-                text = dump_json(ours).encode()[:-1] + comma + text[1:] if ours else text
-                return self._start + text + b"}\n"
+                return dump_json(ours).encode()[:-1] + comma + text[1:] if ours else text
             try:
                 record = parse_json(text.decode())
             except RecursionError:
@@ -82,7 +79,7 @@ class Messages:
             record = {respelt.get(name, name): value for name, value in record.items()}
         if self._unsent:
             record = {name: value for name, value in record.items() if name not in self._unsent}
-        return self._start + dump_json(ours | record).encode() + b"}\n"
+        return dump_json(ours | record).encode()
 
     def _can_pass(self, text: bytes, ours: dict[str, Any]) -> bool:
         """Tell whether a JSON record can go on as it was written."""
@@ -92,23 +89,14 @@ class Messages:
             return False
         return names.isdisjoint(self._unsent) and names.isdisjoint(ours) and not self._names.respell(names)
 
-    def _columns(self, path: str, shared: dict[str, Any], rows: Rows) -> Iterator[bytes | Bulk]:
+    def _columns(self, path: str, shared: dict[str, Any], rows: Rows) -> Columns:
         ours = {name: pa.repeat(path, len(rows.lines)) if name == SOURCE_FILE else rows.lines for name in self._added}
         ours |= {name: _repeated(value, len(rows.lines)) for name, value in shared.items()}
         respelt = self._names.respell(rows.batch.schema.names)
         theirs = zip([respelt.get(name, name) for name in rows.batch.schema.names], rows.batch.columns, strict=True)
-        batch = pa.record_batch(ours | {name: column for name, column in theirs if name not in self._unsent})
-        if not batch.num_columns:
-            yield (self._start + b"{}}\n") * len(rows.lines)
-        elif self._job.in_process:
-            yield Bulk(self._name, batch)
-        else:
-            for start in range(0, len(batch), _ROWS_AT_ONCE):
-                records = json_rows(batch.slice(start, _ROWS_AT_ONCE))
-                yield b"".join(self._start + dump_json(record).encode() + b"}\n" for record in records)
+        return Columns(len(rows.lines), ours | {name: column for name, column in theirs if name not in self._unsent})
 
-    def _malformed(self, path: str, row: BadRow) -> bytes:
-        """A RECORD with text in place of an object is kept as a bad record of its stream."""
+    def _malformed(self, path: str, row: BadRow) -> Unreadable:
         self.bad_rows_sent += 1
         fault = f"{path}:{row.line}: {row.cause}"
         if self._job.hides_values:
@@ -116,7 +104,7 @@ class Messages:
         else:
             in_full = f"{fault} ({row.detail})" if row.detail else fault
             fault, text = in_full if self._job.in_process else fault, f"{in_full}: {row.text}"
-        return message_line("RECORD", stream=self._name, record=text, **{FAULT: fault})
+        return Unreadable(printable(fault), printable(text), self._name, is_whole=True)
 
 
 def _repeated(value: Any, count: int) -> pa.Array:
