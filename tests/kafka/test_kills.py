@@ -18,7 +18,7 @@ from pathlib import Path
 from tapgate.destinations.duckdb.session import DuckDBSession
 from tapgate.core.observer import Observer
 from tapgate.project.project import read_project
-from tapgate.sources.kafka import cluster, lines
+from tapgate.sources.kafka import batcher, cluster
 
 def fatal(step):
     def wrapped(*arguments, **options):
@@ -34,7 +34,8 @@ def count():
         os.kill(os.getpid(), signal.SIGKILL)
 
 cluster._BATCH_MESSAGES = 20
-steps = [(lines.Lines, "block"), (DuckDBSession, "stage"), (DuckDBSession, "commit"), (cluster.Cluster, "commit")]
+steps = [(DuckDBSession, "stage"), (DuckDBSession, "commit"), (cluster.Cluster, "commit")]
+steps.append((batcher.MessageBatcher, "add"))
 for owner, name in steps:
     setattr(owner, name, fatal(getattr(owner, name)))
 source = read_project(Path("tapgate.yaml")).source("raw")

@@ -1,8 +1,9 @@
 import json
 import os
+from unittest.mock import Mock
 
 import pytest
-from confluent_kafka import Consumer, Producer, TopicPartition
+from confluent_kafka import Consumer, KafkaError, Producer, TopicPartition
 
 from engine.warehouse import Warnings
 from project.harness import free_port
@@ -175,6 +176,36 @@ def test_a_topic_that_was_made_again_fails_the_run(topics, cluster, count, sign)
         reset_state(topics.destination, "raw", ["t"], [])
         assert not topics.sync()
     assert stored(topics) == [0, 1, *range(10, 10 + count)]
+
+
+def test_a_topic_that_lost_offsets_fails_alone(topics, cluster):
+    topics.loading = {"exclude": ["filling"], "streams": {"z": {"replication": "full_table"}}}
+    for topic in ("t", "z"):
+        numbers(cluster, topic, [0])
+    assert not topics.sync()
+    numbers(cluster, "z", [1])
+    push_out_of_retention(cluster, "t")
+    assert "were deleted before they were read" in topics.sync()
+    assert [id for id, stream in topics.report.streams.items() if stream.error] == ["t"]
+    assert (stored(topics), topics.offsets("t")[0], stored(topics, "z")) == ([0], 1, [0, 1])
+
+
+def test_a_topic_that_may_not_be_read_fails_alone_and_keeps_what_came(topics, cluster, monkeypatch):
+    def refusing(message):  # the mock has no rights
+        if message.topic() != "t" or message.partition() or message.offset() < 2:
+            return message
+        denied = KafkaError(KafkaError.TOPIC_AUTHORIZATION_FAILED)
+        return Mock(error=lambda: denied, topic=message.topic, partition=message.partition, offset=message.offset)
+
+    batch = client.Cluster.batch
+    for topic in ("t", "z"):
+        numbers(cluster, topic, range(4))
+    with monkeypatch.context() as patch:
+        patch.setattr(client.Cluster, "batch", lambda self: list(map(refusing, batch(self))))
+        assert "did not send t, partition 0: Broker: Topic authorization failed" in topics.sync()
+    assert (stored(topics), stored(topics, "z")) == ([0, 1], [0, 1, 2, 3])
+    assert not topics.sync()
+    assert stored(topics) == stored(topics, "z") == [0, 1, 2, 3]
 
 
 def test_a_group_that_cannot_be_told_is_only_a_warning(topics, cluster, monkeypatch):

@@ -14,9 +14,15 @@ import pytest
 from engine.warehouse import Warnings
 from sources.files_project import FilesProject
 from tapgate.core.errors import ConfigError
+from tapgate.core.events import ARRIVAL, ChangeBatch, Checkpoint
+from tapgate.core.settings import MAX_DEPTH, CheckpointSettings
 from tapgate.formats import parquet as parquet_file
 from tapgate.formats.avro import container as avro_container
+from tapgate.pipeline.stored import set_state
 from tapgate.sources.files import inference
+from tapgate.sources.files.config import file_stream
+from tapgate.sources.files.job import Job
+from tapgate.sources.files.sync import read_streams
 
 TAP = {"command": f"{sys.executable} -m tapgate.sources.files.tap"}
 XSD = """<xs:schema xmlns:xs="http://www.w3.org/2001/XMLSchema">
@@ -105,6 +111,59 @@ def test_a_file_that_breaks_late_sends_nothing_until_it_is_mended(files, monkeyp
     files.write(f"a.{format_}", whole)
     assert not files.sync()
     assert files.column("select count(*) from t") == [2002]
+
+
+@pytest.mark.parametrize("fault", ["a file", "its settings", "its state"])
+def test_a_stream_that_fails_lets_the_others_replace_their_tables(files, fault):
+    streams = {"a": {"path": "in/a*", "schema": "a.json"}, "t": {"path": "in/t*"}}
+    settings = {"files": streams, "streams": {"t": {"replication": "full_table"}}}
+    (files.folder / "a.json").write_text("{}")
+    files.write("a1.jsonl", '{"n": 1}')
+    files.write("t.csv", "n\n1\n")
+    assert not files.sync(**settings)
+    files.write("a3.jsonl", '{"n": 3}')
+    files.write("t.csv", "n\n2\n")
+    if fault == "a file":
+        files.write("a2.jsonl", b"\xff")
+    elif fault == "its settings":
+        files.write("a/pin=1/2.jsonl", '{"n": 2}')
+        streams["a"]["path"] = "in/a/**/*.jsonl"
+        settings["streams"]["a"] = {"transforms": [{"field": "pin", "type": "SET-NULL"}]}
+    else:
+        set_state(files.destination, "raw", '{"bookmarks": {"a": {"files": 1}}}')
+    assert files.sync(**settings)
+    assert [id for id, stream in files.report.streams.items() if stream.error] == ["a"]
+    assert files.column("select n from t") == [2]
+    assert files.column("select n from a order by n") == ([1, 3] if fault == "a file" else [1])
+
+
+@pytest.mark.parametrize("format_", ["tsv", "jsonl", "parquet"])
+def test_small_files_and_their_bad_rows_share_a_batch(files, format_):
+    bad_row = {"tsv": b"1\t2\t3\n", "jsonl": b"\n[]", "parquet": b""}[format_]
+    for number in range(5):
+        files.write(f"{number}.{format_}", FORMATS[format_][0] + bad_row)
+    stream = file_stream("t", files.stream, "t", files.folder, source_columns=True)
+    events = list(read_streams([Job(stream, {}, (), False, ())], {}, CheckpointSettings(), Warnings()))
+    batches = [event for event in events if isinstance(event, ChangeBatch)]
+    assert len(batches) <= sum(isinstance(event, Checkpoint) for event in events)
+    step = 3 if bad_row else 2
+    places = [place for batch in batches for place in batch.meta[ARRIVAL].to_pylist()]
+    assert places == [step * file + row for file in range(5) for row in range(2)]
+
+
+def test_records_of_any_depth_are_kept_aside(files):
+    depths = [MAX_DEPTH + 1, *range(sys.getrecursionlimit() - 50, sys.getrecursionlimit())]
+    lines = (f'{{"n": {n}, "deep": {"[" * depth + "]" * depth}}}\n' for depth in depths for n in ("1", "NaN"))
+    files.stream["schema"] = {}
+    files.write("a.jsonl", '{"n": 1}\n' + "".join(lines))
+    assert not files.sync()
+    assert files.rows("select count(*) from t") + files.rows("select count(*) from bad") == [[1], [2 * len(depths)]]
+
+
+def test_a_parquet_json_column_that_holds_no_json_is_text(files):
+    files.write("a.parquet", parquet({"j": pa.array(['{"a": 1}', "{oops"], pa.json_())}))
+    assert not files.sync()
+    assert files.column("select j::varchar from t order by _tapgate_sequence") == ['{"a":1}', '"{oops"']
 
 
 def test_json_and_json_lines_may_have_each_others_name(files):

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from tapgate.core.events import StreamSchema, Unreadable
 from tapgate.formats.spellings import FieldNames
 from tapgate.formats.text import BadRow, Part, Row, Rows
-from tapgate.schema.values import dump_json, parse_json, printable
+from tapgate.schema.values import dump_json, is_deeper, parse_json, printable
 from tapgate.singer.messages import SOURCE_FILE
 from tapgate.sources.files.batcher import Chunk, Columns
 from tapgate.sources.files.catalog import with_source_columns
@@ -18,6 +18,7 @@ from tapgate.sources.files.config import SOURCE_COLUMNS
 from tapgate.sources.files.job import Job
 
 _CHUNK_BYTES = 64 * 1024
+_DEEPEST = 800  # near Python's limit of recursion, a record that was parsed here may fail to be parsed again
 
 _split_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
@@ -79,7 +80,10 @@ class RecordBuilder:
             record = {respelt.get(name, name): value for name, value in record.items()}
         if self._unsent:
             record = {name: value for name, value in record.items() if name not in self._unsent}
-        return dump_json(ours | record).encode()
+        text = dump_json(ours | record).encode()
+        if len(text) > 2 * _DEEPEST and text.count(b"[") + text.count(b"{") > _DEEPEST and is_deeper(record, _DEEPEST):
+            return self._malformed(path, BadRow(row.line, row.last_line, "it is nested too deeply", text.decode()))
+        return text
 
     def _can_pass(self, text: bytes, ours: dict[str, Any]) -> bool:
         """Tell whether a JSON record can go on as it was written."""

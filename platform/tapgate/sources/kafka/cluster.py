@@ -48,15 +48,15 @@ class Cluster:
             self._is_closed = True
             self._consumer.close()
 
-    def topics(self) -> dict[str, list[int]]:
-        """Those that are asked for, with their partitions."""
+    def topics(self) -> dict[str, list[int] | SourceError]:
+        """Give the topics that are asked for, each with its partitions or with why the brokers did not tell them."""
         with self._asking("list their topics"):
             listed = self._consumer.list_topics(timeout=self.config.timeout_seconds).topics
             wanted = {name: topic for name, topic in sorted(listed.items()) if self.config.stream_of(name)}
-        for name, topic in wanted.items():
-            if topic.error:
-                raise self.failure(f"describe topic {name}", topic.error.str())
-        return {name: sorted(topic.partitions) for name, topic in wanted.items()}
+        return {
+            name: self.failure(f"describe topic {name}", topic.error.str()) if topic.error else sorted(topic.partitions)
+            for name, topic in wanted.items()
+        }
 
     def bounds(self, partitions: Sequence[Partition]) -> dict[Partition, tuple[int, int]]:
         """The oldest offset of each, and the one after its last committed message."""

@@ -16,9 +16,9 @@ from tapgate.schema.values import dump_json, parse_json
 from tapgate.singer.catalog import Catalog, CatalogStream
 from tapgate.singer.metadata import standard_metadata
 from tapgate.sources.kafka.cluster import Cluster
+from tapgate.sources.kafka.failures import SamplingFailures
 from tapgate.sources.kafka.fetching import Fetch, spans_from
 from tapgate.sources.kafka.forms import Undecodable, plain_properties, row_type
-from tapgate.sources.kafka.gaps import IgnoredGaps
 from tapgate.sources.kafka.rows import Forms, Row, Rows
 
 SAMPLED_OFFSETS = 100  # of each partition
@@ -52,17 +52,18 @@ class _Sample:
 
 def catalog_of(cluster: Cluster, rows: Rows, earlier: Catalog | None, observer: Observer) -> Catalog:
     """Fields of the `earlier` catalog stay, or a rare kind of event would be drift each time it came and went."""
-    spans = spans_from(cluster, {}, None, IgnoredGaps())
-    if not spans:
+    failures = SamplingFailures(cluster.config, observer)
+    spans = spans_from(cluster, {}, None, failures)
+    if not spans and not failures.errors:
         raise SourceError(
             f"{cluster.config.where('topics')}: no topic matches. Correct the patterns, or check that the login may "
             "describe the topics."
         )
     for span in spans:
         span.next = max(span.oldest, span.end - SAMPLED_OFFSETS)
-    samples = {span.stream: _Sample() for span in spans}
+    samples = {stream: _Sample() for stream in (*(span.stream for span in spans), *failures.errors)}
     of_topic = {span.topic: samples[span.stream] for span in spans}
-    for messages in Fetch(cluster, spans, IgnoredGaps()).batches():
+    for messages in Fetch(cluster, spans, failures).batches():
         for message in messages:
             sample = of_topic[message.topic]
             sample.count += 1
@@ -72,6 +73,10 @@ def catalog_of(cluster: Cluster, rows: Rows, earlier: Catalog | None, observer: 
                 sample.faults.append(str(error))
             except RecursionError:
                 sample.faults.append("it is nested too deeply")
+    if len(failures.errors) == len(samples):
+        raise next(iter(failures.errors.values()))
+    for stream, error in failures.errors.items():
+        observer.warning(f"{stream}: its fields were not discovered. {cluster.config.redactor(str(error))}")
     for stream, sample in samples.items():
         if sample.faults and len(sample.faults) == sample.count:
             observer.warning(

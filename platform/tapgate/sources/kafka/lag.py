@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from tapgate.core.observer import Observer
 from tapgate.sources.kafka.cluster import Cluster
+from tapgate.sources.kafka.failures import SamplingFailures, StreamFailures
 from tapgate.sources.kafka.fetching import Fetch, spans_from
-from tapgate.sources.kafka.gaps import Gaps, IgnoredGaps
 from tapgate.sources.kafka.positions import Span, stored_positions
 
 _LOOKING_SECONDS = 10
@@ -21,14 +21,18 @@ class Lag(NamedTuple):
 def lag_of(cluster: Cluster, state: str | None, streams: Collection[str], with_age: bool) -> Lag:
     """Raises `SourceError` where a run would fail on lost offsets."""
     positions = stored_positions(state, streams, cluster.config.source)
-    spans = spans_from(cluster, positions, streams, Gaps(cluster.config, Observer()))
+    failures = StreamFailures(cluster.config, Observer())
+    spans = spans_from(cluster, positions, streams, failures)
+    if failures.errors:
+        raise next(iter(failures.errors.values()))
     behind = [span for span in spans if span.next < span.end]
     count = sum(span.end - span.next for span in behind)
     return Lag(count, _oldest(cluster, behind) if count and with_age else None)
 
 
 def _oldest(cluster: Cluster, spans: list[Span]) -> float | None:
-    fetch, deadline = Fetch(cluster, spans, IgnoredGaps()), time.monotonic() + _LOOKING_SECONDS
+    fetch = Fetch(cluster, spans, SamplingFailures(cluster.config, Observer()))
+    deadline = time.monotonic() + _LOOKING_SECONDS
     stamps = []
     for messages in fetch.batches():
         firsts = {(each.topic, each.partition): each.timestamp_ms for each in reversed(messages)}

@@ -77,9 +77,12 @@ def stored_positions(state: str | None, streams: Collection[str], source: str) -
         ) from None
 
 
-def state_line(positions: dict[str, Positions], spans: Iterable[Span]) -> bytes:
-    """Moves `positions` on to where the spans are. Those of topics that are gone stay."""
+def move_on(positions: dict[str, Positions], spans: Iterable[Span]) -> None:
+    """Move `positions` on to where the spans are. Those of topics that are gone stay."""
     for span in spans:
         positions.setdefault(span.stream, {}).setdefault(span.topic, {})[span.partition] = span.position()
+
+
+def state_of(positions: dict[str, Positions]) -> str:
     bookmarks = {stream: _Bookmark(topics) for stream, topics in positions.items()}
-    return msgspec.json.encode({"type": "STATE", "value": {"bookmarks": bookmarks}}) + b"\n"
+    return msgspec.json.encode({"bookmarks": bookmarks}).decode()

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tapgate.core.errors import ConfigError, SourceError
+from tapgate.core.events import Record, StreamSchema
 from tapgate.core.observer import Observer
 from tapgate.core.settings import LoadSettings
 from tapgate.singer.catalog import Catalog
@@ -17,9 +18,9 @@ from tapgate.sources.base import Reading, Request
 from tapgate.sources.kafka.config import KafkaConfig
 
 if TYPE_CHECKING:
+    from tapgate.sources.kafka.batcher import MessageBatcher
     from tapgate.sources.kafka.cluster import Cluster
     from tapgate.sources.kafka.lag import Lag
-    from tapgate.sources.kafka.lines import Lines
     from tapgate.sources.kafka.rows import Rows
 
 _LOG = ("debug", "log_level")
@@ -64,17 +65,15 @@ class Kafka:
         with self._cluster(self.config) as cluster:
             from tapgate.sources.kafka.reading import KafkaReading
 
-            with_messages = request.settings.reads_messages
-            lines = self._lines(request.selection.catalog, request.settings, with_messages)
-            yield KafkaReading(cluster, lines, request, observer)
+            yield KafkaReading(cluster, self._batcher(request.selection.catalog, request.settings), request, observer)
 
-    def decode_again(self, stream: str, text: str) -> list[bytes] | None:
-        """The lines for a bad record's message. None if it still cannot be decoded, or the text holds no message."""
+    def decode_again(self, stream: str, text: str) -> tuple[StreamSchema, Record] | None:
+        """Decode a bad record's message. Give None if that still fails, or the text holds no message."""
         from tapgate.sources.kafka.bad_records import kept_message
 
         message = kept_message(text)
         with self._redacting():
-            return self._replayed_lines.of_one(stream, message) if message else None
+            return self._replay_batcher.decode_alone(stream, message) if message else None
 
     def lag_behind(self, state: str | None, streams: Collection[str] | None, with_age: bool) -> "Lag":
         """Of those streams, or of all."""
@@ -94,14 +93,14 @@ class Kafka:
         return Rows(decoders(self.config, self.folder))
 
     @cached_property
-    def _replayed_lines(self) -> "Lines":
-        return self._lines(self.last_catalog(), self.settings, with_messages=True)
+    def _replay_batcher(self) -> "MessageBatcher":
+        return self._batcher(self.last_catalog(), self.settings)
 
-    def _lines(self, catalog: Catalog | None, settings: LoadSettings, with_messages: bool) -> "Lines":
-        from tapgate.sources.kafka.lines import Lines
+    def _batcher(self, catalog: Catalog | None, settings: LoadSettings) -> "MessageBatcher":
+        from tapgate.sources.kafka.batcher import MessageBatcher
 
         keys = {id: stream.keys for id, stream in catalog.streams.items()} if catalog else {}
-        return Lines(self._rows, keys, settings, with_messages)
+        return MessageBatcher(self._rows, keys, settings)
 
     @contextmanager
     def _redacting(self) -> Iterator[None]:
