@@ -14,7 +14,7 @@ def cluster():
 @pytest.fixture
 def registry(monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setattr(registry_client, "PAUSES", (0, 0))
+    monkeypatch.setattr(registry_client, "FIRST_PAUSE_MS", 0)
     with schema_registry() as registry:
         yield registry
 

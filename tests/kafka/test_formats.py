@@ -1,13 +1,15 @@
 import base64
 import json
+import ssl
+import subprocess
 from decimal import Decimal
 
 import pytest
 
 from engine.warehouse import Warnings
 from kafka.rig import record
-from servers.kafka import avro_bytes, framed
-from tapgate.core.errors import SourceError
+from servers.kafka import avro_bytes, framed, schema_registry
+from tapgate.core.errors import ConfigError, SourceError
 
 ID = record("Id", id="long")
 
@@ -103,6 +105,7 @@ def test_references_are_followed_and_a_union_of_events_names_each(avro, cluster,
     for id, schema, references in ((1, money, {}), (2, paid, {"m.Money": 1}), (3, record("e.Void", why="string"), {})):
         registry.add(id, schema, references=references)
     registry.add(4, ["e.Void", "e.Paid"], references={"e.Paid": 2, "e.Void": 3})
+    registry.deleted.add("/subjects/subject/1/versions/1")
     cluster.send("t", framed(4, b"\2\4\6"))
     cluster.send("t", framed(4, b"\0" + avro_bytes("string", "late")))
     cluster.send("t", framed(4, b"\4"))
@@ -148,7 +151,7 @@ def test_a_registry_in_trouble_fails_the_run_and_blames_no_message(avro, cluster
     assert not avro.sync()
 
     cluster.send("t", registry.writer(2, ID)({"id": 2}))
-    registry.failures = [500] * 3
+    registry.failures = [500] * 5
     assert "with status 500" in avro.sync()
     avro.kafka["registry"] = login | {"password": "wrong"}
     assert "refused the login (401)" in avro.sync()
@@ -160,6 +163,26 @@ def test_a_registry_in_trouble_fails_the_run_and_blames_no_message(avro, cluster
     registry.login, avro.kafka["registry"] = "Bearer sesame", {"url": registry.url, "token": "sesame"}
     assert not avro.sync()
     assert avro.column("select id from t order by id") == [1, 2]
+
+
+def test_a_registry_is_reached_over_tls_with_a_client_certificate(avro, cluster):
+    pem = avro.folder / "both.pem"
+    make = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=me -keyout - -out -"
+    pem.write_bytes(subprocess.check_output([*make.split(), "-addext", "subjectAltName=IP:127.0.0.1"]))
+    tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH, cafile=pem)
+    tls.verify_mode = ssl.CERT_REQUIRED
+    tls.load_cert_chain(pem)
+    with schema_registry(tls) as registry:
+        cluster.send("t", registry.writer(1, ID)({"id": 1}))
+        avro.kafka["registry"] = {"url": registry.url}
+        with pytest.raises(SourceError, match=r"cannot be reached .*CERTIFICATE_VERIFY_FAILED"):
+            avro.sync()
+        avro.kafka["registry"] |= {"ca_file": "both.pem", "certificate_file": "tapgate.yaml"}
+        with pytest.raises(ConfigError, match="its `certificate_file` cannot be used"):
+            avro.sync()
+        avro.kafka["registry"]["certificate_file"] = "both.pem"
+        assert not avro.sync()
+    assert avro.column("select id from t") == [1]
 
 
 def test_json_schema_from_the_registry_types_and_judges(topics, cluster, registry):

@@ -67,7 +67,7 @@ class _Handler(BaseHTTPRequestHandler):
             status, body = registry.failures.pop(0), {"message": "out of order"}
         elif registry.login != self.headers["Authorization"]:
             status, body = 401, {"error_code": 401}
-        elif path in registry.answers:
+        elif path in registry.answers and (path not in registry.deleted or "deleted=true" in self.path):
             status, body = 200, registry.answers[path]
         else:
             status, body = 404, {"error_code": 40403 if path.startswith(("/schemas/", "/subjects/")) else 404}
@@ -86,6 +86,7 @@ class Registry(ThreadingHTTPServer):
         self.answers, self.requests = {}, []
         self.failures = []  # statuses for the next requests
         self.login = None
+        self.deleted = set()  # paths of versions that are soft-deleted
 
     def add(self, id, schema, language=None, references=None):
         """As version 1 of a subject of its own. `references` gives ids by name. Returns its GUID."""
@@ -106,8 +107,11 @@ class Registry(ThreadingHTTPServer):
 
 
 @contextmanager
-def schema_registry():
+def schema_registry(tls=None):
     with Registry() as registry:
+        if tls:
+            registry.socket = tls.wrap_socket(registry.socket, server_side=True)
+            registry.url = registry.url.replace("http", "https")
         threading.Thread(target=registry.serve_forever, args=(0.01,)).start()
         try:
             yield registry

@@ -14,7 +14,6 @@ from tapgate.schema.avro.from_avro import describe_avro
 from tapgate.schema.description import Array, Either, Leaf, Map, Record, Shape
 from tapgate.schema.jsonschema.from_description import json_schema_of
 from tapgate.schema.jsonschema.nodes import SchemaError
-from tapgate.sources.kafka.avro_compiler import compiled_reader
 from tapgate.sources.kafka.avro_names import Names, full_name
 from tapgate.sources.kafka.forms import Codec, Form, Undecodable, row_type
 from tapgate.sources.kafka.logical_values import decimal_value, temporal_reader
@@ -74,22 +73,13 @@ class _Avro:
     def __init__(self, names: Names, learnt: Any, origin: Any, rank: int) -> None:
         rivals = names.rival_records()
         fastavro.parse_schema(names.whole(learnt))  # for its checks of decimals, which it skips under our names
-        for_reading = names.whole(learnt, partial(_for_reading, rivals))
-        self._schema = fastavro.parse_schema(for_reading)
-        self._read = compiled_reader(for_reading, fastavro.read.LOGICAL_READERS)
+        self._schema = fastavro.parse_schema(names.whole(learnt, partial(_for_reading, rivals)))
         described = describe_avro(names.whole(learnt, partial(_with_type_field, rivals, "string")), as_written=True)
         shape = _keeping_branches(described, set())
         self.form = Form(isinstance(shape, Record), json_schema_of(shape, for_loading=True), origin, rank)
         row_type(self.form.row_schema("value"))
 
     def decode(self, data: bytes) -> tuple[Form, Any]:
-        if self._read:
-            try:
-                value, end = self._read(data, 0)
-            except Exception:
-                end = -1
-            if end == len(data):
-                return self.form, value
         file = BytesIO(data)
         try:
             value = fastavro.schemaless_reader(file, self._schema, None)

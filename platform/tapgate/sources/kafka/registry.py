@@ -1,25 +1,22 @@
 """A schema registry with Confluent's API. A schema is asked for by its id, and never as the latest of a subject."""
 
-import base64
-import http.client
+import json
 import re
 import ssl
-import time
-import urllib.error
-import urllib.request
 from typing import Any, NamedTuple
 from urllib.parse import quote, unquote, urlsplit
 from uuid import UUID
 
 from tapgate.core.errors import ConfigError, SourceError
 from tapgate.schema.jsonschema.nodes import SchemaError
-from tapgate.schema.values import parse_json
 from tapgate.sources.kafka.config import RegistryConfig
 
-PAUSES = (0.5, 1.0, 2.0, 4.0)
+FIRST_PAUSE_MS = 1000  # the client doubles it for each retry, and waits a random part of it
+_RETRIES = 4
 
 # A 404 without one of these comes from a proxy or a wrong URL, and says nothing about the message.
 _NO_SUBJECT_VERSION_OR_SCHEMA = (40401, 40402, 40403)
+_TRY_AGAIN = "Check its `url` and that it is up, then try again"
 _MOST_LEVELS = 50
 _CONTEXT = re.compile(r":\.[^:]*:")  # how a subject outside the default context starts
 
@@ -35,7 +32,9 @@ class Registry:
     """Raises `SourceError` where it cannot tell whether the registry has a schema."""
 
     def __init__(self, config: RegistryConfig, where: str, timeout_seconds: float) -> None:
-        self._where, self._timeout = where, timeout_seconds
+        from confluent_kafka.schema_registry import SchemaRegistryClient  # slow to import
+
+        self._where = where
         self._answers: dict[str, dict[str, Any] | None] = {}
         try:
             url = urlsplit(config.url.strip())
@@ -44,10 +43,18 @@ class Registry:
         except ValueError:
             raise ConfigError(f"{where}: its `url` must be an address such as https://host:8081. Correct it.") from None
         self._url = f"{url.scheme}://{url.netloc.rpartition('@')[2]}{url.path.rstrip('/')}"
+        settings = {"url": self._url, "timeout": timeout_seconds}
+        settings |= {"max.retries": _RETRIES, "retries.wait.ms": FIRST_PAUSE_MS}
         user, password = config.user or unquote(url.username or ""), config.password or unquote(url.password or "")
-        basic = f"Basic {base64.b64encode(f'{user}:{password}'.encode()).decode()}" if user else None
-        self._login = f"Bearer {config.token.strip()}" if config.token else basic
-        self._tls = self._tls_context(config) if url.scheme == "https" else None
+        if user and not config.token:
+            settings["basic.auth.user.info"] = f"{user}:{password}"
+        if url.scheme == "https":
+            settings |= self._tls_settings(config)
+        # The client's own methods drop the subject of an answer, which tells the context of its references.
+        self._client = SchemaRegistryClient(settings)._rest_client
+        self._client.session.follow_redirects = True  # the login does not follow to another host
+        if config.token:  # the client's setting for it insists on a cluster of Confluent Cloud
+            self._client.session.headers["Authorization"] = f"Bearer {config.token.strip()}"
 
     def schema(self, id: int | UUID, subject: str) -> Registered | None:
         """None for an id that the registry lacks. Raises `SchemaError` where it lacks one that this refers to.
@@ -82,54 +89,50 @@ class Registry:
         return self._answers[path]
 
     def _answer(self, path: str) -> dict[str, Any] | None:
-        for pause in (*PAUSES, None):
-            try:
-                status, body = self._request(path)
-            except (OSError, ValueError, http.client.HTTPException) as error:
-                reason = getattr(error, "reason", error)
-                # The text of any other error may quote the login.
-                cause = f"cannot be reached ({reason if isinstance(reason, OSError) else type(reason).__name__})"
-            else:
-                if status == 200 and isinstance(body.get("schema"), str):
-                    return body
-                if status == 404 and body.get("error_code") in _NO_SUBJECT_VERSION_OR_SCHEMA:
-                    return None
-                if status in (401, 403):
-                    raise self._failure(f"refused the login ({status})", "Check `user` and `password`, or `token`")
-                cause = f"answered {path} with status {status} and no schema"
-                if status < 500 and status not in (408, 429):
-                    break
-            if pause is not None:
-                time.sleep(pause)
-        raise self._failure(cause, "Check its `url` and that it is up, then try again")
+        from confluent_kafka.schema_registry.error import SchemaRegistryError
 
-    def _request(self, path: str) -> tuple[int, dict[str, Any]]:
-        accepted = "application/vnd.schemaregistry.v1+json, application/json"
-        request = urllib.request.Request(self._url + path, headers={"Accept": accepted})
-        if self._login:
-            request.add_unredirected_header("Authorization", self._login)
         try:
-            response = urllib.request.urlopen(request, timeout=self._timeout, context=self._tls)
-        except urllib.error.HTTPError as error:
-            response = error
-        with response:
-            data = response.read()
-        try:
-            body = parse_json(data.decode())
-        except ValueError:
-            body = None
-        return response.status, body if isinstance(body, dict) else {}
+            answer = self._client.get(path)
+        except SchemaRegistryError as error:
+            status = error.http_status_code
+            if status == 404 and error.error_code in _NO_SUBJECT_VERSION_OR_SCHEMA:
+                return None
+            if status in (401, 403):
+                raise self._failure(
+                    f"refused the login ({status})", "Check `user` and `password`, or `token`"
+                ) from None
+        except json.JSONDecodeError:
+            status = 200
+        except Exception as error:  # of whichever HTTP library the client uses
+            raise self._failure(f"cannot be reached ({_reason(error)})", _TRY_AGAIN) from None
+        else:
+            if isinstance(answer, dict) and isinstance(answer.get("schema"), str):
+                return answer
+            status = 200
+        raise self._failure(f"answered {path} with status {status} and no schema", _TRY_AGAIN)
 
-    def _tls_context(self, config: RegistryConfig) -> ssl.SSLContext:
-        key = "ca_file"
+    def _tls_settings(self, config: RegistryConfig) -> dict[str, Any]:
+        """Try the files first, as the client would not say which is at fault."""
+        key, system = "ca_file", ssl.get_default_verify_paths()
+        trusted = config.ca_file or system.cafile or system.capath  # the client's default is not the system's
+        settings = {"ssl.ca.location": trusted and str(trusted)}
         try:
             context = ssl.create_default_context(cafile=config.ca_file)
             key = "certificate_file"
             if config.certificate_file:
                 context.load_cert_chain(config.certificate_file, password="")  # without one, OpenSSL would prompt
+                settings["ssl.certificate.location"] = str(config.certificate_file)
         except OSError as error:
             raise ConfigError(f"{self._where}: its `{key}` cannot be used ({error}). Name a PEM file.") from None
-        return context
+        return settings
 
     def _failure(self, cause: str, next_step: str) -> SourceError:
         return SourceError(f"{self._where}: the schema registry at {self._url} {cause}. {next_step}.")
+
+
+def _reason(error: BaseException) -> str:
+    """Quote only the operating system, as the text of any other error may hold the login."""
+    cause: BaseException | None = error
+    while cause and not isinstance(cause, OSError):
+        cause = cause.__cause__ or cause.__context__
+    return str(cause or type(error).__name__)

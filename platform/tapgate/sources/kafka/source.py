@@ -87,6 +87,7 @@ class Kafka:
 
     @cached_property
     def _rows(self) -> "Rows":
+        self._check_installed()
         from tapgate.sources.kafka.decoding import decoders
         from tapgate.sources.kafka.rows import Rows
 
@@ -102,6 +103,15 @@ class Kafka:
         keys = {id: stream.keys for id, stream in catalog.streams.items()} if catalog else {}
         return MessageBatcher(self._rows, keys, settings)
 
+    def _check_installed(self) -> None:
+        # The registry's client is an extra of confluent-kafka, which brings authlib.
+        for module in ("confluent_kafka", "authlib") if self.config.registry else ("confluent_kafka",):
+            if find_spec(module) is None:
+                raise ConfigError(
+                    f"{self.config.where()}: a kafka source needs the module {module}, which is not installed. "
+                    'In a clone of Tapgate, run: pip install ".[kafka]"'
+                )
+
     @contextmanager
     def _redacting(self) -> Iterator[None]:
         try:
@@ -111,11 +121,7 @@ class Kafka:
 
     @contextmanager
     def _cluster(self, config: KafkaConfig) -> Iterator["Cluster"]:
-        if find_spec("confluent_kafka") is None:
-            raise ConfigError(
-                f"{config.where()}: a kafka source needs the module confluent_kafka, which is not installed. "
-                'In a clone of Tapgate, run: pip install ".[kafka]"'
-            )
+        self._check_installed()
         from tapgate.sources.kafka.cluster import Cluster
 
         if self.settings.hides_values:  # the client's log quotes keys and pieces of messages
