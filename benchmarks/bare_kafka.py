@@ -17,7 +17,7 @@ def main() -> None:
     eager = {"fetch.queue.backoff.ms": 10, "fetch.wait.max.ms": 100}
     consumer = Consumer({"bootstrap.servers": brokers, "group.id": "bare", "enable.auto.commit": False, **eager})
     topics = consumer.list_topics(timeout=30).topics.values()
-    consumer.assign([TopicPartition(each.topic, n, OFFSET_BEGINNING) for each in topics for n in each.partitions])
+    consumer.assign([TopicPartition(topic.topic, n, OFFSET_BEGINNING) for topic in topics for n in topic.partitions])
     while left:
         for message in consumer.consume(min(left, 2000), 0.05):
             data = BytesIO(message.value())

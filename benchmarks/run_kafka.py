@@ -43,7 +43,7 @@ OPTIONAL_FIELDS = {
     "updated_at": MOMENT,
 }
 FIELDS = {"id": "long"} | {name: ["null", type_] for name, type_ in OPTIONAL_FIELDS.items()}
-SCHEMA = {"type": "record", "name": "Order", "fields": [{"name": name, "type": each} for name, each in FIELDS.items()]}
+SCHEMA = {"type": "record", "name": "Order", "fields": [{"name": name, "type": kind} for name, kind in FIELDS.items()]}
 TOTALS = "select count(*), sum(id), sum(customer_id), sum(length(note)), sum(microsecond(updated_at)) from raw.orders"
 ENVIRONMENT = os.environ | {"no_proxy": "127.0.0.1"}
 
@@ -109,7 +109,7 @@ def main() -> None:
     machine = f"{os.cpu_count()} cores, Python {platform.python_version()}"
     print(f"{args.rows:,} messages, median of {args.repeats}; {machine}")
     print(f"{'reader':12}{'seconds':>9}{'CPU seconds':>13}{'messages/s':>12}{'of bare':>9}")
-    medians = {name: [statistics.median(each[name][n] for each in rounds) for n in range(2)] for name in readers}
+    medians = {name: [statistics.median(times[name][n] for times in rounds) for n in range(2)] for name in readers}
     for name, (seconds, cpu) in medians.items():
         print(f"{name:12}{seconds:9.2f}{cpu:13.2f}{args.rows / seconds:12,.0f}{medians['bare loop'][0] / seconds:9.0%}")
 

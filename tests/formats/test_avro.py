@@ -41,7 +41,7 @@ def test_values_come_back_from_a_slice_under_a_wider_schema():
     assert next(fastavro.reader(file))["a"]["b"]["at"] == value["at"]
     file.seek(0)
     (found,) = read_avro(file, schema.append(pa.field("new", pa.int64())))
-    assert found.to_pylist() == [each | {"new": None} for each in (rows * 2)[1:]]
+    assert found.to_pylist() == [row | {"new": None} for row in (rows * 2)[1:]]
 
 
 def test_a_required_field_takes_no_null():

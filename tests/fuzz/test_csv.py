@@ -12,7 +12,7 @@ from tapgate.formats.csv.columns import typed_parts
 from tapgate.formats.csv.file import CsvFile
 from tapgate.formats.csv.layout import CsvOptions
 from tapgate.formats.csv.stretches import text_parts
-from tapgate.formats.text import Row, Rows, TextFile, UnreadableFile
+from tapgate.formats.text import Row, RowColumns, TextFile, UnreadableFile
 
 NAMES = ["id", "Name", "name", "", " ", "on day", "column_2", "1", "é", "\ufeff", "a\0", "a\nb"]
 # fmt: off
@@ -45,7 +45,7 @@ def tables(draw):
 
 def one_by_one(parts):
     for part in parts:
-        if isinstance(part, Rows):
+        if isinstance(part, RowColumns):
             yield from map(Row, part.lines.to_pylist(), part.last_lines.to_pylist(), part.batch.to_pylist())
         else:
             yield part

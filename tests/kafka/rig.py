@@ -9,7 +9,11 @@ from tapgate.project.project import read_project
 
 def record(name, /, **fields):
     """An Avro schema."""
-    return {"type": "record", "name": name, "fields": [{"name": each, "type": type_} for each, type_ in fields.items()]}
+    return {
+        "type": "record",
+        "name": name,
+        "fields": [{"name": field, "type": type_} for field, type_ in fields.items()],
+    }
 
 
 class KafkaProject(Warehouse):

@@ -59,14 +59,14 @@ def test_avro_values_are_exact(avro, cluster, registry):
             "{'n': 1, '_avro_type': shop.Gone}",
         ),
     }
-    write = registry.writer(1, record("All", **{name: each[0] for name, each in fields.items()}))
-    value = {name: each[1] for name, each in fields.items()}
+    write = registry.writer(1, record("All", **{name: case[0] for name, case in fields.items()}))
+    value = {name: case[1] for name, case in fields.items()}
     cluster.send("t", write(value))
     cluster.send("t", write(value | {"long": 0, "moment": 2**62}))
     assert not avro.sync()
-    assert avro.types("t") == {name: each[2] for name, each in fields.items()} | {"moment__v_integer": "BIGINT"}
+    assert avro.types("t") == {name: case[2] for name, case in fields.items()} | {"moment__v_integer": "BIGINT"}
     spelt = ", ".join(f'"{name}"::varchar' for name in fields)
-    assert avro.rows(f"select {spelt} from t where long > 0") == [[each[3] for each in fields.values()]]
+    assert avro.rows(f"select {spelt} from t where long > 0") == [[case[3] for case in fields.values()]]
     assert avro.rows("select moment, moment__v_integer from t where long = 0") == [[None, 2**62]]
     assert registry.requests == ["/schemas/ids/1"] * 2  # once to discover, once to read
 
@@ -338,7 +338,7 @@ def test_the_catalog_unites_the_newest_schemas_and_forgets_no_field(avro, cluste
         "why": ["string", "null"],
     }
     assert first.streams["t"].keys == ("_key",)
-    assert ["noise: none of its newest messages can be decoded" in each for each in warnings.heard] == [True]
+    assert ["noise: none of its newest messages can be decoded" in warning for warning in warnings.heard] == [True]
     cluster.send("t", usual({"id": 2}), "a")
     assert avro.source().discover(warnings).content_hash == first.content_hash
 

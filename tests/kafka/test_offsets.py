@@ -26,7 +26,7 @@ def stored(topics, table="t"):
 def group_offsets(cluster, topic, group="tapgate-raw"):
     consumer = Consumer({"bootstrap.servers": cluster.address, "group.id": group})
     try:
-        return [each.offset for each in consumer.committed([TopicPartition(topic, n) for n in range(4)], 30)]
+        return [found.offset for found in consumer.committed([TopicPartition(topic, n) for n in range(4)], 30)]
     finally:
         consumer.close()
 
@@ -103,7 +103,7 @@ def test_offsets_that_compaction_emptied_are_passed(topics, cluster, monkeypatch
     monkeypatch.setattr(
         client.Cluster,
         "batch",
-        lambda self: [each for each in batch(self) if each.error() or each.offset() not in removed],
+        lambda self: [message for message in batch(self) if message.error() or message.offset() not in removed],
     )
     numbers(cluster, "t", range(6))
     assert not topics.sync()

@@ -25,7 +25,7 @@ class Cluster:
 
     def send(self, topic, value, key=None, partition=0, **more):
         """Dicts and lists are sent as JSON."""
-        value, key = (json.dumps(each) if isinstance(each, dict | list) else each for each in (value, key))
+        value, key = (json.dumps(part) if isinstance(part, dict | list) else part for part in (value, key))
         while True:
             try:
                 return self._producer.produce(topic, value, key, partition, **more)

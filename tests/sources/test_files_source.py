@@ -21,7 +21,7 @@ from tapgate.formats.avro import container as avro_container
 from tapgate.pipeline.stored import set_state
 from tapgate.sources.files import inference
 from tapgate.sources.files.config import file_stream
-from tapgate.sources.files.job import Job
+from tapgate.sources.files.job import StreamJob
 from tapgate.sources.files.sync import read_streams
 
 TAP = {"command": f"{sys.executable} -m tapgate.sources.files.tap"}
@@ -50,7 +50,9 @@ def avro(fields, records, **options):
 
 
 def xml(*sums):
-    return "<all>\n" + "".join(f"<one><n>{n}</n><sum>{each}</sum></one>\n" for n, each in enumerate(sums, 1)) + "</all>"
+    return (
+        "<all>\n" + "".join(f"<one><n>{n}</n><sum>{total}</sum></one>\n" for n, total in enumerate(sums, 1)) + "</all>"
+    )
 
 
 FORMATS = {
@@ -143,7 +145,7 @@ def test_small_files_and_their_bad_rows_share_a_batch(files, format_):
     for number in range(5):
         files.write(f"{number}.{format_}", FORMATS[format_][0] + bad_row)
     stream = file_stream("t", files.stream, "t", files.folder, source_columns=True)
-    events = list(read_streams([Job(stream, {}, (), False, ())], {}, CheckpointSettings(), Warnings()))
+    events = list(read_streams([StreamJob(stream, {}, (), False, ())], {}, CheckpointSettings(), Warnings()))
     batches = [event for event in events if isinstance(event, ChangeBatch)]
     assert len(batches) <= sum(isinstance(event, Checkpoint) for event in events)
     step = 3 if bad_row else 2

@@ -10,10 +10,10 @@ from tapgate.formats.csv import stretches as csv_stretches
 from tapgate.formats.csv.columns import typed_parts
 from tapgate.formats.csv.file import CsvFile
 from tapgate.formats.csv.layout import CsvOptions
-from tapgate.formats.text import BadRow, Rows, TextFile, UnreadableFile
+from tapgate.formats.text import BadRow, RowColumns, TextFile, UnreadableFile
 from tapgate.schema.values import dump_json
 from tapgate.sources.files import contents
-from tapgate.sources.files.reading import cell_types
+from tapgate.sources.files.readers import cell_types
 
 INTEGERS = ["0", "7", "-12", "9007199254740993", "", "007", "-0", " 5", "(3)", "1 000", "12.0", "9" * 19, "n/a", "~"]
 NUMBERS = ["1.5", "2.50", "3", "", "0.125", "1.234", "1e3", "-0.0", "1,5", "1,234", "1.234,5", "NaN", "0." + "1" * 25]
@@ -68,12 +68,12 @@ def spelt(read):
         return str(error), 0
     rows = []
     for part in parts:
-        if isinstance(part, Rows):
+        if isinstance(part, RowColumns):
             records = map(dump_json, json_rows(part.batch))
             rows += zip(part.lines.to_pylist(), part.last_lines.to_pylist(), records, strict=True)
         else:
             rows.append(part if isinstance(part, BadRow) else (part.line, part.last_line, dump_json(part.record)))
-    return rows, sum(len(part.batch) for part in parts if isinstance(part, Rows))
+    return rows, sum(len(part.batch) for part in parts if isinstance(part, RowColumns))
 
 
 @seeds(4)

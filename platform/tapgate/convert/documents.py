@@ -13,8 +13,7 @@ from tapgate.contracts.rules import Rules
 from tapgate.convert import schema_files
 from tapgate.core.errors import ConfigError
 from tapgate.formats.avro.resolution import Resolver, Unresolvable
-from tapgate.formats.json_lines import read_json_lines
-from tapgate.formats.json_stream import read_json
+from tapgate.formats.json_stream import read_json, read_json_lines
 from tapgate.formats.text import BadRow, TextFile, UnreadableFile
 from tapgate.formats.xml.parser import Element, first_element, line_of, local_name
 from tapgate.formats.xml.records import BadXml, XmlRecords, path_of

@@ -62,7 +62,7 @@ def json_values(column: pa.Array | pa.ChunkedArray) -> list[Any]:
 
 
 def _scalar_value(scalar: pa.Scalar) -> Any:
-    """Slow, but takes the durations and nested times that Python's own types cannot hold."""
+    """Convert one value slowly, for the durations and nested times that Python's own types cannot hold."""
     type_ = scalar.type
     if not scalar.is_valid:
         return None
@@ -84,7 +84,7 @@ def _scalar_value(scalar: pa.Scalar) -> Any:
 
 
 def _parsed(text: str) -> Any:
-    """What cannot be read as JSON stays text."""
+    """Parse JSON, and leave as text what cannot be read."""
     try:
         value = parse_json(text)
     except (ValueError, RecursionError):
@@ -128,7 +128,7 @@ def _json_schema(type_: pa.DataType) -> dict[str, Any]:
 
 
 def _spelt(column: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
-    """Times as text: Python's own types hold neither nanoseconds nor years past 9999."""
+    """Spell times as text: Python's own types hold neither nanoseconds nor years past 9999."""
     if types.is_timestamp(column.type):
         return pc.binary_join_element_wise(column.cast(pa.timestamp(column.type.unit)).cast(pa.string()), "Z", "")
     return column.cast(pa.string()) if types.is_date(column.type) or types.is_time(column.type) else column

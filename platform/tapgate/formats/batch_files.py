@@ -31,7 +31,7 @@ def local_path(url: str, folder: Path) -> Path:
 
 
 def batch_blocks(path: Path, format_: str) -> Iterator[bytes]:
-    """JSON Lines, whatever the file's format."""
+    """Yield the file as JSON Lines, whatever its format."""
     if format_ not in ("jsonl", "parquet"):
         raise SourceError(f"A BATCH is encoded as {format_!r}. Set the tap's batch format to jsonl or parquet.")
     with _reading(path), path.open("rb") as file:

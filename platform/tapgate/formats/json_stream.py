@@ -1,4 +1,4 @@
-"""The records of a JSON file, one in memory at once. Each is passed on as it was written, so numbers keep digits."""
+"""The records of JSON and JSON Lines files, one in memory at once and as written, so that numbers keep digits."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -34,12 +34,12 @@ class Scanner:
         )
 
     def scan(self, text: str, start: int = 0) -> tuple[Any, int]:
-        """Numbers come as the bytes of their spelling."""
+        """Give the value, with numbers as the bytes of their spelling, and where it ends."""
         self._repeated = None
         return self._decoder.raw_decode(text, start)
 
     def repetition(self, line: int, last_line: int, text: str) -> BadRow | None:
-        """In the value last scanned."""
+        """Give a bad row if the value last scanned gave a name two values."""
         if self._repeated is None:
             return None
         return BadRow(line, last_line, "it gives one field two values", text, excerpt(self._repeated))
@@ -52,7 +52,7 @@ class Scanner:
 
 
 def read_json(file: TextFile, record_path: str | None = None) -> Iterator[Row | BadRow]:
-    """Each record is a `msgspec.Raw` object. Raises `UnreadableFile`, maybe after some rows."""
+    """Yield each record as a `msgspec.Raw`, as it was written. `UnreadableFile` may come after some of them."""
     steps = record_path.strip("/").split("/" if "/" in record_path else ".") if record_path else []
     with file.reader() as reader:
         cursor = _Cursor(reader)
@@ -73,7 +73,8 @@ def _records(cursor: "_Cursor", steps: Sequence[str]) -> Iterator[Row | BadRow]:
 
 def _under(cursor: "_Cursor", steps: Sequence[str]) -> Iterator[Row | BadRow]:
     line, is_found = cursor.line, False
-    for _ in cursor.items("}") if cursor.peek() == "{" else ():
+    members = cursor.items("}") if cursor.peek() == "{" else ()
+    for _ in members:
         if cursor.peek() != '"':
             raise cursor.fault("Expecting property name enclosed in double quotes")
         name = cursor.value()[0]
@@ -109,7 +110,7 @@ class _Cursor:
         self._at = 0
 
     def peek(self) -> str:
-        """The next character that is no space, or "" at the end."""
+        """Give the next character that is no space, or "" at the end."""
         while True:
             end = _skip_spaces(self._text, self._at).end()
             if end < len(self._text) or not self._read_more():
@@ -124,7 +125,7 @@ class _Cursor:
         self._at += 1
 
     def items(self, closing: str) -> Iterator[None]:
-        """At an opening bracket. Stops before each item, which the caller must take."""
+        """Go from an opening bracket to its end, stopping before each item, which the caller must take."""
         self._at += 1
         while self.peek() != closing:
             yield
@@ -172,3 +173,28 @@ class _Cursor:
         if more:
             self._text, self._at = self._text[self._at :] + more, 0
         return bool(more)
+
+
+def read_json_lines(file: TextFile) -> Iterator[Row | BadRow]:
+    """Yield each line's record as a `msgspec.Raw`, as it was written."""
+    scanner = Scanner()
+    for number, line in enumerate(file.lines(), 1):
+        text = line.lstrip("\ufeff").strip()  # files joined by `cat` have a mark in the middle
+        if not text:
+            continue
+        if cause := _fault(text, scanner):
+            yield BadRow(number, number, cause, line.rstrip("\r\n"))
+        else:
+            yield scanner.repetition(number, number, text) or Row(number, number, msgspec.Raw(text.encode()))
+
+
+def _fault(text: str, scanner: Scanner) -> str | None:
+    try:
+        _, end = scanner.scan(text)  # takes NaN and half surrogate pairs, which are the contract's business
+        if end < len(text):
+            raise json.JSONDecodeError("Extra data", text, len(text) - len(text[end:].lstrip()))
+    except json.JSONDecodeError as error:
+        return f"not valid JSON ({error.msg.removesuffix(' at')} at column {error.colno})"
+    except RecursionError:
+        return "it is nested too deeply"
+    return None if text.startswith("{") else "not a JSON object"

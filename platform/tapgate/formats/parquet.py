@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet
 
 from tapgate.formats.arrow_records import json_schema_of, json_values, with_valid_json
-from tapgate.formats.text import Rows, UnreadableFile
+from tapgate.formats.text import RowColumns, UnreadableFile
 
 _BATCH_ROWS = 32_768
 
@@ -30,20 +30,20 @@ class ParquetFile:
         self.schema: dict[str, Any] = json_schema_of(columns)
 
     def records_within(self, size: int) -> int:
-        """None are known by their place: the footer that ends a file is what says where they are."""
+        """Count none: only the footer that ends a file says where its records are."""
         return 0
 
-    def parts(self) -> Iterator[Rows]:
+    def parts(self) -> Iterator[RowColumns]:
         number = 1
         with _reading():
             for batch in self._file.iter_batches(_BATCH_ROWS, use_threads=False):
                 checked = pa.record_batch(list(map(_checked, batch.columns)), batch.schema.names)
-                yield Rows.numbered(number, with_valid_json(checked))
+                yield RowColumns.numbered(number, with_valid_json(checked))
                 number += len(batch)
 
 
 def _checked(column: pa.Array) -> pa.Array:
-    """Raises here what would else be raised in the middle of a load."""
+    """Raise here what would else be raised in the middle of a load."""
     column.validate(full=True)
     if pa.types.is_nested(column.type) and any(word in str(column.type) for word in ("date32", "date64", "timestamp[")):
         json_values(column)

@@ -37,7 +37,7 @@ class BadRow(NamedTuple):
     detail: str = ""  # may quote one
 
 
-class Rows(NamedTuple):
+class RowColumns(NamedTuple):
     """Many rows as columns."""
 
     lines: pa.Array
@@ -45,13 +45,16 @@ class Rows(NamedTuple):
     batch: pa.RecordBatch
 
     @classmethod
-    def numbered(cls, first: int, batch: pa.RecordBatch) -> "Rows":
-        """For a file without lines, whose records are counted instead."""
+    def numbered(cls, first: int, batch: pa.RecordBatch) -> "RowColumns":
+        """Number the records of a file that has no lines."""
         numbers = pa.arange(first, first + len(batch))
         return cls(numbers, numbers, batch)
 
+    def filter(self, wanted: pa.Array) -> "RowColumns":
+        return RowColumns(self.lines.filter(wanted), self.last_lines.filter(wanted), self.batch.filter(wanted))
 
-Part = Row | BadRow | Rows
+
+Part = Row | BadRow | RowColumns
 
 
 @dataclass(frozen=True)
@@ -72,7 +75,7 @@ class TextFile:
         return cls(data, encoding)
 
     def lines(self) -> Iterator[str]:
-        """With their line ends, of whichever kind."""
+        """Yield the lines with their ends, of whichever kind."""
         with self.reader() as reader:
             yield from iter(reader.readline, "")  # `yield from reader` would close the file with the generator
 
@@ -86,7 +89,7 @@ class TextFile:
             raise UnreadableFile(f"{error}. Save the file as UTF-8, or set the stream's `encoding`{usual}") from None
 
     def lines_within(self, size: int) -> int:
-        """How many lines lie whole in the first `size` bytes, not counting their line ends."""
+        """Count the lines that lie whole in the first `size` bytes, apart from their line ends."""
         self.data.seek(0)
         encoding, position = encoding_of(self.data.read(MARK_BYTES), self.encoding)
         count = 0

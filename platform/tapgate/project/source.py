@@ -35,7 +35,7 @@ from tapgate.singer.selection import Selection, SelectionError, select
 from tapgate.sources.base import Decoder, LogKeeper, Reader
 from tapgate.sources.database.bookmarks import log_positions
 from tapgate.sources.database.database import Database, kind_of, with_default_replication
-from tapgate.sources.files.source import Files
+from tapgate.sources.files.source import FilesSource
 from tapgate.sources.kafka.source import Kafka
 from tapgate.sources.singer import SplitTap, Tap
 
@@ -123,7 +123,7 @@ class Source:
             return Database(environment.fill(database.url, where), self.folder, self.folder / WORK_FOLDER, where)
         if self.options.files:
             streams = stream_settings(self.options.files, environment, self.where)
-            return Files(streams, self.folder, self.folder / WORK_FOLDER, self.options.settings().hides_values)
+            return FilesSource(streams, self.folder, self.folder / WORK_FOLDER, self.options.settings().hides_values)
         if self.options.kafka:
             kafka = kafka_config(self.options.kafka, self.name, self.folder, self.where)
             return Kafka(kafka, self.folder, self.folder / WORK_FOLDER, self.options.settings(), self.known_catalog)

@@ -14,7 +14,7 @@ _BLOCK_BYTES = 256 * 1024  # a block ends with the row that passes this
 
 
 def write_avro(file: IO[bytes], schema: dict[str, Any], batches: Iterable[pa.RecordBatch]) -> None:
-    """`schema` is the `avro_schema` of the batches' columns."""
+    """Write the batches under `schema`, the `avro_schema` of their columns."""
 
     def records() -> Iterator[dict[str, Any]]:
         for batch in batches:
@@ -27,7 +27,7 @@ def write_avro(file: IO[bytes], schema: dict[str, Any], batches: Iterable[pa.Rec
 
 
 def read_avro(file: IO[bytes], schema: pa.Schema) -> Iterator[pa.RecordBatch]:
-    """Fields that the file lacks are null, and those that `schema` lacks are left out."""
+    """Read batches in which fields that the file lacks are null, and those that `schema` lacks are left out."""
     row, records = pa.struct(schema), fastavro.reader(file)
     stored = _as_in_avro(row, raw_times=False)
     while some := list(islice(records, _ROWS_A_BATCH)):
@@ -35,7 +35,7 @@ def read_avro(file: IO[bytes], schema: pa.Schema) -> Iterator[pa.RecordBatch]:
 
 
 def _as_in_avro(type_: pa.DataType, raw_times: bool) -> pa.DataType:
-    """The same bytes under Avro's names. Times as plain numbers spare a Python object for each."""
+    """Give a type for the same bytes under Avro's names. Times as plain numbers spare a Python object each."""
     if pa.types.is_struct(type_):
         return pa.struct((avro_name(field.name), _as_in_avro(field.type, raw_times)) for field in type_)
     if pa.types.is_list(type_):

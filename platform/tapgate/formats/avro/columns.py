@@ -33,7 +33,7 @@ _MOST_DIGITS = 76
 
 
 def arrow_columns(schema: Any) -> pa.Schema:
-    """Maps, recursion and unions of several types are JSON."""
+    """Give the columns of an Avro schema. Maps, recursion and unions of several types are JSON."""
     row = _type(schema, "", {})
     if not (isinstance(schema, dict) and pa.types.is_struct(row)):
         raise UnreadableFile("its schema is not a record with fields. Write its values as fields of one record")

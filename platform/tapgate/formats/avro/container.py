@@ -16,7 +16,7 @@ import pyarrow as pa
 
 from tapgate.formats.arrow_records import json_schema_of, json_value, json_values
 from tapgate.formats.avro.columns import TIMES, arrow_columns, holds_json
-from tapgate.formats.text import Rows, UnreadableFile
+from tapgate.formats.text import RowColumns, UnreadableFile
 from tapgate.schema.values import dump_json
 
 _MAGIC = b"Obj\x01"
@@ -49,11 +49,11 @@ class AvroFile:
         self.schema: dict[str, Any] = json_schema_of(self._columns)
 
     def records_within(self, size: int) -> int:
-        """How many records lie in the first `size` bytes."""
+        """Count the records that lie in the first `size` bytes."""
         with _reading():
             return sum(count for count, _ in self._blocks() if self._data.tell() <= size)
 
-    def parts(self) -> Iterator[Rows]:
+    def parts(self) -> Iterator[RowColumns]:
         records: list[dict[str, Any]] = []
         number, size = 1, 0
         with _reading():
@@ -62,10 +62,10 @@ class AvroFile:
                 records += self._records(count, block)
                 size += len(block)
                 if len(records) >= _BATCH_ROWS or size >= _BATCH_BYTES:
-                    yield Rows.numbered(number, self._batch(records))
+                    yield RowColumns.numbered(number, self._batch(records))
                     records, number, size = [], number + len(records), 0
             if records:
-                yield Rows.numbered(number, self._batch(records))
+                yield RowColumns.numbered(number, self._batch(records))
 
     def _blocks(self) -> Iterator[tuple[int, bytes]]:
         end = self._data.seek(0, io.SEEK_END)
@@ -79,7 +79,7 @@ class AvroFile:
                 yield count, packed
 
     def _records(self, count: int, block: bytes) -> Any:
-        """With its count before it and a zero after, a block is an Avro array."""
+        """Decode a block, which with its count before it and a zero after is an Avro array."""
         array = io.BytesIO()
         fastavro.schemaless_writer(array, "long", count)
         size = array.tell() + array.write(block + b"\0")
@@ -91,12 +91,12 @@ class AvroFile:
 
     def _batch(self, records: list[dict[str, Any]]) -> pa.RecordBatch:
         return pa.record_batch(
-            {field.name: _column([each[field.name] for each in records], field.type) for field in self._columns}
+            {field.name: _column([record[field.name] for record in records], field.type) for field in self._columns}
         )
 
 
 def _as_written(schema: dict[str, Any]) -> dict[str, Any]:
-    """fastavro would round a decimal that passes its precision, and respell a UUID. It would also give up the whole
+    """Hide logical types from fastavro. It would round a decimal, respell a UUID, and give up the whole
     file for one UUID that is wrong or one time past year 9999."""
     logical = schema.get("logicalType")
     is_ours = logical in ("decimal", "uuid") or any(logical == name for _, name in TIMES)

@@ -24,7 +24,7 @@ def leaf_converter(source: Leaf | None, target: Leaf, notes: list[Note], for_wri
 
 
 def from_xml_text(target: Leaf, convert: Converter, notes: list[Note]) -> Converter:
-    """Without an XSD, the read schema says what the text is."""
+    """Read XML text that has no XSD as what the read schema says it is."""
     read = str if target.encoding or isinstance(target.type, t.Json) else text_reader(replace(target, spelling=""))
 
     def typed(value: Any) -> Any:
@@ -44,7 +44,7 @@ def from_xml_text(target: Leaf, convert: Converter, notes: list[Note]) -> Conver
 
 
 def branch_name(shape: Shape) -> str:
-    """How fastavro is told the branch of a union, which spares it from trying each."""
+    """Name a union's branch as fastavro does, which spares it from trying each."""
     if isinstance(shape, Record):
         return f"{shape.namespace}.{shape.name}" if shape.namespace else shape.name
     if not isinstance(shape, Leaf):

@@ -21,7 +21,7 @@ class Unresolvable(Exception):
 
 
 def _matching(source: Record, wanted: Member) -> Member | None:
-    """By name, else by alias."""
+    """Find a member by name, or else by alias."""
     names = (wanted.name, *wanted.aliases)
     return next((it for name in names for it in source.members if name in (field_name(it.name), it.name)), None)
 
@@ -31,9 +31,9 @@ def _spellings(wanted: Member) -> list[str]:
 
 
 def _first_spellings(plans: _Plans, rivals: dict[str, list[str]], value: dict[str, Any]) -> _Plans:
-    """Where a document has both a field's name and its alias, the name counts."""
+    """Keep a field's name where a document has both that and its alias."""
     for name, keys in rivals.items():
-        for key in [each for each in keys if each in value][1:]:
+        for key in [spelling for spelling in keys if spelling in value][1:]:
             plans = plans | {key: [it for it in plans[key] if it[0] != name]}
             if not plans[key]:
                 del plans[key]
@@ -71,7 +71,7 @@ class Resolver:
         raise Unresolvable(path, f"{type_name(source)} cannot be read as {type_name(target)}")
 
     def _value(self, source: Shape | None, target: Shape, nullable: bool, path: t.FieldPath) -> Converter:
-        """`nullable` is the target's."""
+        """Build the converter of one value. `nullable` is the target's."""
         convert = self.resolve(source, target, path)
         if not nullable:
             return convert
@@ -102,11 +102,11 @@ class Resolver:
             raise Unresolvable(path, f"{type_name(source)} cannot be read as {type_name(target)}")
 
         def convert(value: Any) -> Any:
-            """The first branch that changes nothing, else the first that fits."""
+            """Take the first branch that changes nothing, or else the first that fits."""
             mark, changed = len(self.notes), []
-            for branch, each in options:
+            for branch, converter in options:
                 with suppress(Misfit):
-                    result = (branch, each(value)) if self._for_writing else each(value)
+                    result = (branch, converter(value)) if self._for_writing else converter(value)
                     if len(self.notes) == mark:
                         return result
                     changed.append((result, self.notes[mark:]))
@@ -143,9 +143,9 @@ class Resolver:
             if type(value) is not dict or not all(map(is_unicode, value)):
                 raise Misfit(f"{excerpt(value)} is not an object with text for names")
             items = {}
-            for key, each in value.items():
+            for key, entry in value.items():
                 try:
-                    items[key] = item(each)
+                    items[key] = item(entry)
                 except Misfit as error:
                     error.steps.insert(0, key)
                     raise
@@ -154,7 +154,7 @@ class Resolver:
         return convert
 
     def _as_array(self, source: Leaf | Record, target: Array, path: t.FieldPath) -> Converter:
-        """An element that only wraps others is left out, unless the read schema's items have its field."""
+        """Leave out an element that only wraps others, unless the read schema's items have its field."""
         wanted = target.item.members if isinstance(target.item, Record) else []
         if isinstance(source, Record) and len(source.members) == 1 and not any(_matching(source, it) for it in wanted):
             inner = source.members[0]
@@ -194,8 +194,8 @@ class Resolver:
                         raise Misfit("the schema allows no such field", key)
                     notes.append(Note("left out", item))
                 try:
-                    for name, each in plan or ():
-                        record[name] = each(item)
+                    for name, converter in plan or ():
+                        record[name] = converter(item)
                 except Misfit as error:
                     error.steps.insert(0, key)
                     raise
@@ -213,15 +213,15 @@ class Resolver:
             below = (*path, wanted.name)
             given = _matching(source, wanted) if source else None
             if given or not source:
-                each = self._value(given.shape if given else None, wanted.shape, wanted.nullable, below)
+                converter = self._value(given.shape if given else None, wanted.shape, wanted.nullable, below)
                 for key in [given.name] if given else _spellings(wanted):
-                    plans.setdefault(key, []).append((wanted.name, each))
+                    plans.setdefault(key, []).append((wanted.name, converter))
             if source:
                 self._check(given, wanted, below)
             if wanted.default is not NO_DEFAULT:
                 defaults[wanted.name] = self._default(wanted, below)
             elif given and not given.required:
-                defaults[wanted.name] = each(given.default)
+                defaults[wanted.name] = converter(given.default)
         return convert
 
     def _check(self, given: Member | None, wanted: Member, path: t.FieldPath) -> None:
@@ -249,8 +249,10 @@ class Resolver:
 
 
 def _from_any_xml(target: Array, convert: Converter) -> Converter:
-    """Without an XSD, one element may be the only item or a wrapper around the items."""
-    known = {it for each in target.item.members for it in _spellings(each)} if isinstance(target.item, Record) else None
+    """Convert XML without an XSD, where one element may be the only item or a wrapper around the items."""
+    known = None
+    if isinstance(target.item, Record):
+        known = {spelling for member in target.item.members for spelling in _spellings(member)}
 
     def listed(value: Any) -> Any:
         if type(value) is dict and len(value) == 1 and not value.keys() & (known or {CONTENT}):

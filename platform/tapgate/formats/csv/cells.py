@@ -44,7 +44,7 @@ _DATES = [
 
 
 def number_readings(text: str) -> Readings:
-    """As JSON numbers, by decimal mark. A code such as `007` has none."""
+    """Read a cell as a JSON number under each decimal mark. A code such as `007` has no reading."""
     text = text.translate(_NUMBER_SIGNS)
     sign = "-"
     if text.startswith("(") and text.endswith(")"):
@@ -65,7 +65,7 @@ def number_readings(text: str) -> Readings:
 
 
 def date_readings(text: str) -> Readings:
-    """In ISO form, with the time if there is one, by `dmy` and `mdy`."""
+    """Read a cell as an ISO date, with its time if it has one, under `dmy` and `mdy`."""
     found = next(filter(None, (pattern.fullmatch(text) for pattern in _DATES)), None)
     if found is None:
         return {}
@@ -103,7 +103,7 @@ def read_clock(text: str) -> str | None:
 
 
 def read_cell(cell: str, type_: CellType, convention: str | None) -> Any:
-    """Without a `convention`, a cell is read only if all its readings agree."""
+    """Read a cell as its type. Without a `convention`, it is read only if all its readings agree."""
     text = cell.strip()
     if not text:
         return None

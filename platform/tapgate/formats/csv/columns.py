@@ -10,7 +10,7 @@ from tapgate.core.settings import MAX_DEPTH
 from tapgate.formats.csv.cells import ISO_DATE, PLAIN_NUMBER, CellType, read_cell
 from tapgate.formats.csv.file import CsvFile, TypedColumn, typed_row
 from tapgate.formats.csv.stretches import text_parts
-from tapgate.formats.text import BadRow, Part, Row, Rows
+from tapgate.formats.text import BadRow, Part, Row, RowColumns
 from tapgate.schema.values import dump_json
 
 _INTEGER = "0|-?[1-9][0-9]{0,17}"
@@ -19,13 +19,13 @@ _FRACTION_OR_THOUSANDS = r"-?[1-9][0-9]{0,2}\.[0-9]{3}"
 
 
 def typed_parts(file: CsvFile, types: Mapping[str, CellType]) -> Iterator[Part]:
-    """Raises `UnreadableFile` at once, never after the first row."""
+    """Yield the rows as typed columns where it can. Raise `UnreadableFile` only before the first row."""
     return _typed_parts(file, file.typed_columns(types, _evidence(file, types)))
 
 
 def _typed_parts(file: CsvFile, columns: list[TypedColumn]) -> Iterator[Part]:
     for part in text_parts(file):
-        if not isinstance(part, Rows):
+        if not isinstance(part, RowColumns):
             yield typed_row(part, columns)
             continue
         cells = dict(zip(part.batch.schema.names, part.batch.columns, strict=True))
@@ -38,16 +38,16 @@ def _typed_parts(file: CsvFile, columns: list[TypedColumn]) -> Iterator[Part]:
 
 
 def _evidence(file: CsvFile, types: Mapping[str, CellType]) -> Iterator[Row | BadRow]:
-    """Leaves out rows that cannot add to what earlier ones say of the file's conventions."""
+    """Yield the rows that may add to what earlier ones say of the file's conventions."""
     for part in text_parts(file):
-        if not isinstance(part, Rows):
+        if not isinstance(part, RowColumns):
             yield part
             continue
         names = [name for name in part.batch.schema.names if types.get(name) in ("number", "decimal text", "date")]
         if names:
             telling = reduce(pc.or_, (_telling(part.batch[name], types[name]) for name in names))
             some = part._replace(batch=part.batch.select(names))
-            yield from _one_by_one(Rows(*(each.filter(telling) for each in some)))
+            yield from _one_by_one(some.filter(telling))
 
 
 def _telling(cells: pa.Array, type_: CellType) -> pa.Array:
@@ -60,12 +60,12 @@ def _telling(cells: pa.Array, type_: CellType) -> pa.Array:
     return telling
 
 
-def _one_by_one(rows: Rows) -> Iterator[Row]:
+def _one_by_one(rows: RowColumns) -> Iterator[Row]:
     return map(Row, rows.lines.to_pylist(), rows.last_lines.to_pylist(), rows.batch.to_pylist())
 
 
 def _typed(cells: pa.Array, type_: CellType, convention: str | None) -> pa.Array:
-    """Plain cells stand as they are, and each other spelling is read once."""
+    """Type a column: plain cells stand as they are, and each other spelling is read once."""
     cells = pc.if_else(pc.equal(cells, ""), pa.scalar(None, pa.string()), cells)
     if type_ == "number" and not _matches(cells, _INTEGER).false_count:
         return cells.cast(pa.int64())
@@ -87,7 +87,7 @@ def _typed(cells: pa.Array, type_: CellType, convention: str | None) -> pa.Array
 
 
 def _may_be_too_deep(cells: pa.Array) -> bool:
-    """A JSON column would pass such a value on as text, where a row gets it kept aside."""
+    """Find JSON that may be too deep to spell again, so that its row is read alone."""
     return bool(pc.greater_equal(pc.count_substring_regex(cells, r"[\[{]"), MAX_DEPTH).true_count)
 
 

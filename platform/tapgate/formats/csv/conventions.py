@@ -19,13 +19,15 @@ class _Doubt(NamedTuple):
 def settle_conventions(
     rows: Iterable[Row], types: Mapping[str, CellType], given: Mapping[str, str | None], delimiter: str
 ) -> dict[str, str | None]:
-    """For each column, its convention if it needs one. `given` has the user's, by setting. Raises `UnreadableFile`."""
+    """Find the convention of each column that needs one, or raise `UnreadableFile`. `given` has the user's."""
     settings = {name: _SETTINGS[type_] for name, type_ in types.items() if type_ in _SETTINGS}
     conventions = {name: given[setting] for name, setting in settings.items()}
     unsettled = {name: setting for name, setting in settings.items() if conventions[name] is None}
+    if not unsettled:
+        return conventions
     proven: defaultdict[str, set[str]] = defaultdict(set)
     doubts: dict[str, _Doubt] = {}
-    for row in rows if unsettled else ():
+    for row in rows:
         for name, setting in unsettled.items():
             text = row.record.get(name, "").strip()
             if not text or text.isdigit() or (setting == "date_order" and is_iso_date(text)):
@@ -38,11 +40,13 @@ def settle_conventions(
             elif len(set(readings.values())) > 1 and (name not in doubts or "," in text):
                 doubts[name] = _Doubt(row.line, text, readings)
     for name, doubt in doubts.items():
-        evidence = proven[name] or {each for other in unsettled for each in proven[other] if each in doubt.readings}
+        evidence = proven[name] or {
+            reading for other in unsettled for reading in proven[other] if reading in doubt.readings
+        }
         if not evidence and delimiter != ";" and PLAIN_NUMBER.fullmatch(doubt.text):
             evidence = {"."}  # nothing suggests that 1.234 is anything but itself
         if len(evidence) != 1:
-            choices = " or ".join(f'"{each}"' for each in doubt.readings)
+            choices = " or ".join(f'"{reading}"' for reading in doubt.readings)
             raise UnreadableFile(
                 f"line {doubt.line}: the value in column `{name}` has two meanings. "
                 f"Set the stream's `{unsettled[name]}` to {choices}"

@@ -6,7 +6,7 @@ from itertools import islice
 
 from tapgate.formats.csv.cells import CellType, read_cell
 from tapgate.formats.csv.conventions import settle_conventions
-from tapgate.formats.csv.layout import CsvOptions, Layout, find_layout
+from tapgate.formats.csv.layout import CsvLayout, CsvOptions, find_layout
 from tapgate.formats.csv.rows import split_rows
 from tapgate.formats.text import BadRow, Row, TextFile
 
@@ -17,21 +17,21 @@ TypedColumn = tuple[str, CellType, str | None]  # its name, its type and its con
 class CsvFile:
     text: TextFile
     options: CsvOptions
-    layout: Layout
+    layout: CsvLayout
 
     @classmethod
     def open(cls, text: TextFile, options: CsvOptions, known_names: Collection[str]) -> "CsvFile | None":
-        """None for an empty file. Raises `UnreadableFile`."""
+        """Find the file's layout, or raise `UnreadableFile`. Give None for an empty file."""
         layout = find_layout(text, known_names, options)
         return None if layout is None else cls(text, options, layout)
 
     def text_rows(self) -> Iterator[Row | BadRow]:
-        """Each record maps column names to cells as they were written."""
+        """Yield records that map column names to cells as they were written."""
         first, last = self.layout.first_line, self.layout.last_line
         return self.rows_in(islice(self.text.lines(), first - 1, last), first)
 
     def rows_in(self, lines: Iterable[str], first_line: int) -> Iterator[Row | BadRow]:
-        """The `text_rows` of a stretch that begins with a row."""
+        """Yield the `text_rows` of a stretch that begins with a row."""
         layout, header = self.layout, self.layout.header
         names, unnamed = layout.names, layout.names[layout.named_width :]
         for row, raw in split_rows(lines, layout.dialect, first_line):
@@ -54,7 +54,7 @@ class CsvFile:
                 yield Row(row.line, row.last_line, record)
 
     def typed_rows(self, types: Mapping[str, CellType]) -> Iterator[Row | BadRow]:
-        """Columns that `types` lacks stay text. Raises `UnreadableFile` at once, never after the first row."""
+        """Read cells as `types` says, and the rest as text. Raise `UnreadableFile` only before the first row."""
         columns = self.typed_columns(types, self.text_rows())
         return (typed_row(row, columns) for row in self.text_rows())
 

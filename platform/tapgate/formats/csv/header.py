@@ -23,19 +23,19 @@ def header_below_title(rows: list[Row]) -> HeaderGuess | None:
     """Find a row of names below a title or details such as `Exported by,Ann`. None: nothing stands above the header."""
     for position, row in enumerate(rows[1 : MOST_TITLE_ROWS + 1], 1):
         above, below = rows[:position], rows[position + 1 :]
-        is_wider = all(_filled(each) < _filled(row) for each in above)
+        is_wider = all(_filled(other) < _filled(row) for other in above)
         is_set_apart = _has_gap(above[-1], row) and not (below and _has_gap(row, below[0]))
         if not (is_wider or is_set_apart) or not _could_be_names(row, below):
             continue
-        fitting = sum(len(each.record) == len(row.record) for each in below)
+        fitting = sum(len(other.record) == len(row.record) for other in below)
         if fitting * 2 < len(below) or not (below or is_set_apart):
             continue
         heads_values = bool(_words_above_values(row, below))
         ends_a_table = _filled(above[0]) > 2 and bool(_words_above_values(above[0], above[1:]))
         if is_wider and not ends_a_table:
-            is_title = all(_is_title(each, row) for each in above)
+            is_title = all(_is_title(other, row) for other in above)
             is_prose = len(row.record) > 1 and all(cell.startswith(" ") for cell in row.record[1:])  # as in `Lee, Ann`
-            is_padded = all(_filled(each) == 1 and len(each.record) == len(row.record) > 2 for each in above)
+            is_padded = all(_filled(other) == 1 and len(other.record) == len(row.record) > 2 for other in above)
             return HeaderGuess(position, is_padded or (is_title and heads_values) or (is_set_apart and not is_prose))
         if heads_values and row.record != above[0].record:
             is_detail = len(above[0].record) != len(row.record) or any(map(_is_value, above[0].record))

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from itertools import islice
 
 from tapgate.formats.csv import header as csv_header
-from tapgate.formats.csv.quoting import possible_quotings, quotes_are_text
+from tapgate.formats.csv.quotes import possible_quotings, quotes_are_text
 from tapgate.formats.csv.rows import Dialect, Quoting, split_rows
 from tapgate.formats.csv.totals import is_totals
 from tapgate.formats.spellings import FieldNames, loose_name
@@ -38,7 +38,7 @@ class CsvOptions:
 
 
 @dataclass(frozen=True)
-class Layout:
+class CsvLayout:
     dialect: Dialect
     header: Row
     names: list[str]  # one for each header cell: a known name where it is one in another spelling
@@ -68,10 +68,10 @@ class _Reading:
         return self.known_names, width > 1, sum(len(row.record) == width for row in self.rows), width
 
 
-def find_layout(file: TextFile, known: Collection[str], options: CsvOptions) -> Layout | None:
+def find_layout(file: TextFile, known: Collection[str], options: CsvOptions) -> CsvLayout | None:
     """Give None for a file with no rows. `known` are the column names to expect. Raises `UnreadableFile`."""
     ending = _last_lines(file, _FOOTER_ROWS if options.footer_lines is None else options.footer_lines)
-    footer = ending if options.footer_lines else [each for each in ending[-1:] if _ROW_COUNT.fullmatch(each[1])]
+    footer = ending if options.footer_lines else [line for line in ending[-1:] if _ROW_COUNT.fullmatch(line[1])]
     last_line = footer[0][0] - 1 if footer else None
     skipped = _lines_to_skip(options)
     lines = list(islice(islice(file.lines(), last_line), max(skipped, options.data_line or 0) + _SAMPLE_LINES))
@@ -193,7 +193,7 @@ def _check_header(best: _Reading, readings: list[_Reading]) -> None:
         raise UnreadableFile(f"line {line} looks like a row of values, not a header. {_NAME_THE_HEADER}")
 
 
-def _check_rows_fit(layout: Layout, rows: list[Row], options: CsvOptions) -> None:
+def _check_rows_fit(layout: CsvLayout, rows: list[Row], options: CsvOptions) -> None:
     if len(rows) > 1 and not any(len(row.record) in layout.widths for row in rows):
         names = "`column_names`" if options.column_names else f"the header, at line {layout.header.line},"
         raise UnreadableFile(
@@ -208,7 +208,7 @@ def _check_rows_fit(layout: Layout, rows: list[Row], options: CsvOptions) -> Non
         )
 
 
-def _check_no_totals(file: TextFile, layout: Layout, rows: list[Row], footer: list[tuple[int, str]]) -> None:
+def _check_no_totals(file: TextFile, layout: CsvLayout, rows: list[Row], footer: list[tuple[int, str]]) -> None:
     for position, (number, line) in enumerate(footer):
         for row, _ in split_rows([line], layout.dialect, number):
             if isinstance(row, Row) and is_totals(row, rows, _rows_above(file, layout, number)):
@@ -218,13 +218,13 @@ def _check_no_totals(file: TextFile, layout: Layout, rows: list[Row], footer: li
                 )
 
 
-def _rows_above(file: TextFile, layout: Layout, line: int) -> Iterator[Row]:
+def _rows_above(file: TextFile, layout: CsvLayout, line: int) -> Iterator[Row]:
     for row, _ in split_rows(islice(file.lines(), layout.first_line - 1, line - 1), layout.dialect):
         if isinstance(row, Row):
             yield row
 
 
-def _layout(reading: _Reading, known: Collection[str], options: CsvOptions, last_line: int | None) -> Layout:
+def _layout(reading: _Reading, known: Collection[str], options: CsvOptions, last_line: int | None) -> CsvLayout:
     header = reading.names
     respelt = FieldNames(known).respell(header)
     names: list[str] = []
@@ -244,4 +244,4 @@ def _layout(reading: _Reading, known: Collection[str], options: CsvOptions, last
     data = [row.record for row in reading.rows if row.line >= first_line]
     if all(len(cells) > len(header) and not "".join(cells[len(header) :]).strip() for cells in data):
         widths.update(map(len, data))
-    return Layout(reading.dialect, reading.header, names, named_width, frozenset(widths), first_line, last_line)
+    return CsvLayout(reading.dialect, reading.header, names, named_width, frozenset(widths), first_line, last_line)

@@ -12,14 +12,14 @@ import pyarrow.csv
 
 from tapgate.formats.csv.file import CsvFile
 from tapgate.formats.csv.rows import Dialect
-from tapgate.formats.text import Part, Rows
+from tapgate.formats.text import Part, RowColumns
 
 _STRETCH_CHARACTERS = 4 * 2**20
 _SPACES = "".join(filter(str.isspace, map(chr, range(0x3001))))  # what `str.strip` takes off
 
 
 def text_parts(file: CsvFile) -> Iterator[Part]:
-    """Every column is text, as it was written."""
+    """Yield the rows with every column as text, as it was written."""
     layout = file.layout
     delimiter = layout.dialect.delimiter
     if layout.dialect != Dialect(delimiter) or not delimiter.isascii() or layout.last_line is not None:
@@ -56,29 +56,29 @@ def _line_count(text: str) -> int:
     return text.count("\n") + lone_returns + (text[-1] not in "\r\n")
 
 
-def _split(file: CsvFile, text: str, first_line: int, line_count: int) -> Rows | None:
-    """None where some row is bad, or may be."""
+def _split(file: CsvFile, text: str, first_line: int, line_count: int) -> RowColumns | None:
+    """Split a stretch into columns, or give None where some row is bad, or may be."""
     layout = file.layout
     cells = _cells(text, layout.dialect.delimiter, len(layout.names))
     if cells is None:
         return None
     lines = last_lines = pa.arange(first_line, first_line + len(cells[0]))
     if len(lines) != line_count:
-        inner = reduce(pc.add, (pc.count_substring_regex(each, r"\r\n?|\n") for each in cells)).cast(pa.int64())
+        inner = reduce(pc.add, (pc.count_substring_regex(column, r"\r\n?|\n") for column in cells)).cast(pa.int64())
         last_lines = pc.add(lines, pc.cumulative_sum(inner))
         lines = pc.subtract(last_lines, inner)
         if not len(lines) or last_lines[-1].as_py() != first_line + line_count - 1:
             return None
     named, unnamed = cells[: layout.named_width], cells[layout.named_width :]
-    if any(_is_filled(each).true_count for each in unnamed):
+    if any(_is_filled(column).true_count for column in unnamed):
         return None
     if len(cells) > 1 and pc.equal(cells[1], layout.header.record[1]).true_count:
         return None
-    rows = Rows(lines, last_lines, pa.record_batch(named, layout.names[: len(named)]))
+    rows = RowColumns(lines, last_lines, pa.record_batch(named, layout.names[: len(named)]))
     filled = _is_filled(named[0])
-    for each in named[1:]:
-        filled = pc.or_(filled, _is_filled(each)) if filled.false_count else filled
-    return Rows(*(each.filter(filled) for each in rows)) if filled.false_count else rows
+    for column in named[1:]:
+        filled = pc.or_(filled, _is_filled(column)) if filled.false_count else filled
+    return rows.filter(filled) if filled.false_count else rows
 
 
 def _cells(text: str, delimiter: str, width: int) -> list[pa.Array] | None:

@@ -57,7 +57,7 @@ def local_name(tag: str) -> str:
 
 
 def first_element(data: IO[bytes]) -> Element:
-    """The root, of which only the start tag is sure to have been read."""
+    """Give the root, of which only the start tag is sure to have been read."""
     data.seek(0)
     parser = _pull_parser()
     try:
@@ -71,7 +71,7 @@ def first_element(data: IO[bytes]) -> Element:
 
 
 def growing(data: IO[bytes], root_tag: str) -> Iterator[tuple[Element, bool]]:
-    """The root after each chunk, and whether more will come. The caller removes what it is done with."""
+    """Yield the root after each chunk, and whether more will come. The caller removes what it is done with."""
     parser = _pull_parser(root_tag)
     try:
         for root in _fed(parser, _chunks(data)):
@@ -80,7 +80,7 @@ def growing(data: IO[bytes], root_tag: str) -> Iterator[tuple[Element, bool]]:
     except etree.XMLSyntaxError as error:
         raise refusal(error, parser) from None
     # Beside an external DTD, libxml2 may only warn of an entity that it left out.
-    if any("not defined" in each.message for each in parser.feed_error_log):
+    if any("not defined" in entry.message for entry in parser.feed_error_log):
         raise refusal(None, parser)
     yield root, False
 
@@ -91,7 +91,7 @@ def check_well_formed(data: IO[bytes], root_tag: str) -> None:
 
 
 def first_violation(data: IO[bytes], root_tag: str, schema: Any, by_line: bool = False) -> tuple[int, str] | None:
-    """Validates in constant memory. The line is known only `by_line`, which is slower."""
+    """Validate in constant memory. The line is known only `by_line`, which is slower."""
     parser = _pull_parser(root_tag, schema)
     line = ended = 0
 
@@ -114,19 +114,19 @@ def first_violation(data: IO[bytes], root_tag: str, schema: Any, by_line: bool =
 
 
 def first_violation_around(data: IO[bytes], way: Sequence[str], schema: Any) -> tuple[int, str] | None:
-    """Validates with the elements at `way` emptied, attributes too. Holds the rest of the document in memory."""
+    """Validate with the elements at `way` emptied, attributes too, holding the rest of the document in memory."""
     parser = _pull_parser(f"{{*}}{way[-1]}", event="end")
     above = list(way[-2::-1])
     for chunk in _chunks(data):
         parser.feed(chunk)
         for _, element in parser.read_events():
-            if [local_name(each.tag) for each in element.iterancestors()] == above:
+            if [local_name(parent.tag) for parent in element.iterancestors()] == above:
                 element.clear(keep_tail=True)
     return None if schema.validate(parser.close()) else (schema.error_log[0].line, schema.error_log[0].message)
 
 
 def prune(element: Element) -> None:
-    """Removes all that the parser has finished with."""
+    """Remove all that the parser has finished with."""
     while len(element):
         del element[:-1]
         element = element[0]
@@ -143,7 +143,7 @@ def line_of(element: Element) -> int:
 
 
 def plain(message: str) -> str:
-    """A message of libxml2 without namespaces, unless they are what is wrong."""
+    """Take the namespaces out of a message of libxml2, unless they are what is wrong."""
     short = _NAMESPACE.sub("", message)
     found = re.match(r"Element '([^']+)': This element is not expected.*[( ]\1[, ]", short)
     return (message if found else short).strip().rstrip(".")
@@ -151,7 +151,7 @@ def plain(message: str) -> str:
 
 def refusal(error: Any, parser: Any = None) -> UnreadableFile:
     log = parser.feed_error_log if parser is not None else ()
-    logged = [each for each in log if each.level >= etree.ErrorLevels.ERROR or "not defined" in each.message]
+    logged = [entry for entry in log if entry.level >= etree.ErrorLevels.ERROR or "not defined" in entry.message]
     line, message = (logged[0].line, logged[0].message) if logged else (error.lineno, error.msg)
     cause = f"it is not well-formed XML ({plain(message)}). Correct it, or export it again"
     if entity := re.search(r"Entity '(.+)' not defined", message):

@@ -2,7 +2,7 @@
 
     records = XmlRecords(Path("camt.xsd"), "BkToCstmrStmt/Stmt/Ntry", numbers="decimal")  # or ConfigError
     records.json_schema()           # of one record; without an XSD it has no properties, so columns are inferred
-    for each in records.read(file): # a seekable binary file; gzip.open gives one
+    for row in records.read(file):  # a seekable binary file; gzip.open gives one
         ...                         # XmlRow(line, record, ...) or BadXml(line, path, cause, xml)
 
 The record path is local names joined by `/`. It may begin with the root or just below it. With no path the whole
@@ -78,7 +78,7 @@ class XmlRecords:
         self.stand_ins: set[str] = set()  # members of a step's substitution group that the last file has
         if self._xsd:
             self._way = _declarations(self._xsd, root, document_root, self._steps)
-            self._steps = [each.local_name for each in self._way]
+            self._steps = [step.local_name for step in self._way]
             self._root_name = self._steps[0]
             try:
                 self.description = describe_element(self._way[-1], numbers == "decimal", roomy=for_loading)
@@ -129,7 +129,7 @@ class XmlRecords:
         return self._steps[1:] if self._steps[:1] == [name] else self._steps
 
     def _survey(self, data: IO[bytes], root: Element) -> str | None:
-        """Reads the file once at libxml2's speed. Records need checking one by one only if that finds a violation."""
+        """Read the file once at libxml2's speed. Records need checking one by one only if that finds a violation."""
         xml.check_well_formed(data, root.tag)
         if not self._validates:
             return None
@@ -187,8 +187,8 @@ class XmlRecords:
 
 
 def path_of(element: Element) -> str:
-    """Without positions, as the elements before a record are gone. The line tells which one it is."""
-    return "".join(f"/{local_name(each.tag)}" for each in reversed([element, *element.iterancestors()]))
+    """Spell an element's path without positions, as those before a record are gone. The line tells which it is."""
+    return "".join(f"/{local_name(step.tag)}" for step in reversed([element, *element.iterancestors()]))
 
 
 def _declarations(xsd: Xsd, root: str | None, document_root: str | None, steps: list[str]) -> list[Any]:
@@ -212,7 +212,7 @@ def _declarations(xsd: Xsd, root: str | None, document_root: str | None, steps: 
 
 
 def _finished(parent: Element, names: Sequence[str], is_open: bool, seen: set[str]) -> Iterator[Element]:
-    """The whole records below `parent`, which are then removed. An open parent's last child may be incomplete."""
+    """Yield and remove the whole records below `parent`. An open parent's last child may be incomplete."""
     if not len(parent):
         return
     last = parent[-1] if is_open else None
@@ -231,7 +231,7 @@ def _finished(parent: Element, names: Sequence[str], is_open: bool, seen: set[st
 
 
 def _at(element: Element, steps: list[str]) -> Element:
-    """Follows a path as libxml2 spells it, such as `*[2]/p:name`, as far as it leads."""
+    """Follow a path as libxml2 spells it, such as `*[2]/p:name`, as far as it leads."""
     for step in steps:
         name, _, position = step.removesuffix("]").partition("[")
         prefix, _, name = name.rpartition(":")

@@ -40,8 +40,8 @@ def untyped_record(element: Element) -> dict[str, Any]:
 
 
 def _untyped(element: Element) -> Any:
-    """All values are text, and an element that repeats is a list."""
-    attributes = [each for each in element.items() if not each[0].startswith(_XSI)]
+    """Read an element without an XSD: all values are text, and one that repeats is a list."""
+    attributes = [pair for pair in element.items() if not pair[0].startswith(_XSI)]
     if not attributes and not len(element):
         return element.text or (None if _is_nil(element) else "")
     record: dict[str, Any] = {}
@@ -169,7 +169,7 @@ class Decoders:
 
 
 def _by_local_name(elements: dict[str, tuple[str, Decoder, bool]], child: Element) -> tuple[str, Decoder, bool]:
-    """For a document that is not validated, and may lack its namespace."""
+    """Match by local name, for a document that is not validated and may lack its namespace."""
     name = local_name(child.tag)
     for tag, known in elements.items():
         if local_name(tag) == name:

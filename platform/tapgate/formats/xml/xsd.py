@@ -46,26 +46,26 @@ class Xsd:
             raise self._invalid(unresolved[0])
 
     def root(self, name: str | None) -> Any:
-        """Without a name, the only top-level element that no other one holds."""
-        known = [each for each in self._schema.maps.elements.values() if not each.name.startswith(XS)]
-        own = [each for each in known if each.target_namespace == self._schema.target_namespace and not each.abstract]
+        """Find the root by name, or else as the only top-level element that no other one holds."""
+        known = [item for item in self._schema.maps.elements.values() if not item.name.startswith(XS)]
+        own = [item for item in known if item.target_namespace == self._schema.target_namespace and not item.abstract]
         if name is None:
-            used = {each.get("ref", "").rpartition(":")[2] for it in self._documents.values() for each in it.iter()}
-            free = [each for each in own if each.local_name not in used and not each.substitution_group]
+            used = {node.get("ref", "").rpartition(":")[2] for it in self._documents.values() for node in it.iter()}
+            free = [item for item in own if item.local_name not in used and not item.substitution_group]
             if len(found := free or own) == 1:
                 return found[0]
-        elif found := [each for each in (*own, *known) if name in (each.name, each.local_name) and not each.abstract]:
+        elif found := [item for item in (*own, *known) if name in (item.name, item.local_name) and not item.abstract]:
             return found[0]
         problem = f"has no top-level element `{name}` that a document can start with" if name else "has no single root"
-        choices = _listed([each.local_name for each in own])
+        choices = _listed([item.local_name for item in own])
         refused = ConfigError if name else RootNeeded
         raise refused(f"{self.path} {problem}. Name the root (`--root`, or first in the record path): {choices}.")
 
     def has_root(self, name: str) -> bool:
-        return any(each.local_name == name for each in self._schema.maps.elements.values())
+        return any(item.local_name == name for item in self._schema.maps.elements.values())
 
     def descend(self, element: Any, steps: Sequence[str]) -> list[Any]:
-        """The declarations from `element` down to the last step."""
+        """List the declarations from `element` down to the last step."""
         way = [element]
         for step in steps:
             held = {it.element.local_name: it.element for tag, it in children(way[-1].type).items() if tag != "*"}
@@ -78,7 +78,7 @@ class Xsd:
         return way
 
     def way_to(self, top: Any, name: str) -> list[Any] | None:
-        """The declarations from `top` down to the only place for an element, if it has one."""
+        """List the declarations from `top` down to the only place for an element, if it has one."""
         known: dict[int, list[list[Any]]] = {}
 
         def ways(element: Any) -> list[list[Any]]:
@@ -86,12 +86,12 @@ class Xsd:
                 return [[element]]
             if (key := id(element.type)) not in known:
                 known[key] = []
-                held = [each.element for tag, each in children(element.type).items() if tag != "*"]
-                known[key] = [way for each in held for way in ways(each)][:2]
+                held = [child.element for tag, child in children(element.type).items() if tag != "*"]
+                known[key] = [way for child in held for way in ways(child)][:2]
             return [[element, *way] for way in known[key]]
 
         if len(found := ways(top)) > 1:
-            places = " and ".join("/".join(each.local_name for each in way) for way in found)
+            places = " and ".join("/".join(step.local_name for step in way) for way in found)
             raise ConfigError(f"{self.path} has `{name}` in several places, such as {places}. Give a record path.")
         return found[0] if found else None
 
@@ -99,7 +99,7 @@ class Xsd:
         return self._compiled(self._documents)
 
     def record_validator(self, declared: Any) -> Callable[[Element], Any]:
-        """Checks one element against a declaration that may be local, and gives libxml2's first error."""
+        """Build a check of one element against a declaration that may be local. It gives libxml2's first error."""
         documents = copy.deepcopy(self._documents)
         found = self._declaration(documents, declared)
         schema = found.getroottree().getroot()
@@ -108,8 +108,8 @@ class Xsd:
         sequence = etree.SubElement(etree.SubElement(holder, f"{XS}complexType"), f"{XS}sequence")
         inner = etree.SubElement(sequence, found.tag, {k: v for k, v in found.attrib.items() if "Occurs" not in k})
         inner.extend(copy.deepcopy(list(found)))
-        for each in inner.iter():
-            each.attrib.pop("id", None)
+        for node in inner.iter():
+            node.attrib.pop("id", None)
         _drop_identities(inner)
         compiled = self._compiled(documents)
         tag = etree.QName(declared.schema.target_namespace or None, _HOLDER)
@@ -122,7 +122,7 @@ class Xsd:
         return first_error
 
     def outline_validator(self, declared: Any) -> Any:
-        """Checks all but what is inside the elements of this declaration."""
+        """Build a check of all but what is inside the elements of this declaration."""
         documents = copy.deepcopy(self._documents)
         found = self._declaration(documents, declared.ref if declared.ref is not None else declared)
         for attribute in ("type", "default", "fixed", "substitutionGroup"):

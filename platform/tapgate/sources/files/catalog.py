@@ -12,7 +12,7 @@ from tapgate.singer.metadata import standard_metadata
 from tapgate.singer.selection_fields import closed_field_names
 from tapgate.sources.files.config import SOURCE_LINE, FileStream
 from tapgate.sources.files.inference import infer_folder_columns, infer_schema
-from tapgate.sources.files.reading import cell_types
+from tapgate.sources.files.readers import cell_types
 from tapgate.sources.files.snapshot import matching_files
 
 _SOURCE_FIELDS = {
@@ -26,7 +26,7 @@ def catalog_of(streams: Iterable[FileStream], observer: Observer) -> Catalog:
 
 
 def schema_of(stream: FileStream, observer: Observer, discovered: dict[str, Any] | None = None) -> dict[str, Any]:
-    """Of what the files hold, so without the source columns. `discovered` is a catalog's."""
+    """Give the schema of what the files hold, without the source columns. `discovered` is a catalog's."""
     if stream.schema is not None:
         return _with_folder_columns(stream, stream.schema)
     fields = (discovered or {}).get("properties") or {}

@@ -83,7 +83,9 @@ def read_config(path: Path) -> list[FileStream]:
     source_columns = config.get("source_columns", False)
     if not isinstance(source_columns, bool):
         raise ConfigError("config.source_columns must be true or false.")
-    return [file_stream(name, each, f"config.streams.{name}", Path(), source_columns) for name, each in streams.items()]
+    return [
+        file_stream(name, given, f"config.streams.{name}", Path(), source_columns) for name, given in streams.items()
+    ]
 
 
 def read_object(path: Path, what: str) -> dict[str, Any]:

@@ -11,10 +11,9 @@ from tapgate.formats.spellings import FieldNames
 from tapgate.formats.text import Part, TextFile, UnreadableFile
 from tapgate.schema.values import is_unicode
 from tapgate.sources.files.inference import infer_columns
-from tapgate.sources.files.job import Job
-from tapgate.sources.files.reading import cell_types, format_of, json_rows, open_csv, open_typed, xml_rows
+from tapgate.sources.files.job import StreamJob, with_fixed_types
+from tapgate.sources.files.readers import cell_types, format_of, json_rows, open_csv, open_typed, xml_rows
 from tapgate.sources.files.snapshot import Snapshot
-from tapgate.sources.files.stored_columns import with_fixed_types
 
 BULK_FROM_BYTES = 64 * 1024  # the rows of a smaller CSV file are quicker one by one
 
@@ -29,14 +28,14 @@ class Contents:
 
 
 class Opener(NamedTuple):
-    job: Job
+    job: StreamJob
     types: dict[str, CellType | None]  # of the fields known so far
     dropped: Collection[str]
     names: FieldNames
     warn: Callable[[str], None]
 
     def open(self, path: str, snapshot: Snapshot) -> Contents:
-        """Raises `UnreadableFile`."""
+        """Open a file in its format, or raise `UnreadableFile`."""
         stream, known_bytes = self.job.stream, snapshot.known_bytes
         format_ = format_of(stream, path)
         if not snapshot.mark.size:
@@ -47,8 +46,8 @@ class Opener(NamedTuple):
         if format_ in ("avro", "parquet"):
             file = open_typed(format_, snapshot.data)
             respelt = self.names.respell(file.schema["properties"])
-            fields = [(respelt.get(name, name), each) for name, each in file.schema["properties"].items()]
-            own = {name: each for name, each in fields if stream.schema is None or name not in self.types}
+            fields = [(respelt.get(name, name), field) for name, field in file.schema["properties"].items()]
+            own = {name: field for name, field in fields if stream.schema is None or name not in self.types}
             return Contents(file.parts(), file.records_within(known_bytes) if known_bytes else 0, own, True)
         text = TextFile.open(snapshot.data, stream.encoding)
         if format_ != "json":  # which is not read by lines

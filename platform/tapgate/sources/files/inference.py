@@ -10,13 +10,12 @@ from tapgate.formats.csv.file import CsvFile
 from tapgate.formats.csv.layout import CsvOptions
 from tapgate.formats.csv.stretches import text_parts
 from tapgate.formats.spellings import FieldNames
-from tapgate.formats.text import BadRow, Row, Rows, TextFile, UnreadableFile
+from tapgate.formats.text import BadRow, Row, RowColumns, TextFile, UnreadableFile
 from tapgate.schema.values import is_unicode, parse_json
 from tapgate.sources.files.config import FileStream, Format
-from tapgate.sources.files.folders import folder_cells
 from tapgate.sources.files.kinds import Kinds, add_cells
-from tapgate.sources.files.reading import format_of, json_rows, open_csv, open_typed, xml_rows
-from tapgate.sources.files.snapshot import matching_files, open_whole, take_snapshot
+from tapgate.sources.files.readers import format_of, json_rows, open_csv, open_typed, xml_rows
+from tapgate.sources.files.snapshot import folder_cells, matching_files, open_whole, take_snapshot
 
 SAMPLED_FILES = 10  # from each end of the list
 SAMPLED_ROWS = 10_000
@@ -34,7 +33,7 @@ def infer_schema(stream: FileStream, warn: Warn) -> dict[str, Any]:
         except UnreadableFile as error:
             warn(f"{path} is left out of the schema: {error}.")
     sample.declare(_schemas(stream, sample.kinds, sample.has_csv, warn))
-    fields = {name: each[0] if len(each) == 1 else {"anyOf": each} for name, each in sample.declared.items()}
+    fields = {name: types[0] if len(types) == 1 else {"anyOf": types} for name, types in sample.declared.items()}
     of_folders = infer_folder_columns(stream, paths)
     respelt = sample.names.respell(of_folders)
     for name, field in of_folders.items():
@@ -145,11 +144,13 @@ def _add_csv(file: CsvFile, kinds: dict[str, Kinds]) -> None:
 def _all_cells(file: CsvFile, names: Collection[str]) -> dict[str, set[str]]:
     """Give the distinct cells of some columns, past the sampled rows to the end of the sampled bytes."""
     cells: dict[str, set[str]] = {name: set() for name in names}
-    for part in text_parts(file) if names else ():
+    if not names:
+        return cells
+    for part in text_parts(file):
         for name in names:
             if isinstance(part, Row):
                 cells[name].add(part.record.get(name, ""))
-            elif isinstance(part, Rows) and name in part.batch.schema.names:
+            elif isinstance(part, RowColumns) and name in part.batch.schema.names:
                 cells[name].update(part.batch[name].unique().to_pylist())
         if file.text.data.tell() > _SAMPLED_BYTES:
             break

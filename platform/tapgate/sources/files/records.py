@@ -9,13 +9,13 @@ import pyarrow.compute as pc
 
 from tapgate.core.events import StreamSchema, Unreadable
 from tapgate.formats.spellings import FieldNames
-from tapgate.formats.text import BadRow, Part, Row, Rows
+from tapgate.formats.text import BadRow, Part, Row, RowColumns
 from tapgate.schema.values import dump_json, is_deeper, parse_json, printable
 from tapgate.singer.messages import SOURCE_FILE
 from tapgate.sources.files.batcher import Chunk, Columns
 from tapgate.sources.files.catalog import with_source_columns
 from tapgate.sources.files.config import SOURCE_COLUMNS
-from tapgate.sources.files.job import Job
+from tapgate.sources.files.job import StreamJob
 
 _CHUNK_BYTES = 64 * 1024
 _DEEPEST = 800  # near Python's limit of recursion, a record that was parsed here may fail to be parsed again
@@ -24,7 +24,7 @@ _split_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
 class RecordBuilder:
-    def __init__(self, job: Job, names: FieldNames) -> None:
+    def __init__(self, job: StreamJob, names: FieldNames) -> None:
         deselected = [path[0] for path in job.deselected if len(path) == 1]
         self.dropped = {*deselected, *names.respell(deselected).values()}
         # The run drops excluded fields itself, and must see them to notice when one is renamed.
@@ -49,15 +49,15 @@ class RecordBuilder:
         rows: list[bytes | Unreadable] = []
         shared = {name: value for name, value in of_folders.items() if name not in self.dropped}
         for part in _after(parts, known_lines):
-            if not isinstance(part, Rows):
+            if not isinstance(part, RowColumns):
                 row = self._record(path, shared, part) if isinstance(part, Row) else self._malformed(path, part)
                 rows.append(row)
                 size += len(row) if isinstance(row, bytes) else len(row.text)
                 self.rows_sent += 1
-            if rows and (size >= _CHUNK_BYTES or isinstance(part, Rows)):
+            if rows and (size >= _CHUNK_BYTES or isinstance(part, RowColumns)):
                 yield rows
                 rows, size = [], 0
-            if isinstance(part, Rows):
+            if isinstance(part, RowColumns):
                 self.rows_sent += len(part.lines)
                 yield self._columns(path, shared, part)
         if rows:
@@ -93,7 +93,7 @@ class RecordBuilder:
             return False
         return names.isdisjoint(self._unsent) and names.isdisjoint(ours) and not self._names.respell(names)
 
-    def _columns(self, path: str, shared: dict[str, Any], rows: Rows) -> Columns:
+    def _columns(self, path: str, shared: dict[str, Any], rows: RowColumns) -> Columns:
         ours = {name: pa.repeat(path, len(rows.lines)) if name == SOURCE_FILE else rows.lines for name in self._added}
         ours |= {name: _repeated(value, len(rows.lines)) for name, value in shared.items()}
         respelt = self._names.respell(rows.batch.schema.names)
@@ -119,9 +119,9 @@ def _repeated(value: Any, count: int) -> pa.Array:
 
 def _after(parts: Iterable[Part], line: int) -> Iterator[Part]:
     for part in parts:
-        if isinstance(part, Rows):
+        if isinstance(part, RowColumns):
             is_new = pc.greater(part.last_lines, line)
             if is_new.true_count:
-                yield Rows(*(each.filter(is_new) for each in part)) if is_new.false_count else part
+                yield part.filter(is_new) if is_new.false_count else part
         elif part.last_line > line:
             yield part

@@ -1,4 +1,4 @@
-"""Finds a stream's files, and tells what has happened to each since it was last read."""
+"""A stream's files on disk: their paths, what their folders' names say, and what has changed since they were read."""
 
 import contextlib
 import glob
@@ -11,14 +11,19 @@ import time
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import IO
+from urllib.parse import unquote
 
 import msgspec
 
 from tapgate.core.temporary import spooled_file
 from tapgate.core.typed_in import with_home
 from tapgate.formats.text import UnreadableFile
+from tapgate.schema.values import printable
+
+_PARTITION = re.compile(r"([^\W\d][^=]*)=(.*)")
+_HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 
 _GZIP = b"\x1f\x8b"
 _CHUNK_BYTES = 1024 * 1024
@@ -45,7 +50,7 @@ class Snapshot:
 
 
 def matching_files(pattern: str, folder: Path) -> list[str]:
-    """As seen from `folder`. In the order of their names, with numbers by value: `2.csv` comes before `10.csv`."""
+    """List the paths as seen from `folder`, by name and with numbers by value: `2.csv` comes before `10.csv`."""
     pattern = str(with_home(pattern))
     if os.path.lexists(folder / pattern):
         found = [pattern]
@@ -67,7 +72,7 @@ def is_untouched(path: str | Path, mark: Mark) -> bool:
 
 @contextlib.contextmanager
 def take_snapshot(path: str | Path, earlier: Mark | None = None, most_bytes: int | None = None) -> Iterator[Snapshot]:
-    """With `most_bytes`, it ends at about that size. Raises `UnreadableFile`."""
+    """Copy a file, or about `most_bytes` of it, or raise `UnreadableFile`."""
     with spooled_file(_IN_MEMORY_BYTES) as copy:
         try:
             snapshot = _copy(Path(path), copy, earlier, most_bytes)
@@ -82,7 +87,7 @@ def take_snapshot(path: str | Path, earlier: Mark | None = None, most_bytes: int
 
 @contextlib.contextmanager
 def open_whole(path: Path) -> Iterator[IO[bytes]]:
-    """For a look at some part of a file. It is copied only where it must be unzipped."""
+    """Open a file for a look at some part of it. It is copied only where it must be unzipped."""
     with contextlib.ExitStack() as stack:
         file = None
         with contextlib.suppress(OSError):  # the snapshot will say what is wrong
@@ -114,7 +119,7 @@ def _copy(path: Path, copy: IO[bytes], earlier: Mark | None, most_bytes: int | N
 
 
 def _whole_lines(chunk: bytes) -> int:
-    """The length up to the last line end, taking with it the rest of that character in UTF-16 or UTF-32."""
+    """Give the length up to the last line end, with the rest of that character in UTF-16 or UTF-32."""
     end = max(chunk.rfind(b"\n"), chunk.rfind(b"\r")) + 1
     while end % 4 and chunk[end : end + 1] == b"\0":
         end += 1
@@ -132,3 +137,13 @@ def _either_case(char: str) -> str:
 
 def _natural_order(path: str) -> tuple[list[str | int], str]:
     return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]+)", path))], path
+
+
+def folder_cells(path: str) -> dict[str, str | None]:
+    """Give the columns that folder names such as `region=east` set, unescaped as Hive and Spark escape them."""
+    cells: dict[str, str | None] = {}
+    for folder in PurePath(printable(path)).parent.parts:
+        if found := _PARTITION.fullmatch(folder):
+            name, value = (unquote(text, errors="backslashreplace") for text in found.groups())
+            cells[name] = None if value in ("", _HIVE_NULL) else value
+    return cells

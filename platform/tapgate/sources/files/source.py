@@ -17,8 +17,7 @@ from tapgate.singer.catalog import Catalog
 from tapgate.sources.base import Request
 from tapgate.sources.files.catalog import catalog_of
 from tapgate.sources.files.config import FileStream, file_stream
-from tapgate.sources.files.job import Job
-from tapgate.sources.files.stored_columns import chosen_columns, stored_columns
+from tapgate.sources.files.job import StreamJob, chosen_columns, stored_columns
 from tapgate.sources.files.sync import read_streams
 
 
@@ -36,11 +35,11 @@ class FilesRun:
         return self._events
 
     def acknowledge(self, state: str) -> None:
-        """Files stay where they are."""
+        """Do nothing, as files stay where they are."""
 
 
 @dataclass(frozen=True)
-class Files:
+class FilesSource:
     """Opens nothing until it is asked for a catalog or for records."""
 
     streams: Sequence[WrittenStream]
@@ -50,20 +49,20 @@ class Files:
 
     @property
     def identity(self) -> object:
-        return [[each.name, each.settings, self._schema_digest(each)] for each in self.streams]
+        return [[stream.name, stream.settings, self._schema_digest(stream)] for stream in self.streams]
 
     def redact(self, text: str) -> str:
         return text
 
     def discover(self, observer: Observer) -> Catalog:
-        return catalog_of([self._stream(each) for each in self.streams], observer)
+        return catalog_of([self._stream(stream) for stream in self.streams], observer)
 
     @contextmanager
     def read(self, request: Request, observer: Observer) -> Iterator[FilesRun]:
         if request.range:
             raise ConfigError("Files cannot be asked for a range. Use a `database` source for --range.")
-        written = {each.name: each for each in self.streams}
-        jobs: list[Job | StreamFailed] = []
+        written = {stream.name: stream for stream in self.streams}
+        jobs: list[StreamJob | StreamFailed] = []
         for id in request.streams:
             selected = request.selection.streams[id]
             if id not in written:
@@ -81,13 +80,13 @@ class Files:
             with suppress(ValueError):  # a commit failed while the other thread was reading on; it stops by itself
                 events.close()
 
-    def _job(self, written: WrittenStream, request: Request) -> Job:
+    def _job(self, written: WrittenStream, request: Request) -> StreamJob:
         selected, settings = request.selection.streams[written.name], request.settings.of(written.name)
         tables = request.tables.get(written.name, ())
         full_table = selected.replication == "full_table"
         replaces = request.full_refresh or settings.replaces
         has_rows = any(table.loaded for table in tables)
-        return Job(
+        return StreamJob(
             self._stream(written),
             selected.schema,
             selected.deselected,

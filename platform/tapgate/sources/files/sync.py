@@ -23,13 +23,11 @@ from tapgate.sources.checkpoints import CheckpointClock
 from tapgate.sources.files.batcher import Chunk, RowBatcher
 from tapgate.sources.files.catalog import schema_of
 from tapgate.sources.files.contents import Opener
-from tapgate.sources.files.folders import folder_cells
 from tapgate.sources.files.inference import infer_folder_columns
-from tapgate.sources.files.job import Job
-from tapgate.sources.files.reading import cell_types, is_csv
+from tapgate.sources.files.job import StreamJob, with_fixed_types
+from tapgate.sources.files.readers import cell_types, is_csv
 from tapgate.sources.files.records import RecordBuilder
-from tapgate.sources.files.snapshot import Mark, Snapshot, is_untouched, matching_files, take_snapshot
-from tapgate.sources.files.stored_columns import with_fixed_types
+from tapgate.sources.files.snapshot import Mark, Snapshot, folder_cells, is_untouched, matching_files, take_snapshot
 
 _SMALL_STATE = 64 * 1024
 _HELD_IN_MEMORY = 32 * 2**20
@@ -82,7 +80,7 @@ class _Progress:
 
 
 def read_streams(
-    jobs: Iterable[Job | StreamFailed], state: dict[str, Any], every: CheckpointSettings, observer: Observer
+    jobs: Iterable[StreamJob | StreamFailed], state: dict[str, Any], every: CheckpointSettings, observer: Observer
 ) -> Generator[Event | None]:
     """Read one stream after another. One that fails does so after its last checkpoint, and the rest go on."""
     progress = _Progress(state, every)
@@ -97,7 +95,7 @@ def read_streams(
 
 
 class _StreamSync:
-    def __init__(self, job: Job, progress: _Progress, observer: Observer) -> None:
+    def __init__(self, job: StreamJob, progress: _Progress, observer: Observer) -> None:
         self._job = job
         self._progress = progress
         self._batcher = RowBatcher(job.stream.name, progress.rows)
@@ -187,7 +185,7 @@ class _StreamSync:
         yield self._progress.checkpoint()
 
     def _file(self, path: str, snapshot: Snapshot, earlier: Mark | None) -> Iterator[Event | None]:
-        """Raises `UnreadableFile` only before its first good row."""
+        """Send one file's new rows. Raise `UnreadableFile` only before its first good row."""
         records = self._records
         contents, before, bad_before = self._opener.open(path, snapshot), records.rows_sent, records.bad_rows_sent
         of_folders, fields = self._folder_columns(path)
@@ -233,12 +231,12 @@ class _StreamSync:
         return values, fields
 
     def _declare(self, fields: dict[str, Any]) -> Iterator[Event]:
-        """A file's own columns need no fresh discovery."""
+        """Send a new schema where a file brings fields of its own, so that they need no discovery."""
         known = self._schema.get("properties") or {}
-        fields = known | {name: each for name, each in fields.items() if not _is_among(each, known.get(name))}
+        fields = known | {name: field for name, field in fields.items() if not _is_among(field, known.get(name))}
         if fields != known:
             self._schema = self._schema | {"properties": fields}
-            new = {name: each for name, each in fields.items() if name not in self._catalog_names}
+            new = {name: field for name, field in fields.items() if name not in self._catalog_names}
             if new and self._job.stream.schema is None:
                 self._bookmark.columns = new
             self._opener = self._opener._replace(types=cell_types(self._schema))
@@ -247,13 +245,13 @@ class _StreamSync:
 
 
 def _is_among(field: Any, known: Any) -> bool:
-    """Discovery unites the types that files give a column. Frozen `rules` would hold all files to a narrower one."""
+    """Tell whether discovery united this type with others. Frozen `rules` would hold all files to a narrower one."""
     return isinstance(known, dict) and field in known.get("anyOf", ())
 
 
 @contextmanager
 def _held_to_the_end(chunks: Iterable[Chunk]) -> Iterator[Iterator[Chunk]]:
-    """The rows of a file that turns out unreadable must not go out: the next run would send them again."""
+    """Hold a file's rows until it is read whole, as the next run sends those of an unreadable one again."""
     with spooled_file(_HELD_IN_MEMORY) as held:
         count = 0
         try:

@@ -24,7 +24,7 @@ from tapgate.singer.messages import FAULT, message_line
 from tapgate.singer.metadata import field_path
 from tapgate.sources.files.catalog import catalog_of
 from tapgate.sources.files.config import FileStream, read_config, read_object
-from tapgate.sources.files.job import Job
+from tapgate.sources.files.job import StreamJob
 from tapgate.sources.files.sync import read_streams
 
 log = logging.getLogger(__name__)
@@ -112,12 +112,14 @@ def _as_spelt(column: pa.Array) -> list[Any]:
     return json_values(column)
 
 
-def _jobs(streams: list[FileStream], catalog: Catalog | None) -> Iterator[Job]:
+def _jobs(streams: list[FileStream], catalog: Catalog | None) -> Iterator[StreamJob]:
     for stream, entry in _selected(streams, catalog):
         unwanted = (field_path(breadcrumb) for breadcrumb, node in entry.nodes.items() if node.wanted is False)
         deselected = {path for path in unwanted if path and not (len(path) == 1 and path[0] in stream.keys)}
         full_table = entry.metadata().replication_method == "full_table"
-        yield Job(stream, entry.schema, deselected, full_table, stream.keys, replaced_state={} if full_table else None)
+        yield StreamJob(
+            stream, entry.schema, deselected, full_table, stream.keys, replaced_state={} if full_table else None
+        )
 
 
 def _selected(streams: list[FileStream], catalog: Catalog | None) -> list[tuple[FileStream, CatalogStream]]:

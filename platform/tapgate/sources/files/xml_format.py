@@ -17,20 +17,20 @@ _OF_STRUCTURE = re.compile(
 
 class XmlFormat:
     def __init__(self, xsd: Path | None, record_path: str | None) -> None:
-        """Raises `ConfigError`."""
+        """Read the XSD, if there is one, or raise `ConfigError`."""
         self._records = XmlRecords(xsd, record_path, numbers="decimal")  # an amount never passes through a double
         self.schema = self._records.json_schema()
 
     def rows(self, data: IO[bytes], warn: Callable[[str], None] | None = None) -> Iterator[Row | BadRow]:
-        """Raises `UnreadableFile`, maybe after some rows."""
+        """Yield a document's records. `UnreadableFile` may come after some of them."""
         data.seek(0)
         self._records.zones_dropped.clear()
         try:
-            for each in self._records.read(data):
-                if isinstance(each, XmlRow):
-                    yield Row(each.line, each.line, each.record)
+            for row in self._records.read(data):
+                if isinstance(row, XmlRow):
+                    yield Row(row.line, row.line, row.record)
                 else:
-                    yield BadRow(each.line, each.line, f"{each.path} is not valid", each.xml, each.cause)
+                    yield BadRow(row.line, row.line, f"{row.path} is not valid", row.xml, row.cause)
         except UnreadableFile as error:
             raise UnreadableFile(_PARSERS_WORDS.sub(_without_values, str(error))) from None
         if warn:

@@ -29,7 +29,7 @@ _NOT_FINITE = {"nan": msgspec.Raw(b"NaN"), "inf": msgspec.Raw(b"Infinity"), "-in
 
 
 def _floating(number: float, _writer: Any, _reader: Any) -> float | msgspec.Raw:
-    """msgspec would write null for what is not finite."""
+    """Spell what is not finite, for which msgspec would write null."""
     return number if number - number == 0 else _NOT_FINITE[repr(number)]
 
 
@@ -53,11 +53,11 @@ _register_readers()
 
 
 def avro_codec(schema: Any, references: Sequence[Any], rank: int, is_framed: bool) -> Codec:
-    """`references` define the types that it borrows, each after those that it needs. Raises `SchemaError`."""
+    """Build a codec, or raise `SchemaError`. `references` define borrowed types, each after those that it needs."""
     try:
         names = Names()
-        for each in references:
-            names.learn(each)
+        for reference in references:
+            names.learn(reference)
         learnt = names.learn(schema)
         if isinstance(learnt, list):
             return _Branches([_Avro(names, branch, names.whole(branch), rank) for branch in learnt])
@@ -137,17 +137,17 @@ def _for_reading(rivals: set[str], schema: dict[str, Any]) -> dict[str, Any]:
 
 
 def _keeping_branches(shape: Shape, seen: set[Record]) -> Shape:
-    """A union of unlike types is JSON: one column for a string and a number would not say which each was."""
+    """Make JSON of unions of unlike types: one column for a string and a number would not say which each was."""
     match shape:
         case Array() | Map():
             return replace(shape, item=_keeping_branches(shape.item, seen))
-        case Either() if shape.options and all(isinstance(each, Record) for each in shape.options):
-            return Either(tuple(_keeping_branches(each, seen) for each in shape.options))
+        case Either() if shape.options and all(isinstance(option, Record) for option in shape.options):
+            return Either(tuple(_keeping_branches(option, seen) for option in shape.options))
         case Leaf(type=t.Json()):  # a string that claims to hold JSON is passed on as the string
             return Leaf(t.Text())
         case Either():
             return Leaf(t.Json())
         case Record() if shape not in seen:
             seen.add(shape)
-            shape.members = [replace(each, shape=_keeping_branches(each.shape, seen)) for each in shape.members]
+            shape.members = [replace(member, shape=_keeping_branches(member.shape, seen)) for member in shape.members]
     return shape

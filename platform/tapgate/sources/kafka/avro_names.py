@@ -21,7 +21,7 @@ class Names:
         self._unions: list[list[Any]] = []
 
     def learn(self, schema: Any, namespace: str = "") -> Any:
-        """Gives the schema with a full name in place of each definition."""
+        """Note a schema's named types, and give it back with a full name in place of each definition."""
         if isinstance(schema, list):
             self._unions.append([self.learn(branch, namespace) for branch in schema])
             return self._unions[-1]
@@ -40,18 +40,18 @@ class Names:
         definition = self._definitions[full] = {**schema, "name": short, "namespace": namespace}
         if kind in ("record", "error"):
             # A writer's defaults are never used in reading, and registries hold some that are not of their type.
-            fields = [{key: value for key, value in each.items() if key != "default"} for each in schema["fields"]]
-            definition["fields"] = [each | {"type": self.learn(each["type"], namespace)} for each in fields]
+            fields = [{key: value for key, value in field.items() if key != "default"} for field in schema["fields"]]
+            definition["fields"] = [field | {"type": self.learn(field["type"], namespace)} for field in fields]
         return full
 
     def rival_records(self) -> set[str]:
-        """Those that share a union with another record, from which only their name may tell them."""
-        records = {name for name, each in self._definitions.items() if "fields" in each}
-        by_union = ([each for each in union if isinstance(each, str) and each in records] for union in self._unions)
+        """Name the records that share a union with another, from which only their name may tell them."""
+        records = {name for name, schema in self._definitions.items() if "fields" in schema}
+        by_union = ([name for name in union if isinstance(name, str) and name in records] for union in self._unions)
         return {name for names in by_union if len(names) > 1 for name in names}
 
     def whole(self, learnt: Any, changed: Callable[[dict[str, Any]], dict[str, Any]] = dict) -> Any:
-        """With each named type defined where it is first used. `changed` may replace any type but a union."""
+        """Define each named type where it is first used. `changed` may replace any type but a union."""
         defined: set[str] = set()
 
         def spelt(schema: Any) -> Any:
@@ -68,7 +68,7 @@ class Names:
                 schema = self._definitions[schema]
             inner = {key: spelt(schema[key]) for key in ("items", "values") if key in schema}
             if "fields" in schema:
-                inner["fields"] = [each | {"type": spelt(each["type"])} for each in schema["fields"]]
+                inner["fields"] = [field | {"type": spelt(field["type"])} for field in schema["fields"]]
             return changed(schema | inner)
 
         return spelt(learnt)

@@ -25,7 +25,7 @@ from tapgate.formats.tokens import ObjectSplitter, as_lines, token_column
 from tapgate.schema.values import dump_json, parse_json, printable
 from tapgate.sources.kafka.bad_records import kept_text
 from tapgate.sources.kafka.forms import Form, Undecodable
-from tapgate.sources.kafka.rows import Forms, Rows, time_of
+from tapgate.sources.kafka.rows import Forms, RowDecoder, time_of
 
 _BYTES_BESIDE_A_RECORD = 64  # its metadata
 _EMPTY_CELL_BYTES = 4  # a field that a record lacks still takes room in its column
@@ -85,8 +85,8 @@ class _StreamRecords:
 class MessageBatcher:
     """Serves one run, in which each schema is sent once for each stream, before its first record."""
 
-    def __init__(self, rows: Rows, keys: Mapping[str, tuple[str, ...]], settings: LoadSettings) -> None:
-        """`keys` are the catalog's, by stream. Where it has none, the first key that is read gives them."""
+    def __init__(self, rows: RowDecoder, keys: Mapping[str, tuple[str, ...]], settings: LoadSettings) -> None:
+        """Take the catalog's `keys`, by stream. Where it has none, the first key that is read gives them."""
         self.count = 0  # of messages so far
         self._rows, self._settings = rows, settings
         self._keys = {stream: names for stream, names in keys.items() if names}
@@ -164,7 +164,7 @@ class MessageBatcher:
         return declared.id
 
     def _keys_of(self, stream: str, key_names: tuple[str, ...]) -> tuple[str, ...]:
-        """A message with other key fields is kept aside, as it would else fail this run and every later one."""
+        """Give the stream's keys. A message with others is kept aside, as it would else fail every run."""
         if (chosen := self._settings.of(stream).keys) is not None or not self._rows.reads_keys:
             return chosen or ()
         if not key_names:

@@ -59,29 +59,31 @@ class Cluster:
         }
 
     def bounds(self, partitions: Sequence[Partition]) -> dict[Partition, tuple[int, int]]:
-        """The oldest offset of each, and the one after its last committed message."""
+        """Give each partition's oldest offset, and the one after its last committed message."""
         oldest, ends = (self._offsets(partitions, side) for side in (OFFSET_BEGINNING, OFFSET_END))
-        return {each: (oldest[each], ends[each]) for each in partitions}
+        return {partition: (oldest[partition], ends[partition]) for partition in partitions}
 
     def assign(self, starts: Mapping[Partition, int]) -> None:
         with self._asking("start reading"):
-            self._consumer.incremental_assign([TopicPartition(*each, offset) for each, offset in starts.items()])
+            self._consumer.incremental_assign(
+                [TopicPartition(*partition, offset) for partition, offset in starts.items()]
+            )
 
     def unassign(self, partitions: Iterable[Partition]) -> None:
         with self._asking("stop reading"):
-            self._consumer.incremental_unassign([TopicPartition(*each) for each in partitions])
+            self._consumer.incremental_unassign([TopicPartition(*partition) for partition in partitions])
 
     def batch(self) -> list[Any]:
-        """Messages and events. Waits only a moment."""
+        """Fetch some messages and events, waiting only a moment."""
         with self._asking("send messages"):
             return self._consumer.consume(_BATCH_MESSAGES, _BATCH_SECONDS)
 
     def commit(self, offsets: Mapping[Partition, int]) -> None:
         with self._asking(f"store the offsets of group {self.config.group}"):
-            given = [TopicPartition(*each, offset) for each, offset in offsets.items()]
-            for each in self._consumer.commit(offsets=given, asynchronous=False):
-                if each.error:
-                    raise KafkaException(each.error)
+            given = [TopicPartition(*partition, offset) for partition, offset in offsets.items()]
+            for answer in self._consumer.commit(offsets=given, asynchronous=False):
+                if answer.error:
+                    raise KafkaException(answer.error)
 
     def failure(self, task: str, cause: str) -> SourceError:
         detail = f" ({self._last_error})" if self._last_error else ""
@@ -95,13 +97,13 @@ class Cluster:
             return {}
         # The two ends are special timestamps, so this is one request for each broker and not for each partition.
         with self._asking("give their offsets"):
-            asked = [TopicPartition(*each, side) for each in partitions]
+            asked = [TopicPartition(*partition, side) for partition in partitions]
             found = self._consumer.offsets_for_times(asked, timeout=self.config.timeout_seconds)
-        for each in found:
-            if each.error or each.offset < 0:
-                cause = each.error.str() if each.error else "it has no leader"
-                raise self.failure(f"give the offsets of {each.topic}, partition {each.partition}", cause)
-        return {(each.topic, each.partition): each.offset for each in found}
+        for answer in found:
+            if answer.error or answer.offset < 0:
+                cause = answer.error.str() if answer.error else "it has no leader"
+                raise self.failure(f"give the offsets of {answer.topic}, partition {answer.partition}", cause)
+        return {(answer.topic, answer.partition): answer.offset for answer in found}
 
     @contextmanager
     def _asking(self, task: str) -> Iterator[None]:

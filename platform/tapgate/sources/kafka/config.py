@@ -56,11 +56,11 @@ class KafkaConfig:
 
     @cached_property
     def redactor(self) -> Redactor:
-        """By the settings' names alone. A user's name or a broker's may also be a topic's, which must stay legible."""
+        """Mask by the settings' names alone: a user's or broker's name may be a topic's, which must stay legible."""
         return Redactor({"client": self.client, "registry": asdict(self.registry) if self.registry else {}}, (), None)
 
     def stream_of(self, topic: str) -> str | None:
-        """None for a topic that is not asked for."""
+        """Name a topic's stream, or give None for a topic that is not asked for."""
         # Brokers and registries keep their own data in topics that start with an underscore.
         wanted = [glob for glob in self.topics if glob.startswith("_") or not topic.startswith("_")]
         unwanted = [glob[1:] for glob in self.topics if glob.startswith("!")]

@@ -42,7 +42,7 @@ class Envelope(NamedTuple):
 
 
 def envelope_of(schema: Any) -> Envelope | None:
-    """None where it is not a schema of Connect's, and so a field like any other."""
+    """Read a schema of Connect's. Give None for anything else, which is then a field like any other."""
     try:
         shape, convert = _read(schema)
         described = json_schema_of(shape, for_loading=True)
@@ -90,15 +90,15 @@ def _struct(schema: dict[str, Any]) -> tuple[Shape, Convert]:
 
 
 def _map(schema: dict[str, Any]) -> tuple[Shape, Convert]:
-    """Connect writes an object where the keys are strings, and else a list of pairs."""
+    """Read a map, which Connect writes as an object where the keys are strings, and else as a list of pairs."""
     (_, of_key), (item, of_item) = _read(schema["keys"]), _read(schema["values"])
 
-    def pair(each: Any) -> Any:
-        return [of_key(each[0]), of_item(each[1])] if type(each) is list and len(each) == 2 else each
+    def pair(entry: Any) -> Any:
+        return [of_key(entry[0]), of_item(entry[1])] if type(entry) is list and len(entry) == 2 else entry
 
     def convert(value: Any) -> Any:
         if type(value) is dict:
-            return {key: of_item(each) for key, each in value.items()}
+            return {key: of_item(entry) for key, entry in value.items()}
         return list(map(pair, value)) if type(value) is list else value
 
     return Map(item, True) if schema["keys"]["type"] == "string" else Leaf(t.Json()), convert

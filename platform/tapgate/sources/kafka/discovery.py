@@ -17,9 +17,9 @@ from tapgate.singer.catalog import Catalog, CatalogStream
 from tapgate.singer.metadata import standard_metadata
 from tapgate.sources.kafka.cluster import Cluster
 from tapgate.sources.kafka.failures import SamplingFailures
-from tapgate.sources.kafka.fetching import Fetch, spans_from
+from tapgate.sources.kafka.fetch import Fetch, spans_from
 from tapgate.sources.kafka.forms import Undecodable, plain_properties, row_type
-from tapgate.sources.kafka.rows import Forms, Row, Rows
+from tapgate.sources.kafka.rows import Forms, Row, RowDecoder
 
 SAMPLED_OFFSETS = 100  # of each partition
 
@@ -44,14 +44,14 @@ class _Sample:
                 self.inferred.setdefault(name, set()).add(variant_for(value))
 
     def row_types(self) -> Iterable[t.Struct]:
-        """The newest schemas first, as the first to name a field decides its type."""
-        ranked = [(forms.value.rank if forms.value else -1, each) for forms, each in self.schemas.items() if each]
-        yield from (row_type(each) for _, each in sorted(ranked, key=lambda pair: (-pair[0], dump_json(pair[1]))))
+        """Yield the newest schemas first, as the first to name a field decides its type."""
+        ranked = [(forms.value.rank if forms.value else -1, schema) for forms, schema in self.schemas.items() if schema]
+        yield from (row_type(schema) for _, schema in sorted(ranked, key=lambda pair: (-pair[0], dump_json(pair[1]))))
         yield t.Struct(tuple(t.Field(name, _inferred(kinds)) for name, kinds in self.inferred.items()))
 
 
-def catalog_of(cluster: Cluster, rows: Rows, earlier: Catalog | None, observer: Observer) -> Catalog:
-    """Fields of the `earlier` catalog stay, or a rare kind of event would be drift each time it came and went."""
+def catalog_of(cluster: Cluster, rows: RowDecoder, earlier: Catalog | None, observer: Observer) -> Catalog:
+    """Sample the topics. Fields of the `earlier` catalog stay, or a rare kind of event would often be drift."""
     failures = SamplingFailures(cluster.config, observer)
     spans = spans_from(cluster, {}, None, failures)
     if not spans and not failures.errors:
@@ -90,8 +90,8 @@ def catalog_of(cluster: Cluster, rows: Rows, earlier: Catalog | None, observer: 
 
 def _entry(stream: str, sample: _Sample, earlier: CatalogStream | None) -> dict[str, Any]:
     row = t.Struct()
-    for each in (row_type(earlier.schema if earlier else {}), *sample.row_types()):
-        row = union(row, each, _GROWTH)
+    for sampled in (row_type(earlier.schema if earlier else {}), *sample.row_types()):
+        row = union(row, sampled, _GROWTH)
     # It stays open, as a sample cannot show all that a topic holds.
     schema = {"type": "object", "properties": plain_properties(row), "additionalProperties": True}
     keys = earlier.keys if earlier else ()

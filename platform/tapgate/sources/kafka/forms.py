@@ -21,7 +21,7 @@ class Form:
     rank: int = 0
 
     def row_schema(self, field: str) -> dict[str, Any]:
-        """`field` is for a value that is no record."""
+        """Give the schema as a row's, in which a value that is no record becomes `field`."""
         if self.is_record or self.schema is None:
             return self.schema or {}
         refers = "$defs" in self.schema or "definitions" in self.schema
@@ -32,7 +32,7 @@ class Form:
 
 class Codec(Protocol):
     def decode(self, data: bytes) -> tuple[Form, Any]:
-        """Raises `Undecodable`."""
+        """Decode a key or value, or raise `Undecodable`."""
         ...
 
 
@@ -41,6 +41,6 @@ def row_type(schema: dict[str, Any]) -> t.Struct:
 
 
 def plain_properties(row: t.Struct) -> dict[str, Any]:
-    """With types only: no rules, and no references that would tie them to one document."""
+    """Give the fields with types only: no rules, and no references that would tie them to one document."""
     properties: dict[str, Any] = row_schema(row, (), (), lambda _: None)["properties"]
     return properties

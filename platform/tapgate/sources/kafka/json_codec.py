@@ -28,7 +28,7 @@ class JsonCodec:
     """Without a schema, it takes the one in Connect's envelope or leaves the types to inference."""
 
     def __init__(self, schema: Any = None, origin: Any = None, rank: int = 0, unwraps: bool = False) -> None:
-        """Raises `SchemaError`."""
+        """Raise `SchemaError` for a schema that cannot be used."""
         if schema is not None and not isinstance(schema, dict):
             raise SchemaError("it is not a JSON Schema object")
         self._record, self._other = (Form(is_record, schema, origin, rank) for is_record in (True, False))
@@ -50,13 +50,13 @@ class JsonCodec:
     def _envelope(self, schema: bytes) -> Envelope | None:
         if schema not in self._envelopes:
             if len(self._envelopes) >= _MOST_ENVELOPES:  # then the field is data, and no schema
-                self._envelopes = {text: each for text, each in self._envelopes.items() if each}
+                self._envelopes = {text: envelope for text, envelope in self._envelopes.items() if envelope}
             self._envelopes[schema] = envelope_of(_parsed(schema))
         return self._envelopes[schema]
 
 
 def with_references(schema: Any, references: Mapping[str, Any]) -> Any:
-    """One document, which holds each of the others under the name that it is referred to by."""
+    """Make one document, which holds each of the others under the name that it is referred to by."""
     if not references or not isinstance(schema, dict):
         return schema
     held = dict(schema.get("$defs") or {})
@@ -74,7 +74,7 @@ def _text(data: bytes) -> str:
 
 
 def _read(data: bytes) -> Any:
-    """An object as its fields' spellings, None for null, and anything else as its spelling. Each is on one line."""
+    """Give an object as its fields' spellings, None for null, and anything else as its spelling, all on one line."""
     if not data.isascii():
         _text(data)
     try:

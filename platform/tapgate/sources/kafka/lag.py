@@ -7,19 +7,19 @@ from typing import NamedTuple
 from tapgate.core.observer import Observer
 from tapgate.sources.kafka.cluster import Cluster
 from tapgate.sources.kafka.failures import SamplingFailures, StreamFailures
-from tapgate.sources.kafka.fetching import Fetch, spans_from
+from tapgate.sources.kafka.fetch import Fetch, spans_from
 from tapgate.sources.kafka.positions import Span, stored_positions
 
 _LOOKING_SECONDS = 10
 
 
-class Lag(NamedTuple):
+class TopicLag(NamedTuple):
     messages: int  # counted in offsets, so with the markers of transactions and what compaction removed
     oldest: float | None  # the timestamp of the oldest message that is next in its partition, in seconds
 
 
-def lag_of(cluster: Cluster, state: str | None, streams: Collection[str], with_age: bool) -> Lag:
-    """Raises `SourceError` where a run would fail on lost offsets."""
+def lag_of(cluster: Cluster, state: str | None, streams: Collection[str], with_age: bool) -> TopicLag:
+    """Measure the lag, or raise `SourceError` where a run would fail on lost offsets."""
     positions = stored_positions(state, streams, cluster.config.source)
     failures = StreamFailures(cluster.config, Observer())
     spans = spans_from(cluster, positions, streams, failures)
@@ -27,7 +27,7 @@ def lag_of(cluster: Cluster, state: str | None, streams: Collection[str], with_a
         raise next(iter(failures.errors.values()))
     behind = [span for span in spans if span.next < span.end]
     count = sum(span.end - span.next for span in behind)
-    return Lag(count, _oldest(cluster, behind) if count and with_age else None)
+    return TopicLag(count, _oldest(cluster, behind) if count and with_age else None)
 
 
 def _oldest(cluster: Cluster, spans: list[Span]) -> float | None:
@@ -35,7 +35,7 @@ def _oldest(cluster: Cluster, spans: list[Span]) -> float | None:
     deadline = time.monotonic() + _LOOKING_SECONDS
     stamps = []
     for messages in fetch.batches():
-        firsts = {(each.topic, each.partition): each.timestamp_ms for each in reversed(messages)}
+        firsts = {(message.topic, message.partition): message.timestamp_ms for message in reversed(messages)}
         stamps += [stamp / 1000 for stamp in firsts.values() if stamp is not None]
         for partition in firsts:
             fetch.end(partition)

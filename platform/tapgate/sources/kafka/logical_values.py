@@ -44,7 +44,7 @@ def temporal_reader(leaf: Leaf) -> Reader:
 
 
 def decimal_value(data: bytes, precision: int, scale: int) -> str | msgspec.Raw:
-    """Text where no decimal column is that wide."""
+    """Spell an unscaled decimal as a number, or as text where no decimal column is that wide."""
     text = f"{Decimal(f'{int.from_bytes(data, signed=True)}e{-scale}'):f}"
     return text if precision > t.MAX_PRECISION else msgspec.Raw(text.encode())
 

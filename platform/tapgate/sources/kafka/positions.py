@@ -44,7 +44,7 @@ class Span:
 
     @property
     def start(self) -> int:
-        """At the marked message if the broker may still have it, so that it can be compared."""
+        """Give the offset to fetch from: the marked message's if the broker may still have it, to compare it."""
         marked = (self.mark or "").partition(":")[0]
         return int(marked) if marked.isdecimal() and self.oldest <= int(marked) < self.next else self.next
 
@@ -62,7 +62,7 @@ def _mark(message: KafkaMessage) -> str:
 
 
 def stored_positions(state: str | None, streams: Collection[str], source: str) -> dict[str, Positions]:
-    """By stream."""
+    """Read each stream's positions from the state."""
     bookmarks = bookmarks_of(parse_json(state or "null"))
     try:
         if bookmarks is None:

@@ -57,7 +57,7 @@ class Registry:
             self._client.session.headers["Authorization"] = f"Bearer {config.token.strip()}"
 
     def schema(self, id: int | UUID, subject: str) -> Registered | None:
-        """None for an id that the registry lacks. Raises `SchemaError` where it lacks one that this refers to.
+        """Fetch a schema, or give None if the registry lacks it. Raise `SchemaError` if it lacks a reference.
 
         An id means another schema in each context, and the subject tells the registry which. A schema that is
         registered under its record's name has no such subject.
@@ -72,15 +72,15 @@ class Registry:
         if level > _MOST_LEVELS:
             raise SchemaError("its references go round in a circle")
         references = {}
-        for each in answer.get("references") or ():
-            subject, version = each["subject"], each["version"]
+        for reference in answer.get("references") or ():
+            subject, version = reference["subject"], reference["version"]
             if (context := _CONTEXT.match(answer.get("subject") or "")) and not _CONTEXT.match(subject):
                 subject = context[0] + subject
             # Messages outlive the soft deletion of their schemas.
             found = self._get(f"/subjects/{quote(subject, safe='')}/versions/{version}?deleted=true")
             if found is None:
                 raise SchemaError(f"it refers to version {version} of {subject}, which the registry lacks")
-            references[each["name"]] = self._registered(found, level + 1)
+            references[reference["name"]] = self._registered(found, level + 1)
         return Registered(answer.get("schemaType") or "AVRO", answer["schema"], references, answer.get("id") or 0)
 
     def _get(self, path: str) -> dict[str, Any] | None:

@@ -8,7 +8,7 @@ from tapgate.core.load import DELETED_AT
 from tapgate.core.schema_retriever import KafkaMessage
 from tapgate.schema.values import Number, encode_json, parse_json
 from tapgate.sources.kafka.config import Side
-from tapgate.sources.kafka.decoding import Decoder
+from tapgate.sources.kafka.decoders import SideDecoder
 from tapgate.sources.kafka.forms import Form, Undecodable, plain_properties, row_type
 from tapgate.sources.kafka.logical_values import moment_of_millis
 
@@ -20,7 +20,7 @@ class Forms(NamedTuple):
     value: Form | None  # None for a tombstone
 
     def schema(self) -> dict[str, Any] | None:
-        """Of the record. None leaves it to inference."""
+        """Give the record's schema, or None to leave it to inference."""
         main = self.value or self.key
         if main is None or main.schema is None:
             return None
@@ -36,8 +36,8 @@ class Forms(NamedTuple):
 Row = tuple[tuple[Form | None, Form | None], Any, tuple[str, ...], dict[str, Any]]
 
 
-class Rows:
-    def __init__(self, decoders: Mapping[Side, Decoder]) -> None:
+class RowDecoder:
+    def __init__(self, decoders: Mapping[Side, SideDecoder]) -> None:
         self._keys, self._values = decoders.get("key"), decoders["value"]
 
     @property
@@ -45,7 +45,7 @@ class Rows:
         return self._keys is not None
 
     def row(self, message: KafkaMessage) -> Row:
-        """Raises `Undecodable`, with a whole clause."""
+        """Decode a message, or raise `Undecodable` with a whole clause."""
         key_form = value_form = key = None
         side = "key"
         try:
@@ -82,8 +82,8 @@ def time_of(message: KafkaMessage) -> datetime | None:
 
 
 def _agree(of_key: Any, of_value: Any) -> bool:
-    """The two may be in different formats, so 7 and "7" agree. A null in the value says nothing against the key."""
-    one, other = (parse_json(encode_json(each).decode()) for each in (of_key, of_value))
+    """Compare a field in key and value. Their formats may differ, so 7 and "7" agree, as does a null value."""
+    one, other = (parse_json(encode_json(part).decode()) for part in (of_key, of_value))
     if {type(one), type(other)} <= {str, int, Number}:
         return str(one) == str(other)
     return other is None or (type(one) is type(other) and one == other)

@@ -20,8 +20,8 @@ from tapgate.sources.kafka.config import KafkaConfig
 if TYPE_CHECKING:
     from tapgate.sources.kafka.batcher import MessageBatcher
     from tapgate.sources.kafka.cluster import Cluster
-    from tapgate.sources.kafka.lag import Lag
-    from tapgate.sources.kafka.rows import Rows
+    from tapgate.sources.kafka.lag import TopicLag
+    from tapgate.sources.kafka.rows import RowDecoder
 
 _LOG = ("debug", "log_level")
 _LAG_TIMEOUT_SECONDS = 8  # for each of four steps, in a sensor's tick of a minute
@@ -63,9 +63,9 @@ class Kafka:
                 "The Kafka client's log stays off, as the source hides fields and the log could show them."
             )
         with self._cluster(self.config) as cluster:
-            from tapgate.sources.kafka.reading import KafkaReading
+            from tapgate.sources.kafka.run import KafkaRun
 
-            yield KafkaReading(cluster, self._batcher(request.selection.catalog, request.settings), request, observer)
+            yield KafkaRun(cluster, self._batcher(request.selection.catalog, request.settings), request, observer)
 
     def decode_again(self, stream: str, text: str) -> tuple[StreamSchema, Record] | None:
         """Decode a bad record's message. Give None if that still fails, or the text holds no message."""
@@ -75,8 +75,8 @@ class Kafka:
         with self._redacting():
             return self._replay_batcher.decode_alone(stream, message) if message else None
 
-    def lag_behind(self, state: str | None, streams: Collection[str] | None, with_age: bool) -> "Lag":
-        """Of those streams, or of all."""
+    def lag_behind(self, state: str | None, streams: Collection[str] | None, with_age: bool) -> "TopicLag":
+        """Measure the lag of those streams, or of all."""
         impatient = replace(self.config, timeout_seconds=min(self.config.timeout_seconds, _LAG_TIMEOUT_SECONDS))
         with self._cluster(impatient) as cluster:
             from tapgate.sources.kafka.lag import lag_of
@@ -86,12 +86,12 @@ class Kafka:
             return lag_of(cluster, state, streams, with_age)
 
     @cached_property
-    def _rows(self) -> "Rows":
+    def _rows(self) -> "RowDecoder":
         self._check_installed()
-        from tapgate.sources.kafka.decoding import decoders
-        from tapgate.sources.kafka.rows import Rows
+        from tapgate.sources.kafka.decoders import decoders
+        from tapgate.sources.kafka.rows import RowDecoder
 
-        return Rows(decoders(self.config, self.folder))
+        return RowDecoder(decoders(self.config, self.folder))
 
     @cached_property
     def _replay_batcher(self) -> "MessageBatcher":

@@ -71,7 +71,7 @@ class Fetch:
         self._out_of_range: list[Span] = []
 
     def batches(self) -> Iterator[list[KafkaMessage]]:
-        """Empty ones while it waits."""
+        """Yield lists of messages, and empty ones while it waits."""
         cluster, waited = self._cluster, 0.0
         cluster.assign({partition: span.start for partition, span in self._open.items()})
         while self._open or self._out_of_range:
@@ -90,7 +90,7 @@ class Fetch:
             yield messages
 
     def end(self, partition: Partition) -> None:
-        """No more of it is read."""
+        """Read no more of a partition."""
         if self._open.pop(partition, None):
             self._ended.append(partition)
 

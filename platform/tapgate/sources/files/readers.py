@@ -6,13 +6,12 @@ from typing import IO, TYPE_CHECKING, Any
 
 from tapgate.formats.csv.cells import CellType
 from tapgate.formats.csv.file import CsvFile
-from tapgate.formats.json_lines import read_json_lines
-from tapgate.formats.json_stream import read_json
+from tapgate.formats.json_stream import read_json, read_json_lines
 from tapgate.formats.spellings import loose_name
 from tapgate.formats.text import BadRow, Row, TextFile, UnreadableFile
 from tapgate.schema.jsonschema.nodes import Node, parse_schema
 from tapgate.sources.files.config import SOURCE_COLUMNS, FileStream, Format
-from tapgate.sources.files.folders import folder_cells
+from tapgate.sources.files.snapshot import folder_cells
 
 if TYPE_CHECKING:
     from tapgate.formats.avro.container import AvroFile
@@ -51,7 +50,7 @@ def format_of(stream: FileStream, path: str) -> Format:
 
 
 def open_typed(format_: Format, data: IO[bytes]) -> "AvroFile | ParquetFile":
-    """A file that has its own schema. Their libraries are imported only when needed."""
+    """Open a file that has its own schema, importing its library only now."""
     if format_ == "avro":
         from tapgate.formats.avro.container import AvroFile
 
@@ -73,7 +72,7 @@ def json_rows(stream: FileStream, format_: Format, text: TextFile) -> Iterator[R
 
 
 def _is_misnamed_json(text: TextFile) -> bool:
-    """An array of records, or indented ones, under the name of JSON Lines. Line by line they would all be bad."""
+    """Tell whether a JSON Lines file really holds an array or indented records, whose lines would all be bad."""
     if not isinstance(next(read_json_lines(text), None), BadRow):
         return False
     try:
@@ -83,8 +82,10 @@ def _is_misnamed_json(text: TextFile) -> bool:
 
 
 def open_csv(stream: FileStream, path: str, text: TextFile, known_names: Collection[str]) -> CsvFile | None:
-    """None for an empty file."""
-    given = {loose_name(name) for name in (*folder_cells(path), *(SOURCE_COLUMNS if stream.source_columns else ()))}
+    """Open a CSV file and check its header. Give None for an empty one."""
+    given = set(map(loose_name, folder_cells(path)))
+    if stream.source_columns:
+        given.update(map(loose_name, SOURCE_COLUMNS))
     file = CsvFile.open(text, stream.csv, {*known_names, *stream.keys})
     if file is None:
         return None
@@ -104,7 +105,7 @@ def open_csv(stream: FileStream, path: str, text: TextFile, known_names: Collect
 
 
 def cell_types(schema: dict[str, Any]) -> dict[str, CellType | None]:
-    """For each top-level field, how to read its cells. None: as text."""
+    """Say how to read the cells of each top-level field. None means as text."""
     parts = parse_schema(schema).root.parts()
     return {name: _cell_type(field) for part in parts for name, field in part.properties.items()}
 

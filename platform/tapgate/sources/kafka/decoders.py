@@ -10,15 +10,15 @@ from typing import Any
 from uuid import UUID
 
 from tapgate.core.decoding import decode
-from tapgate.core.errors import ConfigError
-from tapgate.core.schema_retriever import KafkaMessage
+from tapgate.core.errors import ConfigError, SourceError
+from tapgate.core.schema_retriever import KafkaMessage, SchemaRetriever
+from tapgate.processes.user_code import described, import_instance
 from tapgate.schema.jsonschema.nodes import SchemaError
-from tapgate.schema.values import parse_json
+from tapgate.schema.values import dump_json, parse_json
 from tapgate.sources.kafka.avro_codec import avro_codec
 from tapgate.sources.kafka.config import AVRO, FRAMED, KafkaConfig, Side
 from tapgate.sources.kafka.forms import Codec, Form, Undecodable
 from tapgate.sources.kafka.json_codec import JsonCodec, TextCodec, with_references
-from tapgate.sources.kafka.own_retriever import OwnRetriever
 from tapgate.sources.kafka.registry import Registered, Registry
 
 _ID_BYTES = {b"\x00": 5, b"\x01": 17}  # by the first byte, which they include: a number, or a GUID
@@ -34,8 +34,37 @@ class _Refusal:
         raise Undecodable(self._cause)
 
 
-class Decoder:
-    """Of the keys, or of the values."""
+class OwnRetriever:
+    """Asks a user's `SchemaRetriever`."""
+
+    def __init__(self, name: str, folder: Path, where: str) -> None:
+        self.name, self._where = name, where
+        try:
+            found = import_instance("retriever", name, folder)
+        except ConfigError as error:
+            raise ConfigError(f"{where}: {error}") from None
+        if not isinstance(found, SchemaRetriever):
+            raise ConfigError(f"{where}: {name} is no SchemaRetriever. Give it `key_schema` and `value_schema`.")
+        self._asks = {"key": found.key_schema, "value": found.value_schema}
+
+    def schema_text(self, side: Side, message: KafkaMessage) -> str | None:
+        try:
+            schema = self._asks[side](message)
+            if isinstance(schema, str) and not schema.isalpha():  # a bare word is one of Avro's primitives
+                return schema
+            return None if schema is None else dump_json(schema)
+        except LookupError as error:
+            raise Undecodable(f"has no schema: {self.name} raised {type(error).__name__}") from None
+        except (Exception, SystemExit) as error:
+            raise SourceError(
+                f"{self._where}: {self.name} failed on the {side} at offset {message.offset} of {message.topic}, "
+                f"partition {message.partition}: {described(error)}. Mend it, or have it raise "
+                "LookupError to keep such a message aside."
+            ) from None
+
+
+class SideDecoder:
+    """Decodes the keys, or the values."""
 
     def __init__(self, side: Side, config: KafkaConfig, registry: Registry | None, own: OwnRetriever | None) -> None:
         self._side, self._format = side, config.formats[side]
@@ -53,7 +82,7 @@ class Decoder:
             self._fixed = JsonCodec(unwraps=True) if self._format == "json" else TextCodec()
 
     def decode(self, data: bytes, message: KafkaMessage) -> tuple[Form, Any]:
-        """Raises `Undecodable`."""
+        """Decode a key or value under its schema, or raise `Undecodable`."""
         id = b""
         if self._is_framed:
             id = (dict(message.headers).get(self._header) or b"") if message.headers else b""
@@ -103,7 +132,7 @@ class Decoder:
             return _Refusal(f"has {name}, which cannot be used: {error}")
 
     def _codec(self, found: Registered) -> Codec:
-        """Raises `SchemaError`."""
+        """Build the codec of a schema, or raise `SchemaError`."""
         is_avro = self._format in AVRO
         if found.language not in ("", "AVRO" if is_avro else "JSON"):
             raise SchemaError(f"it is {found.language}, and `{self._side}_format` is {self._format}")
@@ -112,11 +141,11 @@ class Decoder:
         return JsonCodec(_json_schema(found), _document(found), found.id, unwraps=not self._is_framed)
 
 
-def decoders(config: KafkaConfig, folder: Path) -> dict[Side, Decoder]:
-    """Without `key_format` there is none for keys."""
+def decoders(config: KafkaConfig, folder: Path) -> dict[Side, SideDecoder]:
+    """Build the decoder of values, and that of keys where `key_format` is set."""
     registry = Registry(config.registry, config.where("registry"), config.timeout_seconds) if config.registry else None
     own = OwnRetriever(config.retriever, folder, config.where("retriever")) if config.retriever else None
-    return {side: Decoder(side, config, registry, own) for side in config.formats}
+    return {side: SideDecoder(side, config, registry, own) for side in config.formats}
 
 
 def _document(found: Registered) -> Any:
@@ -127,10 +156,10 @@ def _document(found: Registered) -> Any:
 
 
 def _avro_references(found: Registered) -> Iterator[Any]:
-    for each in found.references.values():
-        yield from _avro_references(each)
-        yield _document(each)
+    for other in found.references.values():
+        yield from _avro_references(other)
+        yield _document(other)
 
 
 def _json_schema(found: Registered) -> Any:
-    return with_references(_document(found), {name: _json_schema(each) for name, each in found.references.items()})
+    return with_references(_document(found), {name: _json_schema(other) for name, other in found.references.items()})

@@ -11,13 +11,13 @@ from tapgate.sources.checkpoints import CheckpointClock
 from tapgate.sources.kafka.batcher import MessageBatcher
 from tapgate.sources.kafka.cluster import Cluster
 from tapgate.sources.kafka.failures import StreamFailures
-from tapgate.sources.kafka.fetching import Fetch, spans_from
+from tapgate.sources.kafka.fetch import Fetch, spans_from
 from tapgate.sources.kafka.positions import move_on, state_of, stored_positions
 
 _NAMED_TOPICS = 10
 
 
-class KafkaReading:
+class KafkaRun:
     def __init__(self, cluster: Cluster, batcher: MessageBatcher, request: Request, observer: Observer) -> None:
         self._cluster, self._batcher, self._request, self._observer = cluster, batcher, request, observer
         self._config = cluster.config
@@ -62,7 +62,7 @@ class KafkaReading:
             yield StreamFailed(stream, self._failures.errors[stream])
 
     def acknowledge(self, state: str) -> None:
-        """Tells the group, so that the usual tools show the lag. No run reads these offsets back."""
+        """Tell the group, so that the usual tools show the lag. No run reads these offsets back."""
         positions = stored_positions(state, self._request.streams, self._config.source)
         offsets = {
             (topic, number): position.next
@@ -93,7 +93,7 @@ class KafkaReading:
                 )
 
     def _warn_of_new_topics(self) -> None:
-        """Their retention runs while they wait for a discovery."""
+        """Name the topics that wait for a discovery, as their retention runs meanwhile."""
         known = self._request.selection.catalog.streams
         if new := [topic for topic in self._cluster.topics() if self._config.stream_of(topic) not in known]:
             more = f" and {len(new) - _NAMED_TOPICS} more" if len(new) > _NAMED_TOPICS else ""
