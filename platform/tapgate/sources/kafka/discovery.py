@@ -75,8 +75,8 @@ def catalog_of(cluster: Cluster, rows: RowDecoder, earlier: Catalog | None, obse
                 sample.faults.append("it is nested too deeply")
     if len(failures.errors) == len(samples):
         raise next(iter(failures.errors.values()))
-    for stream, error in failures.errors.items():
-        observer.warning(f"{stream}: its fields were not discovered. {cluster.config.redactor(str(error))}")
+    for stream, failure in failures.errors.items():
+        observer.warning(f"{stream}: its fields were not discovered. {cluster.config.redactor(str(failure))}")
     for stream, sample in samples.items():
         if sample.faults and len(sample.faults) == sample.count:
             observer.warning(
