@@ -2,23 +2,18 @@
 
 import io
 import random
-from unittest import mock
-
-import pytest
 
 from engine.seeds import seeds
 from sources.files_project import FilesProject
-from tapgate.contracts.fast_columns import Judge
-from tapgate.contracts.gate import Gate
 from tapgate.formats.arrow_records import json_rows
 from tapgate.formats.csv import stretches as csv_stretches
 from tapgate.formats.csv.columns import typed_parts
 from tapgate.formats.csv.file import CsvFile
 from tapgate.formats.csv.layout import CsvOptions
-from tapgate.formats.text import BadRow, Rows, TextFile, UnreadableFile
+from tapgate.formats.text import BadRow, RowColumns, TextFile, UnreadableFile
 from tapgate.schema.values import dump_json
 from tapgate.sources.files import contents
-from tapgate.sources.files.reading import cell_types
+from tapgate.sources.files.readers import cell_types
 
 INTEGERS = ["0", "7", "-12", "9007199254740993", "", "007", "-0", " 5", "(3)", "1 000", "12.0", "9" * 19, "n/a", "~"]
 NUMBERS = ["1.5", "2.50", "3", "", "0.125", "1.234", "1e3", "-0.0", "1,5", "1,234", "1.234,5", "NaN", "0." + "1" * 25]
@@ -73,12 +68,12 @@ def spelt(read):
         return str(error), 0
     rows = []
     for part in parts:
-        if isinstance(part, Rows):
+        if isinstance(part, RowColumns):
             records = map(dump_json, json_rows(part.batch))
             rows += zip(part.lines.to_pylist(), part.last_lines.to_pylist(), records, strict=True)
         else:
             rows.append(part if isinstance(part, BadRow) else (part.line, part.last_line, dump_json(part.record)))
-    return rows, sum(len(part.batch) for part in parts if isinstance(part, Rows))
+    return rows, sum(len(part.batch) for part in parts if isinstance(part, RowColumns))
 
 
 @seeds(4)
@@ -124,20 +119,3 @@ def test_both_routes_give_the_same_tables(tmp_path, monkeypatch, seed):
         bad = files.rows("select action, message, record from bad order by _tapgate_sequence")
         results.append((said, files.types(), rows, [(*row, sorted(record)) for *row, record in bad]))
     assert results[0] == results[1]
-
-
-@pytest.mark.parametrize("price", [{"type": "number", "multipleOf": 0.01}, {"type": "number"}, COLUMNS[4][0]])
-def test_clean_csv_is_not_judged_value_by_value(tmp_path, price):
-    files = FilesProject(tmp_path)
-    files.stream["schema"] = {"properties": {"id": {"type": "integer"}, "price": price, "at": COLUMNS[6][0]}}
-    rows = (f"{n},{n / 4},2024-01-31T10:{n % 60:02}:00Z\n" for n in range(4000))
-    files.write("a.csv", "id,price,at\n" + "".join(rows))
-    with (
-        mock.patch.object(Gate, "sort", side_effect=AssertionError),
-        mock.patch.object(Judge, "raw", side_effect=AssertionError),
-        mock.patch.object(CsvFile, "typed_rows", side_effect=AssertionError),
-    ):
-        assert not files.sync()
-    assert files.rows('select count(*), sum(price)::int, count(distinct "at"), max(_sdc_source_lineno) from t') == [
-        [4000, 1999500, 60, 4001]
-    ]

@@ -14,7 +14,6 @@ from tapgate.schema.avro.from_avro import describe_avro
 from tapgate.schema.description import Array, Either, Leaf, Map, Record, Shape
 from tapgate.schema.jsonschema.from_description import json_schema_of
 from tapgate.schema.jsonschema.nodes import SchemaError
-from tapgate.sources.kafka.avro_compiler import compiled_reader
 from tapgate.sources.kafka.avro_names import Names, full_name
 from tapgate.sources.kafka.forms import Codec, Form, Undecodable, row_type
 from tapgate.sources.kafka.logical_values import decimal_value, temporal_reader
@@ -30,7 +29,7 @@ _NOT_FINITE = {"nan": msgspec.Raw(b"NaN"), "inf": msgspec.Raw(b"Infinity"), "-in
 
 
 def _floating(number: float, _writer: Any, _reader: Any) -> float | msgspec.Raw:
-    """msgspec would write null for what is not finite."""
+    """Spell what is not finite, for which msgspec would write null."""
     return number if number - number == 0 else _NOT_FINITE[repr(number)]
 
 
@@ -54,11 +53,11 @@ _register_readers()
 
 
 def avro_codec(schema: Any, references: Sequence[Any], rank: int, is_framed: bool) -> Codec:
-    """`references` define the types that it borrows, each after those that it needs. Raises `SchemaError`."""
+    """Build a codec, or raise `SchemaError`. `references` define borrowed types, each after those that it needs."""
     try:
         names = Names()
-        for each in references:
-            names.learn(each)
+        for reference in references:
+            names.learn(reference)
         learnt = names.learn(schema)
         if isinstance(learnt, list):
             return _Branches([_Avro(names, branch, names.whole(branch), rank) for branch in learnt])
@@ -74,22 +73,13 @@ class _Avro:
     def __init__(self, names: Names, learnt: Any, origin: Any, rank: int) -> None:
         rivals = names.rival_records()
         fastavro.parse_schema(names.whole(learnt))  # for its checks of decimals, which it skips under our names
-        for_reading = names.whole(learnt, partial(_for_reading, rivals))
-        self._schema = fastavro.parse_schema(for_reading)
-        self._read = compiled_reader(for_reading, fastavro.read.LOGICAL_READERS)
+        self._schema = fastavro.parse_schema(names.whole(learnt, partial(_for_reading, rivals)))
         described = describe_avro(names.whole(learnt, partial(_with_type_field, rivals, "string")), as_written=True)
         shape = _keeping_branches(described, set())
         self.form = Form(isinstance(shape, Record), json_schema_of(shape, for_loading=True), origin, rank)
         row_type(self.form.row_schema("value"))
 
     def decode(self, data: bytes) -> tuple[Form, Any]:
-        if self._read:
-            try:
-                value, end = self._read(data, 0)
-            except Exception:
-                end = -1
-            if end == len(data):
-                return self.form, value
         file = BytesIO(data)
         try:
             value = fastavro.schemaless_reader(file, self._schema, None)
@@ -147,17 +137,17 @@ def _for_reading(rivals: set[str], schema: dict[str, Any]) -> dict[str, Any]:
 
 
 def _keeping_branches(shape: Shape, seen: set[Record]) -> Shape:
-    """A union of unlike types is JSON: one column for a string and a number would not say which each was."""
+    """Make JSON of unions of unlike types: one column for a string and a number would not say which each was."""
     match shape:
         case Array() | Map():
             return replace(shape, item=_keeping_branches(shape.item, seen))
-        case Either() if shape.options and all(isinstance(each, Record) for each in shape.options):
-            return Either(tuple(_keeping_branches(each, seen) for each in shape.options))
+        case Either() if shape.options and all(isinstance(option, Record) for option in shape.options):
+            return Either(tuple(_keeping_branches(option, seen) for option in shape.options))
         case Leaf(type=t.Json()):  # a string that claims to hold JSON is passed on as the string
             return Leaf(t.Text())
         case Either():
             return Leaf(t.Json())
         case Record() if shape not in seen:
             seen.add(shape)
-            shape.members = [replace(each, shape=_keeping_branches(each.shape, seen)) for each in shape.members]
+            shape.members = [replace(member, shape=_keeping_branches(member.shape, seen)) for member in shape.members]
     return shape

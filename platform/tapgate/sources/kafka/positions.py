@@ -44,7 +44,7 @@ class Span:
 
     @property
     def start(self) -> int:
-        """At the marked message if the broker may still have it, so that it can be compared."""
+        """Give the offset to fetch from: the marked message's if the broker may still have it, to compare it."""
         marked = (self.mark or "").partition(":")[0]
         return int(marked) if marked.isdecimal() and self.oldest <= int(marked) < self.next else self.next
 
@@ -62,7 +62,7 @@ def _mark(message: KafkaMessage) -> str:
 
 
 def stored_positions(state: str | None, streams: Collection[str], source: str) -> dict[str, Positions]:
-    """By stream."""
+    """Read each stream's positions from the state."""
     bookmarks = bookmarks_of(parse_json(state or "null"))
     try:
         if bookmarks is None:
@@ -77,9 +77,12 @@ def stored_positions(state: str | None, streams: Collection[str], source: str) -
         ) from None
 
 
-def state_line(positions: dict[str, Positions], spans: Iterable[Span]) -> bytes:
-    """Moves `positions` on to where the spans are. Those of topics that are gone stay."""
+def move_on(positions: dict[str, Positions], spans: Iterable[Span]) -> None:
+    """Move `positions` on to where the spans are. Those of topics that are gone stay."""
     for span in spans:
         positions.setdefault(span.stream, {}).setdefault(span.topic, {})[span.partition] = span.position()
+
+
+def state_of(positions: dict[str, Positions]) -> str:
     bookmarks = {stream: _Bookmark(topics) for stream, topics in positions.items()}
-    return msgspec.json.encode({"type": "STATE", "value": {"bookmarks": bookmarks}}) + b"\n"
+    return msgspec.json.encode({"bookmarks": bookmarks}).decode()

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tapgate.core.errors import ConfigError, SourceError
+from tapgate.core.events import Record, StreamSchema
 from tapgate.core.observer import Observer
 from tapgate.core.settings import LoadSettings
 from tapgate.singer.catalog import Catalog
@@ -17,10 +18,10 @@ from tapgate.sources.base import Reading, Request
 from tapgate.sources.kafka.config import KafkaConfig
 
 if TYPE_CHECKING:
+    from tapgate.sources.kafka.batcher import MessageBatcher
     from tapgate.sources.kafka.cluster import Cluster
-    from tapgate.sources.kafka.lag import Lag
-    from tapgate.sources.kafka.lines import Lines
-    from tapgate.sources.kafka.rows import Rows
+    from tapgate.sources.kafka.lag import TopicLag
+    from tapgate.sources.kafka.rows import RowDecoder
 
 _LOG = ("debug", "log_level")
 _LAG_TIMEOUT_SECONDS = 8  # for each of four steps, in a sensor's tick of a minute
@@ -62,22 +63,20 @@ class Kafka:
                 "The Kafka client's log stays off, as the source hides fields and the log could show them."
             )
         with self._cluster(self.config) as cluster:
-            from tapgate.sources.kafka.reading import KafkaReading
+            from tapgate.sources.kafka.run import KafkaRun
 
-            with_messages = request.settings.reads_messages
-            lines = self._lines(request.selection.catalog, request.settings, with_messages)
-            yield KafkaReading(cluster, lines, request, observer)
+            yield KafkaRun(cluster, self._batcher(request.selection.catalog, request.settings), request, observer)
 
-    def decode_again(self, stream: str, text: str) -> list[bytes] | None:
-        """The lines for a bad record's message. None if it still cannot be decoded, or the text holds no message."""
+    def decode_again(self, stream: str, text: str) -> tuple[StreamSchema, Record] | None:
+        """Decode a bad record's message. Give None if that still fails, or the text holds no message."""
         from tapgate.sources.kafka.bad_records import kept_message
 
         message = kept_message(text)
         with self._redacting():
-            return self._replayed_lines.of_one(stream, message) if message else None
+            return self._replay_batcher.decode_alone(stream, message) if message else None
 
-    def lag_behind(self, state: str | None, streams: Collection[str] | None, with_age: bool) -> "Lag":
-        """Of those streams, or of all."""
+    def lag_behind(self, state: str | None, streams: Collection[str] | None, with_age: bool) -> "TopicLag":
+        """Measure the lag of those streams, or of all."""
         impatient = replace(self.config, timeout_seconds=min(self.config.timeout_seconds, _LAG_TIMEOUT_SECONDS))
         with self._cluster(impatient) as cluster:
             from tapgate.sources.kafka.lag import lag_of
@@ -87,21 +86,31 @@ class Kafka:
             return lag_of(cluster, state, streams, with_age)
 
     @cached_property
-    def _rows(self) -> "Rows":
-        from tapgate.sources.kafka.decoding import decoders
-        from tapgate.sources.kafka.rows import Rows
+    def _rows(self) -> "RowDecoder":
+        self._check_installed()
+        from tapgate.sources.kafka.decoders import decoders
+        from tapgate.sources.kafka.rows import RowDecoder
 
-        return Rows(decoders(self.config, self.folder))
+        return RowDecoder(decoders(self.config, self.folder))
 
     @cached_property
-    def _replayed_lines(self) -> "Lines":
-        return self._lines(self.last_catalog(), self.settings, with_messages=True)
+    def _replay_batcher(self) -> "MessageBatcher":
+        return self._batcher(self.last_catalog(), self.settings)
 
-    def _lines(self, catalog: Catalog | None, settings: LoadSettings, with_messages: bool) -> "Lines":
-        from tapgate.sources.kafka.lines import Lines
+    def _batcher(self, catalog: Catalog | None, settings: LoadSettings) -> "MessageBatcher":
+        from tapgate.sources.kafka.batcher import MessageBatcher
 
         keys = {id: stream.keys for id, stream in catalog.streams.items()} if catalog else {}
-        return Lines(self._rows, keys, settings, with_messages)
+        return MessageBatcher(self._rows, keys, settings)
+
+    def _check_installed(self) -> None:
+        # The registry's client is an extra of confluent-kafka, which brings authlib.
+        for module in ("confluent_kafka", "authlib") if self.config.registry else ("confluent_kafka",):
+            if find_spec(module) is None:
+                raise ConfigError(
+                    f"{self.config.where()}: a kafka source needs the module {module}, which is not installed. "
+                    'In a clone of Tapgate, run: pip install ".[kafka]"'
+                )
 
     @contextmanager
     def _redacting(self) -> Iterator[None]:
@@ -112,11 +121,7 @@ class Kafka:
 
     @contextmanager
     def _cluster(self, config: KafkaConfig) -> Iterator["Cluster"]:
-        if find_spec("confluent_kafka") is None:
-            raise ConfigError(
-                f"{config.where()}: a kafka source needs the module confluent_kafka, which is not installed. "
-                'In a clone of Tapgate, run: pip install ".[kafka]"'
-            )
+        self._check_installed()
         from tapgate.sources.kafka.cluster import Cluster
 
         if self.settings.hides_values:  # the client's log quotes keys and pieces of messages
