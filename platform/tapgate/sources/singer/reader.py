@@ -36,6 +36,7 @@ from tapgate.formats.tokens import ABSENT, ObjectSplitter, as_lines, can_match, 
 from tapgate.schema.values import dump_json, excerpt, spell_json
 from tapgate.singer import messages
 from tapgate.singer.lines import LongLine, OpenEnd, split_lines
+from tapgate.sources.checkpoints import CheckpointClock
 
 _PACK_RECORDS = 128  # few enough that they are still in the processor's cache
 _MOST_UNREADABLE = 1000
@@ -117,7 +118,7 @@ class MessageReader:
     ) -> None:
         """`folder` is where the paths of a BATCH start, and `wants` tells whether a stream's files are to be read."""
         self._most_bytes = settings.limits.message_bytes
-        self._commit_every = settings.checkpoint
+        self._clock = CheckpointClock(settings.checkpoint)
         self._folder = folder
         self._observer = observer
         self._wants = wants
@@ -130,7 +131,6 @@ class MessageReader:
         self._state: tuple[int, bytes] | None = None  # the last one, and the arrival number that follows it
         self._arrival = self._bytes = 0
         self._flushed_at = time.monotonic()
-        self._last_due = 0, self._flushed_at
 
     def events(self, blocks: Iterable[bytes]) -> Iterator[Event | None]:
         """Lines may be cut anywhere. A `SourceError` comes after the events before it."""
@@ -254,11 +254,7 @@ class MessageReader:
 
     def _add_state(self, line: bytes) -> Iterator[Event]:
         self._state = self._arrival, line
-        (arrival, then), now = self._last_due, time.monotonic()
-        is_due = self._arrival - arrival >= self._commit_every.rows or now - then >= self._commit_every.seconds
-        if is_due:
-            self._last_due = self._arrival, now
-        if is_due or self._bytes >= BATCH_BYTES:
+        if self._clock.is_due(self._arrival) or self._bytes >= BATCH_BYTES:
             yield from self._flush()
 
     def _read_batch_files(self, batch: messages.Batch) -> Iterator[Event | None]:
