@@ -1,23 +1,23 @@
 """A load's rows for one table, brought down to one change for each key, as if each row were applied in turn.
 
-Only the keys go through DuckDB, which tells each row's fate. Most rows are then dropped or pass as they are. Values are
-combined only for a key that has several rows and ends in a partial one, a bucket of such keys at a time.
+The keys alone tell each row's fate, and most rows are dropped or pass as they are. Values are combined only for a key
+that has several rows and ends in a partial one, a partition of such keys at a time.
 """
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
 from itertools import chain
 
 import numpy as np
-import numpy.typing as npt
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from tapgate.core.load import DELETED_AT, PRESENT, SEQUENCE, STAGED_COLUMNS, VERSION, Rows, TableLoad
 from tapgate.core.routed import STREAM
+from tapgate.core.spool import Spool
 from tapgate.core.table_ops import KeptKeys, Merge
-from tapgate.destinations.scratch import Scratch, Spool, duckdb_type, in_scratch, listed, literal, quote
+from tapgate.destinations.key_history import DROPPED, PASSED, KeyHistories, Numbers, Partitions
+from tapgate.destinations.scratch import Scratch, duckdb_type, in_scratch, literal, quote
 from tapgate.schema import types as t
 from tapgate.schema.arrow import Mask, arrow_schema, as_mask, conform, has_value
 
@@ -26,11 +26,9 @@ CHANGE = "_tapgate_change"
 CHANGE_FIELD = t.Field(CHANGE, t.Text(), CHANGE)
 REMOVE = "-"
 
-# A row's fate is one of these, or else the position of the last row of its key, into which it is folded.
-_DROPPED, _PASSED = -1, -2
-_POSITION, _FATE = "_tapgate_row", "_tapgate_fate"
-_BUCKET_BYTES = 24 * 2**20
-_ROWS_A_BATCH = 2**17
+_FATE = "_tapgate_fate"
+_FOLD_BYTES = 16 * 2**20
+_SPOOL_BYTES = 32 * 2**20
 
 
 class Changes:
@@ -52,8 +50,8 @@ class Changes:
         self._width = len(load.table.row.fields)
         self._patched = np.zeros(self._width, bool)  # the fields that some patch sets
         self._spared = np.zeros(self._width, bool)  # the fields that some patch leaves alone
-        self._fates: npt.NDArray[np.int32] | None = None  # None where every row passes
-        self._stored, self._folded = Spool(), Spool()
+        self._fates: Numbers | None = None  # None where every row passes
+        self._stored, self._folded = Spool(_SPOOL_BYTES), Spool(_SPOOL_BYTES)
         if self._merge:
             self._reduce(stored)
 
@@ -116,8 +114,9 @@ class Changes:
             self.count += len(batch)
             counted_before += self._count_own(batch)
         if not self._has_rising_keys():
-            self._fates = in_scratch(partial(self._decide_fates, self.count))
-            self._fold_buckets(self._fates)
+            self._fates = self._decide_fates()
+            if self._fates.max() > DROPPED:
+                self._fold_all()
         self.count, self.written = 0, Counter()
         for batch in self._batches([STREAM, SEQUENCE, CHANGE] if self._load.is_routed else [SEQUENCE, CHANGE]):
             self._tally(batch)
@@ -192,68 +191,30 @@ class Changes:
         early_masks = pc.if_else(is_partial, _masks(flags), None)
         return pc.if_else(pc.less(batch[SEQUENCE], merge.keyed_from), early_masks, batch[PRESENT])
 
-    def _key_rows(self, count: int) -> Rows:
-        """Give what decides the rows' fates: their keys, sequence numbers, marks and positions."""
-        fields = [field for field in self.fields if field in self.keys or field.name == SEQUENCE]
-        schema = arrow_schema([*fields, CHANGE_FIELD]).append(pa.field(_POSITION, pa.int32()))
+    def _decide_fates(self) -> Numbers:
+        histories = KeyHistories(self.count)
+        for batch in self._arrived():
+            marks = self._marks(batch)
+            patches = pc.if_else(_is_patch(marks), marks, None)
+            histories.add([batch[key.name] for key in self.keys], batch[SEQUENCE], patches)
+        return histories.fates()
 
-        def batches() -> Iterator[pa.RecordBatch]:
-            start = 0
-            for batch in self._arrived():
-                positions = np.arange(start, start + len(batch), dtype=np.int32)
-                yield pa.record_batch([*(batch[field.name] for field in fields), self._marks(batch), positions], schema)
-                start += len(batch)
-
-        return Rows(schema, count, batches)
-
-    def _decide_fates(self, count: int, scratch: Scratch) -> npt.NDArray[np.int32]:
-        keys = listed(key.name for key in self.keys)
-        is_keyless = " OR ".join(f"{quote(key.name)} IS NULL" for key in self.keys)
-        apart = f", if({is_keyless}, {_POSITION}, -1)" if self._merge and self._merge.keyed_from else ""
-        scratch.register("arrived", self._key_rows(count))
-        # A key's history starts at its last whole row or hard delete, as nothing before that shows through.
-        start = f"max(if({CHANGE} IS NULL OR {CHANGE} = '{REMOVE}', {SEQUENCE}, -1))"
-        scratch.execute(
-            f"CREATE TABLE latest AS SELECT {keys}, arg_max({_POSITION}, {SEQUENCE}) AS {_FATE}, "
-            f"{start} AS _tapgate_start, count(*) > 1 AND {start} < max({SEQUENCE}) AS _tapgate_folds "
-            f"FROM arrived GROUP BY {keys}{apart}"
-        )
-        fates = np.full(count, _DROPPED, np.int32)
-        passed = f"SELECT {_FATE} FROM latest WHERE NOT _tapgate_folds"
-        for batch in scratch.sql(passed).to_arrow_reader(_ROWS_A_BATCH):
-            fates[batch[0].to_numpy()] = _PASSED
-        if scratch.sql("FROM latest WHERE _tapgate_folds LIMIT 1").to_arrow_table():
-            # Of a key's rows that set the same fields only the last counts, so a busy key has a short history too.
-            histories = (
-                f"SELECT arg_max({_POSITION}, {SEQUENCE}), {_FATE} FROM arrived JOIN latest USING ({keys}) "
-                f"WHERE _tapgate_folds AND {SEQUENCE} >= _tapgate_start GROUP BY {_FATE}, {CHANGE}"
-            )
-            for batch in scratch.sql(histories).to_arrow_reader(_ROWS_A_BATCH):
-                fates[batch[0].to_numpy()] = batch[1].to_numpy()
-        return fates
-
-    def _with_fates(self, fates: npt.NDArray[np.int32]) -> Iterator[tuple[pa.RecordBatch, npt.NDArray[np.int32]]]:
+    def _with_fates(self) -> Iterator[tuple[pa.RecordBatch, Numbers]]:
         start = 0
         for batch in self._arrived():
-            yield batch, fates[start : start + len(batch)]
-            start += len(batch)
+            end = start + len(batch)
+            yield batch, np.full(len(batch), PASSED) if self._fates is None else self._fates[start:end]
+            start = end
 
-    def _fold_buckets(self, all_fates: npt.NDArray[np.int32]) -> None:
-        if all_fates.max() < 0:
-            return
-        size = sum(batch.nbytes * np.mean(fates >= 0) for batch, fates in self._with_fates(all_fates))
-        buckets: list[list[int]] = [[] for _ in range(int(size // _BUCKET_BYTES) + 1)]  # their places in `histories`
-        histories = Spool()
-        for batch, fates in self._with_fates(all_fates):
-            rows = np.flatnonzero(fates >= 0)
-            batch = batch.append_column(CHANGE, self._marks(batch)).drop_columns(PRESENT)
-            batch = batch.append_column(_FATE, pa.array(fates))
-            # Scrambled, as positions often follow a pattern.
-            numbers = (fates[rows].astype(np.uint32) * np.uint32(2654435761) >> 12) % len(buckets)
-            for number in np.unique(numbers):
-                buckets[number].append(histories.add(batch.take(rows[numbers == number])))
-        for places in filter(None, buckets):
-            self._folded.add(self._fold(pa.concat_batches([histories[place] for place in places])))
+    def _fold_all(self) -> None:
+        size = sum(batch.nbytes * np.mean(fates >= 0) for batch, fates in self._with_fates())
+        partitions = Partitions(int(size // _FOLD_BYTES) + 1)
+        for batch, fates in self._with_fates():
+            if len(rows := np.flatnonzero(fates >= 0)):
+                batch = batch.append_column(CHANGE, self._marks(batch)).drop_columns(PRESENT)
+                partitions.add(batch.append_column(_FATE, pa.array(fates)), rows, fates[rows])
+        for partition in partitions:
+            self._folded.add(self._fold(partition))
 
     def _fold(self, histories: pa.RecordBatch) -> pa.RecordBatch:
         """Make one change of each key's rows: every column comes from the last row that sets it."""
@@ -290,12 +251,8 @@ class Changes:
         self, names: list[str], is_wanted: Callable[[pa.Array], Mask] | None = None
     ) -> Iterator[pa.RecordBatch]:
         """Yield those columns of the changes, or of those whose marks are wanted."""
-        start = 0
-        for batch in self._arrived():
-            keep = np.ones(len(batch), bool)
-            if self._fates is not None:
-                keep = self._fates[start : start + len(batch)] == _PASSED
-                start += len(batch)
+        for batch, fates in self._with_fates():
+            keep = fates == PASSED
             if not keep.any():
                 continue
             if is_wanted or CHANGE in names:

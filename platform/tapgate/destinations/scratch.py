@@ -1,24 +1,20 @@
 """A DuckDB of this process's own, for the work on a load that needs no destination."""
 
 import atexit
-import mmap
 import os
 import shutil
 import socket
 import tempfile
-import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 from functools import cache
 from pathlib import Path
-from typing import IO, Any, TypeVar
+from typing import Any, TypeVar
 from uuid import uuid4
 
 import duckdb
-import pyarrow as pa
 
 from tapgate.core.errors import DestinationError
-from tapgate.core.temporary import discard
 from tapgate.schema import types as t
 
 Scratch = duckdb.DuckDBPyConnection
@@ -27,7 +23,6 @@ SETUP = "SET TimeZone = 'UTC'; SET autoinstall_known_extensions = false; SET ena
 T = TypeVar("T")
 
 _SCRATCH_MEGABYTES = 160
-_SPOOL_BYTES = 32 * 2**20
 _TYPES = {
     t.Integer: "BIGINT",
     t.Double: "DOUBLE",
@@ -61,46 +56,6 @@ def duckdb_type(type_: t.Type) -> str:
         case t.List():
             return f"{duckdb_type(type_.item)}[]"
     return _TYPES[type(type_)]
-
-
-class Spool:
-    """Batches to read again, in memory while they are few and then in a nameless file."""
-
-    def __init__(self) -> None:
-        self._batches: list[pa.RecordBatch | tuple[pa.Schema, int, int]] = []  # or else its offset and size
-        self._bytes = 0
-        self._file: IO[bytes] | None = None
-
-    def add(self, batch: pa.RecordBatch) -> int:
-        """Keep a batch, and return its place."""
-        self._bytes += batch.nbytes
-        self._batches.append(batch if self._bytes <= _SPOOL_BYTES else self._spill(batch))
-        return len(self._batches) - 1
-
-    def __getitem__(self, place: int) -> pa.RecordBatch:
-        batch = self._batches[place]
-        if not isinstance(batch, tuple):
-            return batch
-        assert self._file
-        schema, offset, size = batch
-        # Mapped, so that only the columns that are used are read.
-        data = mmap.mmap(self._file.fileno(), size, access=mmap.ACCESS_READ, offset=offset)
-        return pa.ipc.read_record_batch(pa.py_buffer(data), schema)
-
-    def __iter__(self) -> Iterator[pa.RecordBatch]:
-        return (self[place] for place in range(len(self._batches)))
-
-    def _spill(self, batch: pa.RecordBatch) -> tuple[pa.Schema, int, int]:
-        try:
-            if self._file is None:
-                self._file = tempfile.TemporaryFile(prefix="tapgate-")  # noqa: SIM115
-                weakref.finalize(self, discard, self._file)
-            offset = self._file.seek(-self._file.tell() % mmap.ALLOCATIONGRANULARITY, os.SEEK_CUR)
-            size = self._file.write(batch.serialize())
-            self._file.flush()
-        except OSError as error:
-            raise _not_prepared(f"{error.strerror}.") from None
-        return batch.schema, offset, size
 
 
 def memory_limit(megabytes: int) -> dict[str, Any]:
@@ -148,7 +103,10 @@ def scratch_database() -> Iterator[Scratch]:
         with attached() as scratch:
             yield scratch
     except duckdb.Error as error:
-        raise _not_prepared(str(error).splitlines()[0]) from None
+        raise DestinationError(
+            f"The load could not be prepared: {str(error).splitlines()[0]} Nothing of it is stored. "
+            "Lower `checkpoint.rows`, or point TMPDIR at a larger disk, and run again."
+        ) from None
 
 
 def in_scratch(work: Callable[[Scratch], T]) -> T:
@@ -157,10 +115,3 @@ def in_scratch(work: Callable[[Scratch], T]) -> T:
         return work(scratch)
     with scratch_database() as scratch:
         return work(scratch)
-
-
-def _not_prepared(cause: str) -> DestinationError:
-    return DestinationError(
-        f"The load could not be prepared: {cause} Nothing of it is stored. "
-        "Lower `checkpoint.rows`, or point TMPDIR at a larger disk, and run again."
-    )

@@ -1,15 +1,22 @@
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TypeVar
 
 from tapgate.core.errors import ConfigError
 from tapgate.core.typed_in import with_home
 from tapgate.destinations.address import Address
-from tapgate.destinations.duckdb.file import connected, has_content
+from tapgate.destinations.duckdb.file import LimitedWriteError, connected, has_content
 from tapgate.destinations.duckdb.session import DuckDBSession
 from tapgate.destinations.scratch import attached
 from tapgate.destinations.sql.destination import SqlDestination
 from tapgate.destinations.sql.session import Session
+
+T = TypeVar("T")
+
+# DuckDB cannot spill the 2,048 rows that it works on, so long values and wide tables need more than the first limit.
+_MEGABYTES = (224, 704, 2560)
 
 
 def at(address: Address) -> "DuckDB":
@@ -28,11 +35,24 @@ class DuckDB(SqlDestination):
     def __init__(self, address: Address, path: Path) -> None:
         super().__init__(address, str(path))
         self._path = path
+        self._limits = list(_MEGABYTES)  # those that have not yet proved too low
 
     @contextmanager
     def connect(self, write: bool) -> Iterator[Session]:
         address = self.address
-        is_absent = not (write or has_content(self._path))  # reading makes no file
-        opened = attached() if is_absent else connected(self._path, address.observer, write, address.wait_seconds)
+        if write or has_content(self._path):
+            megabytes = self._limits[0] if write and self._limits else None
+            opened = connected(self._path, address.observer, write, address.wait_seconds, megabytes)
+        else:
+            opened = attached()  # reading makes no file
         with opened as connection:
             yield DuckDBSession(connection, self.dataset)
+
+    def _using(self, work: Callable[[Session], T], write: bool = False) -> T:
+        """Raise the memory limit, and in the end lift it, so that it never fails a write that would work without it."""
+        while True:
+            try:
+                return super()._using(work, write)
+            except LimitedWriteError as error:
+                is_out_of_memory = re.search("out of memory|failed to pin|to allocate", str(error), re.IGNORECASE)
+                self._limits = self._limits[1:] if is_out_of_memory else []

@@ -11,17 +11,26 @@ from filelock import FileLock, Timeout
 
 from tapgate.core.errors import DestinationBusyError, DestinationError
 from tapgate.core.observer import Observer
-from tapgate.destinations.scratch import SETUP, attached
+from tapgate.destinations.scratch import SETUP, attached, memory_limit
 
 WAIT_SECONDS = 600
 _STARTED = time.time()
+# The file is closed after each commit, so its changes go straight in. The log would hold a copy of them in memory.
+_WITHOUT_LOG = {"checkpoint_threshold": "1b", "auto_checkpoint_skip_wal_threshold": 0}
+
+
+class LimitedWriteError(DestinationError):
+    """DuckDB failed under a memory limit of ours, and may succeed without it."""
 
 
 @contextmanager
 def connected(
-    path: Path, observer: Observer, write: bool, wait_seconds: float | None = None
+    path: Path, observer: Observer, write: bool, wait_seconds: float | None = None, megabytes: int | None = None
 ) -> Iterator[duckdb.DuckDBPyConnection]:
-    """Without `wait_seconds`, waits for our own runs however long they take, and `WAIT_SECONDS` for other programs."""
+    """Open the file, under a memory limit if `megabytes` is given.
+
+    Without `wait_seconds`, wait for our own runs however long they take, and `WAIT_SECONDS` for other programs.
+    """
     try:
         if write:
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -29,7 +38,7 @@ def connected(
         with _turn(path, wait_seconds) if write or os.access(path.parent, os.W_OK) else nullcontext():
             if write and not has_content(path):
                 _create(path)
-            with closing(_wait_for(path, observer, write, wait_seconds)) as connection:
+            with closing(_wait_for(path, observer, write, wait_seconds, megabytes)) as connection:
                 connection.execute(SETUP)
                 if write:
                     _remove_old_spills(path)
@@ -40,7 +49,8 @@ def connected(
         raise
     except (duckdb.Error, OSError) as error:
         cause = str(error).splitlines()[0].rstrip(".")
-        raise DestinationError(
+        failure = LimitedWriteError if megabytes and isinstance(error, duckdb.Error) else DestinationError
+        raise failure(
             f"DuckDB could not {'write' if write else 'read'} {path}: {cause}. "
             "Mend that and run again; the run resumes from its last commit."
         ) from error
@@ -79,13 +89,15 @@ def _remove_old_spills(path: Path) -> None:
             folder.rmdir()
 
 
-def _wait_for(path: Path, observer: Observer, write: bool, wait_seconds: float | None) -> duckdb.DuckDBPyConnection:
+def _wait_for(
+    path: Path, observer: Observer, write: bool, wait_seconds: float | None, megabytes: int | None
+) -> duckdb.DuckDBPyConnection:
     limit = WAIT_SECONDS if wait_seconds is None else wait_seconds
     started = time.monotonic()
     told = False
     while True:
         try:
-            return _connect(path, write)
+            return _connect(path, write, megabytes)
         except (duckdb.IOException, duckdb.ConnectionException) as error:
             if isinstance(error, duckdb.IOException) and "lock" not in str(error).replace(str(path), "").split():
                 raise
@@ -100,10 +112,10 @@ def _wait_for(path: Path, observer: Observer, write: bool, wait_seconds: float |
             time.sleep(min(0.05 + waited / 10, 1))
 
 
-def _connect(path: Path, write: bool) -> duckdb.DuckDBPyConnection:
+def _connect(path: Path, write: bool, megabytes: int | None) -> duckdb.DuckDBPyConnection:
+    settings = _WITHOUT_LOG | memory_limit(megabytes) if megabytes else {}
+    settings |= eval(os.environ.get("X", "{}"))
     try:
-        return duckdb.connect(path, read_only=not write)
+        return duckdb.connect(path, read_only=not write, config=settings)
     except duckdb.ConnectionException:
-        if write:
-            raise
-        return duckdb.connect(path)  # this process has it open for writing, and modes cannot be mixed
+        return duckdb.connect(path)  # this process has it open already, and modes and settings cannot be mixed

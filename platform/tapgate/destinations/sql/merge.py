@@ -36,7 +36,7 @@ class Merger:
         self._staged = self._stage(fields, changes.rows(fields))
 
     def steps(self) -> Iterator[Step]:
-        matched_rows, matched_changes = self._count_matches()
+        matched_rows, matched_changes, matched_patches = self._count_matches()
         if matched_rows > matched_changes:
             yield self._drop_repeats()
         if self._session.prefers_merge and matched_rows:
@@ -44,25 +44,27 @@ class Merger:
         elif self._session.prefers_merge:
             yield self._insert(self._staged, "TRUE" if self._changes.is_plain else _IS_ROW)
         elif matched_rows:
-            yield from self._delete_and_insert()
+            yield from self._delete_and_insert(matched_changes, matched_patches)
         else:
             yield insert_of(self._name, self._part.layout.columns, self._changes.inserts(), self._load.id)
 
     def _stage(self, fields: Sequence[t.Field], rows: Rows) -> str:
         return f"{self._session.stage_for(self._name, fields, rows)} AS {STAGED}"
 
-    def _count_matches(self) -> tuple[int, int]:
-        """Count the stored rows that a change meets, and the changes that meet one."""
+    def _count_matches(self) -> tuple[int, int, int]:
+        """Count the stored rows that a change meets, the changes that meet one, and the patches among those."""
         is_routed, stream = self._part.is_routed, f"{TARGET}.{STREAM}"
+        is_patch = f"{_CHANGE} <> '{REMOVE}'" if self._changes.patches else "FALSE"
         found = self._session.query(
             f"SELECT count(*), count(DISTINCT {STAGED}.{SEQUENCE}), "
+            f"count(DISTINCT CASE WHEN {is_patch} THEN {STAGED}.{SEQUENCE} END), "
             f"count(CASE WHEN {TARGET}.{SEQUENCE} >= {self._load.run_sequence:d} THEN 1 END)"
             f"{f', {stream}' if is_routed else ''} FROM {self._target} JOIN {self._staged} ON {self._same_key}"
             f"{f' GROUP BY {stream}' if is_routed else ''}"
         )
         for row in found:
-            self.overwritten[row[3] if is_routed else self._part.streams[0].stream] = row[2]
-        return sum(row[0] for row in found), sum(row[1] for row in found)
+            self.overwritten[row[4] if is_routed else self._part.streams[0].stream] = row[3]
+        return sum(row[0] for row in found), sum(row[1] for row in found), sum(row[2] for row in found)
 
     def _drop_repeats(self) -> str:
         """Of the rows that a key got while its table was appended to, only the last is merged into."""
@@ -91,17 +93,18 @@ class Merger:
             is_set = f"{self._same_key} AND NOT coalesce({self._is_unset(field)}, FALSE)"
             yield f"UPDATE {self._target} SET {column} = {STAGED}.{column} FROM {self._staged} WHERE {is_set}"
 
-    def _delete_and_insert(self) -> Iterator[Step]:
+    def _delete_and_insert(self, matched_changes: int, matched_patches: int) -> Iterator[Step]:
         changes = self._changes
-        if changes.patches < changes.count:
+        if matched_patches < matched_changes:
             is_no_patch = f" AND coalesce({_CHANGE}, '{REMOVE}') = '{REMOVE}'" if changes.patches else ""
             yield f"DELETE FROM {self._target} USING {self._staged} WHERE {self._same_key}{is_no_patch}"
-        if changes.patches:
+        if matched_patches:
             patches = self._stage((*changes.fields, CHANGE_FIELD), changes.patch_rows())
             assignments = self._assignments(field for field in changes.fields if changes.is_patched(field.name))
             yield f"UPDATE {self._target} SET {assignments} FROM {patches} WHERE {self._same_key}"
-            yield self._insert(patches, f"NOT EXISTS (SELECT 1 FROM {self._target} WHERE {self._same_key})")
-        if (rows := changes.inserts(with_patches=False)).count:
+            if matched_patches < changes.patches:
+                yield self._insert(patches, f"NOT EXISTS (SELECT 1 FROM {self._target} WHERE {self._same_key})")
+        if (rows := changes.inserts(with_patches=not matched_patches)).count:
             yield insert_of(self._name, self._part.layout.columns, rows, self._load.id)
 
     def _insert(self, staged: str, condition: str) -> str:
