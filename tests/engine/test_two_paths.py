@@ -4,12 +4,12 @@ from contextlib import contextmanager
 from unittest import mock
 
 import duckdb
+from tapgate.contracts.gate import Gate
 
 from engine.seeds import seeds
 from engine.streams import Generator
 from engine.warehouse import Warehouse
 from tapgate.contracts import fast_lane
-from tapgate.contracts.gate import Gate
 from tapgate.contracts.shape import Shape
 from tapgate.core.capabilities import Capabilities
 from tapgate.core.load import SEQUENCE, Written

@@ -5,6 +5,7 @@ import json
 from contextlib import chdir
 from dataclasses import dataclass
 from decimal import Decimal
+from itertools import groupby
 from pathlib import Path
 from textwrap import dedent
 
@@ -23,6 +24,7 @@ from tapgate.pipeline.replay import replay
 from tapgate.pipeline.run import Run
 from tapgate.pipeline.target import load_messages
 from tapgate.project.target_config import target_for
+from tapgate.sources.singer.reader import MessageReader
 
 DATA = Path(__file__).parents[1] / "data"
 PUBLIC = Path(__file__).parents[3] / "shared" / "public"
@@ -112,12 +114,12 @@ class Warehouse:
         assert all(stream.balanced for stream in report.streams.values()), said
         return Outcome(report, report.error.exit_code if report.error else 0, said, list(map(json.loads, states)))
 
-    def run(self, blocks, selected_streams=None, **config):
-        """For input that is more than lines."""
+    def run(self, given, selected_streams=None, **config):
+        """For input that is more than lines: `given` has events, and lines as bytes."""
         plan = RunPlan(
             "raw", self.destination, self.settings(**config), Warnings(), selected_streams or SelectedStreams()
         )
-        report = Run(plan, self.destination.read_source("raw")).execute(blocks, lambda _: None)
+        report = Run(plan, self.destination.read_source("raw")).execute(_events(given, plan), lambda _: None)
         assert all(stream.balanced for stream in report.streams.values())
         return report
 
@@ -148,6 +150,12 @@ class Warehouse:
     def execute(self, sql):
         with duckdb.connect(self.path) as db:
             db.execute(sql)
+
+
+def _events(given, plan):
+    for is_text, some in groupby(given, lambda part: isinstance(part, bytes)):
+        read = MessageReader(plan.settings, plan.folder, plan.observer).events if is_text else iter
+        yield from read(some)
 
 
 def _as_text(value):

@@ -3,11 +3,9 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from tapgate.core.report import Breach, Sample
+from tapgate.core.report import SAMPLES, Breach, Sample
 from tapgate.core.stored import Table
 from tapgate.pipeline.staging import StagedBatch
-
-SAMPLES = 3  # of each breach
 
 
 def add_samples(samples: dict[Breach, list[Sample]], later: dict[Breach, list[Sample]]) -> None:
@@ -26,7 +24,6 @@ class Pending:
     breaches: Counter[Breach] = field(default_factory=Counter)
     samples: dict[Breach, list[Sample]] = field(default_factory=dict)
     has_deletes: bool = False
-    has_partial_rows: bool = False
     keyed_from: int | None = None
 
     def absorb(self, later: "Pending") -> None:
@@ -39,5 +36,4 @@ class Pending:
         self.breaches.update(later.breaches)
         add_samples(self.samples, later.samples)
         self.has_deletes |= later.has_deletes
-        self.has_partial_rows |= later.has_partial_rows
         self.keyed_from = self.keyed_from or later.keyed_from
