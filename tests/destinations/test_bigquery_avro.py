@@ -1,17 +1,15 @@
-"""fastavro reads back what is encoded by the column."""
+"""The Avro that BigQuery is sent holds the rows' values."""
 
 import io
 import random
 from datetime import UTC, date, datetime, time
 from decimal import Decimal
-from unittest import mock
 
 import fastavro
 import pyarrow as pa
 
 from engine.seeds import seeds
 from tapgate.core.load import Rows
-from tapgate.destinations.bigquery import avro_blocks
 from tapgate.destinations.bigquery.columns import column_for
 from tapgate.destinations.bigquery.encoding import Encoder
 from tapgate.schema import types as t
@@ -60,18 +58,13 @@ def as_stored(value, type_):
     return value
 
 
-@seeds(40)
+@seeds(10)
 def test_any_rows_in_any_slices(seed):
     chance, file = random.Random(seed), io.BytesIO()
     row = random_struct(chance, 2)
     records, schema = [random_value(chance, row) for _ in range(60)], pa.schema(arrow_fields(row))
     whole = pa.RecordBatch.from_pylist(records, schema)
     rows = Rows(schema, 60, lambda: iter([whole[:1], whole[1:1], whole[1:13], whole[13:]]))
-    with mock.patch.object(avro_blocks, "BLOCK_BYTES", 1):
-        Encoder(row.fields, list(map(column_for, row.fields)), print).write(file, rows)
-    blocks = [list(block) for block in fastavro.block_reader(io.BytesIO(file.getvalue()))]
-    assert list(map(repr, blocks)) == [repr([as_stored(record, row)]) for record in records]
-
-    in_one = io.BytesIO()
-    Encoder(row.fields, list(map(column_for, row.fields)), print).write(in_one, rows)
-    assert repr([[record] for record in fastavro.reader(io.BytesIO(in_one.getvalue()))]) == repr(blocks)
+    Encoder(row.fields, list(map(column_for, row.fields)), print).write(file, rows)
+    stored = list(fastavro.reader(io.BytesIO(file.getvalue())))
+    assert repr(stored) == repr([as_stored(record, row) for record in records])

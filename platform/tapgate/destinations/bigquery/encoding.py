@@ -10,10 +10,10 @@ import pyarrow.compute as pc
 
 from tapgate.core.layout import ColumnPath
 from tapgate.core.load import Rows
-from tapgate.destinations.bigquery.avro_blocks import write_blocks
 from tapgate.destinations.bigquery.columns import NUMERIC_SCALE, NUMERIC_WHOLE_DIGITS, Column, is_repeated, kind_of
 from tapgate.destinations.bigquery.uniting import by_name
 from tapgate.destinations.json_columns import JsonWriter
+from tapgate.formats.avro.batches import write_avro
 from tapgate.schema import types as t
 
 _AVRO: dict[str, Any] = {
@@ -48,7 +48,7 @@ class Encoder:
     def write(self, file: IO[bytes], rows: Rows) -> None:
         structs = (batch.select([each.name for each in self._row.fields]).to_struct_array() for batch in rows.batches())
         encoded = (self._struct(each, self._row, self._columns, ()) for each in structs)
-        write_blocks(file, self._record(self._row, self._columns), encoded)
+        write_avro(file, self._record(self._row, self._columns), map(pa.RecordBatch.from_struct_array, encoded))
 
     def _record(self, struct: t.Struct, columns: Sequence[Column]) -> dict[str, Any]:
         stored, fields = by_name(columns), []
