@@ -1,6 +1,6 @@
-"""Arrow batches that are read again later: in memory up to a budget, then on disk."""
+"""Arrow batches that are read again later: in memory while they fit a budget, else on disk."""
 
-import os
+import mmap
 import tempfile
 import weakref
 from collections.abc import Iterator
@@ -25,10 +25,14 @@ class Spool:
         self._batches: list[pa.RecordBatch | _SpooledBatch] = []
         self._room = memory_bytes
         self._file: IO[bytes] | None = None
+        self._map: mmap.mmap | None = None
 
     def add(self, batch: pa.RecordBatch) -> int:
         """Keep a batch, and return its place."""
         self._room -= batch.get_total_buffer_size()
+        if self._room < 0 and self._file is None:
+            # The earlier ones go too, as a load of this size needs the memory for its commit.
+            self._batches = [self._spill(earlier) for earlier in self]
         self._batches.append(batch if self._room >= 0 else self._spill(batch))
         return len(self._batches) - 1
 
@@ -37,8 +41,11 @@ class Spool:
         if not isinstance(batch, _SpooledBatch):
             return batch
         assert self._file
-        data = os.pread(self._file.fileno(), batch.size, batch.offset)
-        return pa.ipc.read_record_batch(pa.py_buffer(data), batch.schema)
+        # Mapped, so that only the columns that are used are read.
+        if self._map is None or len(self._map) < batch.offset + batch.size:
+            self._map = mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ)
+        self._map.madvise(mmap.MADV_DONTNEED)  # the pages of earlier reads would stay in this process
+        return pa.ipc.read_record_batch(pa.py_buffer(self._map).slice(batch.offset, batch.size), batch.schema)
 
     def __iter__(self) -> Iterator[pa.RecordBatch]:
         return (self[place] for place in range(len(self._batches)))

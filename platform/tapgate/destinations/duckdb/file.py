@@ -114,7 +114,6 @@ def _wait_for(
 
 def _connect(path: Path, write: bool, megabytes: int | None) -> duckdb.DuckDBPyConnection:
     settings = _WITHOUT_LOG | memory_limit(megabytes) if megabytes else {}
-    settings |= eval(os.environ.get("X", "{}"))
     try:
         return duckdb.connect(path, read_only=not write, config=settings)
     except duckdb.ConnectionException:

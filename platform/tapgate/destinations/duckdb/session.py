@@ -75,6 +75,7 @@ class DuckDBSession(Session):
         self.query("BEGIN")
 
     def commit(self, steps: Sequence[Step]) -> None:
+        pa.default_memory_pool().release_unused()  # DuckDB has an allocator of its own
         for step in steps:
             self.run(step)
         self.query("COMMIT")
@@ -88,15 +89,19 @@ class DuckDBSession(Session):
 
 
 def _in_row_groups(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-    """DuckDB writes a batch of that size as it is, and copies smaller ones twice."""
+    """Join batches to DuckDB's row groups, which it writes as they are. It copies smaller ones twice."""
     group, rows, size = [], 0, 0
     for rest in batches:
         while len(rest):
             part, rest = rest[: _ROW_GROUP - rows], rest[_ROW_GROUP - rows :]
             group.append(part)
             rows, size = rows + len(part), size + part.nbytes
-            if rows == _ROW_GROUP or size >= _MOST_GROUP_BYTES:
+            if size >= _MOST_GROUP_BYTES:
+                yield from group  # too long to make a whole one
+            elif rows == _ROW_GROUP:
                 yield pa.concat_batches(group)
-                group, rows, size = [], 0, 0
+            else:
+                continue
+            group, rows, size = [], 0, 0
     if group:
         yield pa.concat_batches(group)
