@@ -16,7 +16,7 @@ from tapgate.destinations.sql.session import Session
 T = TypeVar("T")
 
 # DuckDB cannot spill the 2,048 rows that it works on, so long values and wide tables need more than the first limit.
-_MEGABYTES = (224, 704, 2560)
+_MEGABYTES = (192, 704, 2560)
 
 
 def at(address: Address) -> "DuckDB":
