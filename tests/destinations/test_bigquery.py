@@ -1,5 +1,6 @@
 """What is BigQuery's own. Where the emulator is more lenient, these look at the requests."""
 
+import itertools
 import json
 import time
 from unittest import mock
@@ -67,10 +68,7 @@ def load(dataset, given, **config):
 
 def refresh(dataset, given, **config):
     dataset.forget_copy()
-    plan = RunPlan(
-        "raw", dataset.destination, dataset.settings(**config), Warnings(), SelectedStreams(full_refresh=True)
-    )
-    assert not Run(plan, dataset.destination.read_source("raw")).execute([messages(given)], lambda _: None).error
+    assert not dataset.run([messages(given)], SelectedStreams(full_refresh=True), **config).error
 
 
 def live(dataset):
@@ -393,12 +391,11 @@ def test_more_tables_than_a_transaction_takes_are_refused_before_any_is_made(dat
     assert (outcome.exit, create.called, "`select`" in outcome.said) == (2, False, True)
 
 
-def test_checkpoints_do_not_come_faster_than_the_quotas_allow(dataset, wire):
-    with mock.patch("tapgate.pipeline.run.time", monotonic=iter(range(0, 10**6, 10)).__next__):
-        states = load(
-            dataset, "\n".join(f'RECORD t {{"id":1}}\nSTATE {n}' for n in range(12)), checkpoint={"rows": 1}
-        ).states
-    assert states == [8, 11]
+@pytest.mark.parametrize(("seconds_a_step", "committed"), [(0, [2]), (90, [0, 1, 2])])
+def test_checkpoints_do_not_come_faster_than_the_quotas_allow(dataset, wire, seconds_a_step, committed):
+    given = "\n".join(f'RECORD t {{"id":1}}\nSTATE {n}' for n in range(3))
+    with mock.patch("tapgate.pipeline.run.time", monotonic=itertools.count(0, seconds_a_step).__next__):
+        assert load(dataset, given, checkpoint={"rows": 1}).states == committed
 
 
 def test_the_command_loads_although_it_hides_numpy_from_pyarrow(dataset, project):

@@ -29,10 +29,7 @@ AFTER = ({"t": [1, 2], "u": [3]}, [1], ["2"])
 
 def refresh(dataset, run, **config):
     dataset.forget_copy()
-    plan = RunPlan(
-        "raw", dataset.destination, dataset.settings(**config), Warnings(), SelectedStreams(full_refresh=True)
-    )
-    return Run(plan, dataset.destination.read_source("raw")).execute([messages(run)], lambda _: None)
+    return dataset.run([messages(run)], SelectedStreams(full_refresh=True), **config)
 
 
 def test_a_failure_at_any_step_stores_nothing_and_needs_no_repair(dataset):
