@@ -15,7 +15,7 @@ from destinations.backend import Backend
 from project.harness import free_port, lacking, wait_until
 from tapgate.destinations.address import Address
 from tapgate.destinations.bigquery import destination as product
-from tapgate.destinations.bigquery.login import Login
+from tapgate.destinations.bigquery.login import BigQueryLogin
 from tapgate.destinations.bigquery.session import BigQuerySession
 
 PACKAGES = ("local-bigquery==0.3.2", "duckdb==1.5.5", "sqlglot==30.41.0")
@@ -27,7 +27,7 @@ class BigQuery(Backend):
 
     def __init__(self, url):
         self.url = url
-        self.client = Login(Address(url, "any", Path.cwd())).client()
+        self.client = BigQueryLogin(Address(url, "any", Path.cwd())).client()
 
     def steps_of_a_commit(self):
         return [(BigQuerySession, "stage_for"), *super().steps_of_a_commit()]

@@ -24,11 +24,10 @@ from destinations.bigquery_wire import (
 )
 from destinations.faults import failing_at_the_end
 from destinations.test_commits import FIRST, SCHEMA
-from engine.warehouse import Warnings, messages
+from engine.warehouse import messages
 from tapgate.destinations import open_destination
-from tapgate.destinations.bigquery.tables import Tables
-from tapgate.pipeline.plan import RunPlan, SelectedStreams
-from tapgate.pipeline.run import Run
+from tapgate.destinations.bigquery.tables import BigQueryTables
+from tapgate.pipeline.plan import SelectedStreams
 from tapgate.resources import BigQueryIOManager
 
 pytestmark = pytest.mark.parametrize("dataset", ["bigquery"], indirect=True)
@@ -386,7 +385,7 @@ def test_partitioning_that_cannot_be_is_refused(dataset, config, words):
 
 
 def test_more_tables_than_a_transaction_takes_are_refused_before_any_is_made(dataset):
-    with mock.patch.object(Tables, "create") as create:
+    with mock.patch.object(BigQueryTables, "create") as create:
         outcome = dataset.load("\n".join(f'RECORD t{number} {{"id":1}}' for number in range(97)))
     assert (outcome.exit, create.called, "`select`" in outcome.said) == (2, False, True)
 

@@ -7,10 +7,9 @@ from unittest import mock
 import pytest
 
 from destinations.faults import failing_at_the_end, failing_from, losing_the_answer
-from engine.warehouse import Warnings, messages
+from engine.warehouse import messages
 from tapgate.core.errors import DestinationError, TransientError
-from tapgate.pipeline.plan import RunPlan, SelectedStreams
-from tapgate.pipeline.run import Run
+from tapgate.pipeline.plan import SelectedStreams
 
 SCHEMA = 'SCHEMA t ["id"] {"id":{"type":"integer"}}'
 FIRST = f'{SCHEMA}\nRECORD t {{"id":1}}\nSTATE 1'

@@ -11,8 +11,8 @@ from snowflake.connector import errors
 from destinations.test_commits import FIRST, RETYPED, refresh
 from tapgate.destinations import open_destination
 from tapgate.destinations.address import Address
-from tapgate.destinations.snowflake import parquet
-from tapgate.destinations.snowflake.reading import as_declared
+from tapgate.destinations.snowflake import staging
+from tapgate.destinations.snowflake.columns import as_declared
 from tapgate.resources import SnowflakeIOManager
 from tapgate.schema import types as t
 
@@ -120,8 +120,8 @@ def test_a_copy_that_loads_too_few_rows_fails_the_load(dataset, fake):
 
 
 def test_a_large_load_goes_in_several_files(dataset, fake, monkeypatch):
-    monkeypatch.setattr(parquet, "FILE_BYTES", 1)
-    monkeypatch.setattr(parquet, "GROUP_BYTES", 1)
+    monkeypatch.setattr(staging, "FILE_BYTES", 1)
+    monkeypatch.setattr(staging, "GROUP_BYTES", 1)
     dataset.load(SCHEMA + 'RECORD t {"id":1}\n' + SCHEMA.replace('"v"', '"w"') + 'RECORD t {"id":2,"w":"x"}')
     assert (len(sent(dataset, "PUT")), len(sent(dataset, "COPY"))) == (2, 1)
     assert dataset.rows("select id, w from t") == [[1, None], [2, "x"]]

@@ -14,7 +14,7 @@ from tapgate.schema.names import Naming
 ColumnPath = tuple[str, ...]  # column names, through structs
 
 
-class Place(NamedTuple):
+class ColumnPlace(NamedTuple):
     column: t.Field
     path: ColumnPath  # from the row, or in a child table from the list's item
 
@@ -24,8 +24,8 @@ class ChildLayout:
     name: str
     lists: tuple[ColumnPath, ...]  # the way to its rows, one path for each list
     link: str
-    keys: tuple[Place, ...]
-    places: tuple[Place, ...]
+    keys: tuple[ColumnPlace, ...]
+    places: tuple[ColumnPlace, ...]
 
     @property
     def positions(self) -> list[str]:
@@ -38,9 +38,9 @@ class ChildLayout:
 
 
 @dataclass(frozen=True)
-class Layout:
-    places: tuple[Place, ...]
-    links: tuple[Place, ...]
+class TableLayout:
+    places: tuple[ColumnPlace, ...]
+    links: tuple[ColumnPlace, ...]
     children: tuple[ChildLayout, ...]
     set_by: dict[str, int]  # for each column, the position in a partial row's mask that says whether it is set
 
@@ -49,19 +49,21 @@ class Layout:
         return tuple(place.column for place in (*self.places, *self.links))
 
 
-def layout_of(table: Table) -> Layout:
+def layout_of(table: Table) -> TableLayout:
     names = table.unnesting
-    places: list[Place] = []
-    links: list[Place] = []
+    places: list[ColumnPlace] = []
+    links: list[ColumnPlace] = []
     children: list[ChildLayout] = []
     if names is None:
-        places = [Place(field, (field.name,)) for field in table.row.fields]
+        places = [ColumnPlace(field, (field.name,)) for field in table.row.fields]
     else:
         by_name = {field.name: field for field in table.row.fields}
-        keys = tuple(Place(replace(by_name[key], name=names.parent_keys[key]), (key,)) for key in table.key_columns)
+        keys = tuple(
+            ColumnPlace(replace(by_name[key], name=names.parent_keys[key]), (key,)) for key in table.key_columns
+        )
         for lists, leaves in _tables(table.row, names.mode):
             named = [
-                Place(replace(field, name=names.columns.get(_spelt(*lists, path), field.name)), path)
+                ColumnPlace(replace(field, name=names.columns.get(_spelt(*lists, path), field.name)), path)
                 for field, path in leaves
             ]
             if not lists:
@@ -70,16 +72,16 @@ def layout_of(table: Table) -> Layout:
             link = names.links[_spelt(lists[0])]
             children.append(ChildLayout(names.tables[_spelt(*lists)], lists, link, keys, tuple(named)))
             if len(lists) == 1:
-                links.append(Place(t.Field(link, t.Integer(), link), lists[0]))
+                links.append(ColumnPlace(t.Field(link, t.Integer(), link), lists[0]))
     # A variant is set whenever its column is.
     bases = {field.source: position for position, field in enumerate(table.row.fields) if field.variant is None}
     base_of = {field.name: bases[field.source] for field in table.row.fields}
     set_by = {place.column.name: base_of[place.path[0]] for place in (*places, *links)}
-    return Layout(tuple(places), tuple(links), tuple(children), set_by)
+    return TableLayout(tuple(places), tuple(links), tuple(children), set_by)
 
 
 def with_names(table: Table, naming: Naming, name_table: Callable[[str], str]) -> Table:
-    """The table with a name for every flattened column and child table. Names once given stay."""
+    """Name every flattened column and child table. Names once given stay."""
     names = table.unnesting
     if names is None:
         return table
@@ -103,11 +105,11 @@ def with_names(table: Table, naming: Naming, name_table: Callable[[str], str]) -
 
 
 def stored_name(table: Table, column: str) -> str:
-    """Where a user finds a dotted column of the nested row: `address__city`, or `orders__items.sku`."""
+    """Say where a user finds a dotted column of the nested row: `address__city`, or `orders__items.sku`."""
     layout = layout_of(table)
     homes = [
         ("", (), layout.places),
-        *((f"{each.name}.", sum(each.lists, ()), each.places) for each in layout.children),
+        *((f"{child.name}.", sum(child.lists, ()), child.places) for child in layout.children),
     ]
     for prefix, way, places in homes:
         for place in places:
@@ -118,7 +120,7 @@ def stored_name(table: Table, column: str) -> str:
 
 
 def flattened_names(table: Table) -> frozenset[str]:
-    """Those in the table itself, which a new field must leave alone."""
+    """Give the flattened columns of the table itself, whose names a new field must leave alone."""
     columns = table.unnesting.columns if table.unnesting else {}
     return frozenset(name for spelt, name in columns.items() if "[]" not in spelt)
 
@@ -132,7 +134,7 @@ def is_list_of_objects(type_: t.Type) -> bool:
 
 
 def child_lists(row: t.Struct, path: t.FieldPath = ()) -> Iterator[t.FieldPath]:
-    """The source paths of the lists that `nesting: tables` moves."""
+    """Yield the source paths of the lists that `nesting: tables` moves."""
     for source, field in row.base_fields().items():
         inner = field.type.item if isinstance(field.type, t.List) else field.type
         if is_list_of_objects(field.type):
@@ -147,8 +149,8 @@ def _spelt(*paths: ColumnPath) -> str:
 
 def _tables(
     struct: t.Struct, mode: str, lists: tuple[ColumnPath, ...] = ()
-) -> Iterator[tuple[tuple[ColumnPath, ...], list[Place]]]:
-    """Each table as the lists that lead to it and its fields, the parent first."""
+) -> Iterator[tuple[tuple[ColumnPath, ...], list[ColumnPlace]]]:
+    """Yield each table as the lists that lead to it and its fields, the parent first."""
     leaves = list(_leaves(struct, ()))
     moved = [leaf for leaf in leaves if mode == "tables" and is_list_of_objects(leaf.column.type)]
     yield lists, [leaf for leaf in leaves if leaf not in moved]
@@ -157,9 +159,9 @@ def _tables(
         yield from _tables(field.type.item, mode, (*lists, path))
 
 
-def _leaves(struct: t.Struct, path: ColumnPath) -> Iterator[Place]:
+def _leaves(struct: t.Struct, path: ColumnPath) -> Iterator[ColumnPlace]:
     for field in struct.fields:
         if isinstance(field.type, t.Struct):
             yield from _leaves(field.type, (*path, field.name))
         else:
-            yield Place(field, (*path, field.name))
+            yield ColumnPlace(field, (*path, field.name))

@@ -10,7 +10,7 @@ from uuid import uuid4
 import msgspec
 import pyarrow as pa
 
-from tapgate.core.layout import Layout, layout_of
+from tapgate.core.layout import TableLayout, layout_of
 from tapgate.core.stored import Activation, SourceFacts, Table
 from tapgate.core.table_ops import DeleteWhere, Evolve, Merge, Swap, TableOp, UpdateWhere
 from tapgate.schema import types as t
@@ -39,7 +39,7 @@ def staged_schema(row: t.Struct) -> pa.Schema:
 
 
 def new_load_id() -> str:
-    """Sorts by time."""
+    """Make an id that sorts by time."""
     return f"{datetime.now(UTC):%Y%m%dT%H%M%S%f}-{uuid4().hex[:8]}"
 
 
@@ -124,11 +124,11 @@ class TableLoad:
         return any(isinstance(op, Swap | DeleteWhere) for op in self.ops)
 
     @cached_property
-    def layout(self) -> Layout:
+    def layout(self) -> TableLayout:
         return layout_of(self.table)
 
     @cached_property
-    def layout_before(self) -> Layout | None:
+    def layout_before(self) -> TableLayout | None:
         return layout_of(self.before) if self.before else None
 
 

@@ -22,12 +22,12 @@ def is_long(type_: t.Type) -> bool:
 
 
 def may_overflow(types: Iterable[t.Type], limit: int) -> bool:
-    """Whether any row of such columns could pass the limit. It takes some 250 of them."""
+    """Tell whether any row of such columns could pass the limit. It takes some 250 of them."""
     return RESERVED_BYTES + sum(_COMPRESSED_BYTES if is_long(type_) else _WORD for type_ in types) > limit
 
 
 def row_bytes(cells: Iterable[tuple[t.Type, Any]]) -> int:
-    """Padding is that of the worst order, as a table's columns stand in the order in which they were added."""
+    """Size a row. Padding is that of the worst order, as columns stand in the order in which they were added."""
     total, gaps, room_for_gaps = RESERVED_BYTES, 0, 0
     for type_, value in cells:
         if value is not None:

@@ -26,7 +26,7 @@ def kind_of(url: str) -> str | None:
 
 
 def open_destination(address: Address) -> Destination:
-    """Connects to nothing yet. Errors name the URL's scheme only, as the rest may hold a password."""
+    """Make the destination without connecting. Errors name only the URL's scheme, as the rest may hold a password."""
     dataset = address.dataset
     if not dataset.strip() or "\0" in dataset or not is_unicode(dataset):
         raise ConfigError(f"{dataset!a} cannot name a dataset. Give a name such as raw.")

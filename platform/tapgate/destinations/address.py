@@ -31,7 +31,7 @@ class Address:
             raise ConfigError("The destination's URL cannot be read. Percent-encode [ and ] in a password.") from None
 
     def options(self, *known: str) -> dict[str, str]:
-        """The settings, over the parameters of the URL."""
+        """Lay the settings over the parameters of the URL."""
         given = dict(_parameters(self.parts.query)) | dict(self.settings)
         for key in given.keys() - set(known):
             near = did_you_mean(key, known)
@@ -42,7 +42,7 @@ class Address:
         return given
 
     def choice(self, options: Mapping[str, str], key: str, choices: Collection[str]) -> str:
-        """The first of the choices is the default."""
+        """Read a setting that must be one of the choices, of which the first is the default."""
         chosen = options.get(key, next(iter(choices))).lower()
         if chosen not in choices:
             raise ConfigError(f"The destination's `{key}` cannot be {chosen!r}. Choose from: {', '.join(choices)}.")
@@ -62,5 +62,5 @@ class Address:
 
 
 def _parameters(query: str) -> list[tuple[str, str]]:
-    """A + stands for itself, as secrets often hold one."""
+    """Read the URL's parameters. A + stands for itself, as secrets often hold one."""
     return parse_qsl(query.replace("+", "%2B"), keep_blank_values=True)

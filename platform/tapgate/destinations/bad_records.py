@@ -6,7 +6,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tapgate.core.bad_records import BAD_RECORDS_SCHEMA
-from tapgate.core.load import SEQUENCE, VERSION, Load, Rows, TableLoad
+from tapgate.core.load import NO_ROWS, SEQUENCE, VERSION, Load, Rows, TableLoad
 from tapgate.core.table_ops import Merge, UpdateKept
 from tapgate.schema.arrow import TIMESTAMP, conform
 
@@ -15,11 +15,11 @@ _KEPT_SCHEMA = pa.schema(BAD_RECORDS_SCHEMA.field(name) for name in KEPT_COLUMNS
 
 
 def bad_rows(load: Load) -> Rows:
-    """The revised ones and the new ones, with every column."""
+    """Give the load's revised and new bad records, with every column."""
 
     def batches() -> Iterator[pa.RecordBatch]:
-        yield from load.revised.batches() if load.revised else ()
-        for batch in load.bad_records.batches() if load.bad_records else ():
+        yield from (load.revised or NO_ROWS).batches()
+        for batch in (load.bad_records or NO_ROWS).batches():
             ids = pc.binary_join_element_wise(load.id, batch[SEQUENCE].cast(pa.string()), "-")
             batch = batch.append_column("id", ids)
             same = {"load_id": load.id, "source": load.source, "status": "kept"}
@@ -31,7 +31,7 @@ def bad_rows(load: Load) -> Rows:
 
 
 def kept_after(stored: Iterable[pa.RecordBatch], added: Rows) -> pa.Table:
-    """`KEPT_COLUMNS` of the records that are kept once `added` joins the stored kept ones."""
+    """Give `KEPT_COLUMNS` of the records that are kept once `added` joins the stored kept ones."""
     old = pa.Table.from_batches([conform(batch, _KEPT_SCHEMA) for batch in stored], _KEPT_SCHEMA)
     if not added.count:
         return old
@@ -41,7 +41,7 @@ def kept_after(stored: Iterable[pa.RecordBatch], added: Rows) -> pa.Table:
 
 
 def streams_superseded(load: Load) -> list[str]:
-    """Those whose part of the load may change kept records."""
+    """List the streams whose part of the load may change kept records."""
     streams = []
     for part in load.tables:
         if part.is_routed or any(isinstance(op, Merge | UpdateKept) for op in part.ops):

@@ -1,3 +1,5 @@
+"""What every destination offers."""
+
 from collections.abc import Iterator, Sequence
 from datetime import datetime
 from typing import Protocol
@@ -44,7 +46,7 @@ class Destination(Protocol):
     def read_source(self, source: str) -> StoredSource: ...
 
     def commit(self, load: Load) -> dict[str, Written]:
-        """Store all of the load or none of it, once however often it is given. Returns the counts by stream."""
+        """Store all of the load or none of it, once however often it is given. Return the counts by stream."""
         ...
 
     def keep_aside(self, load: Load) -> None:
@@ -52,29 +54,29 @@ class Destination(Protocol):
         ...
 
     def last_run(self, source: str, stream: str) -> list[Tally]:
-        """The stream's part in each load of the last run that committed any."""
+        """List the stream's part in each load of the last run that committed any."""
         ...
 
     def read_table(self, name: str, columns: Sequence[str] | None = None, after: int | None = None) -> pa.Table:
-        """With `after`, only the rows with a higher sequence number."""
+        """Read a table. With `after`, read only the rows with a higher sequence number."""
         ...
 
     def count_rows(self, name: str) -> int: ...
 
     def bad_records(self, source: str, which: BadRecordFilter, newest: int | None = None) -> Iterator[pa.RecordBatch]:
-        """Rows of `BAD_RECORD_ROW` in order of arrival; with `newest`, only that many of the last."""
+        """Yield rows of `BAD_RECORD_ROW` in order of arrival; with `newest`, only that many of the last."""
         ...
 
     def count_bad_records(self, source: str, which: BadRecordFilter) -> list[BadRecordCount]: ...
 
     def expire_bad_records(self, source: str, before: datetime) -> int:
-        """Returns how many of those deleted were still kept."""
+        """Delete the records from before that time, and return how many of them were still kept."""
         ...
 
     def add_note(self, source: str, topic: str, text: str) -> None:
-        """Appends to one of the source's histories, such as that of its catalog. Leaves its state alone."""
+        """Append to one of the source's histories, such as that of its catalog. Leave its state alone."""
         ...
 
     def notes(self, source: str, topic: str, newest: int = 1) -> list[str]:
-        """The newest first."""
+        """List a topic's notes, the newest first."""
         ...

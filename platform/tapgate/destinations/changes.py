@@ -31,7 +31,7 @@ _FOLD_BYTES = 16 * 2**20
 _SPOOL_BYTES = 32 * 2**20
 
 
-class Changes:
+class TableChanges:
     """The changes of one table. Without a `Merge`, every row is one.
 
     `stored` are the rows of a table that now gets its keys, which merge like the load's own.
@@ -79,11 +79,11 @@ class Changes:
         return [name for name, position in self._set_by.items() if change[position : position + 1] == "0"]
 
     def is_patched(self, column: str) -> bool:
-        """Whether some patch sets the column."""
+        """Tell whether some patch sets the column."""
         return column not in self._set_by or bool(self._patched[self._set_by[column]])
 
     def is_spared(self, column: str) -> bool:
-        """Whether some patch leaves the column alone."""
+        """Tell whether some patch leaves the column alone."""
         return column in self._set_by and bool(self._spared[self._set_by[column]])
 
     def superseded(self, kept: pa.Table) -> pa.ChunkedArray:
@@ -147,7 +147,7 @@ class Changes:
         return filter(len, chain(self._stored, self._load.rows.batches()))
 
     def _has_rising_keys(self) -> bool:
-        """Whether the keys are plainly distinct, as in most snapshots."""
+        """Tell whether the keys are plainly distinct, as in most snapshots."""
         if not isinstance(self.keys[0].type, t.Integer | t.Text):
             return not self.count
         last = None
@@ -178,12 +178,12 @@ class Changes:
         return pc.if_else(is_whole, None, _masks(flags))
 
     def _has_key(self, batch: pa.RecordBatch) -> Mask:
-        """Only a row from before the table had keys can lack one, and then it is left as it is."""
+        """Tell which rows have their key. Only one from before the table had keys can lack it, and is left as it is."""
         has_key: Mask = np.logical_and.reduce([has_value(batch[key.name]) for key in self.keys])
         return has_key
 
     def _with_early_masks(self, batch: pa.RecordBatch, merge: Merge) -> pa.Array:
-        """A row from before the keys does not tell a missing field from a null. A null is taken as missing."""
+        """Give masks to the rows from before the keys. They do not tell missing from null, so null is missing."""
         flags = np.zeros((len(batch), self._width), bool)
         for name, position in self._set_by.items():
             flags[:, position] |= has_value(batch[name])

@@ -20,12 +20,12 @@ _MAY_NOT_FIT = r"[0-9.]{16}|[eE][+-]?[0-9]{2}|NaN|Infinity"
 
 
 def is_json(type_: t.Type) -> bool:
-    """Whether a warehouse may store it as JSON."""
+    """Tell whether a warehouse may store it as JSON."""
     return isinstance(type_, t.Json | t.Struct | t.List)
 
 
 def with_text_keys(fields: Iterable[t.Field], keys: Collection[str]) -> tuple[t.Field, ...]:
-    """A JSON key is stored as its text. As jsonb or a VARIANT, 1 and 1.0 would be one key."""
+    """Give JSON keys the type text. As jsonb or a VARIANT, 1 and 1.0 would be one key."""
     return tuple(
         replace(field, type=t.Text()) if field.name in keys and isinstance(field.type, t.Json) else field
         for field in fields
@@ -40,13 +40,15 @@ class JsonWriter:
         self._on_quoted = on_quoted
 
     def column(self, values: pa.Array, type_: t.Type) -> pa.Array:
-        """JSON text for a column of that type."""
+        """Write a column of that type as JSON texts."""
         if isinstance(type_, t.Json) and not pc.any(pc.match_substring_regex(values, _MAY_NOT_FIT)).as_py():
             return values
-        return pa.array([None if each is None else self.text(each, type_) for each in values.to_pylist()], pa.string())
+        return pa.array(
+            [None if value is None else self.text(value, type_) for value in values.to_pylist()], pa.string()
+        )
 
     def text(self, value: Any, type_: t.Type) -> str:
-        """For a value as Arrow gives it to Python."""
+        """Write a value, as Arrow gives it to Python, as JSON text."""
         return dump_json(self._typed(value, type_))
 
     def _typed(self, value: Any, type_: t.Type) -> Any:
@@ -81,7 +83,7 @@ class JsonWriter:
 
 
 def quoted_numbers(table: str, column: str) -> str:
-    """The warning for `on_quoted`."""
+    """Word the warning for `on_quoted`."""
     return f"{table}.{column}: numbers that this destination's JSON type cannot hold exactly are stored as strings"
 
 
@@ -94,7 +96,7 @@ def column_from_json(texts: pa.Array, type_: t.Type) -> pa.Array:
 
 
 def value_from_json(value: Any, type_: t.Type) -> Any:
-    """What Arrow takes for a parsed value that `JsonWriter` wrote."""
+    """Convert a parsed value that `JsonWriter` wrote to what Arrow takes."""
     if value is None:
         return None
     match type_:

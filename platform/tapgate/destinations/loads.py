@@ -23,7 +23,7 @@ def tallies_in(streams: str) -> dict[str, Tally]:
 
 
 def last_run(newest_first: Iterable[tuple[str, str]], stream: str) -> list[Tally]:
-    """From the `run_id` and `streams` of a source's loads, which are read no further than that run."""
+    """Collect the stream's tallies from each load's `run_id` and `streams`, reading no further than its last run."""
     loads = ((run, tallies_in(streams).get(stream)) for run, streams in newest_first)
     run_id, last = next(((run, tally) for run, tally in loads if tally), ("", None))
     earlier = (tally for _, tally in takewhile(lambda load: load[0] == run_id, loads))

@@ -1,3 +1,5 @@
+"""Retries of what fails for a passing cause."""
+
 import random
 import time
 from collections.abc import Callable
@@ -12,7 +14,7 @@ T = TypeVar("T")
 
 
 def retried(attempt: Callable[[], T], address: Address, label: str) -> T:
-    """Tries again after a `TransientError`, and takes the address's secrets out of every error."""
+    """Try again after a `TransientError`, and take the address's secrets out of every error."""
     pauses = iter(PAUSES if address.wait_seconds is None else ())
     while True:
         try:

@@ -52,7 +52,7 @@ def duckdb_type(type_: t.Type) -> str:
         case t.Numeric():
             return f"DECIMAL({type_.precision},{type_.scale})"
         case t.Struct():
-            return f"STRUCT({', '.join(f'{quote(each.name)} {duckdb_type(each.type)}' for each in type_.fields)})"
+            return f"STRUCT({', '.join(f'{quote(field.name)} {duckdb_type(field.type)}' for field in type_.fields)})"
         case t.List():
             return f"{duckdb_type(type_.item)}[]"
     return _TYPES[type(type_)]
@@ -87,7 +87,7 @@ def _remove_spills_of_the_dead(stem: str) -> None:
 
 @contextmanager
 def attached(path: str = ":memory:", options: str = "", is_limited: bool = False) -> Iterator[Scratch]:
-    """A connection whose own database is that one."""
+    """Give a connection whose own database is the one at that path."""
     name = f"scratch_{uuid4().hex}"
     with closing(_engine(os.getpid(), is_limited).cursor()) as connection:
         connection.execute(f"{SETUP}; ATTACH {literal(path)} AS {name} {options}; USE {name}")

@@ -18,14 +18,14 @@ _CLUSTERED = (t.Integer, t.Numeric, t.Boolean, t.Text, t.Date, t.Timestamp)
 def partitioning(
     table: Table, settings: StreamSettings, capabilities: Capabilities, warn: Callable[[str], None]
 ) -> Partitioning | None:
-    """None where nothing is asked for."""
+    """Find the columns that the settings name. Return None where nothing is asked for."""
     by = settings.partition_by
     if not (by or settings.cluster_by):
         return None
     if not capabilities.partitions:
         warn("`partition_by` and `cluster_by` mean nothing to this destination, and are ignored")
         return None
-    sources = {column: ".".join(path) for path, column, each in walk(table.row) if each.variant is None}
+    sources = {column: ".".join(path) for path, column, field in walk(table.row) if field.variant is None}
     columns = {sources.get(".".join(place.path)): place.column for place in layout_of(table).places}
     columns |= {column.name: column for column in OUR_COLUMNS}
 
@@ -34,7 +34,7 @@ def partitioning(
         if found and isinstance(found.type, kinds):
             return found.name
         cause = f"is {t.describe(found.type)}" if found else f"is no column of {table.name}"
-        choices = ", ".join(name for name, each in columns.items() if name and isinstance(each.type, kinds))
+        choices = ", ".join(name for name, choice in columns.items() if name and isinstance(choice.type, kinds))
         raise ConfigError(
             f"Stream {table.stream!r}: `{setting}` cannot take {field}, which {cause}. Give it a type that serves "
             f"under `columns`, set `{setting}: {off}` on the stream, or choose from: {choices}."

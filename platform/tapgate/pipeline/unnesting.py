@@ -6,14 +6,14 @@ from functools import partial
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tapgate.core.layout import ChildLayout, ColumnPath, Layout
+from tapgate.core.layout import ChildLayout, ColumnPath, TableLayout
 from tapgate.core.load import PRESENT, SEQUENCE, STAGED_COLUMNS, Rows, staged_schema
 from tapgate.schema import types as t
 
 _OURS = [field.name for field in STAGED_COLUMNS]
 
 
-def parent_rows(rows: Rows, layout: Layout) -> Rows:
+def parent_rows(rows: Rows, layout: TableLayout) -> Rows:
     return _converted(rows, layout.columns, partial(_parent_columns, layout), rows.count)
 
 
@@ -29,7 +29,9 @@ def _converted(
     return Rows(
         schema,
         count,
-        lambda: (pa.RecordBatch.from_arrays(convert(each.to_struct_array()), schema=schema) for each in rows.batches()),
+        lambda: (
+            pa.RecordBatch.from_arrays(convert(batch.to_struct_array()), schema=schema) for batch in rows.batches()
+        ),
     )
 
 
@@ -37,7 +39,7 @@ def _at(structs: pa.StructArray, path: ColumnPath) -> pa.Array:
     return pc.struct_field(structs, list(path))
 
 
-def _parent_columns(layout: Layout, rows: pa.StructArray) -> list[pa.Array]:
+def _parent_columns(layout: TableLayout, rows: pa.StructArray) -> list[pa.Array]:
     links = (pc.if_else(_at(rows, link.path).is_valid(), rows.field(SEQUENCE), None) for link in layout.links)
     return [*(_at(rows, place.path) for place in layout.places), *links, *map(rows.field, (*_OURS, PRESENT))]
 
@@ -54,7 +56,7 @@ def _child_columns(child: ChildLayout, rows: pa.StructArray) -> list[pa.Array]:
 
 
 def _items(rows: pa.StructArray, child: ChildLayout) -> tuple[pa.StructArray, pa.Array, list[pa.Array]]:
-    """The items of the innermost list, the row of each, and its position in each list on the way."""
+    """Give the items of the innermost list, the row of each, and its position in each list on the way."""
     items, carried = rows, [pa.arange(0, len(rows))]
     for path in child.lists:
         lists = _at(items, path)
@@ -62,5 +64,5 @@ def _items(rows: pa.StructArray, child: ChildLayout) -> tuple[pa.StructArray, pa
         lists = lists.filter(given)
         items, owners = pc.list_flatten(lists), pc.list_parent_indices(lists)
         position = pc.subtract(pa.arange(0, len(items)), lists.offsets.take(owners))
-        carried = [*(each.filter(given).take(owners) for each in carried), position]
+        carried = [*(column.filter(given).take(owners) for column in carried), position]
     return items, carried[0], carried[1:]

@@ -1,3 +1,5 @@
+"""BigQuery as a destination."""
+
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import TypeVar
@@ -6,14 +8,14 @@ from tapgate.core.capabilities import Capabilities
 from tapgate.core.errors import ConfigError
 from tapgate.core.load import Load, Written
 from tapgate.destinations.address import Address
-from tapgate.destinations.bigquery.jobs import Job
+from tapgate.destinations.bigquery.jobs import BigQueryJob
 from tapgate.destinations.bigquery.service import Service
 from tapgate.destinations.bigquery.session import BigQuerySession
-from tapgate.destinations.bigquery.staging import Staging
+from tapgate.destinations.bigquery.staging import BigQueryStaging
 from tapgate.destinations.metered import MARKED_TABLES, Marks
 from tapgate.destinations.retry import retried
 from tapgate.destinations.sql.destination import SqlDestination
-from tapgate.destinations.sql.session import Session
+from tapgate.destinations.sql.session import SqlSession
 from tapgate.schema.names import Naming
 
 T = TypeVar("T")
@@ -51,10 +53,10 @@ class BigQuery(SqlDestination):
     def __init__(self, service: Service) -> None:
         super().__init__(service.address, service.label)
         self._service = service
-        self._staging = Staging(service)
-        self._scripts: dict[str, Job] = {}
+        self._staging = BigQueryStaging(service)
+        self._scripts: dict[str, BigQueryJob] = {}
 
-    def connect(self, write: bool) -> AbstractContextManager[Session]:
+    def connect(self, write: bool) -> AbstractContextManager[SqlSession]:
         return nullcontext(BigQuerySession(self._service, self._staging, self._scripts, self._warn_once))
 
     def marks(self) -> Marks:
@@ -73,7 +75,7 @@ class BigQuery(SqlDestination):
             )
         return super().commit(load)
 
-    def _using(self, work: Callable[[Session], T], write: bool = False) -> T:
+    def _using(self, work: Callable[[SqlSession], T], write: bool = False) -> T:
         try:
             return super()._using(work, write)
         finally:

@@ -47,5 +47,5 @@ def refusal(reason: str, message: str, status: int | None = None) -> Destination
 
 
 def is_schema_failure(message: str) -> bool:
-    """The table is no longer as it was read."""
+    """Tell whether a job failed because the table is no longer as it was read."""
     return bool(_SCHEMA_FAILURE.search(message))

@@ -25,7 +25,7 @@ def query_job(service: Service, sql: str, config: bigquery.QueryJobConfig | None
     return lambda client, id_: client.query(sql, config, id_, location=service.location, job_retry=None, **ONCE)
 
 
-class Job:
+class BigQueryJob:
     """Its id ends in a number, which moves on only once the job under it has certainly failed."""
 
     def __init__(self, service: Service, name: str, send: Send) -> None:
@@ -49,7 +49,7 @@ class Job:
         self._persist(self._submit)
 
     def failure(self) -> tuple[str, str] | None:
-        """Waits for its end. Gives the reason and the message if it failed."""
+        """Wait for the job's end, and give the reason and the message if it failed."""
         while True:
             self._persist(self._wait)
             error = self.resource.error_result
@@ -58,7 +58,7 @@ class Job:
             self.renew()
 
     def renew(self) -> None:
-        """After a failure."""
+        """Let a job that has failed be started again."""
         self._turn += 1
         self.resource, self._may_exist, self._is_adopted = None, False, False
 

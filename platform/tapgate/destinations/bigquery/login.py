@@ -20,7 +20,7 @@ from tapgate.destinations.address import Address
 _GIVE_A_KEY = "Set `credentials` to a service account's key file, or to that file's JSON."
 
 
-class Login:
+class BigQueryLogin:
     def __init__(self, address: Address) -> None:
         options = address.options("location", "credentials", "api_endpoint")
         self.project = unquote(address.parts.netloc)
@@ -59,7 +59,7 @@ class Login:
 
 
 def _is_emulator(endpoint: str) -> bool:
-    """Refuses an endpoint to which a token would cross the network in the clear."""
+    """Tell whether it is an emulator. Refuse one to which a token would cross the network in the clear."""
     try:
         parts = urlsplit(endpoint)
         if parts.hostname and parts.port != 0 and parts.username is None:
@@ -75,7 +75,7 @@ def _is_emulator(endpoint: str) -> bool:
 
 
 def _from_key(given: str, folder: Path) -> Any:
-    """No message quotes what was given: what looks like a path may be a mangled key."""
+    """Load a service account's key. No message quotes it: what looks like a path may be a mangled key."""
     try:
         info = json.loads(given if given.startswith("{") else (folder / with_home(given)).read_bytes())
         if info["type"] == "service_account":

@@ -20,14 +20,14 @@ def table_policies(service: Service, table: bigquery.Table) -> list[Policy]:
                 "GET", f"{table.path}/rowAccessPolicies", {"pageSize": 1000}, timeout=ONCE["timeout"]
             )
         except Forbidden as error:
-            if not any(each.get("reason") == "accessDenied" for each in error.errors):
+            if not any(detail.get("reason") == "accessDenied" for detail in error.errors):
                 raise
             # With the table in its name, as that of another table is not known to be the same.
             unknown = (
                 f"unknown row access policies (the account lacks bigquery.rowAccessPolicies.list on {table.table_id})"
             )
             return [*policies, Policy(unknown)]
-    names = [each["rowAccessPolicyReference"]["policyId"] for each in listed.get("rowAccessPolicies", [])]
+    names = [policy["rowAccessPolicyReference"]["policyId"] for policy in listed.get("rowAccessPolicies", [])]
     return policies + [Policy(f"the row access policy {name}") for name in names]
 
 

@@ -13,7 +13,7 @@ from google.cloud import bigquery
 from tapgate.core.errors import ConfigError, DestinationError, TransientError
 from tapgate.destinations.address import Address
 from tapgate.destinations.bigquery.errors import refusal
-from tapgate.destinations.bigquery.login import Login
+from tapgate.destinations.bigquery.login import BigQueryLogin
 
 ONCE: dict[str, Any] = {"retry": None, "timeout": 60.0}
 _FIRST_CONTACT: dict[str, Any] = ONCE | {"timeout": 15.0}
@@ -22,7 +22,7 @@ _FIRST_CONTACT: dict[str, Any] = ONCE | {"timeout": 15.0}
 class Service:
     def __init__(self, address: Address) -> None:
         self.address = address
-        self._login = Login(address)
+        self._login = BigQueryLogin(address)
         self.project = self._login.project
         self.label = f"bigquery://{self.project}"
         self.reference = bigquery.DatasetReference(self.project, address.dataset)
@@ -39,7 +39,7 @@ class Service:
             yield self._client
         except GoogleAPICallError as error:
             self._has_answered = True
-            first = next((each for each in error.errors if isinstance(each, dict)), {})
+            first = next((detail for detail in error.errors if isinstance(detail, dict)), {})
             raise refusal(first.get("reason", ""), first.get("message") or error.message, error.code) from None
         except (requests.RequestException, TransportError, ConnectionError) as error:
             # An endpoint that has never answered is more likely misspelt than away.
@@ -58,7 +58,7 @@ class Service:
 
     @property
     def location(self) -> str | None:
-        """A job can be found again only with it."""
+        """Give the dataset's location, without which a job cannot be found again."""
         return self._dataset.location if self._dataset else self._login.location
 
     @property
@@ -107,7 +107,7 @@ class Service:
                 return None
 
     def new_table(self, name: str, details: dict[str, Any]) -> bigquery.Table:
-        """Not yet created. `details` are as the API spells them."""
+        """Describe a table that is not yet created. `details` are as the API spells them."""
         return bigquery.Table.from_api_repr({"tableReference": self.reference.table(name).to_api_repr(), **details})
 
     def drop_table(self, name: str) -> None:
@@ -115,7 +115,7 @@ class Service:
             client.delete_table(self.reference.table(name), not_found_ok=True, **ONCE)
 
     def rows(self, sql: str, config: bigquery.QueryJobConfig | None = None) -> Iterator[tuple[Any, ...]]:
-        """For a statement that does no harm when it is repeated."""
+        """Run a statement that does no harm when it is repeated, and give its rows."""
         once: dict[str, Any] = {"retry": None, "job_retry": None, "api_timeout": 300.0}
         with self.calling() as client:
             for row in client.query_and_wait(sql, job_config=config, location=self.location, **once):

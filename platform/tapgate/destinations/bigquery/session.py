@@ -1,3 +1,5 @@
+"""BigQuery's names, DDL, staging and transaction."""
+
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 from datetime import datetime
@@ -9,32 +11,33 @@ from google.cloud import bigquery
 from tapgate.core.errors import DestinationError, TransientError
 from tapgate.core.layout import ColumnPath
 from tapgate.core.load import Rows
-from tapgate.destinations.bigquery import decoding
-from tapgate.destinations.bigquery.columns import Column, column_for
-from tapgate.destinations.bigquery.encoding import Encoder
+from tapgate.destinations.bigquery import results
+from tapgate.destinations.bigquery.avro import Encoder
+from tapgate.destinations.bigquery.columns import Column, by_name, column_for
 from tapgate.destinations.bigquery.errors import is_schema_failure, refusal
-from tapgate.destinations.bigquery.jobs import Job, digest, query_job
+from tapgate.destinations.bigquery.jobs import BigQueryJob, digest, query_job
 from tapgate.destinations.bigquery.service import Service
-from tapgate.destinations.bigquery.staging import PREFIX, Staging
-from tapgate.destinations.bigquery.tables import Tables
-from tapgate.destinations.bigquery.uniting import by_name
+from tapgate.destinations.bigquery.staging import PREFIX, BigQueryStaging
+from tapgate.destinations.bigquery.tables import BigQueryTables
 from tapgate.destinations.json_columns import is_json, quoted_numbers
-from tapgate.destinations.sql.session import STAGED, TARGET, Check, Insert, Policy, Session, Step, TableShape, Value
+from tapgate.destinations.sql.session import STAGED, TARGET, Check, Insert, Policy, SqlSession, Step, TableShape, Value
 from tapgate.schema import types as t
 
 
-class BigQuerySession(Session):
+class BigQuerySession(SqlSession):
     ddl_in_transaction = False
     prefers_merge = True
 
-    def __init__(self, service: Service, staging: Staging, scripts: dict[str, Job], warn: Callable[[str], None]):
+    def __init__(
+        self, service: Service, staging: BigQueryStaging, scripts: dict[str, BigQueryJob], warn: Callable[[str], None]
+    ):
         """`scripts` holds, by load, the transaction whose end has not been seen."""
         super().__init__(service.address.dataset)
         self._service = service
         self._staging = staging
         self._scripts = scripts
         self._warn = warn
-        self._tables = Tables(service)
+        self._tables = BigQueryTables(service)
         self._shown: dict[str, str] = {}  # a shadow is spoken of as its table
         self._load_id = ""
 
@@ -55,7 +58,7 @@ class BigQuerySession(Session):
         sql = f"SELECT {self.listed(fields, TARGET)} FROM {self.table(name)} AS {TARGET} {clauses}"
         is_plain = not any(is_json(field.type) for field in fields)
         columns = list(map(column_for, fields)) if is_plain else self._tables.columns(name)
-        return decoding.batches(self._service.rows(*self._for_client(sql)), fields, columns)
+        return results.batches(self._service.rows(*self._for_client(sql)), fields, columns)
 
     def create_dataset(self) -> None:
         self._service.create_dataset()
@@ -74,7 +77,7 @@ class BigQuerySession(Session):
         return self._tables.policies(name)
 
     def equal(self, key: t.Field) -> str:
-        """A collation would take the keys a and A for one. Only then by bytes, which no clustering speeds up."""
+        """Compare keys by bytes only where a collation would take a and A for one, as no clustering speeds that up."""
         if not (isinstance(key.type, t.Text | t.Json) and self._tables.is_collated(key.name)):
             return super().equal(key)
         return " = ".join(f"CAST({alias}.{self.quote(key.name)} AS BYTES)" for alias in (TARGET, STAGED))
@@ -108,14 +111,14 @@ class BigQuerySession(Session):
             script.failure()
 
     def commit(self, steps: Sequence[Step]) -> None:
-        """BigQuery rolls back a script that fails."""
+        """Run the steps as one script, which BigQuery rolls back if it fails."""
         if not steps:
             return
         statements = ["BEGIN TRANSACTION", *map(self._statement, range(len(steps)), steps), "COMMIT TRANSACTION"]
         sql, config = self._for_client(";\n".join(statements))
         self._staging.finish(sql)
         name = f"{self._load_id}_commit_{digest(sql, config.to_api_repr())}"
-        script = self._scripts[self._load_id] = Job(self._service, name, query_job(self._service, sql, config))
+        script = self._scripts[self._load_id] = BigQueryJob(self._service, name, query_job(self._service, sql, config))
         failure = script.failure()
         del self._scripts[self._load_id]
         if failure is None:

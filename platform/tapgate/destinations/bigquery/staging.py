@@ -14,10 +14,10 @@ from google.cloud import bigquery
 from tapgate.core.errors import DestinationError
 from tapgate.core.layout import ColumnPath
 from tapgate.core.load import Rows
+from tapgate.destinations.bigquery.avro import Encoder
 from tapgate.destinations.bigquery.columns import Column, is_repeated
-from tapgate.destinations.bigquery.encoding import Encoder
 from tapgate.destinations.bigquery.errors import refusal
-from tapgate.destinations.bigquery.jobs import Job, digest
+from tapgate.destinations.bigquery.jobs import BigQueryJob, digest
 from tapgate.destinations.bigquery.service import ONCE, Service
 
 PREFIX = "_tapgate_staged_"
@@ -31,10 +31,10 @@ class _Staged:
     file: IO[bytes]
     count: int
     nulls: set[ColumnPath]
-    job: Job | None = None
+    job: BigQueryJob | None = None
 
 
-class Staging:
+class BigQueryStaging:
     """Outlives a session, so that a commit that is tried again need not upload again."""
 
     def __init__(self, service: Service) -> None:
@@ -42,7 +42,7 @@ class Staging:
         self._staged: dict[str, _Staged] = {}
 
     def add(self, load_id: str, columns: Sequence[Column], rows: Rows, encoder: Encoder) -> tuple[str, set[ColumnPath]]:
-        """Starts the load job, and gives the table and `Encoder.nulls`. Jobs run side by side until `finish`."""
+        """Start the load job, and give the table and `Encoder.nulls`. Jobs run side by side until `finish`."""
         columns = list(map(_bare, columns))
         work = digest(load_id, columns, _content(rows))
         name = PREFIX + work
@@ -52,7 +52,7 @@ class Staging:
         if staged.job is None:
             # The job of an earlier table of this name says nothing of this one.
             created = self._create(name, columns).created
-            staged.job = Job(
+            staged.job = BigQueryJob(
                 self._service,
                 f"{load_id}_load_{digest(self._service.reference.path, work, created)}",
                 lambda client, id_: self._upload(client, id_, name, staged.file),
@@ -61,7 +61,7 @@ class Staging:
         return name, staged.nulls
 
     def finish(self, sql: str) -> None:
-        """Waits for the tables that the SQL reads."""
+        """Wait for the tables that the SQL reads."""
         for name, staged in self._staged.items():
             if not staged.job or name not in sql:
                 continue
@@ -76,8 +76,8 @@ class Staging:
 
     def clear(self) -> None:
         staged, self._staged = self._staged, {}
-        for each in staged.values():
-            each.file.close()
+        for table in staged.values():
+            table.file.close()
         with suppress(DestinationError):  # they expire
             for name in staged:
                 self._service.drop_table(name)
@@ -110,7 +110,7 @@ class Staging:
 
 
 def _bare(column: Column) -> Column:
-    """Structs are assigned by position, so a staged one has every field of the live one, in its order."""
+    """Strip a column to its types. Structs are assigned by position, so every live field stays, in its order."""
     bare = {"name": column["name"], "type": column["type"], "mode": "REPEATED" if is_repeated(column) else "NULLABLE"}
     return bare | {"fields": list(map(_bare, column["fields"]))} if column.get("fields") else bare
 

@@ -9,19 +9,27 @@ from google.cloud import bigquery
 from tapgate.core.errors import DestinationError, TransientError
 from tapgate.core.layout import ColumnPath
 from tapgate.core.table_ops import Partitioning
-from tapgate.destinations.bigquery.columns import Column, columns_of, is_repeated
+from tapgate.destinations.bigquery.columns import (
+    Clash,
+    Column,
+    by_name,
+    clashes,
+    columns_of,
+    is_repeated,
+    relaxed,
+    united,
+)
 from tapgate.destinations.bigquery.errors import refusal
-from tapgate.destinations.bigquery.jobs import Job, Send, digest, query_job
+from tapgate.destinations.bigquery.jobs import BigQueryJob, Send, digest, query_job
 from tapgate.destinations.bigquery.policies import column_policies, table_policies
 from tapgate.destinations.bigquery.service import ONCE, Service
-from tapgate.destinations.bigquery.uniting import Clash, by_name, clashes, relaxed, united
 from tapgate.destinations.sql import policies
 from tapgate.destinations.sql.session import TARGET, Policy, TableShape
 
 _RACES = 5  # lost in a row, before it is left to the pauses of a retry
 
 
-class Tables:
+class BigQueryTables:
     def __init__(self, service: Service) -> None:
         self._service = service
         self._seen: dict[str, bigquery.Table] = {}
@@ -31,9 +39,9 @@ class Tables:
         return _columns(self._seen.get(name) or self._read(name))
 
     def is_collated(self, column: str) -> bool:
-        """In any table seen. A new column takes the collation of its table or dataset."""
+        """Tell whether any table seen collates the column. A new one takes that of its table or dataset."""
         found = (by_name(_columns(table)).get(column, {}) for table in self._seen.values())
-        return any(each.get("collation") for each in found) or self._service.has_collation
+        return any(column.get("collation") for column in found) or self._service.has_collation
 
     def create(self, shape: TableShape, if_missing: bool) -> None:
         details: dict[str, Any] = {"schema": {"fields": columns_of(shape)}}
@@ -47,7 +55,7 @@ class Tables:
             self._seen[shape.name] = client.create_table(table, exists_ok=if_missing, **ONCE)
 
     def is_as_asked(self, shape: TableShape) -> bool:
-        """Whether a rebuild would give the table nothing that it lacks."""
+        """Tell whether a rebuild would give the table nothing that it lacks."""
         live = self._service.table(shape.name)
         if live is None:
             return False
@@ -79,7 +87,7 @@ class Tables:
         self._update(name, lambda live: relaxed(live, nulls))
 
     def replace(self, name: str, shadow: str) -> None:
-        """Two runs that do this at once share its jobs, so neither step is taken twice."""
+        """Copy the shadow over the table. Two runs that do this at once share its jobs, so neither runs twice."""
         service = self._service
         new, old = service.table(shadow), service.table(name)
         if new is None:
@@ -96,7 +104,7 @@ class Tables:
         self._seen.pop(name, None)
 
     def _run(self, name: str, send: Send) -> None:
-        if failure := Job(self._service, name, send).failure():
+        if failure := BigQueryJob(self._service, name, send).failure():
             raise refusal(*failure)
 
     def _read(self, name: str) -> bigquery.Table:
@@ -121,7 +129,7 @@ class Tables:
         raise TransientError(f"Another program keeps changing the table {name}. Run again when it is done.")
 
     def _mend(self, name: str, clash: Clash, top: Column) -> None:
-        """Widens the column, or drops it if it is empty, as is one that a failed commit left behind."""
+        """Widen the column, or drop it if it is empty, as is one that a failed commit left behind."""
         service, column = self._service, f"`{clash.path[0]}`"
         table = service.sql_name(name)
         kinds = {clash.live.partition("(")[0], clash.needed}

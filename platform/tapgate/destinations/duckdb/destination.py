@@ -1,3 +1,5 @@
+"""DuckDB as a destination."""
+
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,7 +13,7 @@ from tapgate.destinations.duckdb.file import LimitedWriteError, connected, has_c
 from tapgate.destinations.duckdb.session import DuckDBSession
 from tapgate.destinations.scratch import attached
 from tapgate.destinations.sql.destination import SqlDestination
-from tapgate.destinations.sql.session import Session
+from tapgate.destinations.sql.session import SqlSession
 
 T = TypeVar("T")
 
@@ -38,7 +40,7 @@ class DuckDB(SqlDestination):
         self._limits = list(_MEGABYTES)  # those that have not yet proved too low
 
     @contextmanager
-    def connect(self, write: bool) -> Iterator[Session]:
+    def connect(self, write: bool) -> Iterator[SqlSession]:
         address = self.address
         if write or has_content(self._path):
             megabytes = self._limits[0] if write and self._limits else None
@@ -48,7 +50,7 @@ class DuckDB(SqlDestination):
         with opened as connection:
             yield DuckDBSession(connection, self.dataset)
 
-    def _using(self, work: Callable[[Session], T], write: bool = False) -> T:
+    def _using(self, work: Callable[[SqlSession], T], write: bool = False) -> T:
         """Raise the memory limit, and in the end lift it, so that it never fails a write that would work without it."""
         while True:
             try:

@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, nullcontext, suppress
 from pathlib import Path
+from typing import Any
 
 import duckdb
 from filelock import FileLock, Timeout
@@ -16,7 +17,7 @@ from tapgate.destinations.scratch import SETUP, attached, memory_limit
 WAIT_SECONDS = 600
 _STARTED = time.time()
 # The file is closed after each commit, so its changes go straight in. The log would hold a copy of them in memory.
-_WITHOUT_LOG = {"checkpoint_threshold": "1b", "auto_checkpoint_skip_wal_threshold": 0}
+_WITHOUT_LOG: dict[str, Any] = {"checkpoint_threshold": "1b", "auto_checkpoint_skip_wal_threshold": 0}
 
 
 class LimitedWriteError(DestinationError):
@@ -71,7 +72,7 @@ def _turn(path: Path, wait_seconds: float | None) -> Iterator[None]:
 
 
 def _create(path: Path) -> None:
-    """Under another name first, so that a kill leaves no half-made file."""
+    """Make the file under another name first, so that a kill leaves no half-made one."""
     unfinished = path.with_name(f"{path.name}.new")
     unfinished.unlink(missing_ok=True)
     with attached(str(unfinished), "(TYPE duckdb)"):
@@ -80,7 +81,7 @@ def _create(path: Path) -> None:
 
 
 def _remove_old_spills(path: Path) -> None:
-    """A killed commit leaves them. No other process has the file open now, so none can be using them."""
+    """Remove what a killed commit has spilled. No other process has the file open now, so none is using it."""
     folder = Path(f"{path}.tmp")
     with suppress(OSError):
         if old := [file for file in folder.glob("duckdb_temp_*") if file.stat().st_mtime < _STARTED]:

@@ -1,3 +1,5 @@
+"""DuckDB's names, DDL, staging and transaction."""
+
 from collections.abc import Collection, Iterator, Sequence
 from datetime import datetime
 from itertools import count
@@ -8,7 +10,7 @@ import pyarrow as pa
 
 from tapgate.core.load import Rows
 from tapgate.destinations.scratch import duckdb_type
-from tapgate.destinations.sql.session import TARGET, Session, Step, TableShape, Value
+from tapgate.destinations.sql.session import TARGET, SqlSession, Step, TableShape, Value
 from tapgate.schema import types as t
 from tapgate.schema.arrow import arrow_schema
 
@@ -17,7 +19,7 @@ _ROW_GROUP = 122_880
 _MOST_GROUP_BYTES = 48 * 2**20
 
 
-class DuckDBSession(Session):
+class DuckDBSession(SqlSession):
     def __init__(self, connection: duckdb.DuckDBPyConnection, dataset: str) -> None:
         super().__init__(dataset)
         self._connection = connection
@@ -30,7 +32,7 @@ class DuckDBSession(Session):
         return f"{self._schema}.{self.quote(name)}"
 
     def tables(self) -> Collection[str]:
-        """In lower case, as DuckDB ignores case."""
+        """List them in lower case, as DuckDB ignores case."""
         self._columns = dict(
             self.query(
                 "SELECT lower(table_name), list(lower(column_name)) FROM duckdb_columns() WHERE database_name = "
@@ -52,7 +54,7 @@ class DuckDBSession(Session):
         self.query(f"CREATE SCHEMA IF NOT EXISTS {self._schema}")
 
     def create_table(self, shape: TableShape, if_missing: bool = False) -> None:
-        columns = (self._definition(field) + " NOT NULL" * (field.name in shape.not_null) for field in shape.fields)
+        columns = (self._definition(field) + shape.constraint(field) for field in shape.fields)
         self.query(f"CREATE TABLE {self.table(shape.name)} ({', '.join(columns)})")
 
     def alter_table(self, shape: TableShape, before: TableShape) -> None:
@@ -84,7 +86,7 @@ class DuckDBSession(Session):
         return f"{self.quote(field.name)} {duckdb_type(field.type)}"
 
     def _for_driver(self, sql: str) -> tuple[str, list[Value] | None]:
-        sql, values = self.bound(sql, lambda n, value: f"${n}" + "::TIMESTAMPTZ" * isinstance(value, datetime))
+        sql, values = self.bound(sql, lambda n, value: f"${n}::TIMESTAMPTZ" if isinstance(value, datetime) else f"${n}")
         return sql, [value.isoformat() if isinstance(value, datetime) else value for value in values] or None
 
 

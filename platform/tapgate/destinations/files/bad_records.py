@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tapgate.core.bad_records import BAD_RECORD_ROW, BAD_RECORDS_SCHEMA, BadRecordCount, BadRecordFilter
-from tapgate.core.load import VERSION, Load, Rows
+from tapgate.core.load import NO_ROWS, VERSION, Load, Rows
 from tapgate.destinations.bad_records import KEPT_COLUMNS, kept_after, streams_superseded
 from tapgate.destinations.duckdb.session import DuckDBSession
 from tapgate.destinations.files.folder import Folder
@@ -37,7 +37,7 @@ def count(folder: Folder, source: str, which: BadRecordFilter) -> list[BadRecord
 
 
 def kept(folder: Folder, load: Load, added: Rows) -> pa.Table:
-    """Of the streams whose part of the load may supersede some."""
+    """Read the kept records of the streams whose part of the load may supersede some."""
     streams = streams_superseded(load)
     which = BadRecordFilter(streams=streams, statuses=["kept"])
     return kept_after(read(folder, load.source, which, KEPT_COLUMNS) if streams else (), added)
@@ -57,9 +57,9 @@ def changed_by(statements: OpStatements, session: DuckDBSession, kept: pa.Table)
 
 
 def store(folder: Folder, load: Load, added: Rows, changed: Sequence[pa.Table] = ()) -> None:
-    """`changed` come from `changed_by`."""
+    """Add the load's bad records, and apply what `changed_by` has found."""
     updates = pa.concat_tables(changed).combine_chunks() if any(changed) else None
-    revised = pa.chunked_array((batch["id"] for batch in load.revised.batches()) if load.revised else (), pa.string())
+    revised = pa.chunked_array([batch["id"] for batch in (load.revised or NO_ROWS).batches()], pa.string())
 
     def updated(batch: pa.RecordBatch) -> pa.RecordBatch:
         if updates is None:
@@ -70,7 +70,7 @@ def store(folder: Folder, load: Load, added: Rows, changed: Sequence[pa.Table] =
             batch = batch.set_column(BAD_RECORDS_SCHEMA.names.index(name), name, values)
         return batch
 
-    ids = pa.chunked_array([*revised.chunks, *(updates["id"].chunks if updates else ())], pa.string())
+    ids = pa.chunked_array([*revised.chunks, *updates["id"].chunks], pa.string()) if updates else revised
     if len(ids):
         BAD_RECORDS.revise(
             folder,
@@ -83,9 +83,11 @@ def store(folder: Folder, load: Load, added: Rows, changed: Sequence[pa.Table] =
 
 
 def expire(folder: Folder, source: str, before: datetime) -> Counter[str]:
-    """Gives the number removed of each status."""
+    """Remove the old records, and count them by status."""
     where = (pc.field("source") == source) & (pc.field("rejected_at") < before)
-    found = Counter(each for batch in BAD_RECORDS.read(folder, where, _FILTERED) for each in batch["status"].tolist())
+    found = Counter[str]()
+    for batch in BAD_RECORDS.read(folder, where, _FILTERED):
+        found.update(batch["status"].tolist())
 
     def rest(batch: pa.RecordBatch) -> pa.RecordBatch:
         return batch.filter(

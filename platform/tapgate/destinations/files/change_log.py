@@ -8,7 +8,7 @@ import pyarrow as pa
 from tapgate.core.layout import ChildLayout, layout_of
 from tapgate.core.load import DELETED_AT, OUR_COLUMNS, SEQUENCE
 from tapgate.core.stored import Table
-from tapgate.destinations.changes import CHANGE, REMOVE, Changes
+from tapgate.destinations.changes import CHANGE, REMOVE, TableChanges
 from tapgate.destinations.files.folder import Folder
 from tapgate.destinations.scratch import Scratch, listed, quote
 from tapgate.schema import types as t
@@ -23,7 +23,7 @@ LOG_COLUMNS = (
 _ROWS_A_BATCH = 16_384
 
 
-def as_entries(changes: Changes) -> Iterator[pa.RecordBatch]:
+def as_entries(changes: TableChanges) -> Iterator[pa.RecordBatch]:
     for batch in changes.rows().batches():
         if changes.is_plain:
             yield batch
@@ -43,7 +43,7 @@ def numbered(batch: pa.RecordBatch, after: int) -> pa.RecordBatch:
 
 
 def current_rows(scratch: Scratch, folder: Folder, table: Table, fields: Sequence[t.Field] | None = None) -> str:
-    """Makes a scratch table of them, with those columns at least, and gives its name."""
+    """Make a scratch table of the current rows, with those columns at least, and give its name."""
     every = (*layout_of(table).columns, *OUR_COLUMNS)
     wanted = {SEQUENCE, *table.key_columns, *(field.name for field in fields or every)}
     fields = [field for field in every if field.name in wanted]
@@ -71,7 +71,7 @@ def current_rows(scratch: Scratch, folder: Folder, table: Table, fields: Sequenc
 
 
 def current_children(scratch: Scratch, folder: Folder, child: ChildLayout, parents: str) -> str:
-    """A child row lives as long as a parent's link holds the number of the record that brought it."""
+    """Make a scratch table of the child rows whose number is in a current parent's link, and give its name."""
     stored = _copied(scratch, folder, child.name, (*child.columns, *OUR_COLUMNS))
     scratch.execute(
         f"CREATE OR REPLACE TABLE {stored} AS SELECT {stored}.* REPLACE ({parents}.{DELETED_AT} AS {DELETED_AT}) "

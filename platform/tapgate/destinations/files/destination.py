@@ -1,3 +1,6 @@
+"""A folder of files as a destination."""
+
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
 from datetime import datetime
@@ -15,19 +18,21 @@ from tapgate.core.load import SEQUENCE, Load, Rows, Tally, Written
 from tapgate.core.stored import StoredSource
 from tapgate.core.typed_in import with_home
 from tapgate.destinations.address import Address
-from tapgate.destinations.bad_records import bad_rows
-from tapgate.destinations.files import bad_records, commit, own_tables, reading
+from tapgate.destinations.bad_records import bad_rows, kept_of
+from tapgate.destinations.base import OTHER_RUN
+from tapgate.destinations.files import bad_records, current_rows, own_tables
 from tapgate.destinations.files.encodings import FORMATS
 from tapgate.destinations.files.folder import Folder, locked
 from tapgate.destinations.files.manifest import SourceEntry
+from tapgate.destinations.files.table_writer import FileTableWriter
 from tapgate.destinations.scratch import scratch_database
 from tapgate.schema.names import Naming
 
 _ROWS_A_BATCH = 2048
 
 
-def at(address: Address) -> "Files":
-    """Three slashes start an absolute path, as in every other program's file URLs, and unlike DuckDB's."""
+def at(address: Address) -> "FileDestination":
+    """Read the URL. Three slashes start an absolute path, as in other programs' file URLs, and unlike DuckDB's."""
     path = unquote(address.url.partition("://")[2].partition("?")[0])
     path = path.removeprefix("localhost") if path.startswith("localhost/") else path
     if not path or "\0" in path:
@@ -39,10 +44,10 @@ def at(address: Address) -> "Files":
     options = address.options("format")
     format = address.choice(options, "format", FORMATS) if options else None
     root = Path(f"/{path.lstrip('/')}") if path.startswith("/") else address.folder / with_home(path)
-    return Files(address, root, format)
+    return FileDestination(address, root, format)
 
 
-class Files:
+class FileDestination:
     naming = Naming()
 
     def __init__(self, address: Address, root: Path, format: str | None) -> None:
@@ -74,15 +79,15 @@ class Files:
         counts = None
         try:
             with self._locked(write=True) as folder:
-                if (earlier := commit.counts_if_landed(folder, load)) is not None:
+                if (earlier := _counts_if_landed(folder, load)) is not None:
                     return earlier
-                counts = commit.draft(folder, load)
+                counts = _draft(folder, load)
                 folder.commit()
                 return counts
         except DestinationError:
             # An error after the manifest's swap leaves the load stored.
             with suppress(DestinationError), self._locked() as folder:
-                if counts is not None and commit.counts_if_landed(folder, load) is not None:
+                if counts is not None and _counts_if_landed(folder, load) is not None:
                     return counts
             raise
 
@@ -102,13 +107,13 @@ class Files:
             return own_tables.last_run(folder, source, stream)
 
     def read_table(self, name: str, columns: Sequence[str] | None = None, after: int | None = None) -> pa.Table:
-        """Of a change log, the current rows."""
+        """Read a table, and of a change log the current rows."""
         with self._locked() as folder:
-            return reading.read_table(folder, name, columns, after)
+            return current_rows.read_table(folder, name, columns, after)
 
     def count_rows(self, name: str) -> int:
         with self._locked() as folder:
-            return reading.count_rows(folder, name)
+            return current_rows.count_rows(folder, name)
 
     def bad_records(self, source: str, which: BadRecordFilter, newest: int | None = None) -> Iterator[pa.RecordBatch]:
         with scratch_database() as scratch:
@@ -138,3 +143,34 @@ class Files:
     def notes(self, source: str, topic: str, newest: int = 1) -> list[str]:
         with self._locked() as folder:
             return list(islice(own_tables.notes(folder, source, topic), newest))
+
+
+def _draft(folder: Folder, load: Load) -> dict[str, Written]:
+    """Write the load's files and change the manifest in memory, which leaves only the commit itself."""
+    source = folder.manifest.sources.setdefault(load.source, SourceEntry())
+    if source.revision != load.revision:
+        raise DestinationError(OTHER_RUN)
+    added, counts, changed = bad_rows(load), {}, []
+    kept = bad_records.kept(folder, load, added)
+    with scratch_database() as scratch:
+        for part in load.tables:
+            started = time.monotonic()
+            writer = FileTableWriter(folder, scratch, load, part)
+            changed.append(writer.write(kept_of(part, kept)))
+            source.definitions[part.table.stream] = part.table
+            entry = folder.manifest.tables[part.table.name]
+            size = None if entry.change_log and not part.is_swapped else entry.rows  # a log would have to be read
+            for rows in part.streams:
+                written = writer.changes.written[rows.stream]
+                counts[rows.id] = Written(written, rows.count - written, size, time.monotonic() - started)
+    bad_records.store(folder, load, added, changed)
+    own_tables.add_load(folder, load, load.tallies_with(counts))
+    source.revision, source.state, source.facts = load.revision + 1, load.state, load.facts
+    source.next_sequence = max(source.next_sequence, load.next_sequence)
+    return counts
+
+
+def _counts_if_landed(folder: Folder, load: Load) -> dict[str, Written] | None:
+    is_behind = folder.manifest.sources.get(load.source, SourceEntry()).revision > load.revision
+    tallies = own_tables.landed(folder, load) if is_behind else None
+    return None if tallies is None else load.counts_in(tallies)

@@ -26,7 +26,7 @@ def write_file(
     batches: Iterable[pa.RecordBatch],
     required: Collection[t.FieldPath] = (),
 ) -> None:
-    """`required` paths start with a column's name, as flattened columns may share a source name."""
+    """Write one file. `required` paths start with a column's name, as flattened columns may share a source name."""
     row, schema = t.Struct(tuple(replace(field, source=field.name) for field in fields)), arrow_schema(fields)
     batches = (conform(batch, schema) for batch in batches)
     with path.open("wb") as file:
@@ -40,7 +40,7 @@ def write_file(
 
 
 def read_file(path: Path, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
-    """Columns and nested fields added since it was written are null."""
+    """Read one file. Columns and nested fields that were added since it was written are null."""
     try:
         with path.open("rb") as file:
             if path.suffix == ".avro":
@@ -61,7 +61,7 @@ def unreadable(path: Path, cause: str) -> DestinationError:
 
 
 def _with_json(type_: t.Type) -> pa.DataType:
-    """So that Parquet marks JSON as such."""
+    """Give the Arrow type that makes Parquet mark JSON as such."""
     match type_:
         case t.Json():
             return pa.json_()

@@ -41,18 +41,18 @@ class Folder:
         self.manifest = self._stored_manifest()
 
     def has(self, table: str) -> bool:
-        """An empty folder is no table."""
+        """Tell whether the table is there. An empty folder is no table."""
         try:
             with os.scandir(self.path / table) as found:
-                return any(not each.name.startswith(".") for each in found)
+                return any(not entry.name.startswith(".") for entry in found)
         except FileNotFoundError:
             return False
         except NotADirectoryError:
             return True
 
     def tables(self) -> list[str]:
-        """Those that others made too."""
-        names = [each.name for each in self.path.iterdir()] if self.path.exists() else []
+        """List the tables, also those that others made."""
+        names = [entry.name for entry in self.path.iterdir()] if self.path.exists() else []
         return [name for name in names if not name.startswith(OUR_PREFIX) and self.has(name)]
 
     def is_drafted(self, table: str) -> bool:
@@ -99,7 +99,7 @@ class Folder:
         self._drafts[table, number] = draft
 
     def remove_file(self, table: str, number: int, rows: int) -> None:
-        """It can be read until the commit."""
+        """Take a file off the manifest. It can be read until the commit."""
         entry = self.manifest.tables[table]
         entry.remove_file(number)
         entry.rows -= rows
@@ -170,7 +170,7 @@ class Folder:
 
 @contextmanager
 def locked(path: Path, format: str | None, write: bool, wait_seconds: float | None) -> Iterator[Folder]:
-    """Without a `format`, that of the dataset. Reading makes no folder."""
+    """Lock and open a dataset, by default in its own format. Reading makes no folder."""
     own = path / OUR_PREFIX
     try:
         if write and not own.exists():

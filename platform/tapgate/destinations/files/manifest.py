@@ -57,6 +57,6 @@ class Manifest(msgspec.Struct, kw_only=True):
 
 
 def parse_manifest(text: bytes, dataset: str) -> Manifest:
-    """Raises `msgspec.DecodeError`. The version is read first, as a later one may have another shape."""
+    """Parse it or raise `msgspec.DecodeError`. The version is read first, as a later one may have another shape."""
     check_format(msgspec.json.decode(text, type=_Versioned).format_version, dataset)
     return msgspec.json.decode(text, type=Manifest)

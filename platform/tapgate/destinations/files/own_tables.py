@@ -26,7 +26,7 @@ class OwnTable:
     fields: tuple[t.Field, ...]
 
     def read(self, folder: Folder, where: pc.Expression, columns: Sequence[str] = ()) -> Iterator[pa.RecordBatch]:
-        """`columns` must hold those that `where` names."""
+        """Read the matching rows. `columns` must hold those that `where` names."""
         for number in self._numbers(folder):
             yield from self._matching(folder, number, where, columns)
 
@@ -50,8 +50,8 @@ class OwnTable:
         columns: Sequence[str],
         change: Callable[[pa.RecordBatch], pa.RecordBatch],
     ) -> None:
-        """Passes every row of the files that hold a match through `change`."""
-        numbers = [each for each in self._numbers(folder) if any(self._matching(folder, each, where, columns))]
+        """Pass every row of the files that hold a match through `change`."""
+        numbers = [number for number in self._numbers(folder) if any(self._matching(folder, number, where, columns))]
         if numbers:
             self.append(folder, map(change, chain(*(self._taken_out(folder, number) for number in numbers))))
 

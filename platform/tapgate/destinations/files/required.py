@@ -23,9 +23,11 @@ def required_fields(part: TableLoad) -> set[t.FieldPath]:
 
 
 def holding_null(part: TableLoad, paths: set[t.FieldPath]) -> set[t.FieldPath]:
-    """Those that a variant, a trim, a partial row or a broken rule has left null in a row of the load."""
+    """Find the paths that a variant, a trim, a partial row or a broken rule has left null in the load."""
     found: set[t.FieldPath] = set()
-    for batch in part.rows.batches() if paths else ():
+    if not paths:
+        return found
+    for batch in part.rows.batches():
         for field in part.layout.columns:
             found.update(_nulls(batch[field.name], field.type, (field.name,), paths))
     return found

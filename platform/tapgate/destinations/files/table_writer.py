@@ -6,10 +6,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tapgate.core.errors import DestinationError
-from tapgate.core.load import LOAD_ID, OUR_COLUMNS, SEQUENCE, VERSION, Load, TableLoad
+from tapgate.core.load import LOAD_ID, NO_ROWS, OUR_COLUMNS, SEQUENCE, VERSION, Load, TableLoad
 from tapgate.core.routed import STREAM
 from tapgate.core.table_ops import RowFilter
-from tapgate.destinations.changes import Changes
+from tapgate.destinations.changes import TableChanges
 from tapgate.destinations.duckdb.session import DuckDBSession
 from tapgate.destinations.files import bad_records, change_log
 from tapgate.destinations.files.folder import Folder
@@ -20,7 +20,7 @@ from tapgate.destinations.sql.statements import OpStatements
 from tapgate.schema import types as t
 
 
-class TableWriter:
+class FileTableWriter:
     def __init__(self, folder: Folder, scratch: Scratch, load: Load, part: TableLoad) -> None:
         self._folder = folder
         self._scratch = scratch
@@ -33,7 +33,7 @@ class TableWriter:
         self._required = self._still_required() if folder.manifest.format == "avro" else set()
         self._swap_streams()
         stored = folder.rows(self._name, self._fields).batches() if part.rekeys else ()
-        self.changes = Changes(part, load.run_sequence, stored)
+        self.changes = TableChanges(part, load.run_sequence, stored)
 
     def _swap_streams(self) -> None:
         if self._entry.rows and self._part.swapped_streams:
@@ -77,7 +77,7 @@ class TableWriter:
         return where.has_version is None
 
     def _has_stray_children(self) -> bool:
-        """Whether there are child rows that no link tells from current ones, or that a new table should not show."""
+        """Tell whether some child rows look current by their link but are not, or belong to no row of a new table."""
         part, entry = self._part, self._entry
         if not (part.layout.children and entry.change_log):
             return False
@@ -105,7 +105,9 @@ class TableWriter:
                         "Run again to fill it anew."
                     )
                 folder.empty(name)
-        for child in part.layout_before.children if part.layout_before else ():
+        if not part.layout_before:
+            return
+        for child in part.layout_before.children:
             if child.name not in names:
                 folder.empty(child.name)
                 del tables[child.name]
@@ -118,16 +120,16 @@ class TableWriter:
         return required.difference(entry.relaxed)
 
     def _append(self) -> None:
-        """A file without rows still shows a new table or column to those who read the folder."""
+        """Write the load's rows. A file without rows still shows a new table or column to the folder's readers."""
         part, before, changes = self._part, self._part.layout_before, self.changes
         if changes.count or not self._entry.files or not before or before.columns != part.layout.columns:
             is_whole = part.is_swapped or part.rekeys
             self._add(self._stamped(changes.inserts().batches() if is_whole else change_log.as_entries(changes)))
         for child in part.layout.children:
-            rows = part.child_rows.get(child.name)
+            rows = part.child_rows.get(child.name, NO_ROWS)
             is_known = self._folder.manifest.tables[child.name].files and before and child in before.children
-            if (rows and rows.count) or not is_known:
-                batches = self._stamped(rows.batches() if rows else ())
+            if rows.count or not is_known:
+                batches = self._stamped(rows.batches())
                 self._folder.add_file(child.name, (*child.columns, *OUR_COLUMNS), batches)
 
     def _stamped(self, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:

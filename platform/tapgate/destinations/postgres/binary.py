@@ -16,7 +16,7 @@ _NEGATIVE = 0x4000
 
 
 def binary_rows(columns: Sequence[pa.Array], count: int) -> memoryview:
-    """Each column must have the type that `postgres_type` gives its field. jsonb comes from `as_jsonb`."""
+    """Encode columns, each of the type that `postgres_type` gives its field. jsonb comes from `as_jsonb`."""
     pieces = [piece for column in columns for piece in _pieces(column)]
     rows = pc.binary_join_element_wise(
         pa.repeat(pack(">h", len(columns)), count), *pieces, b"", null_handling="replace", null_replacement=_NULL
@@ -29,7 +29,7 @@ def as_jsonb(texts: pa.Array) -> pa.Array:
 
 
 def _pieces(column: pa.Array) -> Iterator[pa.Array | bytes]:
-    """A value's length and its bytes, in one piece or two. A null piece stands for a null value."""
+    """Encode each value's length and bytes, in one piece or two. A null piece stands for a null value."""
     kind = column.type
     if column.null_count == len(column):
         yield _NULL
@@ -58,7 +58,7 @@ def _big_endian(numbers: pa.Array) -> pa.Array:
 
 
 def _numeric(column: pa.Array) -> pa.Array:
-    """The length, how many digits of base 10,000, the place of the first, the sign, the scale, and the digits."""
+    """Encode the length, how many digits of base 10,000, the place of the first, sign, scale and digits."""
     scale = column.type.scale
     unscaled = column.view(pa.decimal128(38, 0)).cast(pa.string())
     text = pc.ascii_ltrim(unscaled, "-")

@@ -26,7 +26,7 @@ def postgres_type(type_: t.Type) -> str:
 
 
 def holds(column: str, other: str) -> bool:
-    """Whether a column of the first type takes the bytes of every value of the second, and keeps it as it is."""
+    """Tell whether a column of the first type takes the bytes of every value of the second, and keeps it as it is."""
     if column in ("text", "character varying"):
         return other == "text" or other.startswith("character varying")
     if column == "numeric":

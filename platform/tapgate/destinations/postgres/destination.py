@@ -1,3 +1,5 @@
+"""Postgres as a destination."""
+
 import hashlib
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -13,7 +15,7 @@ from tapgate.destinations.postgres import errors
 from tapgate.destinations.postgres.login import label_of, parameters_of
 from tapgate.destinations.postgres.session import PostgresSession
 from tapgate.destinations.sql.destination import SqlDestination
-from tapgate.destinations.sql.session import Session
+from tapgate.destinations.sql.session import SqlSession
 from tapgate.schema.names import Naming
 
 _NAME_BYTES = 63
@@ -37,7 +39,7 @@ class Postgres(SqlDestination):
         self._has_connected = False
 
     @contextmanager
-    def connect(self, write: bool) -> Iterator[Session]:
+    def connect(self, write: bool) -> Iterator[SqlSession]:
         wait_seconds = self.address.wait_seconds
         with closing(self._connection()) as connection:
             if (encoding := connection.info.parameter_status("server_encoding")) != "UTF8":
@@ -75,7 +77,7 @@ class Postgres(SqlDestination):
 
 
 def _schema_name(dataset: str) -> str:
-    """Postgres keeps `pg_` for itself, and would cut a long name without a word, making two datasets one."""
+    """Check the name. Postgres keeps `pg_` for itself, and would cut a long name, making two datasets one."""
     name = f"_{dataset}" if dataset.startswith("pg_") else dataset
     if len(name.encode()) <= _NAME_BYTES:
         return name

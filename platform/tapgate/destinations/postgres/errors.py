@@ -43,7 +43,7 @@ _TOO_BIG = (
 
 
 def connecting(error: psycopg.Error, label: str, has_connected: bool) -> DestinationError:
-    """A server that has never answered is more likely misspelt than restarting, so it is not tried again."""
+    """Explain a failed login. A server that has never answered is likely misspelt, so it is not tried again."""
     text = str(error)
     cause = re.split(r"(?:failed|FATAL): +", text.partition("\n")[0])[-1].rstrip(".")
     start = f"Could not connect to {label}: {cause}."

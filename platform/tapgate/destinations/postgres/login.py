@@ -20,7 +20,7 @@ _KEEP_ALIVE = {"keepalives_idle": "60", "keepalives_interval": "10", "keepalives
 
 
 def parameters_of(address: Address) -> dict[str, str]:
-    """No error quotes the URL, as libpq's would: a part of it that is out of place may be the password."""
+    """Parse the URL. No error quotes it, as libpq's would: a part that is out of place may be the password."""
     rest = address.url.partition("://")[2]
     authority, _, path = rest.partition("/")
     if authority.count("@") > 1 or "@" in path.partition("?")[0] or "\0" in rest:

@@ -1,3 +1,5 @@
+"""Postgres's names, DDL, staging and transaction."""
+
 import hashlib
 from collections.abc import Callable, Collection, Iterator, Sequence
 from itertools import count
@@ -15,9 +17,9 @@ from tapgate.core.row_size import POSTGRES_ROW_BYTES, is_long, may_overflow
 from tapgate.destinations.json_columns import quoted_numbers, with_text_keys
 from tapgate.destinations.postgres import nul
 from tapgate.destinations.postgres.columns import holds, postgres_type
-from tapgate.destinations.postgres.copying import copy_in, copy_out
+from tapgate.destinations.postgres.copy import copy_in, copy_out
 from tapgate.destinations.sql.own_tables import BAD_RECORDS
-from tapgate.destinations.sql.session import STAGED, TARGET, Insert, Policy, Session, Step, TableShape, Value
+from tapgate.destinations.sql.session import STAGED, TARGET, Insert, Policy, SqlSession, Step, TableShape, Value
 from tapgate.schema import types as t
 
 # Whatever the server, the database or the user has set. LOCAL, so that a pooler's other clients get none of it.
@@ -48,7 +50,7 @@ UNION ALL SELECT 'grants', NULL, false FROM pg_class WHERE oid = $1::regclass
 """
 
 
-class PostgresSession(Session):
+class PostgresSession(SqlSession):
     """One transaction, which a commit ends."""
 
     def __init__(self, connection: psycopg.Connection, dataset: str, warn: Callable[[str], None]) -> None:
@@ -65,11 +67,11 @@ class PostgresSession(Session):
         self.query(f"SET LOCAL lock_timeout = {max(1, round(seconds * 1000))}")
 
     def begin_reading(self) -> None:
-        """By the lock, not a snapshot, in which a table that is rebuilt meanwhile would look empty."""
+        """Take the shared lock. In a snapshot, a table that is rebuilt meanwhile would look empty."""
         self.query(f"SELECT pg_advisory_xact_lock_shared({self._lock})")
 
     def begin(self, source: str, load_id: str) -> None:
-        """The lock is the dataset's, as its sources share the schema and our tables."""
+        """Lock the whole dataset, as its sources share the schema and our tables."""
         self.query(f"SELECT pg_advisory_xact_lock({self._lock})")
 
     def commit(self, steps: Sequence[Step]) -> None:
@@ -92,7 +94,7 @@ class PostgresSession(Session):
         return f"{self.quote(self.dataset)}.{self.quote(name)}"
 
     def tables(self) -> Collection[str]:
-        """With the indexes and sequences, whose names are taken too."""
+        """List the indexes and sequences too, whose names are also taken."""
         query = "SELECT relname FROM pg_class JOIN pg_namespace AS n ON n.oid = relnamespace WHERE nspname = $1"
         return {name for (name,) in self._connection.execute(query, [self.dataset])}
 
@@ -124,7 +126,7 @@ class PostgresSession(Session):
 
     def create_table(self, shape: TableShape, if_missing: bool = False) -> None:
         fields = with_text_keys(shape.fields, shape.keys)
-        columns = (self._definition(field) + " NOT NULL" * (field.name in shape.not_null) for field in fields)
+        columns = (self._definition(field) + shape.constraint(field) for field in fields)
         self.query(f"CREATE TABLE {self.table(shape.name)} ({', '.join(columns)})")
         self._created.add(self.table(shape.name))
         self._keep_rows_small(self.table(shape.name), fields)
@@ -142,7 +144,8 @@ class PostgresSession(Session):
             elif holds(found, wanted):
                 continue
             elif found == (was := stored.get(field.name)) or (was and holds(found, was) and holds(wanted, found)):
-                changes.append(f"ALTER COLUMN {column} TYPE {wanted}" + f" USING {column}::jsonb" * (wanted == "jsonb"))
+                using = f" USING {column}::jsonb" if wanted == "jsonb" else ""
+                changes.append(f"ALTER COLUMN {column} TYPE {wanted}{using}")
             else:
                 raise DestinationError(
                     f"The column {field.name} of {self.dataset}.{shape.name} is {found}, where Tapgate needs {wanted}, "
@@ -159,7 +162,7 @@ class PostgresSession(Session):
         return [Policy(*row) for row in self._connection.execute(_POLICIES, [self.table(name)])]
 
     def rebuild_in_place(self, shape: TableShape, before: TableShape) -> None:
-        """Postgres itself refuses to drop or retype a column that a policy or a view reads."""
+        """Empty and alter the table. Postgres refuses to drop or retype a column that a policy or a view reads."""
         table, fields = self.table(shape.name), with_text_keys(shape.fields, shape.keys)
         self.query(f"TRUNCATE {table}")
         for index in self._key_indexes(table):
@@ -189,7 +192,7 @@ class PostgresSession(Session):
 
     def stage_for(self, name: str, fields: Sequence[t.Field], rows: Rows) -> str:
         keys = self._keys_of(name)
-        return self._stage(with_text_keys(fields, keys), rows, [each for each in fields if each.name in keys], name)
+        return self._stage(with_text_keys(fields, keys), rows, [field for field in fields if field.name in keys], name)
 
     def equal(self, key: t.Field) -> str:
         if not isinstance(key.type, t.Text | t.Json):
@@ -211,12 +214,12 @@ class PostgresSession(Session):
         return table
 
     def _indexed(self, key: t.Field, alias: str = "") -> str:
-        """Text goes in by its hash, as an index refuses an entry of more than 2,704 bytes."""
+        """Give a key as it is indexed: text by its hash, as an index refuses an entry of more than 2,704 bytes."""
         column = self.listed([key], alias)
         return f"hashtextextended({column}, 0)" if isinstance(key.type, t.Text | t.Json) else column
 
     def _index_keys(self, shape: TableShape) -> None:
-        """After the first rows are in, which is far quicker than before."""
+        """Index the keys after the first rows are in, which is far quicker than before."""
         if not (shape.keys and shape.part and shape.part.merge and shape.part.rows.count):
             return
         table, keys = self.table(shape.name), [field for field in shape.fields if field.name in shape.keys]
@@ -233,7 +236,7 @@ class PostgresSession(Session):
         return [name for (name,) in self._connection.execute(query, [table, _KEY_INDEX])]
 
     def _keep_rows_small(self, table: str, fields: Sequence[t.Field]) -> None:
-        """In a table wide enough to overflow, long values go uncompressed: the gate counts on their moving out."""
+        """Store a very wide table's long values uncompressed, as the check of a row's size counts on that."""
         if may_overflow((field.type for field in fields), POSTGRES_ROW_BYTES):
             storage = self._columns(table, "attstorage::text")
             names = (field.name for field in fields if is_long(field.type) and storage[field.name] != "e")

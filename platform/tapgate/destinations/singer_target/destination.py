@@ -1,3 +1,5 @@
+"""A Singer target as a destination."""
+
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -18,7 +20,7 @@ from tapgate.core.stored import StoredSource
 from tapgate.core.table_ops import DeleteWhere, KeptKeys
 from tapgate.destinations.bad_records import bad_rows, kept_after, kept_of
 from tapgate.destinations.base import Destination
-from tapgate.destinations.changes import Changes
+from tapgate.destinations.changes import TableChanges
 from tapgate.destinations.singer_target.messages import TableMessages
 from tapgate.destinations.singer_target.program import Target
 from tapgate.destinations.singer_target.versions import Versions
@@ -64,7 +66,7 @@ class SingerTarget:
         }
 
     def _messages(self, load: Load, part: TableLoad) -> Iterator[bytes]:
-        changes, warn = Changes(part, load.run_sequence), partial(self._warn, part.streams[0].stream)
+        changes, warn = TableChanges(part, load.run_sequence), partial(self._warn, part.streams[0].stream)
         plan = self._versions.plan(load, part, self._spares_rows(load, part, changes), warn)
         if part.is_swapped and part.before:
             types = ", and none is told to rebuild its columns" if part.evolve.rebuild else ""
@@ -80,8 +82,8 @@ class SingerTarget:
         if messages.has_unversioned:
             self._versions.sent_unversioned(load, part)
 
-    def _spares_rows(self, load: Load, part: TableLoad, changes: Changes) -> bool:
-        """Whether a row should outlive the activation, because its new record was kept aside."""
+    def _spares_rows(self, load: Load, part: TableLoad, changes: TableChanges) -> bool:
+        """Tell whether a row should outlive the activation, because its new record was kept aside."""
         if part.is_swapped or not (part.activation and part.before and part.before.loaded and changes.keys):
             return False
         stream = part.streams[0].stream
@@ -149,7 +151,7 @@ def _streams_losing_rows(part: TableLoad) -> list[str]:
 
 
 def _is_news(part: TableLoad) -> bool:
-    """A sync that finds nothing new starts no target."""
+    """Tell whether the target must hear of it. A sync that finds nothing new starts no target."""
     if part.rows.count or part.removes or not part.before:
         return True
     return part.layout != part.layout_before or part.table.pending not in (None, part.before.pending)

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tapgate.core.load import DELETED_AT, EXTRACTED_AT, LOAD_ID, OUR_COLUMNS, SEQUENCE, VERSION, TableLoad
-from tapgate.destinations.changes import CHANGE, Changes
+from tapgate.destinations.changes import CHANGE, TableChanges
 from tapgate.destinations.singer_target.records import json_values, schema_message
 from tapgate.destinations.singer_target.versions import VersionPlan
 from tapgate.schema import types as t
@@ -21,7 +21,7 @@ _ROWS_A_BLOCK = 2048
 class TableMessages:
     """Of a merged stream only the last change of each key is sent, so the target's order of work does not matter."""
 
-    def __init__(self, load_id: str, part: TableLoad, changes: Changes, plan: VersionPlan) -> None:
+    def __init__(self, load_id: str, part: TableLoad, changes: TableChanges, plan: VersionPlan) -> None:
         self.has_unversioned = False  # known once the blocks are read
         self._load_id = load_id
         self._part = part
@@ -53,7 +53,7 @@ class TableMessages:
             yield from self._stream(child.name, child.columns, child_keys, batches)
 
     def _doubts(self, batch: pa.RecordBatch) -> Iterator[str]:
-        """What Singer has no way to ask of a target."""
+        """Yield a warning for each thing that Singer has no way to ask of a target."""
         part = self._part
         if batch[DELETED_AT].null_count < len(batch):
             yield f"deletes are sent as records with {DELETED_AT}, and the target decides what becomes of the row"
@@ -90,7 +90,7 @@ class TableMessages:
         times = json_values(batch[EXTRACTED_AT], t.Timestamp())
         for row, mark, time, own in zip(rows, marks, times, batch[VERSION].to_pylist(), strict=True):
             record = dict(zip(names, row, strict=True))
-            for name in self._changes.unset(mark) if mark else ():
+            for name in self._changes.unset(mark or ""):
                 del record[name]
             message: dict[str, Any] = {"type": "RECORD", "stream": stream, "record": record}
             if (version := self._plan.version(own, record[SEQUENCE])) is not None:

@@ -21,7 +21,7 @@ class Target(Program):
     error = DestinationError
 
     def send(self, messages: Iterable[bytes], load_id: str, observer: Observer) -> None:
-        """Returns only if the target has echoed the state that follows the messages, and has ended well.
+        """Send the messages, and fail unless the target echoes the state that follows them and ends well.
 
         Many targets store nothing until their input ends, so each load has a process of its own. The state is a mark of
         the load, not the tap's: that may be the same as last time, or none, and may hold secrets.

@@ -46,7 +46,7 @@ def _declared(type_: t.Type, nullable: bool = True) -> dict[str, Any]:
 
 
 def json_values(column: pa.Array, type_: t.Type) -> list[Any]:
-    """Ready for `encode_json`."""
+    """Convert a column to values that `encode_json` takes."""
     if isinstance(type_, t.Timestamp):
         column = column.cast(pa.timestamp("us"))  # a zone for each value costs more than all the rest
     values, convert = column.to_pylist(), _converter(type_)
@@ -54,13 +54,15 @@ def json_values(column: pa.Array, type_: t.Type) -> list[Any]:
 
 
 def _converter(type_: t.Type) -> Convert | None:
-    """None where the value needs no change. A converter is never given null."""
+    """Give the function for values of that type that are not null, or None where they need no change."""
     match type_:
         case t.Struct():
             inner = [(field.name, convert) for field in type_.fields if (convert := _converter(field.type))]
-            return lambda value: value | {name: each(value[name]) for name, each in inner if value[name] is not None}
-        case t.List() if each := _converter(type_.item):
-            return lambda items: [None if item is None else each(item) for item in items]
+            return lambda value: (
+                value | {name: convert(value[name]) for name, convert in inner if value[name] is not None}
+            )
+        case t.List() if convert_item := _converter(type_.item):
+            return lambda items: [None if item is None else convert_item(item) for item in items]
         case t.Json():
             return lambda text: msgspec.Raw(text.encode())
         case t.Numeric():

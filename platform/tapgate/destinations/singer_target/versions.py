@@ -55,7 +55,7 @@ class Versions:
         return VersionPlan(None, wanted.version, wanted.since, None if obstacle else wanted.version)
 
     def _for_swap(self, load: Load, part: TableLoad) -> int:
-        """The tap's own if that is new, so that its later ones pass it."""
+        """Choose a swap's version: the tap's own if that is new, so that its later ones pass it."""
         last = max(self._noted(load, part, "swap"), (part.before and part.before.active_version) or 0)
         own = part.activation.version if part.activation else 0
         version = own if own > last else max(int(load.time.timestamp() * 1000), last + 1)

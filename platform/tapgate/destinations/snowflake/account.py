@@ -59,7 +59,7 @@ def account_at(address: Address) -> Account:
 
 
 def _private_key(options: dict[str, str], folder: Path) -> bytes:
-    """In the DER form that the connector takes."""
+    """Load the key in the DER form that the connector takes."""
     setting = next(key for key in _KEY_SETTINGS if key in options)
     if setting == "private_key":
         pem = options[setting].replace("\\n", "\n").encode()  # a variable often holds it on one line

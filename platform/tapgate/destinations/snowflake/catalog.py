@@ -4,7 +4,7 @@ from collections.abc import Collection
 from typing import Any
 
 from tapgate.destinations.snowflake.columns import LiveColumn
-from tapgate.destinations.snowflake.connection import Connection
+from tapgate.destinations.snowflake.connection import SnowflakeConnection
 from tapgate.destinations.snowflake.names import literal, ours, quoted, upper
 from tapgate.destinations.snowflake.policies import policies_in
 from tapgate.destinations.sql.session import Policy
@@ -15,8 +15,8 @@ _FACTS = (
 )
 
 
-class Catalog:
-    def __init__(self, connection: Connection, database: str, dataset: str) -> None:
+class SnowflakeCatalog:
+    def __init__(self, connection: SnowflakeConnection, database: str, dataset: str) -> None:
         self._connection = connection
         self._schema = upper(dataset)
         self._database = quoted(database)
@@ -50,7 +50,7 @@ class Catalog:
         return {row["name"].lower(): f"{row['created_on']} {row['rows']}" for row in found}
 
     def columns(self, table: str) -> dict[str, LiveColumn]:
-        """The information schema is slow, so one query serves all of a load's tables."""
+        """Give a table's columns. The information schema is slow, so one query serves all of a load's tables."""
         if self._columns is None:
             self._columns = {}
             query = f"SELECT table_name, column_name, {_FACTS} FROM {self._views}.COLUMNS WHERE table_schema = ?"

@@ -2,7 +2,11 @@
 
 from typing import NamedTuple
 
+import pyarrow as pa
+
+from tapgate.destinations.json_columns import column_from_json, is_json
 from tapgate.schema import types as t
+from tapgate.schema.arrow import arrow_type
 
 TEXT_WIDTH = 134_217_728  # the most; a bare VARCHAR is an eighth of it
 TEXT = f"VARCHAR({TEXT_WIDTH})"
@@ -49,7 +53,7 @@ class LiveColumn(NamedTuple):
         return f"{self.kind}({self.time_digits})" if self.kind.startswith("TIME") else self.kind
 
     def holds(self, type_: t.Type) -> bool:
-        """Every value of that type, unchanged. A text's width is judged by the values."""
+        """Tell whether it keeps every value of that type unchanged. A text's width is judged by the values."""
         if number := _as_number(type_):
             precision, scale = self.precision or 0, self.scale or 0
             has_room = scale >= number.scale and precision - scale >= number.precision - number.scale
@@ -58,10 +62,29 @@ class LiveColumn(NamedTuple):
         return self.kind in _PLAIN.get(type(type_), _NESTED)[1] and not is_coarse
 
     def widens_to(self, type_: t.Type) -> bool:
-        """ALTER changes a number's precision, but not its scale."""
+        """Tell whether ALTER can give it that type: it changes a number's precision, but not its scale."""
         number = _as_number(type_)
         return number is not None and self.kind == "NUMBER" and self.scale == number.scale
 
 
 def _as_number(type_: t.Type) -> t.Numeric | None:
     return _INTEGER if isinstance(type_, t.Integer) else type_ if isinstance(type_, t.Numeric) else None
+
+
+def selection(column: str, type_: t.Type) -> str:
+    if is_json(type_):
+        return f"TO_JSON({column})"
+    if isinstance(type_, t.Timestamp):  # the connector may count nanoseconds, which end in 2262
+        return f"DATE_PART(EPOCH_MICROSECOND, {column})"
+    return f"{column}::{column_type(type_)}" if isinstance(type_, t.Time) else column
+
+
+def as_declared(values: pa.Array, type_: t.Type) -> pa.Array:
+    """Cast a chunk to its fields' types. Snowflake sends whole numbers in the narrowest type that holds them."""
+    if is_json(type_):
+        return column_from_json(values, type_)
+    if isinstance(type_, t.Timestamp):
+        values = values.cast(pa.int64())
+    elif isinstance(type_, t.Numeric) and pa.types.is_integer(values.type):
+        values = values.cast(pa.decimal128(t.MAX_PRECISION, 0))
+    return values.cast(arrow_type(type_))

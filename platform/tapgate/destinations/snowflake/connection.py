@@ -35,7 +35,7 @@ _PARAMETERS = {
 }
 
 
-class Connection:
+class SnowflakeConnection:
     def __init__(self, account: Account, label: str, wait_seconds: float | None, was_reached: bool) -> None:
         self._label = label
         hurry = None if wait_seconds is None else max(1, round(wait_seconds))
@@ -63,7 +63,7 @@ class Connection:
             return [tuple(row) for row in cursor.fetchall()]
 
     def records(self, sql: str) -> list[dict[str, Any]]:
-        """By column name, for commands whose columns differ between releases."""
+        """Give rows by column name, for commands whose columns differ between releases."""
         with self._executed(sql, (), snowflake.connector.DictCursor) as cursor:
             found: list[Any] = cursor.fetchall()
             return [{name.lower(): value for name, value in row.items()} for row in found]
@@ -73,7 +73,7 @@ class Connection:
             yield from cursor.fetch_arrow_batches()
 
     def close(self) -> None:
-        """The server then drops the session's temporary tables and stage."""
+        """Log out, upon which the server drops the session's temporary tables and stage."""
         with suppress(Error, OSError):
             self._driver.close(retry=False)
 

@@ -1,3 +1,5 @@
+"""Snowflake as a destination."""
+
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
@@ -6,12 +8,12 @@ from tapgate.destinations.address import Address
 from tapgate.destinations.metered import Marks
 from tapgate.destinations.retry import retried
 from tapgate.destinations.snowflake.account import Account, account_at
-from tapgate.destinations.snowflake.catalog import Catalog
-from tapgate.destinations.snowflake.connection import Connection
+from tapgate.destinations.snowflake.catalog import SnowflakeCatalog
+from tapgate.destinations.snowflake.connection import SnowflakeConnection
 from tapgate.destinations.snowflake.names import NAMING
 from tapgate.destinations.snowflake.session import SnowflakeSession
 from tapgate.destinations.sql.destination import SqlDestination
-from tapgate.destinations.sql.session import Session
+from tapgate.destinations.sql.session import SqlSession
 
 
 def at(address: Address) -> "Snowflake":
@@ -30,18 +32,18 @@ class Snowflake(SqlDestination):
         self._in_doubt: set[str] = set()
 
     @contextmanager
-    def connect(self, write: bool) -> Iterator[Session]:
+    def connect(self, write: bool) -> Iterator[SqlSession]:
         with closing(self._log_in()) as connection:
             yield SnowflakeSession(connection, self._account, self.dataset, self._warn_once, self._in_doubt)
 
     def marks(self) -> Marks:
         def look() -> Marks:
             with closing(self._log_in()) as connection:
-                return Marks.of(Catalog(connection, self._account.database, self.dataset).own_table_sizes())
+                return Marks.of(SnowflakeCatalog(connection, self._account.database, self.dataset).own_table_sizes())
 
         return retried(look, self.address, self.label)
 
-    def _log_in(self) -> Connection:
-        connection = Connection(self._account, self.label, self.address.wait_seconds, self._was_reached)
+    def _log_in(self) -> SnowflakeConnection:
+        connection = SnowflakeConnection(self._account, self.label, self.address.wait_seconds, self._was_reached)
         self._was_reached = True
         return connection

@@ -29,7 +29,7 @@ _NO_RIGHT = (2003, 2043, 3001)  # Snowflake does not tell a missing object from 
 
 
 def login_error(error: Exception, label: str, was_reached: bool) -> DestinationError:
-    """An account that has never answered is most likely misspelt, so it is not waited for."""
+    """Explain a failed login. An account that has never answered is likely misspelt, so it is not waited for."""
     if _is_passing(error) or (was_reached and isinstance(error, _NETWORK)):
         return TransientError(f"{label} is not available: {_cause(error)} Run again later.")
     if isinstance(error, _NETWORK) or not isinstance(error, errors.DatabaseError):

@@ -2,7 +2,7 @@
 
 import re
 
-from tapgate.destinations.snowflake.catalog import Catalog
+from tapgate.destinations.snowflake.catalog import SnowflakeCatalog
 from tapgate.destinations.snowflake.columns import TEXT, TEXT_WIDTH
 from tapgate.destinations.snowflake.names import literal, upper
 
@@ -10,7 +10,7 @@ _MERGE_ON_READ = "ICEBERG_MERGE_ON_READ_BEHAVIOR"
 
 
 def table_options(volume: str | None, dataset: str, table: str) -> str:
-    """Without a volume, the default of the schema, database or account holds."""
+    """Give the options of a new table. Without a volume, that of the schema, database or account holds."""
     options = ["CATALOG = 'SNOWFLAKE'"]
     if volume:
         options.append(f"EXTERNAL_VOLUME = {literal(volume)}")
@@ -20,8 +20,8 @@ def table_options(volume: str | None, dataset: str, table: str) -> str:
     return " ".join([*options, "ICEBERG_VERSION = 3", f"{_MERGE_ON_READ} = 'DISABLED'"])
 
 
-def breach(catalog: Catalog, table: str) -> tuple[str, str | None] | None:
-    """What keeps an existing Iceberg table from being written, and the statement that mends it, if there is one."""
+def breach(catalog: SnowflakeCatalog, table: str) -> tuple[str, str | None] | None:
+    """Say what keeps an Iceberg table from being written, with the statement that mends it if there is one."""
     if (catalog.iceberg_catalog(table) or "").upper() != "SNOWFLAKE":
         return "is in an Iceberg catalog other than Snowflake's", None
     parameters = catalog.iceberg_parameters(table)

@@ -6,14 +6,14 @@ NAMING = Naming(reserved=frozenset(f"current_{what}" for what in ("date", "role"
 
 
 def upper(name: str) -> str:
-    """A letter whose capital also stands for another (SS for ß and ss) stays, so that no two names meet."""
+    """Upper-case a name. A letter whose capital also stands for another (SS for ß) stays, so no two names meet."""
     if name.isascii():
         return name.upper()
     return "".join(char.upper() if char.upper().lower() == char else char for char in name)
 
 
 def ours(stored: str) -> str | None:
-    """None for a name that Tapgate would not give, such as a quoted one in lower case."""
+    """Give Tapgate's name, or None for one that it would not give, such as a quoted one in lower case."""
     name = "".join(map(str.lower, stored))  # by letter, or a last Σ would become ς
     return name if upper(name) == stored else None
 
@@ -23,5 +23,5 @@ def quoted(stored: str) -> str:
 
 
 def literal(text: str) -> str:
-    """For the options of DDL and PUT, which take no bound values."""
+    """Quote text for the options of DDL and PUT, which take no bound values."""
     return "'" + text.replace("\\", "\\\\").replace("'", "''") + "'"

@@ -1,3 +1,5 @@
+"""Snowflake's names, DDL, staging and transaction."""
+
 import dataclasses
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
@@ -10,39 +12,43 @@ from tapgate.core.errors import DestinationError
 from tapgate.core.load import SEQUENCE, Rows
 from tapgate.destinations.json_columns import quoted_numbers, with_text_keys
 from tapgate.destinations.snowflake.account import Account
-from tapgate.destinations.snowflake.catalog import Catalog
-from tapgate.destinations.snowflake.columns import NO_COLLATION
-from tapgate.destinations.snowflake.connection import Connection
+from tapgate.destinations.snowflake.catalog import SnowflakeCatalog
+from tapgate.destinations.snowflake.columns import NO_COLLATION, as_declared, selection
+from tapgate.destinations.snowflake.connection import SnowflakeConnection
 from tapgate.destinations.snowflake.names import quoted, upper
-from tapgate.destinations.snowflake.reading import as_declared, selection
-from tapgate.destinations.snowflake.staging import Staging
-from tapgate.destinations.snowflake.tables import Tables
+from tapgate.destinations.snowflake.staging import SnowflakeStaging
+from tapgate.destinations.snowflake.tables import SnowflakeTables
 from tapgate.destinations.sql.own_tables import STATE
 from tapgate.destinations.sql.policies import refusal
-from tapgate.destinations.sql.session import STAGED, TARGET, Check, Insert, Policy, Session, Step, TableShape, Value
+from tapgate.destinations.sql.session import STAGED, TARGET, Check, Insert, Policy, SqlSession, Step, TableShape, Value
 from tapgate.schema import types as t
 from tapgate.schema.arrow import arrow_schema
 
 _TIMESTAMP = "CAST(? AS TIMESTAMP_LTZ)"  # from text, as the connector would bind a datetime without its zone
 
 
-class SnowflakeSession(Session):
+class SnowflakeSession(SqlSession):
     """`in_doubt` outlives the session: it has the loads whose COMMIT got no answer."""
 
     ddl_in_transaction = False
     prefers_merge = True
 
     def __init__(
-        self, connection: Connection, account: Account, dataset: str, warn: Callable[[str], None], in_doubt: set[str]
+        self,
+        connection: SnowflakeConnection,
+        account: Account,
+        dataset: str,
+        warn: Callable[[str], None],
+        in_doubt: set[str],
     ) -> None:
         super().__init__(dataset)
         self._connection = connection
         self._warn = warn
         self._in_doubt = in_doubt
         self._load_id = ""
-        self._catalog = Catalog(connection, account.database, dataset)
-        self._tables = Tables(connection, self._catalog, account, dataset)
-        self._staging = Staging(connection, self._catalog.schema)
+        self._catalog = SnowflakeCatalog(connection, account.database, dataset)
+        self._tables = SnowflakeTables(connection, self._catalog, account, dataset)
+        self._staging = SnowflakeStaging(connection, self._catalog.schema)
         self._shapes: dict[str, TableShape] = {}
         self._written: set[str] = set()  # the tables whose rows the load changes
         self._key_policies: dict[str, list[Policy]] = {}  # of those that it merges into
@@ -92,7 +98,7 @@ class SnowflakeSession(Session):
         self._tables.alter(_as_stored(shape), before)
 
     def _note(self, shape: TableShape) -> None:
-        """A parent is shaped before its child tables, whose shapes do not tell whether they are written."""
+        """Note which tables are written. A parent is shaped before its child tables, whose shapes do not tell."""
         self._shapes[shape.name] = shape
         part = shape.part
         if part and (part.rows.count or part.removes or part.table != part.before):
@@ -120,7 +126,7 @@ class SnowflakeSession(Session):
         return staged
 
     def _keys_read_back(self, shape: TableShape, staged: str) -> Check:
-        """A key that is masked for this role matches no stored row, so each update would add one."""
+        """Check that no key is masked for this role. It would match no stored row, so each update would add one."""
         same_key = " AND ".join(self.equal(field) for field in shape.fields if field.name in shape.keys)
         written = f"{self.table(shape.name)} AS {TARGET} JOIN {staged} AS {STAGED}"
         written += f" ON {TARGET}.{SEQUENCE} = {STAGED}.{SEQUENCE}"

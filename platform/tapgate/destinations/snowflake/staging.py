@@ -1,23 +1,28 @@
 """Rows into a temporary table: PUT to a temporary stage, then COPY."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from decimal import Decimal
 from functools import partial
 from itertools import count
+from pathlib import Path
+from typing import Any
 from uuid import uuid4
 
 import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
 
 from tapgate.core.errors import DestinationError
 from tapgate.core.load import Rows
-from tapgate.destinations.json_columns import is_json
+from tapgate.destinations.json_columns import JsonWriter, is_json
 from tapgate.destinations.snowflake.columns import NO_COLLATION, TEXT, column_type
-from tapgate.destinations.snowflake.connection import Connection
+from tapgate.destinations.snowflake.connection import SnowflakeConnection
 from tapgate.destinations.snowflake.names import literal, quoted, upper
-from tapgate.destinations.snowflake.parquet import parquet_files
-from tapgate.destinations.snowflake.variants import VariantWriter
 from tapgate.processes.private_folder import private_folder
 from tapgate.schema import types as t
-from tapgate.schema.arrow import arrow_schema, conform
+from tapgate.schema.arrow import arrow_schema, conform, grouped
+from tapgate.schema.scalars import fraction_digits
+from tapgate.schema.values import Number
 
 # By default COPY makes a null of the text \N, reads times as bare numbers, and skips a file that it thinks it has seen.
 _COPY_OPTIONS = (
@@ -25,17 +30,20 @@ _COPY_OPTIONS = (
     "TRIM_SPACE = FALSE REPLACE_INVALID_CHARACTERS = FALSE NULL_IF = ()) "
     "ON_ERROR = ABORT_STATEMENT FORCE = TRUE PURGE = TRUE"
 )
+FILE_BYTES = 100 << 20
+GROUP_BYTES = 32 << 20  # in memory
+_MAX_SCALE = 37
 
 
-class Staging:
-    def __init__(self, connection: Connection, schema: str) -> None:
+class SnowflakeStaging:
+    def __init__(self, connection: SnowflakeConnection, schema: str) -> None:
         self._connection = connection
         self._schema = schema
         self._stage = f"_TAPGATE_STAGE_{uuid4().hex.upper()}"
         self._numbers = count()
 
     def table_of(self, fields: Sequence[t.Field], rows: Rows, on_quoted: Callable[[str], None]) -> str:
-        """`on_quoted` hears of each column in which a number became a string."""
+        """Stage the rows in a temporary table. `on_quoted` hears of each column where a number became a string."""
         run, number = self._connection.rows, next(self._numbers)
         if number == 0:
             run(f"USE SCHEMA {self._schema}")
@@ -71,3 +79,53 @@ def _batches(fields: Sequence[t.Field], rows: Rows, on_quoted: Callable[[str], N
             for field, writer, values in zip(fields, writers, conform(batch, schema).columns, strict=True)
         ]
         yield pa.RecordBatch.from_arrays(columns, [f"c{index}" for index in range(len(fields))])
+
+
+def parquet_files(batches: Iterable[pa.RecordBatch], folder: Path) -> Iterator[Path]:
+    """Write the rows as Parquet files that Snowflake loads well. Each is removed when the next is asked for."""
+    groups = grouped(batches, GROUP_BYTES)
+    try:
+        for number in count():
+            if (first := next(groups, None)) is None:
+                return
+            path = folder / f"{number}.parquet"
+            with pq.ParquetWriter(path, first.schema, compression="snappy") as writer:
+                writer.write_table(first)
+                while path.stat().st_size < FILE_BYTES and (group := next(groups, None)) is not None:
+                    writer.write_table(group)
+            yield path
+            path.unlink()
+    except OSError as error:
+        raise DestinationError(
+            f"The load could not be prepared: {error}. Nothing of it is stored. Point TMPDIR at a larger disk."
+        ) from None
+
+
+class VariantWriter(JsonWriter):
+    """PARSE_JSON makes a double of any number with an exponent, so one that NUMBER holds is written without."""
+
+    def __init__(self, on_quoted: Callable[[], None]) -> None:
+        super().__init__(lambda number: _is_fixed(number) or _is_double(number), on_quoted)
+
+    def column(self, values: pa.Array, type_: t.Type) -> pa.Array:
+        if isinstance(type_, t.Json) and pc.any(pc.match_substring_regex(values, r"[0-9][eE][+-]?[0-9]")).as_py():
+            return pa.array([text and self.text(text, type_) for text in values.to_pylist()], pa.string())
+        return super().column(values, type_)
+
+    def _free(self, value: Any) -> Any:
+        if type(value) is Number and _is_fixed(number := value.decimal()):
+            is_plain = "e" not in value.text.lower() and len(value.text) <= t.MAX_PRECISION
+            return value if is_plain else Number(f"{number:.{fraction_digits(number)}f}")
+        return super()._free(value)
+
+
+def _is_fixed(number: Decimal) -> bool:
+    if not number.is_finite():
+        return False
+    scale, whole = fraction_digits(number), max(0, number.adjusted() + 1) if number else 0
+    return scale <= _MAX_SCALE and whole + scale <= t.MAX_PRECISION
+
+
+def _is_double(number: Decimal) -> bool:
+    """Tell whether it comes back unchanged as a double, of which TO_JSON gives the first 16 digits."""
+    return number.is_finite() and Decimal(f"{float(number):.15e}") == number

@@ -8,9 +8,9 @@ from tapgate.core.errors import DestinationError
 from tapgate.core.load import LOAD_ID, Rows, new_load_id
 from tapgate.destinations.snowflake import iceberg
 from tapgate.destinations.snowflake.account import Account
-from tapgate.destinations.snowflake.catalog import Catalog
+from tapgate.destinations.snowflake.catalog import SnowflakeCatalog
 from tapgate.destinations.snowflake.columns import TEXT, TEXT_WIDTH, LiveColumn, column_type
-from tapgate.destinations.snowflake.connection import Connection
+from tapgate.destinations.snowflake.connection import SnowflakeConnection
 from tapgate.destinations.snowflake.names import quoted, upper
 from tapgate.destinations.snowflake.policies import ROW_POLICY
 from tapgate.destinations.sql import policies
@@ -21,10 +21,12 @@ from tapgate.schema import types as t
 _REBUILD = "rebuild the table with --full-refresh"
 
 
-class Tables:
+class SnowflakeTables:
     """Shapes come with their JSON keys as text."""
 
-    def __init__(self, connection: Connection, catalog: Catalog, account: Account, dataset: str) -> None:
+    def __init__(
+        self, connection: SnowflakeConnection, catalog: SnowflakeCatalog, account: Account, dataset: str
+    ) -> None:
         self._run = connection.rows
         self._catalog = catalog
         self._account = account
@@ -35,11 +37,11 @@ class Tables:
         self._note_rows(shape)
         name = shape.part.table.name if shape.part else shape.name  # that of a shadow's table
         is_iceberg = self._account.is_iceberg and name not in OWN_TABLES
-        columns = ", ".join(
-            _definition(field, is_iceberg) + " NOT NULL" * (field.name in shape.not_null) for field in shape.fields
-        )
-        options = f" {iceberg.table_options(self._account.external_volume, self._dataset, name)}" * is_iceberg
-        table = "IF NOT EXISTS " * if_missing + self._catalog.table(shape.name)
+        columns = ", ".join(_definition(field, is_iceberg) + shape.constraint(field) for field in shape.fields)
+        options = f" {iceberg.table_options(self._account.external_volume, self._dataset, name)}" if is_iceberg else ""
+        table = self._catalog.table(shape.name)
+        if if_missing:
+            table = f"IF NOT EXISTS {table}"
         self._run(f"CREATE {_kind(is_iceberg)} {table} ({columns}){options}")
         self._catalog.is_iceberg[shape.name] = is_iceberg
 
@@ -60,7 +62,7 @@ class Tables:
             raise policies.refusal(self._dataset, name, row_policies, cause, step)
 
     def is_fit(self, shape: TableShape) -> bool:
-        """Whether the live table takes the shape's rows as it is."""
+        """Tell whether the live table takes the shape's rows as it is."""
         if shape.name not in self._catalog.is_iceberg or self._objection(shape):
             return False
         live = self._catalog.columns(shape.name)
@@ -75,12 +77,12 @@ class Tables:
         self._catalog.forget_columns()
 
     def _note_rows(self, shape: TableShape) -> None:
-        """A parent is shaped before its child tables, whose shapes do not bring their rows."""
+        """Note each table's rows. A parent is shaped before its child tables, whose shapes do not bring theirs."""
         if shape.part:
             self._rows |= {shape.name: shape.part.rows, **shape.part.child_rows}
 
     def _objection(self, shape: TableShape) -> tuple[str, str] | None:
-        """What is wrong with the table as a whole, and the way out."""
+        """Say what is wrong with the table as a whole, and the way out."""
         is_iceberg = self._catalog.is_iceberg[shape.name]
         if is_iceberg != self._account.is_iceberg:
             kind = "iceberg" if is_iceberg else "native"
@@ -119,7 +121,7 @@ class Tables:
             if key in live and key not in dropped and not live[key].is_nullable:
                 yield f"ALTER COLUMN {quoted(upper(key))} DROP NOT NULL"
         if is_iceberg:  # whose ALTER is documented with one new column only
-            yield from (f"ADD COLUMN {each}" for each in added)
+            yield from (f"ADD COLUMN {column}" for column in added)
         elif added:
             yield f"ADD COLUMN {', '.join(added)}"
 

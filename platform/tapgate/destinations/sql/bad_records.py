@@ -9,13 +9,13 @@ from tapgate.core.bad_records import BAD_RECORD_ROW, BadRecordCount, BadRecordFi
 from tapgate.core.load import SEQUENCE, Load, Rows
 from tapgate.destinations.bad_records import KEPT_COLUMNS
 from tapgate.destinations.sql.own_tables import BAD_RECORDS
-from tapgate.destinations.sql.session import STAGED, Insert, Session, Step
+from tapgate.destinations.sql.session import STAGED, Insert, SqlSession, Step
 from tapgate.schema import types as t
 
 _ID = t.Field("id", t.Text(), "id")
 
 
-def add(session: Session, load: Load, rows: Rows) -> Iterator[Step]:
+def add(session: SqlSession, load: Load, rows: Rows) -> Iterator[Step]:
     if load.revised and load.revised.count:
         ids = pa.chunked_array([batch["id"] for batch in load.revised.batches()])
         yield f"DELETE FROM {session.table(BAD_RECORDS)} WHERE {among(session, ids)}"
@@ -23,19 +23,19 @@ def add(session: Session, load: Load, rows: Rows) -> Iterator[Step]:
         yield Insert(BAD_RECORDS, BAD_RECORD_ROW.fields, rows)
 
 
-def among(session: Session, ids: pa.ChunkedArray) -> str:
+def among(session: SqlSession, ids: pa.ChunkedArray) -> str:
     staged = session.stage([_ID], Rows.of(pa.table({"id": ids})))
     return f"id IN (SELECT {STAGED}.id FROM {staged} AS {STAGED})"
 
 
-def kept(session: Session, source: str, streams: list[str]) -> Iterator[pa.RecordBatch]:
+def kept(session: SqlSession, source: str, streams: list[str]) -> Iterator[pa.RecordBatch]:
     fields = [field for field in BAD_RECORD_ROW.fields if field.name in KEPT_COLUMNS]
     return session.read(
         BAD_RECORDS, fields, matching(session, source, BadRecordFilter(streams=streams, statuses=["kept"]))
     )
 
 
-def read(session: Session, source: str, which: BadRecordFilter, newest: int | None) -> Iterator[pa.RecordBatch]:
+def read(session: SqlSession, source: str, which: BadRecordFilter, newest: int | None) -> Iterator[pa.RecordBatch]:
     where = matching(session, source, which)
     if newest is not None:
         last = f"SELECT {SEQUENCE} FROM {session.table(BAD_RECORDS)} {where} ORDER BY {SEQUENCE} DESC LIMIT {newest:d}"
@@ -43,7 +43,7 @@ def read(session: Session, source: str, which: BadRecordFilter, newest: int | No
     return session.read(BAD_RECORDS, BAD_RECORD_ROW.fields, f"{where} ORDER BY {SEQUENCE}")
 
 
-def count(session: Session, source: str, which: BadRecordFilter) -> list[BadRecordCount]:
+def count(session: SqlSession, source: str, which: BadRecordFilter) -> list[BadRecordCount]:
     columns = "stream, field, reason, action, status"
     rows = f"{session.table(BAD_RECORDS)} {matching(session, source, which)}"
     found = [
@@ -52,7 +52,7 @@ def count(session: Session, source: str, which: BadRecordFilter) -> list[BadReco
     return sorted(found, key=BadRecordCount.order)
 
 
-def expire(session: Session, source: str, before: datetime) -> int:
+def expire(session: SqlSession, source: str, before: datetime) -> int:
     rows = (
         f"{session.table(BAD_RECORDS)} WHERE source = {session.bind(source)} AND rejected_at < {session.bind(before)}"
     )
@@ -61,7 +61,7 @@ def expire(session: Session, source: str, before: datetime) -> int:
     return int(found.get("kept", 0))
 
 
-def matching(session: Session, source: str, which: BadRecordFilter) -> str:
+def matching(session: SqlSession, source: str, which: BadRecordFilter) -> str:
     conditions = [f"source = {session.bind(source)}"]
     conditions += [f"{name} IN ({', '.join(map(session.bind, values))})" for name, values in which.by_column().items()]
     if which.since:

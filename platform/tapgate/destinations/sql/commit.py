@@ -8,19 +8,19 @@ from tapgate.core.load import Load, Written
 from tapgate.destinations.bad_records import bad_rows, kept_after, kept_of, streams_superseded
 from tapgate.destinations.base import OTHER_RUN
 from tapgate.destinations.sql import bad_records, own_tables
-from tapgate.destinations.sql.session import Session, Step
-from tapgate.destinations.sql.shaping import Shaper, landed_shadows, put_in_place
-from tapgate.destinations.sql.table_writer import TableWriter
+from tapgate.destinations.sql.ddl import TableShaper, landed_shadows, put_in_place
+from tapgate.destinations.sql.session import SqlSession, Step
+from tapgate.destinations.sql.table_writer import SqlTableWriter
 
 
-class Commit:
+class CommitAttempt:
     def __init__(self, load: Load, holds_rows: bool) -> None:
         self.counts: dict[str, Written] | None = None  # set once the load may have landed
         self._load = load
         self._holds_rows = holds_rows
         self._started = time.monotonic()
 
-    def run(self, session: Session) -> dict[str, Written]:
+    def run(self, session: SqlSession) -> dict[str, Written]:
         load = self._load
         session.begin(load.source, load.id)
         live = own_tables.prepare(session)
@@ -36,7 +36,7 @@ class Commit:
         steps: list[Step] = [own_tables.first_state(session, load.source)] if revision is None else []
         if steps and not session.ddl_in_transaction:
             session.commit([steps.pop()])
-        shaper = Shaper(session, load, live | shadows.keys(), entries) if self._holds_rows else None
+        shaper = TableShaper(session, load, live | shadows.keys(), entries) if self._holds_rows else None
         if shaper:
             shaper.shape()
             if session.ddl_in_transaction:
@@ -47,7 +47,7 @@ class Commit:
             shaper.drop_unwanted()
         return self._with_sizes(session, counts)
 
-    def _write(self, session: Session, steps: list[Step], shaper: Shaper | None) -> dict[str, Written]:
+    def _write(self, session: SqlSession, steps: list[Step], shaper: TableShaper | None) -> dict[str, Written]:
         load, counts = self._load, {}
         added = bad_rows(load)
         touched = streams_superseded(load)
@@ -55,7 +55,7 @@ class Commit:
         steps += [*own_tables.guard(session, load), own_tables.advance_state(session, load)]
         steps += [*own_tables.register(session, load), *bad_records.add(session, load, added)]
         for part in load.tables:
-            writer = TableWriter(session, load, part, kept_of(part, kept), shaper)
+            writer = SqlTableWriter(session, load, part, kept_of(part, kept), shaper)
             steps += writer.steps()
             for rows in part.streams:
                 written = writer.written[rows.stream]
@@ -64,7 +64,7 @@ class Commit:
         session.commit([*steps, own_tables.add_load(session, load, load.tallies_with(counts))])
         return counts
 
-    def _with_sizes(self, session: Session, counts: dict[str, Written]) -> dict[str, Written]:
+    def _with_sizes(self, session: SqlSession, counts: dict[str, Written]) -> dict[str, Written]:
         parts = self._load.tables
         sizes = [f"(SELECT count(*) FROM {session.table(part.table.name)})" for part in parts]
         found = session.query(f"SELECT {', '.join(sizes)}")[0] if sizes and self._holds_rows else [None] * len(parts)

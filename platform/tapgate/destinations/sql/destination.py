@@ -1,3 +1,5 @@
+"""The destination that every SQL warehouse shares."""
+
 import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -18,10 +20,10 @@ from tapgate.destinations.bad_records import bad_rows
 from tapgate.destinations.base import chosen_columns
 from tapgate.destinations.retry import retried
 from tapgate.destinations.sql import bad_records, own_tables
-from tapgate.destinations.sql.commit import Commit
+from tapgate.destinations.sql.commit import CommitAttempt
+from tapgate.destinations.sql.ddl import landed_shadows, shapes_of
 from tapgate.destinations.sql.own_tables import BAD_RECORDS, LOADS, NOTES, TABLES, Entry, checked_tables
-from tapgate.destinations.sql.session import Session
-from tapgate.destinations.sql.shaping import landed_shadows, shapes_of
+from tapgate.destinations.sql.session import SqlSession
 from tapgate.schema import types as t
 from tapgate.schema.arrow import arrow_schema
 from tapgate.schema.names import Naming
@@ -30,7 +32,7 @@ T = TypeVar("T")
 
 
 class SqlDestination(ABC):
-    """A `Destination` for any warehouse that has a `Session`."""
+    """A `Destination` for any warehouse that has a `SqlSession`."""
 
     naming = Naming()
     capabilities = Capabilities()
@@ -42,25 +44,25 @@ class SqlDestination(ABC):
         self._warned: set[str] = set()
 
     @abstractmethod
-    def connect(self, write: bool) -> AbstractContextManager[Session]: ...
+    def connect(self, write: bool) -> AbstractContextManager[SqlSession]: ...
 
     def _warn_once(self, message: str) -> None:
         if message not in self._warned:
             self._warned.add(message)
             self.address.observer.warning(message)
 
-    def _using(self, work: Callable[[Session], T], write: bool = False) -> T:
+    def _using(self, work: Callable[[SqlSession], T], write: bool = False) -> T:
         def attempt() -> T:
             with self.connect(write) as session:
                 return work(session)
 
         return retried(attempt, self.address, self.label)
 
-    def _reading(self, table: str, read: Callable[[Session], list[T]]) -> list[T]:
+    def _reading(self, table: str, read: Callable[[SqlSession], list[T]]) -> list[T]:
         return self._using(lambda session: read(session) if table in checked_tables(session) else [])
 
-    def _writing(self, source: str, load_id: str, write: Callable[[Session], T]) -> T:
-        def prepared(session: Session) -> T:
+    def _writing(self, source: str, load_id: str, write: Callable[[SqlSession], T]) -> T:
+        def prepared(session: SqlSession) -> T:
             session.begin(source, load_id)
             own_tables.prepare(session)
             return write(session)
@@ -68,7 +70,7 @@ class SqlDestination(ABC):
         return self._using(prepared, write=True)
 
     def read_source(self, source: str) -> StoredSource:
-        def read(session: Session) -> StoredSource:
+        def read(session: SqlSession) -> StoredSource:
             live = checked_tables(session)
             entries = own_tables.entries(session, source) if TABLES in live else []
             live |= landed_shadows(entries, live).keys()  # a table may be gone while its shadow takes its place
@@ -77,7 +79,7 @@ class SqlDestination(ABC):
         return self._using(read)
 
     def commit(self, load: Load) -> dict[str, Written]:
-        commit = Commit(load, self.capabilities.holds_rows)
+        commit = CommitAttempt(load, self.capabilities.holds_rows)
         try:
             return self._using(commit.run, write=True)
         except DestinationError as error:
@@ -93,9 +95,9 @@ class SqlDestination(ABC):
         return commit.counts
 
     def _has_landed(self, load: Load, error: DestinationError) -> bool:
-        """An error during or after the transaction leaves its outcome unknown."""
+        """Look whether the load is stored, as an error during or after the transaction leaves that unknown."""
 
-        def look(session: Session) -> bool:
+        def look(session: SqlSession) -> bool:
             session.begin(load.source, load.id)  # waits for a transaction that is still under way
             return LOADS in session.tables() and own_tables.landed(session, load) is not None
 
@@ -108,7 +110,7 @@ class SqlDestination(ABC):
             ) from None
 
     def keep_aside(self, load: Load) -> None:
-        def write(session: Session) -> None:
+        def write(session: SqlSession) -> None:
             if not bad_records.count(session, load.source, BadRecordFilter(load_ids=[load.id])):
                 session.commit(list(bad_records.add(session, load, bad_rows(load))))
 
@@ -118,7 +120,7 @@ class SqlDestination(ABC):
         return self._reading(LOADS, lambda session: own_tables.last_run(session, source, stream))
 
     def read_table(self, name: str, columns: Sequence[str] | None = None, after: int | None = None) -> pa.Table:
-        def read(session: Session) -> pa.Table:
+        def read(session: SqlSession) -> pa.Table:
             live = checked_tables(session)
             entries = own_tables.entries(session, None)
             fields = chosen_columns(name, _fields_of(name, entries), columns)
@@ -135,11 +137,13 @@ class SqlDestination(ABC):
         # Through a file, so that a slow reader holds no connection or lock.
         with tempfile.TemporaryFile(prefix="tapgate-") as file:
 
-            def spool(session: Session) -> None:
+            def spool(session: SqlSession) -> None:
                 file.truncate(file.seek(0))
                 has_any = BAD_RECORDS in checked_tables(session)
                 with pa.ipc.new_stream(file, BAD_RECORDS_SCHEMA) as writer:
-                    for batch in bad_records.read(session, source, which, newest) if has_any else ():
+                    if not has_any:
+                        return
+                    for batch in bad_records.read(session, source, which, newest):
                         writer.write(batch)
 
             self._using(spool)
@@ -153,7 +157,7 @@ class SqlDestination(ABC):
         return self._writing(source, new_load_id(), lambda session: bad_records.expire(session, source, before))
 
     def add_note(self, source: str, topic: str, text: str) -> None:
-        def write(session: Session) -> None:
+        def write(session: SqlSession) -> None:
             session.commit([own_tables.add_note(session, source, topic, text)])
 
         self._writing(source, new_load_id(), write)

@@ -5,19 +5,19 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from tapgate.core.load import LOAD_ID, SEQUENCE, Load, Rows, TableLoad
 from tapgate.core.routed import STREAM
-from tapgate.destinations.changes import CHANGE, CHANGE_FIELD, REMOVE, Changes
-from tapgate.destinations.sql.session import STAGED, TARGET, Session, Step, insert_of
+from tapgate.destinations.changes import CHANGE, CHANGE_FIELD, REMOVE, TableChanges
+from tapgate.destinations.sql.session import STAGED, TARGET, SqlSession, Step, insert_of
 from tapgate.schema import types as t
 
 _CHANGE = f"{STAGED}.{CHANGE}"
 _IS_ROW = f"coalesce({_CHANGE}, '') <> '{REMOVE}'"
 
 
-class Merger:
+class MergeStatements:
     """A warehouse that prefers MERGE gets all changes staged at once. Any other gets the keys and the patches staged,
     and the whole rows, which are most of the bytes, go straight into the table."""
 
-    def __init__(self, session: Session, name: str, load: Load, part: TableLoad, changes: Changes) -> None:
+    def __init__(self, session: SqlSession, name: str, load: Load, part: TableLoad, changes: TableChanges) -> None:
         self.overwritten = Counter[str]()  # by stream, the rows of this run that a change meets; final after `steps`
         self._session = session
         self._name = name
@@ -67,7 +67,7 @@ class Merger:
         return sum(row[0] for row in found), sum(row[1] for row in found), sum(row[2] for row in found)
 
     def _drop_repeats(self) -> str:
-        """Of the rows that a key got while its table was appended to, only the last is merged into."""
+        """Delete all but the last of the rows that a key got while its table was appended to."""
         key = f"{STAGED}.{SEQUENCE}"  # one change for each key; not every warehouse partitions by a double
         ranked = (
             f"SELECT {TARGET}.{SEQUENCE}, row_number() OVER (PARTITION BY {key} ORDER BY {TARGET}.{SEQUENCE} DESC) "

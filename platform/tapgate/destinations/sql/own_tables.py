@@ -12,7 +12,7 @@ from tapgate.core.load import SEQUENCE, Load, Tally
 from tapgate.core.stored import FORMAT_VERSION, SourceFacts, StoredSource, Table
 from tapgate.destinations import loads
 from tapgate.destinations.base import OTHER_RUN, check_format
-from tapgate.destinations.sql.session import Check, Session, Step, TableShape, Value
+from tapgate.destinations.sql.session import Check, SqlSession, Step, TableShape, Value
 from tapgate.schema import types as t
 
 STATE = "_tapgate_state"
@@ -57,17 +57,17 @@ def _json(value: object) -> str:
     return msgspec.json.encode(value).decode()
 
 
-def _insert(session: Session, table: str, *rows: Sequence[Value | None]) -> str:
+def _insert(session: SqlSession, table: str, *rows: Sequence[Value | None]) -> str:
     values = ", ".join(f"({', '.join(map(session.bind, row))})" for row in rows)
     return f"INSERT INTO {session.table(table)} ({session.listed(COLUMNS[table])}) VALUES {values}"
 
 
-def _of(session: Session, table: str, source: str) -> str:
+def _of(session: SqlSession, table: str, source: str) -> str:
     return f"{session.table(table)} WHERE source = {session.bind(source)}"
 
 
-def prepare(session: Session) -> set[str]:
-    """Makes what is missing, and gives the dataset's tables."""
+def prepare(session: SqlSession) -> set[str]:
+    """Make what is missing, and list the dataset's tables."""
     live = checked_tables(session)
     if not live:
         session.create_dataset()
@@ -76,23 +76,23 @@ def prepare(session: Session) -> set[str]:
     return live | COLUMNS.keys()
 
 
-def checked_tables(session: Session) -> set[str]:
-    """The dataset's tables. Call it before any other query, as a newer format may have other columns."""
+def checked_tables(session: SqlSession) -> set[str]:
+    """List the dataset's tables. Call it before any other query, as a newer format may have other columns."""
     live = set(session.tables())
     if STATE in live:
         check_format(session.number(f"SELECT max(format_version) FROM {session.table(STATE)}"), session.dataset)
     return live
 
 
-def entries(session: Session, source: str | None) -> list[Entry]:
-    """Of all sources, with the definitions of that one."""
+def entries(session: SqlSession, source: str | None) -> list[Entry]:
+    """List the tables of all sources, with the definitions of that one."""
     definition = f"CASE WHEN source = {session.bind(source)} THEN definition END" if source else "definition"
     found = session.query(f"SELECT source, stream, table_name, {definition}, load_id FROM {session.table(TABLES)}")
     return [Entry(*row) for row in found]
 
 
 def read_source(
-    session: Session, source: str, live: Collection[str], listed: Sequence[Entry], holds_rows: bool
+    session: SqlSession, source: str, live: Collection[str], listed: Sequence[Entry], holds_rows: bool
 ) -> StoredSource:
     live = live if holds_rows else {*COLUMNS.keys() & live, *(entry.name for entry in listed)}
     claimed = {entry.name for entry in listed if entry.load_id is None}
@@ -120,18 +120,18 @@ def read_source(
     return StoredSource(revision, state, max(next_sequence, used[0] + 1), facts, tables, owners, dropped)
 
 
-def revision_of(session: Session, source: str) -> int | None:
+def revision_of(session: SqlSession, source: str) -> int | None:
     found: int | None = session.query(f"SELECT max(revision) FROM {_of(session, STATE, source)}")[0][0]
     return found
 
 
-def first_state(session: Session, source: str) -> str:
-    """A row for the first commit to update: two inserts would not conflict."""
+def first_state(session: SqlSession, source: str) -> str:
+    """Insert a row for the first commit to update, as two inserts would not conflict."""
     return _insert(session, STATE, (source, FORMAT_VERSION, 0, None, 1, "{}", None))
 
 
-def guard(session: Session, load: Load) -> list[Step]:
-    """Takes the state's lock, and fails unless it is as the run read it."""
+def guard(session: SqlSession, load: Load) -> list[Step]:
+    """Take the state's lock, and fail unless it is as the run read it."""
     source = f"source = {session.bind(load.source)}"
     return [
         f"UPDATE {session.table(STATE)} SET revision = revision WHERE {source}",
@@ -139,7 +139,7 @@ def guard(session: Session, load: Load) -> list[Step]:
     ]
 
 
-def advance_state(session: Session, load: Load) -> str:
+def advance_state(session: SqlSession, load: Load) -> str:
     values = (
         load.source,
         FORMAT_VERSION,
@@ -155,11 +155,11 @@ def advance_state(session: Session, load: Load) -> str:
     return f"UPDATE {session.table(STATE)} SET {changes} WHERE source = {session.bind(load.source)}"
 
 
-def claim(session: Session, source: str, streams_by_table: dict[str, str]) -> str:
+def claim(session: SqlSession, source: str, streams_by_table: dict[str, str]) -> str:
     return _insert(session, TABLES, *((source, stream, name, None, None) for name, stream in streams_by_table.items()))
 
 
-def register(session: Session, load: Load) -> Iterator[Step]:
+def register(session: SqlSession, load: Load) -> Iterator[Step]:
     changed = [part for part in load.tables if part.table != part.before or part.evolve.rebuild]
     rows: list[tuple[str, str, str | None]] = [(p.table.stream, p.table.name, _json(p.table)) for p in changed]
     rows += [(part.table.stream, child.name, None) for part in changed for child in part.layout.children]
@@ -170,16 +170,16 @@ def register(session: Session, load: Load) -> Iterator[Step]:
         yield _insert(session, TABLES, *((load.source, *row, load.id) for row in rows))
 
 
-def add_load(session: Session, load: Load, tallies: dict[str, Tally]) -> str:
+def add_load(session: SqlSession, load: Load, tallies: dict[str, Tally]) -> str:
     return _insert(session, LOADS, loads.row(load, tallies))
 
 
-def landed(session: Session, load: Load) -> dict[str, Tally] | None:
+def landed(session: SqlSession, load: Load) -> dict[str, Tally] | None:
     found = session.query(f"SELECT streams FROM {session.table(LOADS)} WHERE load_id = {session.bind(load.id)}")
     return loads.tallies_in(found[0][0]) if found else None
 
 
-def last_run(session: Session, source: str, stream: str) -> list[Tally]:
+def last_run(session: SqlSession, source: str, stream: str) -> list[Tally]:
     def newest_first() -> Iterator[tuple[str, str]]:
         for offset in count(0, _LOADS_A_PAGE):
             clauses = f"ORDER BY revision DESC LIMIT {_LOADS_A_PAGE} OFFSET {offset}"
@@ -191,11 +191,11 @@ def last_run(session: Session, source: str, stream: str) -> list[Tally]:
     return loads.last_run(newest_first(), stream)
 
 
-def add_note(session: Session, source: str, topic: str, text: str) -> str:
+def add_note(session: SqlSession, source: str, topic: str, text: str) -> str:
     ordinal = session.number(f"SELECT max(ordinal) FROM {_of(session, NOTES, source)}") + 1
     return _insert(session, NOTES, (source, topic, ordinal, datetime.now(UTC), text))
 
 
-def notes(session: Session, source: str, topic: str, newest: int) -> list[str]:
+def notes(session: SqlSession, source: str, topic: str, newest: int) -> list[str]:
     clauses = f"AND topic = {session.bind(topic)} ORDER BY ordinal DESC, noted_at DESC LIMIT {newest:d}"
     return [text for (text,) in session.query(f"SELECT note FROM {_of(session, NOTES, source)} {clauses}")]

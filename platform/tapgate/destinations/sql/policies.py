@@ -4,13 +4,13 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from tapgate.core.errors import DestinationError
 from tapgate.core.load import TableLoad
-from tapgate.destinations.sql.session import Policy, Session, TableShape
+from tapgate.destinations.sql.session import Policy, SqlSession, TableShape
 from tapgate.schema import types as t
 
 _NAMED = 5
 
 
-def check_alteration(session: Session, shape: TableShape, before: TableShape) -> None:
+def check_alteration(session: SqlSession, shape: TableShape, before: TableShape) -> None:
     """Refuse to add a bare variant beside a protected column, or to write back what may have been read masked."""
     known = dict(_columns(before.fields))
     variants = [name for name, field in _columns(shape.fields) if field.variant and name not in known]
@@ -24,7 +24,9 @@ def check_alteration(session: Session, shape: TableShape, before: TableShape) ->
     _check_variants(session, shape, variants, policies)
 
 
-def check_rebuild(session: Session, shape: TableShape, before: TableShape | None, policies: Sequence[Policy]) -> None:
+def check_rebuild(
+    session: SqlSession, shape: TableShape, before: TableShape | None, policies: Sequence[Policy]
+) -> None:
     """Refuse a rebuild that cannot be done inside the table that has the policies."""
     columns = dict(_columns(shape.fields))
     if left := [policy for policy in policies if policy.column and policy.column not in columns]:
@@ -48,7 +50,7 @@ def check_rebuild(session: Session, shape: TableShape, before: TableShape | None
         raise refusal(session.dataset, shape.name, policies, f"{cause}, which would be bare", step)
 
 
-def check_drop(session: Session, name: str) -> None:
+def check_drop(session: SqlSession, name: str) -> None:
     """Refuse to drop a protected child table, whose values a refresh may bring in another table."""
     if policies := [policy for policy in session.policies(name) if policy.hides]:
         cause = "The stream no longer has that child table, and its values may now come in a bare column"
@@ -56,7 +58,7 @@ def check_drop(session: Session, name: str) -> None:
         raise refusal(session.dataset, name, policies, cause, step)
 
 
-def check_shadow(session: Session, name: str, shadow: str) -> None:
+def check_shadow(session: SqlSession, name: str, shadow: str) -> None:
     """Refuse to copy a shadow over a table that has got policies since. A copy has only those of its source."""
     policies = session.policies(name)
     kept = session.policies(shadow) if policies else []
@@ -73,7 +75,9 @@ def refusal(dataset: str, table: str, policies: Iterable[Policy], cause: str, st
     return DestinationError(f"The table {dataset}.{table} has {listed}. {cause}, so it was left as it is. {step}.")
 
 
-def _check_variants(session: Session, shape: TableShape, variants: Iterable[str], policies: Sequence[Policy]) -> None:
+def _check_variants(
+    session: SqlSession, shape: TableShape, variants: Iterable[str], policies: Sequence[Policy]
+) -> None:
     protected = {policy.column for policy in policies}
     for variant in variants:
         base = variant.rpartition("__v_")[0]
@@ -86,10 +90,12 @@ def _check_variants(session: Session, shape: TableShape, variants: Iterable[str]
             raise refusal(session.dataset, shape.name, on_base, cause, step)
 
 
-def _check_new_children(session: Session, part: TableLoad, before: TableShape, policies: Sequence[Policy]) -> None:
+def _check_new_children(session: SqlSession, part: TableLoad, before: TableShape, policies: Sequence[Policy]) -> None:
     stored = {field.name for field in before.fields}
     on_table = [policy for policy in policies if policy.hides and not policy.column]
-    for child in part.layout.children if on_table else ():
+    if not on_table:
+        return
+    for child in part.layout.children:
         if child.lists[0][0] in stored or "__".join(child.lists[0]) in stored:
             cause = f"This refresh would move its values to the bare table {child.name}"
             step = "Keep the stream's `nesting` as it was, or drop the table and protect the new ones after the refresh"

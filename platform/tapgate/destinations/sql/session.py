@@ -26,6 +26,10 @@ class TableShape:
     not_null: frozenset[str] = frozenset()
     part: TableLoad | None = None  # the load of a stream's table, not of its child tables or ours
 
+    def constraint(self, field: t.Field) -> str:
+        """Give what follows a column's type in CREATE TABLE."""
+        return " NOT NULL" if field.name in self.not_null else ""
+
 
 @dataclass(frozen=True)
 class Check:
@@ -70,7 +74,7 @@ class Policy:
         return f"{self.name} on {self.column}" if self.column else self.name
 
 
-class Session(ABC):
+class SqlSession(ABC):
     """One connection to one dataset. Names come and go in lower case, as Tapgate gives them.
 
     Methods raise `DestinationError` with the cause and the next step, or `TransientError`. Closing a session undoes
@@ -86,48 +90,48 @@ class Session(ABC):
 
     @abstractmethod
     def table(self, name: str) -> str:
-        """Its full name in SQL."""
+        """Give a table's full name in SQL."""
 
     @abstractmethod
     def tables(self) -> Collection[str]:
-        """The dataset's tables and views now; none where there is no dataset."""
+        """List the dataset's tables and views now; none where there is no dataset."""
 
     @abstractmethod
     def query(self, sql: str) -> list[tuple[Any, ...]]: ...
 
     @abstractmethod
     def read(self, name: str, fields: Sequence[t.Field], clauses: str = "") -> Iterator[pa.RecordBatch]:
-        """Those columns in their Arrow types. `clauses` follow `FROM name AS TARGET`."""
+        """Read those columns in their Arrow types. `clauses` follow `FROM name AS TARGET`."""
 
     @abstractmethod
     def create_dataset(self) -> None:
-        """Unless it exists."""
+        """Create the dataset unless it exists."""
 
     @abstractmethod
     def create_table(self, shape: TableShape, if_missing: bool = False) -> None: ...
 
     @abstractmethod
     def alter_table(self, shape: TableShape, before: TableShape) -> None:
-        """Adds, widens and relaxes. The table may differ from `before`, by hand or by a commit that failed."""
+        """Add, widen and relax columns. The table may differ from `before`, by hand or by a commit that failed."""
 
     @abstractmethod
     def stage(self, fields: Sequence[t.Field], rows: Rows) -> str:
-        """Puts the rows where SQL can read them, as the types of the fields, and gives that place's name in SQL."""
+        """Put the rows where SQL can read them, as the types of the fields, and give that place's name in SQL."""
 
     @abstractmethod
     def begin(self, source: str, load_id: str) -> None:
-        """Comes before every write. With `ddl_in_transaction`, it opens the transaction and waits for its turn."""
+        """Prepare for a write. With `ddl_in_transaction`, open the transaction and wait for its turn."""
 
     @abstractmethod
     def commit(self, steps: Sequence[Step]) -> None:
-        """Runs the steps as one transaction. Without `ddl_in_transaction`, a session may commit several."""
+        """Run the steps as one transaction. Without `ddl_in_transaction`, a session may commit several."""
 
     def stage_for(self, name: str, fields: Sequence[t.Field], rows: Rows) -> str:
-        """As `stage`, for rows that go into that table or are matched with its own."""
+        """Stage rows that go into that table or are matched with its own."""
         return self.stage(fields, rows)
 
     def can_keep(self, shape: TableShape) -> bool:
-        """Whether the live table takes the shape's rows once it is emptied and given any columns that it lacks."""
+        """Tell whether the live table takes the shape's rows once it is emptied and given any columns that it lacks."""
         return True
 
     def policies(self, name: str) -> list[Policy]:
@@ -139,7 +143,7 @@ class Session(ABC):
         self.alter_table(shape, before)
 
     def equal(self, key: t.Field) -> str:
-        """That `TARGET` and `STAGED` agree in this key."""
+        """Give the condition that `TARGET` and `STAGED` agree in this key."""
         return f"{TARGET}.{self.quote(key.name)} = {STAGED}.{self.quote(key.name)}"
 
     def same_key(self, keys: Iterable[t.Field]) -> str:
@@ -149,24 +153,25 @@ class Session(ABC):
         self.query(f"DROP TABLE IF EXISTS {self.table(name)}")
 
     def copy_over(self, name: str, shadow: str) -> None:
-        """Without `ddl_in_transaction`: makes the table a copy of its shadow, shape and rows, in one step."""
+        """Make the table a copy of its shadow in one step. Only needed without `ddl_in_transaction`."""
         raise NotImplementedError
 
     def quote(self, name: str) -> str:
         return '"' + name.replace('"', '""') + '"'
 
     def listed(self, fields: Iterable[t.Field], alias: str = "") -> str:
-        return ", ".join(f"{alias}{'.' * bool(alias)}{self.quote(field.name)}" for field in fields)
+        prefix = f"{alias}." if alias else ""
+        return ", ".join(prefix + self.quote(field.name) for field in fields)
 
     def bind(self, value: Value | None) -> str:
-        """Stands for the value in SQL, until `bound` swaps it for a placeholder. No name can hold a NUL."""
+        """Give a stand-in for the value in SQL, which `bound` swaps for a placeholder. No name can hold a NUL."""
         if value is None:
             return "NULL"
         self._values.append(value)
         return f"\0{len(self._values) - 1}\0"
 
     def bound(self, sql: str, placeholder: Callable[[int, Value], str]) -> tuple[str, list[Value]]:
-        """The SQL for the driver, and its values. `placeholder` is given each value and its number from 1."""
+        """Give the SQL for the driver, and its values. `placeholder` is given each value and its number from 1."""
         values: list[Value] = []
 
         def swap(found: re.Match[str]) -> str:
@@ -179,7 +184,7 @@ class Session(ABC):
         return int(self.query(sql)[0][0] or 0)
 
     def insertion(self, step: Insert) -> str:
-        """Stages the rows, and gives the statement that appends them."""
+        """Stage the rows, and give the statement that appends them."""
         columns, staged = self.listed(step.fields), self.stage_for(step.table, step.fields, step.rows)
         return f"INSERT INTO {self.table(step.table)} ({columns}) SELECT {columns} FROM {staged} AS {STAGED}"
 

@@ -8,9 +8,9 @@ from tapgate.core.load import DELETED_AT, SEQUENCE, VERSION, Load, Rows, TableLo
 from tapgate.core.routed import STREAM
 from tapgate.core.stored import SyncedRange
 from tapgate.core.table_ops import DeleteWhere, KeptKeys, RowFilter, UpdateKept, UpdateWhere
-from tapgate.destinations.changes import Changes
+from tapgate.destinations.changes import TableChanges
 from tapgate.destinations.sql import bad_records
-from tapgate.destinations.sql.session import STAGED, TARGET, Session, Value
+from tapgate.destinations.sql.session import STAGED, TARGET, SqlSession, Value
 from tapgate.schema import types as t
 from tapgate.schema.arrow import arrow_schema
 
@@ -18,7 +18,7 @@ from tapgate.schema.arrow import arrow_schema
 class OpStatements:
     """The statements for one table's load. `kept` are its kept bad records, those of this load included."""
 
-    def __init__(self, session: Session, load: Load, part: TableLoad, changes: Changes, kept: pa.Table) -> None:
+    def __init__(self, session: SqlSession, load: Load, part: TableLoad, changes: TableChanges, kept: pa.Table) -> None:
         self._session = session
         self._load = load
         self._part = part
@@ -82,7 +82,7 @@ class OpStatements:
             yield from self._range_conditions(where.stale_in)
 
     def _range_conditions(self, within: SyncedRange) -> Iterator[str]:
-        """The ends are staged, so that they have the column's type in every warehouse."""
+        """Yield a range's conditions. The ends are staged, so that they have the column's type everywhere."""
         session = self._session
         column, low, high = within.ends(self._part.table.row)
         fields = [t.Field(name, column.type, name) for name in ("low", "high")]

@@ -9,21 +9,23 @@ from tapgate.core.bad_records import BadRecordFilter
 from tapgate.core.layout import ChildLayout
 from tapgate.core.load import DELETED_AT, LOAD_ID, OUR_COLUMNS, SEQUENCE, Load, Rows, TableLoad
 from tapgate.core.routed import STREAM
-from tapgate.destinations.changes import Changes
+from tapgate.destinations.changes import TableChanges
 from tapgate.destinations.sql import bad_records
-from tapgate.destinations.sql.merge import Merger
+from tapgate.destinations.sql.ddl import TableShaper
+from tapgate.destinations.sql.merge import MergeStatements
 from tapgate.destinations.sql.own_tables import BAD_RECORDS
-from tapgate.destinations.sql.session import STAGED, TARGET, Check, Session, Step, insert_of
-from tapgate.destinations.sql.shaping import Shaper
+from tapgate.destinations.sql.session import STAGED, TARGET, Check, SqlSession, Step, insert_of
 from tapgate.destinations.sql.statements import OpStatements
 from tapgate.schema import types as t
 
 
-class TableWriter:
+class SqlTableWriter:
     """`kept` are the table's kept bad records, those of this load included. Without a `shaper`, the rows are stored
     elsewhere, and only the bad records change."""
 
-    def __init__(self, session: Session, load: Load, part: TableLoad, kept: pa.Table, shaper: Shaper | None) -> None:
+    def __init__(
+        self, session: SqlSession, load: Load, part: TableLoad, kept: pa.Table, shaper: TableShaper | None
+    ) -> None:
         self._session = session
         self._load = load
         self._part = part
@@ -32,7 +34,7 @@ class TableWriter:
         self._name = self._shadows.get(part.table.name, part.table.name)
         self._table = session.table(self._name)
         self._is_fresh = shaper is None or part.table.name in shaper.fresh
-        self._changes = Changes(part, load.run_sequence, self._rows_to_rekey())
+        self._changes = TableChanges(part, load.run_sequence, self._rows_to_rekey())
         self._statements = OpStatements(session, load, part, self._changes, kept)
         self.written = self._changes.written.copy()  # by stream; final once the steps are read
 
@@ -75,7 +77,7 @@ class TableWriter:
             return
         count = changes.count - changes.removals
         if part.merge and not (self._is_fresh or part.is_swapped or part.rekeys):
-            merger = Merger(session, self._name, load, part, changes)
+            merger = MergeStatements(session, self._name, load, part, changes)
             yield from merger.steps()
             self.written.subtract(merger.overwritten)
         elif count:
@@ -90,7 +92,7 @@ class TableWriter:
         )
 
     def _follow_parent(self, child: ChildLayout) -> Iterator[Step]:
-        """A child row lives as long as a parent's link holds the number of the record that brought it."""
+        """Write a child table. Its rows live as long as a parent's link holds their record's number."""
         session, part, load = self._session, self._part, self._load
         name = self._shadows.get(child.name, child.name)
         table, link = session.table(name), f"{STAGED}.{session.quote(child.link)}"

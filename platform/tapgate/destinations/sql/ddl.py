@@ -15,11 +15,11 @@ from tapgate.core.load import OUR_COLUMNS, Load, TableLoad
 from tapgate.core.stored import Table
 from tapgate.destinations.sql import own_tables, policies
 from tapgate.destinations.sql.own_tables import Entry
-from tapgate.destinations.sql.session import Session, TableShape
+from tapgate.destinations.sql.session import SqlSession, TableShape
 
 
 def shapes_of(table: Table, part: TableLoad | None = None) -> dict[str, TableShape]:
-    """The table and its child tables, by name."""
+    """Give the shapes of the table and its child tables, by name."""
     layout, keys = layout_of(table), tuple(table.key_columns)
     not_null = frozenset(keys if table.keys_required else ())
     shapes = [TableShape(table.name, (*layout.columns, *OUR_COLUMNS), keys, not_null, part)]
@@ -32,20 +32,20 @@ def shadow_of(name: str, load_id: str | None) -> str:
 
 
 def landed_shadows(entries: Iterable[Entry], live: Collection[str]) -> dict[str, str]:
-    """By table, the shadow that holds its committed rows and has yet to take its place."""
+    """Find, by table, the shadow that holds its committed rows and has yet to take its place."""
     return {entry.name: shadow for entry in entries if (shadow := shadow_of(entry.name, entry.load_id)) in live}
 
 
-def put_in_place(session: Session, shadows: dict[str, str]) -> None:
-    """By a copy, not by DROP and RENAME: a second run that does the same a moment later then harms nothing."""
+def put_in_place(session: SqlSession, shadows: dict[str, str]) -> None:
+    """Copy shadows over their tables. Unlike DROP and RENAME, that harms nothing if a second run does it too."""
     for name, shadow in shadows.items():
         policies.check_shadow(session, name, shadow)
         session.copy_over(name, shadow)
         session.drop_table(shadow)
 
 
-class Shaper:
-    def __init__(self, session: Session, load: Load, live: Collection[str], entries: Sequence[Entry]) -> None:
+class TableShaper:
+    def __init__(self, session: SqlSession, load: Load, live: Collection[str], entries: Sequence[Entry]) -> None:
         self.shadows: dict[str, str] = {}
         self.fresh: set[str] = set()  # tables, or their shadows, that are empty for sure
         self._session = session
@@ -104,7 +104,7 @@ class Shaper:
         session.create_table(shape)
 
     def drop_unwanted(self) -> None:
-        """The child tables that a rebuilt table no longer has."""
+        """Drop the child tables that a rebuilt table no longer has."""
         for name in self._unwanted:
             self._session.drop_table(name)
 

@@ -7,8 +7,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from tapgate.destinations.bigquery.columns import Column, is_repeated, kind_of
-from tapgate.destinations.bigquery.uniting import by_name
+from tapgate.destinations.bigquery.columns import Column, by_name, is_repeated, kind_of
 from tapgate.destinations.json_columns import value_from_json
 from tapgate.schema import types as t
 from tapgate.schema.arrow import arrow_schema

@@ -10,8 +10,14 @@ import pyarrow.compute as pc
 
 from tapgate.core.layout import ColumnPath
 from tapgate.core.load import Rows
-from tapgate.destinations.bigquery.columns import NUMERIC_SCALE, NUMERIC_WHOLE_DIGITS, Column, is_repeated, kind_of
-from tapgate.destinations.bigquery.uniting import by_name
+from tapgate.destinations.bigquery.columns import (
+    NUMERIC_SCALE,
+    NUMERIC_WHOLE_DIGITS,
+    Column,
+    by_name,
+    is_repeated,
+    kind_of,
+)
 from tapgate.destinations.json_columns import JsonWriter
 from tapgate.formats.avro.batches import write_avro
 from tapgate.schema import types as t
@@ -29,7 +35,7 @@ _AVRO: dict[str, Any] = {
 
 
 def json_holds(number: Decimal) -> bool:
-    """BigQuery's JSON has 64-bit integers, signed or not, and doubles."""
+    """Tell whether BigQuery's JSON, which has 64-bit integers and doubles, holds the number exactly."""
     if not number.is_finite():
         return False
     if number.as_tuple().exponent == 0:
@@ -46,8 +52,10 @@ class Encoder:
         self._records = count()
 
     def write(self, file: IO[bytes], rows: Rows) -> None:
-        structs = (batch.select([each.name for each in self._row.fields]).to_struct_array() for batch in rows.batches())
-        encoded = (self._struct(each, self._row, self._columns, ()) for each in structs)
+        structs = (
+            batch.select([field.name for field in self._row.fields]).to_struct_array() for batch in rows.batches()
+        )
+        encoded = (self._struct(struct, self._row, self._columns, ()) for struct in structs)
         write_avro(file, self._record(self._row, self._columns), map(pa.RecordBatch.from_struct_array, encoded))
 
     def _record(self, struct: t.Struct, columns: Sequence[Column]) -> dict[str, Any]:

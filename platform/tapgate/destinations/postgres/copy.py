@@ -30,7 +30,7 @@ def copy_in(
     on_quoted: Callable[[str], None],
     is_new: bool,
 ) -> None:
-    """`target` is a table with its columns. `on_quoted` hears of each column with a number that jsonb cannot hold.
+    """Copy rows to `target`, a table with its columns. `on_quoted` hears of numbers that jsonb cannot hold.
 
     The rows of a table that `is_new` in this transaction are frozen, which saves the server writing them twice.
     """
@@ -44,7 +44,8 @@ def copy_in(
             return as_jsonb(writers[field.name].column(values, field.type).cast(pa.string()))
         return values if values.type == arrow_type(field.type) else values.cast(arrow_type(field.type))
 
-    with connection.cursor().copy(f"COPY {target} FROM STDIN (FORMAT binary{', FREEZE' * is_new})") as copy:
+    options = "FORMAT binary, FREEZE" if is_new else "FORMAT binary"
+    with connection.cursor().copy(f"COPY {target} FROM STDIN ({options})") as copy:
         copy.write(HEADER)
         for batch in rows.batches():
             for part in _slices(batch):
@@ -70,13 +71,13 @@ def _jsonb_holds(number: Decimal) -> bool:
 
 
 def _slices(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
-    """Small enough that the server reads one while the next is written."""
+    """Cut batches small enough that the server reads one while the next is written."""
     step = max(256, len(batch) * _CHUNK_BYTES // max(1, batch.nbytes))
     return (batch.slice(start, step) for start in range(0, len(batch), step))
 
 
 def _flush(connection: psycopg.Connection) -> None:
-    """Left alone, libpq would buffer all that the server is not yet ready for."""
+    """Wait until all is sent. Left alone, libpq would buffer all that the server is not yet ready for."""
     with selectors.DefaultSelector() as selector:
         selector.register(connection.fileno(), selectors.EVENT_READ | selectors.EVENT_WRITE)
         while connection.pgconn.flush():
@@ -85,7 +86,7 @@ def _flush(connection: psycopg.Connection) -> None:
 
 
 def _parsed(chunk: bytearray, fields: Sequence[t.Field]) -> Iterator[pa.RecordBatch]:
-    types = {each.name: pa.string() if is_json(each.type) else arrow_type(each.type) for each in fields}
+    types = {field.name: pa.string() if is_json(field.type) else arrow_type(field.type) for field in fields}
     names = [str(place) for place in range(len(fields))]  # a column may be asked for twice
     converting = pyarrow.csv.ConvertOptions(
         column_types={name: types[field.name] for name, field in zip(names, fields, strict=True)},
