@@ -34,6 +34,8 @@ def test_a_failure_at_any_statement_stores_nothing(warehouse):
         statements = []
 
         def run_or_fail(session, sql, failing=failing, statements=statements):
+            if sql == "BEGIN":
+                statements.clear()  # it is tried again without the memory limit
             statements.append(sql)
             if "BEGIN" in statements and len(statements) - statements.index("BEGIN") == failing + 1:
                 raise duckdb.IOException("No space left on device")
