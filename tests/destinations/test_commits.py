@@ -7,10 +7,9 @@ from unittest import mock
 import pytest
 
 from destinations.faults import failing_at_the_end, failing_from, losing_the_answer
-from engine.warehouse import Warnings, messages
+from engine.warehouse import messages
 from tapgate.core.errors import DestinationError, TransientError
-from tapgate.pipeline.plan import RunPlan, SelectedStreams
-from tapgate.pipeline.run import Run
+from tapgate.pipeline.plan import SelectedStreams
 
 SCHEMA = 'SCHEMA t ["id"] {"id":{"type":"integer"}}'
 FIRST = f'{SCHEMA}\nRECORD t {{"id":1}}\nSTATE 1'
@@ -29,10 +28,7 @@ AFTER = ({"t": [1, 2], "u": [3]}, [1], ["2"])
 
 def refresh(dataset, run, **config):
     dataset.forget_copy()
-    plan = RunPlan(
-        "raw", dataset.destination, dataset.settings(**config), Warnings(), SelectedStreams(full_refresh=True)
-    )
-    return Run(plan, dataset.destination.read_source("raw")).execute([messages(run)], lambda _: None)
+    return dataset.run([messages(run)], SelectedStreams(full_refresh=True), **config)
 
 
 def test_a_failure_at_any_step_stores_nothing_and_needs_no_repair(dataset):

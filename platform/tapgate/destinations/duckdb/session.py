@@ -1,3 +1,5 @@
+"""DuckDB's names, DDL, staging and transaction."""
+
 from collections.abc import Collection, Iterator, Sequence
 from datetime import datetime
 from itertools import count
@@ -8,7 +10,7 @@ import pyarrow as pa
 
 from tapgate.core.load import Rows
 from tapgate.destinations.scratch import duckdb_type
-from tapgate.destinations.sql.session import TARGET, Session, Step, TableShape, Value
+from tapgate.destinations.sql.session import TARGET, SqlSession, Step, TableShape, Value
 from tapgate.schema import types as t
 from tapgate.schema.arrow import arrow_schema
 
@@ -17,7 +19,7 @@ _ROW_GROUP = 122_880
 _MOST_GROUP_BYTES = 48 * 2**20
 
 
-class DuckDBSession(Session):
+class DuckDBSession(SqlSession):
     def __init__(self, connection: duckdb.DuckDBPyConnection, dataset: str) -> None:
         super().__init__(dataset)
         self._connection = connection
@@ -30,7 +32,7 @@ class DuckDBSession(Session):
         return f"{self._schema}.{self.quote(name)}"
 
     def tables(self) -> Collection[str]:
-        """In lower case, as DuckDB ignores case."""
+        """List them in lower case, as DuckDB ignores case."""
         self._columns = dict(
             self.query(
                 "SELECT lower(table_name), list(lower(column_name)) FROM duckdb_columns() WHERE database_name = "
@@ -52,7 +54,7 @@ class DuckDBSession(Session):
         self.query(f"CREATE SCHEMA IF NOT EXISTS {self._schema}")
 
     def create_table(self, shape: TableShape, if_missing: bool = False) -> None:
-        columns = (self._definition(field) + " NOT NULL" * (field.name in shape.not_null) for field in shape.fields)
+        columns = (self._definition(field) + shape.constraint(field) for field in shape.fields)
         self.query(f"CREATE TABLE {self.table(shape.name)} ({', '.join(columns)})")
 
     def alter_table(self, shape: TableShape, before: TableShape) -> None:
@@ -75,6 +77,7 @@ class DuckDBSession(Session):
         self.query("BEGIN")
 
     def commit(self, steps: Sequence[Step]) -> None:
+        pa.default_memory_pool().release_unused()  # DuckDB has an allocator of its own
         for step in steps:
             self.run(step)
         self.query("COMMIT")
@@ -83,20 +86,24 @@ class DuckDBSession(Session):
         return f"{self.quote(field.name)} {duckdb_type(field.type)}"
 
     def _for_driver(self, sql: str) -> tuple[str, list[Value] | None]:
-        sql, values = self.bound(sql, lambda n, value: f"${n}" + "::TIMESTAMPTZ" * isinstance(value, datetime))
+        sql, values = self.bound(sql, lambda n, value: f"${n}::TIMESTAMPTZ" if isinstance(value, datetime) else f"${n}")
         return sql, [value.isoformat() if isinstance(value, datetime) else value for value in values] or None
 
 
 def _in_row_groups(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-    """DuckDB writes a batch of that size as it is, and copies smaller ones twice."""
+    """Join batches to DuckDB's row groups, which it writes as they are. It copies smaller ones twice."""
     group, rows, size = [], 0, 0
     for rest in batches:
         while len(rest):
             part, rest = rest[: _ROW_GROUP - rows], rest[_ROW_GROUP - rows :]
             group.append(part)
             rows, size = rows + len(part), size + part.nbytes
-            if rows == _ROW_GROUP or size >= _MOST_GROUP_BYTES:
+            if size >= _MOST_GROUP_BYTES:
+                yield from group  # too long to make a whole one
+            elif rows == _ROW_GROUP:
                 yield pa.concat_batches(group)
-                group, rows, size = [], 0, 0
+            else:
+                continue
+            group, rows, size = [], 0, 0
     if group:
         yield pa.concat_batches(group)
