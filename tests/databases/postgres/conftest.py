@@ -6,6 +6,7 @@ import psycopg
 import pytest
 
 from databases.replica import Replica
+from project.harness import wait_until
 from servers.builds import is_installed
 from servers.postgres import postgres_server
 
@@ -31,6 +32,8 @@ def db(server):
         admin.execute(f"create database {name}")
         with psycopg.connect(server.url(name), autocommit=True) as db:
             yield db
+        in_use = "select 1 from pg_replication_slots where active"
+        wait_until(lambda: not admin.execute(in_use).fetchone(), "the server has noticed that its readers are gone")
         admin.execute("select pg_drop_replication_slot(slot_name) from pg_replication_slots where not active")
         admin.execute(f"drop database {name} with (force)")  # quick while its files are not yet on disk
 

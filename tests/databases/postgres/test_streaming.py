@@ -9,7 +9,7 @@ from project.harness import wait_until
 from tapgate.core.errors import DestinationError, SourceError
 from tapgate.core.observer import Observer
 from tapgate.sources.database.postgres.link import Link, parameters_of
-from tapgate.sources.database.postgres.replication import stream_messages
+from tapgate.sources.database.postgres.replication import HEADER, stream_messages
 
 ROWS = 40_000  # more than the sockets between us and the server hold
 FILL = "insert into t select n, repeat('x', 500) from generate_series(%s::int, %s::int) n"
@@ -29,6 +29,10 @@ def link(replica):
 
 def log_end(db):
     return int(db.execute("select pg_current_wal_flush_lsn() - '0/0'").fetchone()[0])
+
+
+def messages_of(link, slot, end):
+    return (message[HEADER:] for run in stream_messages(link, slot, 0, end) for message in run)
 
 
 def sender(db):
@@ -66,7 +70,7 @@ def test_the_stream_has_the_commits_before_its_end_and_no_later_one(db, link, sl
     link.rows("begin; insert into t values (3, 'begun before the end')")
     end = log_end(db)
     link.rows("commit")
-    inserts = [message for message in stream_messages(link, *slots(), end) if message.startswith(b"I")]
+    inserts = [message for message in messages_of(link, *slots(), end) if message.startswith(b"I")]
     assert len(inserts) == 2
 
 
@@ -75,12 +79,12 @@ def test_a_reader_that_is_hung_up_on_gets_each_message_once_and_confirms_nothing
     for first in range(0, ROWS, per_transaction):
         db.execute(FILL, [first, first + per_transaction - 1])
     before, end = slots(), log_end(db)
-    unbroken = [message for message in stream_messages(link, *before, end) if not message.startswith(b"R")]
+    unbroken = [message for message in messages_of(link, *before, end) if not message.startswith(b"R")]
     assert len(unbroken) >= ROWS + 2
     wait_until(lambda: not sender(db), "the slot is free")
 
     db.execute(f"alter database {db.info.dbname} set wal_sender_timeout = '1s'")
-    messages = stream_messages(link, *before, end)
+    messages = messages_of(link, *before, end)
     read = [next(messages)]
     wait_until(lambda: not sender(db), "the server has hung up")
     read += messages
@@ -94,7 +98,7 @@ def test_asking_a_silent_server_for_its_position_confirms_nothing(db, link, slot
     before = slots()
     asked = "select 1 from pg_stat_replication where reply_time is not null"
     with ThreadPoolExecutor() as threads:
-        reading = threads.submit(list, stream_messages(link, *before, 2**62))
+        reading = threads.submit(list, messages_of(link, *before, 2**62))
         try:
             wait_until(lambda: db.execute(asked).fetchone(), "the server has been asked")
         finally:
@@ -107,7 +111,7 @@ def test_asking_a_silent_server_for_its_position_confirms_nothing(db, link, slot
 def test_a_stream_that_is_cut_off_and_cannot_resume_fails(db, link, slots):
     db.execute(FILL, [1, ROWS])
     (name,) = slots()
-    messages = stream_messages(link, name, log_end(db))
+    messages = messages_of(link, name, log_end(db))
     next(messages)
     db.execute("select pg_terminate_backend(%s)", sender(db))
     wait_until(lambda: not sender(db), "the slot is free")

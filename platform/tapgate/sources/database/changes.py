@@ -1,49 +1,141 @@
-"""Changes from a log as RECORD lines, spelt by the same conversion as a snapshot's rows."""
+"""From a log's row images to a `ChangeBatch`. NumPy follows all rows at once, and no value becomes a Python object."""
 
-from collections.abc import Mapping
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tapgate.core.events import ChangeBatch
 from tapgate.core.load import DELETED_AT
-from tapgate.formats.arrow_records import json_values
-from tapgate.schema.scalars import spelt_time
-from tapgate.singer.messages import message_line
-from tapgate.sources.database.engine import Change
-from tapgate.sources.database.stream import Stream
+from tapgate.core.settings import CheckpointSettings
+from tapgate.formats.batches import BATCH_BYTES
+from tapgate.schema.arrow import TIMESTAMP, Mask, as_mask
 
-_MOST_CHANGES = 2048
-_MOST_BYTES = 8 * 2**20
+NULL, ABSENT = -1, -2  # in place of a cell's size
+RUN_BYTES = 2**20  # of consecutive row messages, which a log's reader hands on together
+
+_CHECKPOINT_CHANGES = 50_000
+_CHECKPOINT_SECONDS = 5
+_MOST_CELLS = 2_000_000
+_MOST_BYTES = BATCH_BYTES // 2  # as logged; values may grow when they are decoded
 
 
-class Changes:
-    """Gathers them, as values are converted a column at a time."""
+class BatchLimits:
+    """Tells a log when to decode what it has gathered, and when to end a checkpoint."""
 
-    def __init__(self, streams: Mapping[str, Stream], extracted_at: int) -> None:
-        self._streams = streams
-        self._time = spelt_time(extracted_at)
-        self._held: dict[str, list[tuple[Change, int | None]]] = {}
-        self._count = self._bytes = 0
+    def __init__(self, every: CheckpointSettings, widest_table: int) -> None:
+        self.most_rows = _MOST_CELLS // max(widest_table, 20)
+        self._checkpoint_changes = min(every.rows, _CHECKPOINT_CHANGES, self.most_rows // 2)
+        self._checkpoint_seconds = min(every.seconds, _CHECKPOINT_SECONDS)
+        self.restart()
+
+    def restart(self) -> None:
+        self._changes = self._bytes = 0
+        self._has_overflowed = False
+        self._began = time.monotonic()
+
+    def add(self, changes: int, size: int) -> bool:
+        """Count what was gathered. Return true where it must be decoded now, though its transaction goes on."""
+        self._changes += changes
+        self._bytes += size
+        if self._changes < self.most_rows and self._bytes < _MOST_BYTES:
+            return False
+        self._changes, self._bytes, self._has_overflowed = 0, 0, True
+        return True
 
     @property
-    def is_full(self) -> bool:
-        return self._count >= _MOST_CHANGES or self._bytes >= _MOST_BYTES
+    def is_checkpoint_due(self) -> bool:
+        is_large = self._changes >= self._checkpoint_changes or self._bytes >= _MOST_BYTES * 3 // 4
+        return is_large or self._has_overflowed or time.monotonic() - self._began >= self._checkpoint_seconds
 
-    def add(self, change: Change, version: int | None) -> None:
-        self._held.setdefault(change.stream, []).append((change, version))
-        self._count += 1
-        self._bytes += sum([len(value) for value in change.values.values() if isinstance(value, str | bytes)])
 
-    def take(self) -> bytes:
-        lines = []
-        for id, held in self._held.items():
-            for column in self._streams[id].columns:
-                name = column.name
-                if rows := [change.values for change, _ in held if name in change.values]:
-                    for row, value in zip(rows, json_values(column.to_arrow([row[name] for row in rows])), strict=True):
-                        row[name] = value
-            for change, version in held:
-                if change.deleted_at is not None:
-                    change.values[DELETED_AT] = spelt_time(change.deleted_at)
-                lines.append(
-                    message_line("RECORD", stream=id, record=change.values, version=version, time_extracted=self._time)
-                )
-        self._held, self._count, self._bytes = {}, 0, 0
-        return b"".join(lines)
+class Cells(NamedTuple):
+    """Where one column's values lie in some bytes."""
+
+    starts: np.ndarray
+    sizes: np.ndarray  # or NULL or ABSENT
+
+    @staticmethod
+    def absent(count: int) -> "Cells":
+        return Cells(np.zeros(count, np.int64), np.full(count, ABSENT, np.int64))
+
+    def take(self, rows: np.ndarray) -> "Cells":
+        return Cells(self.starts[rows], self.sizes[rows])
+
+    def put(self, rows: np.ndarray, cells: "Cells") -> None:
+        self.starts[rows], self.sizes[rows] = cells
+
+    def cut_from(self, data: bytes) -> pa.Array:
+        """Copy the values into a binary column."""
+        count = len(self.starts)
+        # Seen as one array, the data is these cells by turns with all that lies between them.
+        bounds = np.zeros(2 * count + 1, np.int64)
+        bounds[1::2], bounds[2::2] = self.starts, self.starts + np.maximum(self.sizes, 0)
+        parts = pa.Array.from_buffers(pa.large_binary(), 2 * count, [None, pa.py_buffer(bounds), pa.py_buffer(data)])
+        return parts.take(pa.array(np.arange(1, 2 * count, 2), mask=self.sizes < 0)).cast(pa.binary())
+
+
+def join_messages(messages: Sequence[bytes]) -> tuple[bytes, np.ndarray, np.ndarray]:
+    """Give the messages as one text, and where each starts and ends. The padding lets `numbers_at` read past them."""
+    sizes = np.fromiter(map(len, messages), np.int64, len(messages))
+    ends = np.cumsum(sizes)
+    return b"".join([*messages, bytes(32)]), ends - sizes, ends
+
+
+def numbers_at(data: bytes, places: np.ndarray, form: str) -> np.ndarray:
+    """Read a number at each place. `form` is NumPy's, such as `>u4`."""
+    at_every_byte = np.ndarray(len(data) - np.dtype(form).itemsize + 1, form, data, strides=(1,))
+    numbers: np.ndarray = at_every_byte[places]
+    return numbers
+
+
+@dataclass
+class RowImages:
+    """One stream's changes, each as its row before and after. A delete has no row after, and an insert none before."""
+
+    data: bytes
+    before: Mapping[str, Cells]  # at least the keys
+    after: Mapping[str, Cells]
+    has_before: Mask
+    has_after: Mask
+    times: np.ndarray  # microseconds since 1970
+
+    def key_changes(self, keys: Iterable[str]) -> Mask:
+        """Mark the updates that give their row another key."""
+        has_changed = np.zeros(len(self.times), bool)
+        updates = np.flatnonzero(self.has_before & self.has_after)
+        for key in keys:
+            old, new = self.before[key].take(updates), self.after[key].take(updates)
+            differs = as_mask(pc.not_equal(old.cut_from(self.data), new.cut_from(self.data)))
+            has_changed[updates] |= differs | (old.sizes != new.sizes)
+        return has_changed
+
+    def to_batch(
+        self, stream: str, keys: Sequence[str], decode: Callable[[str, bytes, Cells], pa.Array]
+    ) -> ChangeBatch:
+        """Give each row as it now is, and the key of each deleted one. A changed key is a delete and then the row."""
+        has_new_key = self.key_changes(keys)
+        changes = np.repeat(np.arange(len(self.times)), 1 + has_new_key)
+        is_delete = ~self.has_after[changes]
+        is_delete[:-1] |= changes[:-1] == changes[1:]
+        deletes = np.flatnonzero(is_delete)
+        columns, present = {}, {}
+        for name, after in self.after.items():
+            cells = after.take(changes)
+            if name in keys:
+                cells.put(deletes, self.before[name].take(changes[deletes]))
+            else:
+                cells.sizes[deletes] = ABSENT
+            is_present = cells.sizes != ABSENT
+            if is_present.any():
+                columns[name] = decode(name, self.data, cells)
+                if not is_present.all():
+                    present[name] = pa.array(is_present)
+        if len(deletes):
+            columns[DELETED_AT] = pa.array(self.times[changes], TIMESTAMP, mask=~is_delete)
+            present[DELETED_AT] = pa.array(is_delete)
+        return ChangeBatch(stream, len(changes), columns, present)

@@ -9,6 +9,10 @@ from typing import Any, NamedTuple, Protocol
 
 import pyarrow as pa
 
+from tapgate.core.errors import SourceError
+from tapgate.core.events import ChangeBatch, StreamFailed
+from tapgate.sources.database.changes import BatchLimits
+
 Position = Mapping[str, Any]  # the log's own entries in a bookmark, as JSON
 
 
@@ -20,13 +24,21 @@ class TableName(NamedTuple):
         return f"{self.schema}.{self.name}"
 
 
+class UnreadableTableError(SourceError):
+    """A snapshot could not begin because of this table."""
+
+    def __init__(self, message: str, table: TableName | None = None) -> None:
+        super().__init__(message)
+        self.table = table
+
+
 @dataclass(frozen=True)
 class Column:
     name: str
     sql_type: str
     schema: dict[str, Any]  # JSON Schema
-    # From values as the log gives them. `Session.rows` must spell each value alike, as HASH hashes its text.
-    to_arrow: Callable[[Any], pa.Array]
+    # From values as the server prints them. The log must spell each value alike, as HASH hashes its text.
+    to_arrow: Callable[[pa.Array], pa.Array]
     is_filled: bool = False  # adding it may have given the existing rows a value, which no log tells
     stamp: str = ""  # with `sql_type`, changes when its values may have changed unlogged
 
@@ -73,14 +85,6 @@ class Follow:
     whole_rows: bool  # an update may not leave out the values that it did not change
 
 
-class Change(NamedTuple):
-    """A row as it now is, or the key of a deleted one. A changed key is a delete and then the row."""
-
-    stream: str
-    values: dict[str, Any]  # by name, of selected columns only, as `Column.to_arrow` takes them
-    deleted_at: int | None = None  # microseconds since 1970
-
-
 class Truncation(NamedTuple):
     stream: str
 
@@ -98,6 +102,9 @@ class Boundary(NamedTuple):
     position: Position
 
 
+LogEvent = ChangeBatch | Truncation | Rewrite | StreamFailed | Boundary
+
+
 class Log(Protocol):
     """Its methods are called in this order."""
 
@@ -109,22 +116,31 @@ class Log(Protocol):
         """Where the log ends now. Fails where the server is not set up to be followed."""
         ...
 
-    def prepare(self, follows: Sequence[Follow]) -> Mapping[str, Position]:
-        """Give entries for the streams' bookmarks, or fail where a table cannot be followed from its position.
+    def open(self, is_resumed: bool) -> None:
+        """Fail where a stream is to go on, and the server has lost what it kept for all of them."""
+        ...
 
-        A stream whose bookmark has other entries is read anew.
-        """
+    def admit(self, follow: Follow) -> None:
+        """Have the table logged. Fail where it cannot be followed from its position."""
+        ...
+
+    def prepare(self, follows: Sequence[Follow]) -> Mapping[str, Position]:
+        """Give entries for the admitted streams' bookmarks. A stream whose bookmark has other entries is read anew."""
         ...
 
     def snapshot(self, tables: Collection[TableName]) -> Position:
         """As `Session.snapshot`. No change may fall between the snapshot and the position."""
         ...
 
-    def changes(self, follows: Sequence[Follow], end: Position) -> Generator[Change | Truncation | Rewrite | Boundary]:
-        """Each stream's changes after its own position, and last a boundary at `end` or later."""
+    def changes(self, follows: Sequence[Follow], end: Position, limits: BatchLimits) -> Generator[LogEvent]:
+        """Give each stream's changes after its own position, and last a boundary at `end` or later."""
         ...
 
     def order(self, position: Position) -> tuple[int, ...]: ...
+
+    def warn_of_stalled_stream(self, stream: str) -> None:
+        """Say what follows from a failed stream's position staying where it is."""
+        ...
 
     def confirm(self, positions: Sequence[Position], tables: Collection[TableName]) -> None:
         """These positions are committed, and only these tables are still followed."""
@@ -152,6 +168,10 @@ class Session(Protocol):
         ...
 
     def end_snapshot(self) -> None: ...
+
+    def recover(self) -> bool:
+        """Go on after a failed query, in the same snapshot. Return false where that or the connection is lost."""
+        ...
 
     def rows(self, table: Table, columns: Sequence[Column], where: Where | None) -> Generator[pa.RecordBatch]: ...
 

@@ -1,28 +1,40 @@
-"""One run: a snapshot for the streams that need one, and then the log for the others."""
+"""One run: a snapshot for the streams that need one, and then the log for the others. Each stream fails alone."""
 
 import threading
 import time
 from collections.abc import Collection, Generator, Iterator, Mapping
-from contextlib import closing
+from contextlib import closing, contextmanager
+from dataclasses import replace
 
-from tapgate.core.bulk import Bulk
-from tapgate.core.errors import SourceError
+import pyarrow as pa
+
+from tapgate.core.errors import ConfigError, SourceError, TapgateError
+from tapgate.core.events import TIME_EXTRACTED, VERSION, ChangeBatch, Checkpoint, Complete, Event, StreamFailed
 from tapgate.core.observer import Observer
 from tapgate.core.ranges import Range
-from tapgate.singer.messages import message_line
+from tapgate.core.scopes import Version
+from tapgate.schema.arrow import TIMESTAMP
+from tapgate.schema.values import dump_json
 from tapgate.sources.base import Request
 from tapgate.sources.database import bounds
 from tapgate.sources.database.bookmarks import Bookmark, is_logged, log_positions, read_bookmarks
-from tapgate.sources.database.changes import Changes
+from tapgate.sources.database.changes import BatchLimits
 from tapgate.sources.database.discovery import table_of
-from tapgate.sources.database.engine import Change, Follow, Position, Rewrite, Session, TableName, Truncation, Where
+from tapgate.sources.database.engine import (
+    Boundary,
+    Follow,
+    Position,
+    Rewrite,
+    Session,
+    TableName,
+    Truncation,
+    UnreadableTableError,
+    Where,
+)
 from tapgate.sources.database.inheritance import check_hidden_columns, with_checked_keys
 from tapgate.sources.database.stream import Stream
 
-Blocks = Generator[bytes | Bulk, None, None]
-
-_STATE_CHANGES = 10_000
-_STATE_SECONDS = 5
+Events = Generator[Event, None, None]
 
 
 class DatabaseReading:
@@ -31,20 +43,26 @@ class DatabaseReading:
         self._request = request
         self._observer = observer
         self._marks = read_bookmarks(request.state)
-        self._logged = [id for id, each in request.selection.streams.items() if each.replication == "log_based"]
+        self._logged = [id for id, stream in request.selection.streams.items() if stream.replication == "log_based"]
         self._log = session.log(request.owner, log_positions(request.stored_state))
         self._time = time.time_ns() // 1000
+        self._failed: set[str] = set()
+        self._unsent_failures: list[StreamFailed] = []
         self._acknowledged: str | None = None
+        self._has_ended = False
         self._in_use = threading.Lock()
-        self._blocks = self._of_range(request.range) if request.range else self._of_run()
+        self._events = self._read_range(request.range) if request.range else self._read_streams()
 
-    def blocks(self) -> Iterator[bytes | Bulk]:
+    def events(self) -> Iterator[Event]:
         while True:
             with self._in_use:
-                block = next(self._blocks, None)
-            if block is None:
+                event = next(self._events, None)
+            # First, or a checkpoint would commit the part that a failed stream has sent.
+            while self._unsent_failures:
+                yield self._unsent_failures.pop(0)
+            if event is None:
                 return
-            yield block
+            yield event
 
     def acknowledge(self, state: str) -> None:
         self._acknowledged = state
@@ -53,83 +71,111 @@ class DatabaseReading:
         while not self._in_use.acquire(timeout=0.2):  # the buffer's thread waits for the server
             self._session.interrupt()
         try:
-            self._blocks.close()
+            self._events.close()
+            self._warn_of_streams_left_behind()
             if self._acknowledged is not None:
                 self._session.end_snapshot()
-                self._settle(self._acknowledged)
+                self._confirm(self._acknowledged)
         except SourceError as error:
             if self._logged:
                 self._observer.warning(f"What was loaded is safe, but the server keeps its log until later. {error}")
         finally:
             self._in_use.release()
 
-    def _settle(self, state: str) -> None:
-        if not self._logged:
-            if released := self._log.release():
-                self._observer.info(f"No stream is log-based any more. {released}")
-        else:
+    def _confirm(self, state: str) -> None:
+        """Go by the committed state alone, in which a failed stream has its old position."""
+        if self._logged:
             self._log.confirm(log_positions(state, self._logged), self._names(self._logged))
+        elif released := self._log.release():
+            self._observer.info(f"No stream is log-based any more. {released}")
+
+    def _warn_of_streams_left_behind(self) -> None:
+        for id, mark in read_bookmarks(self._acknowledged or self._request.stored_state).items():
+            if id in self._logged and id in self._request.streams and is_logged(mark):
+                was_refused = self._has_ended and self._acknowledged is not None and mark != self._marks.get(id)
+                if id in self._failed or was_refused:
+                    self._log.warn_of_stalled_stream(id)
+
+    def _fail(self, id: str, error: TapgateError) -> None:
+        self._failed.add(id)
+        self._unsent_failures.append(StreamFailed(id, error))
+
+    @contextmanager
+    def _failing_alone(self, id: str) -> Iterator[None]:
+        """Let an error fail only this stream, unless it has cost the connection."""
+        try:
+            yield
+        except (ConfigError, SourceError) as error:
+            if not self._session.recover():
+                raise
+            self._fail(id, error)
+
+    def _remaining(self, ids: Collection[str]) -> list[str]:
+        return [id for id in ids if id not in self._failed]
 
     def _names(self, ids: Collection[str]) -> list[TableName]:
         return [table_of(self._request.selection.catalog.streams[id]) for id in ids]
 
     def _streams(self, ids: Collection[str]) -> dict[str, Stream]:
+        """Give those streams with their tables as they are now, and fail the ones that cannot be read."""
         names, request = self._names(ids), self._request
         tables = {table.name: table for table in self._session.tables(names)}
         streams = {}
         for id, name in zip(ids, names, strict=True):
-            if name not in tables:
-                raise SourceError(
-                    f"Stream `{id}`: {name} is gone, or this user may not read it. "
-                    "Grant SELECT on it, or run `tapgate discover` and take it out of the source's settings."
-                )
-            streams[id] = Stream(request.selection.streams[id], request.settings.of(id), tables[name])
-            check_hidden_columns(streams[id], request)
+            with self._failing_alone(id):
+                if name not in tables:
+                    raise SourceError(
+                        f"Stream `{id}`: {name} is gone, or this user may not read it. "
+                        "Grant SELECT on it, or run `tapgate discover` and take it out of the source's settings."
+                    )
+                stream = Stream(request.selection.streams[id], request.settings.of(id), tables[name])
+                check_hidden_columns(stream, request)
+                streams[id] = stream
         return streams
 
-    def _of_range(self, within: Range) -> Blocks:
+    def _read_range(self, within: Range) -> Events:
         self._log.protect_server()
         ids = self._request.streams
-        self._streams(ids)
+        if not self._streams(ids):
+            return
         self._session.snapshot(self._names(ids))
-        (stream,) = self._streams(ids).values()
-        where = bounds.of_range(stream, within)
-        mark = self._marks.get(stream.id, {})
-        stream = with_checked_keys(self._session, stream, mark, where)
-        yield stream.schema_line()
-        yield from self._rows(stream, where, mark.get("version"))
+        for stream in self._streams(ids).values():
+            where = bounds.of_range(stream, within)
+            mark = self._marks.get(stream.id, {})
+            yield from self._rows(with_checked_keys(self._session, stream, mark, where), where, mark.get("version"))
 
-    def _of_run(self) -> Blocks:
+    def _read_streams(self) -> Events:
         self._log.protect_server()
         ids = self._request.streams
-        logged = [id for id in ids if id in self._logged]
-        end = self._log.end() if logged else {}  # first, so that the columns read next cover the log up to here
+        # First, so that the columns read next cover the log up to here.
+        end = self._log.end() if any(id in self._logged for id in ids) else {}
         streams = self._streams(ids)
-        follows = [streams[id].follow(self._position(streams[id]), id in self._request.incomplete) for id in logged]
+        follows = self._admit([stream for id, stream in streams.items() if id in self._logged])
         entries = self._log.prepare(follows) if follows else {}
         going_on = {
             follow.stream: follow
             for follow in follows
             if follow.position is not None and entries.get(follow.stream, {}).items() <= follow.position.items()
         }
-
-        if rest := [id for id in ids if id not in going_on]:
-            start: Position = {}
-            if len(going_on) < len(follows):
-                start = self._log.snapshot(self._names(rest))
-            else:
-                self._session.snapshot(self._names(rest))
-            yield from self._read_snapshot(rest, start, entries)
+        yield from self._read_snapshot([id for id in ids if id not in going_on], entries)
         if going_on:
-            yield from self._from_log({id: streams[id] for id in going_on}, list(going_on.values()), end)
-        if rewritten := [id for id in going_on if self._position(streams[id]) is None]:
-            yield from self._read_snapshot(rewritten, self._log.snapshot(self._names(rewritten)), entries)
+            yield from self._read_log({id: streams[id] for id in going_on}, going_on, end)
+        rewritten = [id for id in self._remaining(going_on) if self._position(streams[id]) is None]
+        yield from self._read_snapshot(rewritten, entries)
+        self._has_ended = True
 
-    def _read_snapshot(self, ids: Collection[str], start: Position, entries: Mapping[str, Position]) -> Blocks:
-        """Reads those streams from the snapshot that has begun, and ends it."""
-        for id, stream in self._streams(ids).items():
-            yield from self._from_snapshot(stream, {**start, **entries.get(id, {})})
-        self._session.end_snapshot()
+    def _admit(self, streams: list[Stream]) -> list[Follow]:
+        """Give the log-based streams that can be followed, and fail the others."""
+        positions = {stream.id: self._position(stream) for stream in streams}
+        if streams:
+            self._log.open(is_resumed=any(positions.values()))
+        follows = []
+        for stream in streams:
+            with self._failing_alone(stream.id):
+                follow = stream.follow(positions[stream.id], stream.id in self._request.incomplete)
+                self._log.admit(follow)
+                follows.append(follow)
+        return follows
 
     def _position(self, stream: Stream) -> Position | None:
         mark = self._marks.get(stream.id, {})
@@ -140,7 +186,31 @@ class DatabaseReading:
             return None
         return dict(mark)
 
-    def _from_snapshot(self, stream: Stream, position: Position) -> Blocks:
+    def _read_snapshot(self, ids: Collection[str], entries: Mapping[str, Position]) -> Events:
+        if (start := self._begin_snapshot(ids)) is None:
+            return
+        for id, stream in self._streams(self._remaining(ids)).items():
+            with self._failing_alone(id):
+                yield from self._read_table(stream, {**start, **entries.get(id, {})})
+        self._session.end_snapshot()
+
+    def _begin_snapshot(self, ids: Collection[str]) -> Position | None:
+        """Give its place in the log, which is empty where no stream needs one. Give None where no stream is left."""
+        while ids := self._remaining(ids):
+            names = self._names(ids)
+            try:
+                if any(id in self._logged for id in ids):
+                    return self._log.snapshot(names)
+                self._session.snapshot(names)
+                return {}
+            except UnreadableTableError as error:
+                if not self._session.recover():
+                    raise SourceError(str(error)) from None
+                self._session.end_snapshot()
+                self._fail(ids[names.index(error.table)], SourceError(str(error)))
+        return None
+
+    def _read_table(self, stream: Stream, position: Position) -> Events:
         before, where = self._marks.get(stream.id, {}), None
         mark: Bookmark = {"replication": stream.selected.replication}
         if stream.selected.replication == "incremental":
@@ -159,67 +229,67 @@ class DatabaseReading:
             )
             where, mark = None, {"replication": stream.selected.replication, "keys_repeat": True}
         version = before.get("version") if where else self._new_version(stream)
-        yield stream.schema_line()
         yield from self._rows(stream, where, version)
         if stream.keys_repeat or not stream.settings.replaces:
             self._marks[stream.id] = {**mark, "version": version}
-            yield self._activation(stream.id)
-        yield self._state()
+            yield from self._activation(stream.id)
+        yield self._checkpoint()
 
-    def _rows(self, stream: Stream, where: Where | None, version: int | None) -> Blocks:
+    def _rows(self, stream: Stream, where: Where | None, version: int | None) -> Events:
+        yield stream.schema()
         with closing(self._session.rows(stream.table, stream.columns, where)) as batches:
             for batch in batches:
-                yield Bulk(stream.id, batch, version, self._time)
+                yield ChangeBatch.of(stream.id, batch, version, self._time)
 
-    def _from_log(self, streams: dict[str, Stream], follows: list[Follow], end: Position) -> Blocks:
+    def _read_log(self, streams: Mapping[str, Stream], follows: Mapping[str, Follow], end: Position) -> Events:
         for id, stream in streams.items():
             self._marks[id] |= stream.outline()
-            yield stream.schema_line() + self._activation(id)
-        every = self._request.settings.checkpoint
-        most_changes, most_seconds = min(every.rows, _STATE_CHANGES), min(every.seconds, _STATE_SECONDS)
-        held, count, told = Changes(streams, self._time), 0, time.monotonic()
-        reached = None
-        with closing(self._log.changes(follows, end)) as events:
+            yield stream.schema()
+            yield from self._activation(id)
+        widest = max(len(stream.table.columns) for stream in streams.values())
+        limits = BatchLimits(self._request.settings.checkpoint, widest)
+        with closing(self._log.changes(list(follows.values()), end, limits)) as events:
             for event in events:
-                if isinstance(event, Change):
-                    held.add(event, self._marks[event.stream].get("version"))
-                    count += 1
-                    if held.is_full:
-                        yield held.take()
-                elif isinstance(event, Truncation):
-                    if streams[event.stream].settings.write == "append":
-                        self._observer.warning(
-                            f"{event.stream}: its table was truncated. Under `write: append` no row shows that."
-                        )
-                    self._marks[event.stream]["version"] = self._new_version(streams[event.stream])
-                    yield held.take() + self._activation(event.stream)
-                elif isinstance(event, Rewrite):
-                    self._marks[event.stream]["rewritten"] = event.cause  # stored, as this run may yet fail
-                else:
-                    reached = event.position
-                    if count >= most_changes or time.monotonic() - told >= most_seconds:
-                        yield held.take() + self._state_at(reached, streams)
-                        count, told = 0, time.monotonic()
-        yield held.take() + self._state_at(reached or end, streams)
+                match event:
+                    case ChangeBatch():
+                        yield self._with_meta(event)
+                    case Truncation(id):
+                        if streams[id].settings.write == "append":
+                            self._observer.warning(
+                                f"{id}: its table was truncated. Under `write: append` no row shows that."
+                            )
+                        self._marks[id]["version"] = self._new_version(streams[id])
+                        yield from self._activation(id)
+                    case Rewrite(id, cause):
+                        self._marks[id]["rewritten"] = cause  # stored, as this run may yet fail
+                    case StreamFailed():
+                        self._fail(event.stream, event.error)
+                        if not self._remaining(streams):
+                            return
+                    case Boundary(position):
+                        for id in self._remaining(streams):
+                            if self._log.order(position) > self._log.order(self._marks[id]):
+                                self._marks[id] |= position
+                        yield self._checkpoint()
+
+    def _with_meta(self, batch: ChangeBatch) -> ChangeBatch:
+        meta = {TIME_EXTRACTED: pa.repeat(pa.scalar(self._time, TIMESTAMP), batch.count)}
+        if (version := self._marks[batch.stream].get("version")) is not None:
+            meta[VERSION] = pa.repeat(pa.scalar(version, pa.int64()), batch.count)
+        return replace(batch, meta=meta)
 
     def _new_version(self, stream: Stream) -> int | None:
-        """Rows of earlier versions go when it is activated. The clock covers bookmarks that were forgotten."""
+        """Pick the version whose activation retires all stored rows. The clock covers bookmarks that were forgotten."""
         if stream.settings.replaces or stream.settings.write == "append":
             return None
         known = (self._marks.get(stream.id, {}).get("version"), self._request.active_versions.get(stream.id))
         return max([time.time_ns() // 10**6, *(version + 1 for version in known if version is not None)])
 
-    def _activation(self, id: str) -> bytes:
-        """Sent until it has been applied, which takes a run that ends well."""
+    def _activation(self, id: str) -> Events:
+        """Send the version until it has been applied, which takes a run in which the stream ends well."""
         version = self._marks[id].get("version")
-        is_due = version is not None and version != self._request.active_versions.get(id)
-        return message_line("ACTIVATE_VERSION", stream=id, version=version) if is_due else b""
+        if version is not None and version != self._request.active_versions.get(id):
+            yield Complete(id, Version(version))
 
-    def _state_at(self, position: Position, ids: Collection[str]) -> bytes:
-        for id in ids:
-            if self._log.order(position) > self._log.order(self._marks[id]):
-                self._marks[id] |= position
-        return self._state()
-
-    def _state(self) -> bytes:
-        return message_line("STATE", value={"bookmarks": self._marks})
+    def _checkpoint(self) -> Checkpoint:
+        return Checkpoint(dump_json({"bookmarks": self._marks}))

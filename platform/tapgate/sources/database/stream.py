@@ -7,9 +7,9 @@ from itertools import dropwhile
 from typing import Any
 
 from tapgate.core.errors import ConfigError
+from tapgate.core.events import StreamSchema
 from tapgate.core.settings import Mode, StreamSettings
 from tapgate.schema.field_names import FieldSet
-from tapgate.singer.messages import message_line
 from tapgate.singer.selection import SelectedStream
 from tapgate.sources.database.discovery import json_schema
 from tapgate.sources.database.engine import Column, Follow, Position, Table
@@ -52,10 +52,12 @@ class Stream:
             )
         return found
 
-    def schema_line(self) -> bytes:
-        """With the columns that are not read, so that the run can tell when an excluded one is renamed."""
-        keys = [self.column(key, "the key").name for key in self.keys]
-        return message_line("SCHEMA", stream=self.id, schema=json_schema(self.table.columns), key_properties=keys)
+    def schema(self) -> StreamSchema:
+        """Include the columns that are not read, so that the run can tell when an excluded one is renamed."""
+        return StreamSchema(self.id, json_schema(self.table.columns), self._selected_keys())
+
+    def _selected_keys(self) -> tuple[str, ...]:
+        return tuple(self.column(key, "the key").name for key in self.keys)
 
     def follow(self, position: Position | None, is_incomplete: bool) -> Follow:
         if self.table.is_view or not self.keys:
@@ -74,7 +76,7 @@ class Stream:
             # The stored row may lack them, and an update supersedes the bad record that has them.
             or any(mode in (Mode.DISCARD, Mode.TRIM) for mode in settings.contract.modes.values())
         )
-        return Follow(self.id, self.table, self.columns, self.keys, position, whole_rows)
+        return Follow(self.id, self.table, self.columns, self._selected_keys(), position, whole_rows)
 
     def outline(self) -> dict[str, Any]:
         """For a log-based bookmark: what `unlogged_change` compares."""

@@ -6,7 +6,10 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tapgate.core.settings import MAX_DEPTH
 from tapgate.formats.arrow_records import json_values
+from tapgate.formats.tokens import as_tokens
+from tapgate.schema.arrow import as_mask
 from tapgate.schema.values import dump_json
 
 
@@ -16,6 +19,17 @@ def nullable(kind: str, **keywords: Any) -> dict[str, Any]:
 
 def json_column(values: Sequence[Any]) -> pa.Array:
     return pa.array([None if value is None else dump_json(value) for value in values], pa.json_())
+
+
+def json_documents(texts: pa.Array) -> pa.Array:
+    """Give valid JSON as a column of it. A document that nests too deep to be worked on becomes a JSON string."""
+    is_long = pc.greater(pc.binary_length(texts), 2 * MAX_DEPTH)
+    long = texts.filter(is_long)
+    may_be_deep = pc.greater(pc.add(pc.count_substring(long, "{"), pc.count_substring(long, "[")), MAX_DEPTH)
+    if may_be_deep.true_count:
+        rows = pc.replace_with_mask(is_long, pa.array(as_mask(is_long)), may_be_deep).fill_null(False)
+        texts = pc.replace_with_mask(texts, rows, json_column(json_values(as_tokens(texts.filter(rows)))).storage)
+    return as_tokens(texts)
 
 
 def typed(texts: pa.Array, type_: pa.DataType) -> pa.Array:

@@ -13,6 +13,7 @@ from tapgate.sources.database.mysql import wire
 from tapgate.sources.database.mysql.login import Login
 
 _DAY = 86_400
+_ENDS_THE_SNAPSHOT = (1205, 1213, 2013)  # a lock timeout, a deadlock and a lost connection
 # The write timeout covers our pause during a slow commit. A server's own limits would cut a result short.
 _SETTINGS = (
     "SET SESSION sql_mode = 'ALLOW_INVALID_DATES', time_zone = '+00:00', sql_select_limit = 18446744073709551615, "
@@ -66,7 +67,7 @@ class Connection:
                 init_command=_SETTINGS,
                 **login.tls,
             )
-        wire.wait_while_alive(self._driver)
+        wire.prepare_for_long_reads(self._driver)
         [(version, self._id)] = self.rows("SELECT VERSION(), CONNECTION_ID()")
         self.is_mariadb = "mariadb" in version.lower()
         self.rows(f"SET SESSION {'max_statement_time' if self.is_mariadb else 'max_execution_time'} = 0")
@@ -84,6 +85,14 @@ class Connection:
     def close(self) -> None:
         with suppress(pymysql.Error):
             self._driver.close()
+
+    def recover(self) -> bool:
+        """Tell whether the connection, and so any snapshot, has outlived an error."""
+        try:
+            self.rows("DO 0")
+        except ServerError:
+            return False
+        return True
 
     def interrupt(self) -> None:
         with suppress(ServerError), Connection(self.login) as other:
@@ -106,6 +115,8 @@ class Connection:
         try:
             with self._explained():
                 yield from wire.batches(self._driver, sql)
+        except ServerError:
+            raise
         except BaseException:
             self.close()  # the rest of the result may still be on its way
             raise
@@ -125,4 +136,7 @@ class Connection:
         try:
             yield
         except pymysql.Error as error:
-            raise _explanation(self.login, error) from None
+            explained = _explanation(self.login, error)
+            if explained.code in _ENDS_THE_SNAPSHOT and hasattr(self, "_driver"):
+                self.close()
+            raise explained from None

@@ -43,6 +43,9 @@ class MySqlSession:
         if self._connection.is_open:
             self._connection.rows("ROLLBACK")
 
+    def recover(self) -> bool:
+        return self._connection.recover()
+
     def rows(self, table: Table, columns: Sequence[Column], where: Where | None) -> Generator[pa.RecordBatch]:
         kinds = {column.name: values.kind_of(column.sql_type) for column in columns}
         selected = ", ".join(kind.selected.format(quoted(name)) for name, kind in kinds.items())

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 from typing import TypeVar
 
 from tapgate.core.errors import SourceError
-from tapgate.sources.database.engine import TableName
+from tapgate.sources.database.engine import TableName, UnreadableTableError
 from tapgate.sources.database.mysql.binlog.events import Place
 from tapgate.sources.database.mysql.binlog.position import end_of_log
 from tapgate.sources.database.mysql.connection import Connection, ServerError, quoted
@@ -36,7 +36,7 @@ def _holding(connection: Connection, names: Collection[TableName], begin: Callab
                 connection.rows(f"SELECT 1 FROM {quoted(*table)} LIMIT 1")
         except ServerError as error:
             if error.code != _TABLE_CHANGED or not (attempts := attempts - 1):
-                raise
+                raise UnreadableTableError(str(error), table) from None
             connection.rows("ROLLBACK")
         else:
             return begun

@@ -70,4 +70,4 @@ def _column(
     has_default = default is not None and not (is_mariadb and default == "NULL")
     stamp = f"{charset or ''} {hashlib.sha256(expression.encode()).hexdigest()[:8] if expression else ''}".strip()
     is_filled = has_default or is_nullable == "NO" or bool(expression)
-    return Column(name, sql_type, kind.schema, kind.to_arrow, is_filled, stamp)
+    return Column(name, sql_type, kind.schema, kind.convert, is_filled, stamp)

@@ -1,22 +1,27 @@
 """From cells to Arrow. A cell is what a SELECT sends; the binlog is decoded to the same: a value has one spelling."""
 
+import base64
 import json
 import re
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
+import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tapgate.formats.arrow_records import json_values
+from tapgate.formats.tokens import as_tokens
 from tapgate.schema.types import MAX_PRECISION
-from tapgate.sources.database.values import nullable, typed
+from tapgate.sources.database.values import json_column, json_documents, nullable, typed
 
 MOST_DIGITS = 65  # of a decimal
 _HAS_SRID = 0x20000000
 # Arithmetic undoes ZEROFILL, makes a number of a BIT, and gives a FLOAT's every digit where the server would send six.
 _EXACT, _APPROXIMATE = "{} + 0", "{} * 1e0"
+_check_json = msgspec.json.Decoder(msgspec.Raw).decode
 
 
 class Kind(NamedTuple):
@@ -28,21 +33,31 @@ class Kind(NamedTuple):
     def is_number(self) -> bool:
         return self.selected in (_EXACT, _APPROXIMATE)
 
-    def to_arrow(self, cells: Sequence[bytes | None]) -> pa.Array:
-        return self.convert(pa.array(cells, pa.binary()))
-
 
 def _parsed(type_: pa.DataType, cells: pa.Array) -> pa.Array:
     return typed(cells.view(pa.string()), type_)
 
 
+def without_negative_zero(doubles: pa.Array) -> pa.Array:
+    """Drop the sign of a zero, which only some routes keep."""
+    return pc.add(doubles, 0.0)
+
+
+def shortest_floats(doubles: pa.Array) -> pa.Array:
+    """Give each FLOAT in its shortest form: 1.1, not 1.100000023841858."""
+    return doubles.cast(pa.float32()).cast(pa.string()).cast(pa.float64())
+
+
 def _double(cells: pa.Array) -> pa.Array:
-    return pc.add(_parsed(pa.float64(), cells), 0.0)  # only some routes keep the sign of a zero
+    return without_negative_zero(_parsed(pa.float64(), cells))
 
 
 def _float(cells: pa.Array) -> pa.Array:
-    """In its shortest form: 1.1, not 1.100000023841858."""
-    return _double(cells).cast(pa.float32()).cast(pa.string()).cast(pa.float64())
+    return shortest_floats(_double(cells))
+
+
+def _base64(cells: pa.Array) -> pa.Array:
+    return pa.array([cell and base64.b64encode(cell) for cell in cells.to_pylist()], pa.string())
 
 
 def _text(cells: pa.Array) -> pa.Array:
@@ -54,8 +69,16 @@ def _text(cells: pa.Array) -> pa.Array:
 
 
 def _json(cells: pa.Array) -> pa.Array:
-    text = _text(cells)
-    return text if text.type == pa.json_() else pa.ExtensionArray.from_storage(pa.json_(), text)
+    """MariaDB's check lets some texts pass that are no JSON, and can be turned off. Those become JSON strings."""
+    texts = _text(cells)
+    if texts.type == pa.json_():
+        return texts
+    try:
+        for cell in cells.drop_null().to_pylist():
+            _check_json(cell)
+    except (ValueError, RecursionError):
+        return json_column(json_values(as_tokens(texts)))
+    return json_documents(texts)
 
 
 def _extended_wkb(cell: bytes) -> str:
@@ -71,7 +94,7 @@ def _geometry(cells: pa.Array) -> pa.Array:
 
 
 FLOAT = Kind(nullable("number"), _float, _APPROXIMATE)
-BYTES = Kind(nullable("string", contentEncoding="base64"), lambda cells: cells)
+BYTES = Kind(nullable("string", contentEncoding="base64"), _base64)
 JSON = Kind({}, _json)
 GEOMETRY = Kind(nullable("string"), _geometry)
 _INTEGER = Kind(nullable("integer"), partial(_parsed, pa.int64()), _EXACT)

@@ -3,19 +3,21 @@
 import socket
 import struct
 from collections.abc import Iterator
-from functools import reduce
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import pymysql
 from pymysql.constants import COMMAND, CR
+
+from tapgate.sources.database.changes import NULL, Cells, join_messages, numbers_at
 
 _CONTINUED = 0xFFFFFF  # a packet of this size goes on in the next
 _NULL, _TWO_BYTES, _THREE_BYTES, _EIGHT_BYTES = 251, 252, 253, 254
 _WIDTHS = {_TWO_BYTES: 2, _THREE_BYTES: 3, _EIGHT_BYTES: 8}
 _BATCH_ROWS = 50_000
 _BATCH_BYTES = 8 << 20
+_READ_BYTES = 2**20
 _STOP_AT_END, _WITH_ANNOTATIONS = 1, 2
 
 
@@ -46,8 +48,10 @@ class Bytes:
         return self.take(len(self.data) - self.at)
 
 
-def wait_while_alive(connection: Any) -> None:
-    """A query may take any time, so after the greeting only a peer that has gone ends a wait."""
+def prepare_for_long_reads(connection: Any) -> None:
+    """Read in large pieces. A query may take any time, so after the greeting only a peer that has gone ends a wait."""
+    connection._rfile.close()
+    connection._rfile = connection._sock.makefile("rb", _READ_BYTES)
     connection._read_timeout = None
     for name, value in (("TCP_KEEPIDLE", 60), ("TCP_KEEPINTVL", 10), ("TCP_KEEPCNT", 6)):
         if hasattr(socket, name):
@@ -103,27 +107,16 @@ def _packets(connection: Any) -> Iterator[bytes]:
 
 
 def _columns(rows: list[bytes], width: int) -> list[pa.Array]:
-    """Steps through all the rows at once, a column at a time."""
-    whole, count = pa.array(rows, pa.large_binary()), len(rows)
-    _, offsets, data = whole.buffers()
-    octets = pa.Array.from_buffers(pa.uint8(), data.size, [None, data])
-    at = pa.Array.from_buffers(pa.int64(), count, [None, offsets])
-    places, evens = pa.arange(0, 2 * count), pa.arange(0, 2 * count, 2)
-    by_turns = pc.add(pc.shift_right(places, 1), pc.multiply(pc.bit_wise_and(places, 1), count))
+    """Step through all the rows at once, a column at a time."""
+    data, places, _ = join_messages(rows)
     columns = []
     for _ in range(width):
-        first = octets.take(at).cast(pa.int64())
-        sizes, at = pc.if_else(pc.less(first, _NULL), first, 0), pc.add(at, 1)
+        firsts, places = numbers_at(data, places, "u1").astype(np.int64), places + 1
+        sizes = np.where(firsts == _NULL, NULL, firsts)
         for marker, length in _WIDTHS.items():
-            if (is_long := pc.equal(first, marker)).true_count:
-                starts = at.filter(is_long)
-                parts = (pc.multiply(octets.take(pc.add(starts, n)), 256**n) for n in range(min(length, 4)))
-                sizes = pc.replace_with_mask(sizes, is_long, reduce(pc.add, parts))
-                at = pc.replace_with_mask(at, is_long, pc.add(starts, length))
-        ends = pc.add(at, sizes)
-        # Seen as one array, the data is this column's cells by turns with all that lies between them.
-        bounds = pa.concat_arrays([at, ends]).take(by_turns).buffers()[1]
-        cells = pa.Array.from_buffers(pa.large_binary(), 2 * count - 1, [None, bounds, data])
-        columns.append(cells.take(pc.if_else(pc.equal(first, _NULL), None, evens)).cast(pa.binary()))
-        at = ends
+            long = np.flatnonzero(firsts == marker)
+            sizes[long] = numbers_at(data, places[long], "<i8") & 256 ** min(length, 4) - 1
+            places[long] += length
+        columns.append(Cells(places, sizes).cut_from(data))
+        places = places + np.maximum(sizes, 0)
     return columns

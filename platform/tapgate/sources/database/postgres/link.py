@@ -14,6 +14,7 @@ from psycopg.conninfo import conninfo_to_dict
 from tapgate.core.errors import ConfigError, SourceError
 from tapgate.sources.database.postgres.wire import Wire
 
+SAVEPOINT = "tapgate"
 _UNREADABLE = (
     "The source's Postgres URL cannot be read. Write it as postgresql://user:password@host:5432/database, with only "
     "libpq's parameters after a ?, and percent-encode any of @ / ? % [ ] or a space in the password."
@@ -132,14 +133,31 @@ class Link:
 
     @contextmanager
     def wire(self, place: str) -> Iterator[Wire]:
-        """Lend the connection for a COPY. One that fails midway is of no more use, and is closed."""
+        """Lend the connection for a COPY. One that is left midway is of no more use, and is closed."""
         with self._used(place) as connection, selectors.DefaultSelector() as selector:
             try:
                 yield Wire(connection.pgconn, selector)
             except BaseException:
-                self.interrupt()
-                self.close()
+                if connection.info.transaction_status == pq.TransactionStatus.ACTIVE:
+                    self.interrupt()
+                    self.close()
                 raise
+
+    @property
+    def is_lost(self) -> bool:
+        return self._connection is not None and self._connection.broken
+
+    def recover(self) -> bool:
+        """Go on after an error, from the transaction's savepoint if it has one. Return false if the link is lost."""
+        if self._connection is None:
+            return False
+        try:
+            if self._connection.info.transaction_status == pq.TransactionStatus.INERROR:
+                self._connection.execute(f"ROLLBACK TO {SAVEPOINT}")
+            self._connection.execute("SELECT")
+        except psycopg.Error:
+            return False
+        return True
 
     def roll_back(self) -> None:
         if self._connection and self._connection.info.transaction_status != pq.TransactionStatus.IDLE:

@@ -11,10 +11,12 @@ from collections.abc import Collection, Generator, Mapping, Sequence
 from contextlib import closing
 
 from tapgate.core.errors import ConfigError, SourceError
+from tapgate.core.events import StreamFailed
 from tapgate.core.observer import Observer
-from tapgate.sources.database.engine import Boundary, Change, Follow, Position, TableName, Truncation
+from tapgate.sources.database.changes import BatchLimits
+from tapgate.sources.database.engine import Follow, LogEvent, Position, TableName
 from tapgate.sources.database.postgres.link import Link, quoted
-from tapgate.sources.database.postgres.pgoutput import Decoder, Row
+from tapgate.sources.database.postgres.pgoutput import PgoutputDecoder
 from tapgate.sources.database.postgres.publication import Publication, repairable_publications
 from tapgate.sources.database.postgres.replication import stream_messages
 from tapgate.sources.database.postgres.slot import Slot, Status, idle_slot_warnings, spelt
@@ -33,6 +35,7 @@ class PgLog:
         name = next((position["slot"] for position in positions if "slot" in position), owner)
         self._slot, self._publication = Slot(link, name), Publication(link, name)
         self._side = link.another()
+        self._status: Status | None = None  # of the slot, as the run found it
         self._not_found: Counter[str] = Counter()
         self._leaves: dict[str, list[int]] = {}  # by stream, the oids of its published tables
 
@@ -57,17 +60,22 @@ class PgLog:
             )
         return {"lsn": int(self._link.value("SELECT pg_current_wal_flush_lsn() - '0/0'"))}
 
-    def prepare(self, follows: Sequence[Follow]) -> Mapping[str, Position]:
-        status = self._slot.when_idle()
-        for follow in follows:
-            self._leaves[follow.stream] = self._publication.leaves(follow.table.name)
-            if refusal := self._publication.refusal(follow, self._leaves[follow.stream]):
-                raise ConfigError(f"Stream `{follow.stream}` cannot be log_based: {refusal}.")
-            if follow.position:
-                self._check(follow, follow.position, status)
+    def open(self, is_resumed: bool) -> None:
+        self._status = self._slot.when_idle()
+        if is_resumed and (self._status is None or self._status.is_lost):
+            raise self._lost(self._status)
+
+    def admit(self, follow: Follow) -> None:
+        leaves = self._leaves[follow.stream] = self._publication.leaves(follow.table.name)
+        if refusal := self._publication.refusal(follow, leaves):
+            raise ConfigError(f"Stream `{follow.stream}` cannot be log_based: {refusal}.")
+        if follow.position and self._status:
+            self._check(follow, follow.position, self._status)
         # Before the slot, which is decoded with the publication as it was at each change.
-        self._publication.add([oid for leaves in self._leaves.values() for oid in leaves])
-        if status is None or status.is_lost:
+        self._publication.add(leaves)
+
+    def prepare(self, follows: Sequence[Follow]) -> Mapping[str, Position]:
+        if self._status is None or self._status.is_lost:
             self._observer.info(f"Creating the slot {self._slot.name}, which waits for open transactions to end.")
             self._slot.drop()
             self._slot.create()
@@ -89,10 +97,8 @@ class PgLog:
         numbers = sorted(entries.get(oid, 0) for oid in self._leaves[follow.stream])
         return hashlib.sha256(repr(numbers).encode()).hexdigest()[:12]
 
-    def _check(self, follow: Follow, position: Position, status: Status | None) -> None:
+    def _check(self, follow: Follow, position: Position, status: Status) -> None:
         stream, lsn = f"Stream `{follow.stream}`", position.get("lsn")
-        if status is None or status.is_lost:
-            raise self._lost(status)
         if type(lsn) is not int or lsn > self.end()["lsn"]:
             raise SourceError(f"{stream}: its bookmark is no position in the log of {self._link.label}. {_WAY_OUT}")
         if status.confirmed > lsn:
@@ -124,36 +130,43 @@ class PgLog:
                 return {"lsn": int(self._link.value("SELECT $1::pg_lsn - '0/0'", point))}
         raise no_snapshot(self._link)
 
-    def changes(self, follows: Sequence[Follow], end: Position) -> Generator[Change | Truncation | Boundary]:
+    def changes(self, follows: Sequence[Follow], end: Position, limits: BatchLimits) -> Generator[LogEvent]:
         self._advance(self._stored)  # a run that was killed has not
-        lsn = end["lsn"]
-        with closing(self._side), closing(stream_messages(self._link, self._slot.name, lsn)) as messages:
-            for event in Decoder(follows, self._leaves, self._look_up).events(messages):
-                if isinstance(event, Boundary):
-                    lsn = max(lsn, event.position["lsn"])
+        start = min(follow.position["lsn"] for follow in follows if follow.position)
+        decoder = PgoutputDecoder(follows, self._leaves, self._look_up, limits)
+        with closing(self._side), closing(stream_messages(self._link, self._slot.name, start, end["lsn"])) as runs:
+            for event in decoder.events(runs, end["lsn"]):
+                if isinstance(event, StreamFailed) and self._side.is_lost:
+                    raise event.error
                 yield event
         for stream, count in self._not_found.items():
             self._observer.warning(
                 f"{stream}: {count:,} changes lack large or generated values, as their rows have since been deleted "
                 "or given another key. Those values are null or old until that later change is loaded."
             )
-        yield Boundary({"lsn": lsn})
 
-    def _look_up(self, follow: Follow, row: Row, names: list[str]) -> Row | None:
+    def _look_up(self, follow: Follow, key: list[str | None], names: list[str]) -> list[str | None] | None:
         """What the log leaves out is read as it is now. If that is too new, the log has the change that made it so."""
-        same_key = " AND ".join(f"{quoted(key)} = ${number}" for number, key in enumerate(follow.keys, 1))
+        same_key = " AND ".join(f"{quoted(name)} = ${number}" for number, name in enumerate(follow.keys, 1))
         query = f"SELECT {', '.join(map(quoted, names))} FROM {quoted(*follow.table.name)} WHERE {same_key}"
-        found = self._side.printed_row(query, *(row[key] for key in follow.keys))
+        found = self._side.printed_row(query, *key)
         if found is None:
             self._not_found[follow.stream] += 1
-        return dict(zip(names, found, strict=True)) if found else None
+        return found
 
     def order(self, position: Position) -> tuple[int, ...]:
         return (position["lsn"],)
 
+    def warn_of_stalled_stream(self, stream: str) -> None:
+        self._observer.warning(
+            f"{stream}: until it loads again, the slot {self._slot.name} stays at its position, and the server keeps "
+            "all its log from there. Mend the stream. If its table is gone for good, take it out of the source's "
+            f"settings; or run `tapgate state reset SOURCE/{stream}`, after which the table is read anew."
+        )
+
     def confirm(self, positions: Sequence[Position], tables: Collection[TableName]) -> None:
         self._advance(positions)
-        self._publication.keep_only(tables)
+        self._publication.keep_only(tables, [position.get("published") for position in positions])
 
     def _advance(self, positions: Sequence[Position]) -> None:
         if positions:

@@ -1,133 +1,192 @@
-"""pgoutput's messages (protocol version 1) as changes."""
+"""pgoutput's messages (protocol version 1) as batches of changes."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from struct import Struct, unpack_from
-from typing import Any
+from struct import unpack_from
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
 
 from tapgate.core.errors import SourceError
-from tapgate.sources.database.engine import Boundary, Change, Follow, Truncation
+from tapgate.core.events import ChangeBatch, StreamFailed
+from tapgate.schema.arrow import Mask
+from tapgate.sources.database.changes import ABSENT, NULL, BatchLimits, Cells, RowImages, join_messages, numbers_at
+from tapgate.sources.database.engine import Boundary, Follow, LogEvent, Truncation
+from tapgate.sources.database.postgres.replication import HEADER, MICROSECONDS_TO_2000
 from tapgate.sources.database.postgres.tables import own
 
-Row = dict[str, Any]
-LookUp = Callable[[Follow, Row, list[str]], Row | None]  # the named values of the row with that row's key, if any
+# Gives the named values of the row that has that key, if there is one.
+LookUp = Callable[[Follow, list[str | None], list[str]], list[str | None] | None]
 
-_UNCHANGED: Any = object()  # a value that is stored out of line (TOAST), and that the update left alone
-MICROSECONDS_TO_2000 = 946_684_800 * 10**6
-_int32 = Struct("!I").unpack_from
-_TEXT, _NULL, _NEW = b"tnN"
-
-
-@dataclass
-class _Relation:
-    """A published table, as one stream reads it."""
-
-    follow: Follow
-    start: int
-    names: list[str | None] = field(default_factory=list)  # of its logged columns; None where one is not selected
-    identity: set[str] = field(default_factory=set)
-    unlogged: list[str] = field(default_factory=list)  # the selected generated columns that the log leaves out
-
-    def describe(self, message: bytes) -> None:
-        selected = {column.name for column in self.follow.columns}
-        at = message.index(0, message.index(0, 5) + 1) + 4  # past the two names, the identity and the count
-        self.names, self.identity = [], set()
-        while at < len(message):
-            end = message.index(0, at + 1)
-            name = message[at + 1 : end].decode()
-            self.names.append(name if name in selected else None)
-            if message[at] & 1:
-                self.identity.add(name)
-            at = end + 9
-        self.unlogged = sorted(selected.intersection(own(self.follow.table).generated).difference(self.names))
+_UNCHANGED = -3  # in place of a size: a value that is stored out of line (TOAST), and that the update left alone
+_UNLOGGED = -4  # that of a generated column
+_TEXT, _NULL, _NEW, _INSERT, _DELETE = b"tnNID"
 
 
-class Decoder:
-    def __init__(self, follows: Sequence[Follow], leaves: Mapping[str, Sequence[int]], look_up: LookUp) -> None:
+class _Relation(NamedTuple):
+    """A published table, as it was when its rows were logged."""
+
+    columns: list[str]
+    identity: set[str]
+
+
+class PgoutputDecoder:
+    def __init__(
+        self, follows: Sequence[Follow], leaves: Mapping[str, Sequence[int]], look_up: LookUp, limits: BatchLimits
+    ) -> None:
         """`leaves` has, by stream, the oids of its table or of its partitions."""
-        self._relations: dict[int, list[_Relation]] = {}  # a partition may be a stream of its own too
-        for follow in follows:
-            assert follow.position
-            for oid in leaves[follow.stream]:
-                self._relations.setdefault(oid, []).append(_Relation(follow, follow.position["lsn"]))
+        self._follows = {follow.stream: follow for follow in follows}  # less those that have failed
+        # The slot serves the stream that is furthest behind, so the others see again what they have.
+        self._starts = {follow.stream: follow.position["lsn"] for follow in follows if follow.position}
+        self._leaves = leaves
         self._look_up = look_up
-        self._commit = self._time = 0
+        self._limits = limits
+        self._relations: dict[int, _Relation] = {}
+        self._messages: list[bytes] = []  # inserts, updates and deletes that are yet to be decoded
+        self._runs: list[tuple[int, int, int]] = []  # for each run of those: its length, its commit and its time
 
-    def events(self, messages: Iterable[bytes]) -> Iterator[Change | Truncation | Boundary]:
-        for message in messages:
+    def events(self, runs: Iterable[list[bytes]], end: int) -> Iterator[LogEvent]:
+        commit = committed_at = 0
+        for run in runs:
+            message = run[0][HEADER:]
             match message[:1]:
                 case b"I" | b"U" | b"D":
-                    for relation in self._relations.get(_int32(message, 1)[0], ()):
-                        if self._is_new(relation):
-                            yield from self._changes(relation, message)
+                    self._messages += run
+                    self._runs.append((len(run), commit, committed_at))
+                    if self._limits.add(len(run), sum(map(len, run))):
+                        yield from self._decode_gathered()
                 case b"B":
-                    self._commit, since_2000 = unpack_from("!Qq", message, 1)
-                    self._time = since_2000 + MICROSECONDS_TO_2000
+                    commit, since_2000 = unpack_from("!Qq", message, 1)
+                    committed_at = since_2000 + MICROSECONDS_TO_2000
                 case b"C":
-                    yield Boundary({"lsn": unpack_from("!Q", message, 10)[0]})
+                    (reached,) = unpack_from("!Q", message, 10)
+                    end = max(end, reached)
+                    if self._limits.is_checkpoint_due:
+                        yield from self._decode_gathered()
+                        yield Boundary({"lsn": reached})
+                        self._limits.restart()
                 case b"R":
-                    for relation in self._relations.get(_int32(message, 1)[0], ()):
-                        relation.describe(message)
+                    (oid,), relation = unpack_from("!I", message, 1), _read_relation(message)
+                    if self._relations.get(oid, relation) != relation:
+                        yield from self._decode_gathered()
+                    self._relations[oid] = relation
                 case b"T":
-                    yield from self._truncations(message)
+                    yield from self._decode_gathered()
+                    yield from self._truncations(message, commit)
+        yield from self._decode_gathered()
+        yield Boundary({"lsn": end})
 
-    def _is_new(self, relation: _Relation) -> bool:
-        """The slot serves the stream that is furthest behind, so the others see again what they have."""
-        return self._commit >= relation.start
-
-    def _truncations(self, message: bytes) -> Iterator[Truncation]:
+    def _truncations(self, message: bytes, commit: int) -> Iterator[Truncation]:
         """Pass over partitions: truncating one changes its table's stamp, which has the table read anew."""
-        for oid in unpack_from(f"!{_int32(message, 1)[0]}I", message, 6):
-            for relation in self._relations.get(oid, ()):
-                if self._is_new(relation) and own(relation.follow.table).oid == oid:
-                    yield Truncation(relation.follow.stream)
+        oids = unpack_from(f"!{unpack_from('!I', message, 1)[0]}I", message, 6)
+        for stream, follow in self._follows.items():
+            if own(follow.table).oid in oids and commit >= self._starts[stream]:
+                yield Truncation(stream)
 
-    def _changes(self, relation: _Relation, message: bytes) -> Iterator[Change]:
-        follow, names = relation.follow, relation.names
-        if message[:1] != b"I" and not relation.identity.issuperset(follow.keys):
-            raise SourceError(
-                f"Stream `{follow.stream}`: the log has changes from a time when the replica identity of "
-                f"{follow.table.name} did not cover its keys. Sync with --full-refresh."
-            )
-        row, at = _row(message, 6, names)
-        old: Row = {}
-        if message[5] != _NEW:
-            old = row
-            key = {name: old[name] for name in follow.keys}
-            if at == len(message):
-                yield Change(follow.stream, key, self._time)
-                return
-            row, _ = _row(message, at + 1, names)
-        lacking = [name for name, value in row.items() if value is _UNCHANGED]
-        for name in lacking:
-            row[name] = old.get(name)  # an unchanged value is never null
-        lacking = [name for name in lacking if row[name] is None]
-        has_moved = bool(old) and any(row[name] != value for name, value in key.items())
-        if has_moved:
-            yield Change(follow.stream, key, self._time)
-        else:
-            for name in lacking:  # the stored ones stay, unless they are looked up and found
-                del row[name]
-            lacking = lacking if follow.whole_rows else []
-        if relation.unlogged:
-            row |= dict.fromkeys(relation.unlogged)
-            lacking += relation.unlogged
+    def _decode_gathered(self) -> Iterator[ChangeBatch | StreamFailed]:
+        if not self._messages:
+            return
+        data, starts, _ = join_messages(self._messages)
+        lengths, commits, times = np.array(self._runs, np.int64).T
+        self._messages, self._runs = [], []
+        starts += HEADER
+        oids = numbers_at(data, starts + 1, ">u4").astype(np.int64)
+        commits, times, changed = commits.repeat(lengths), times.repeat(lengths), set(np.unique(oids).tolist())
+        for stream, follow in list(self._follows.items()):
+            if changed.isdisjoint(self._leaves[stream]):
+                continue
+            rows = np.flatnonzero(np.isin(oids, self._leaves[stream]) & (commits >= self._starts[stream]))
+            try:
+                if len(rows):
+                    yield self._batch(follow, self._images(follow, data, starts[rows], oids[rows], times[rows]))
+            except SourceError as error:
+                del self._follows[stream]
+                yield StreamFailed(stream, error)
+
+    def _images(
+        self, follow: Follow, data: bytes, starts: np.ndarray, oids: np.ndarray, times: np.ndarray
+    ) -> RowImages:
+        """Find the cells of the stream's messages. Each partition may have its columns in an order of its own."""
+        kinds, count = numbers_at(data, starts, "u1"), len(starts)
+        has_before, has_after = numbers_at(data, starts + 5, "u1") != _NEW, kinds != _DELETE
+        before, after = ({column.name: Cells.absent(count) for column in follow.columns} for _ in range(2))
+        places = starts + 6
+        for oid in np.unique(oids).tolist():
+            relation, is_own = self._relations[oid], oids == oid
+            if not relation.identity.issuperset(follow.keys) and (kinds[is_own] != _INSERT).any():
+                raise SourceError(
+                    f"Stream `{follow.stream}`: the log has changes from a time when the replica identity of "
+                    f"{follow.table.name} did not cover its keys. Sync with --full-refresh."
+                )
+            rows = np.flatnonzero(is_own & has_before)
+            places[rows] = _find_cells(data, places[rows], relation.columns, before, rows) + 1
+            rows = np.flatnonzero(is_own & has_after)
+            _find_cells(data, places[rows], relation.columns, after, rows)
+            for name in own(follow.table).generated.intersection(after).difference(relation.columns):
+                after[name].sizes[rows] = _UNLOGGED
+        for name, cells in after.items():
+            rows = np.flatnonzero((cells.sizes == _UNCHANGED) & (before[name].sizes >= 0))
+            cells.put(rows, before[name].take(rows))
+        return RowImages(data, before, after, has_before, has_after, times)
+
+    def _batch(self, follow: Follow, images: RowImages) -> ChangeBatch:
+        lacking: dict[str, Mask] = {}
+        has_new_key = images.key_changes(follow.keys)
+        for name, (_, sizes) in images.after.items():
+            is_unchanged = sizes == _UNCHANGED
+            is_unknown = (sizes == _UNLOGGED) | (is_unchanged & has_new_key)
+            sizes[is_unchanged] = ABSENT  # the stored value stays, unless it is looked up and found
+            sizes[is_unknown] = NULL
+            if (is_lacking := is_unknown | (is_unchanged & follow.whole_rows)).any():
+                lacking[name] = is_lacking
         if lacking:
-            row |= self._look_up(follow, row, lacking) or {}
-        yield Change(follow.stream, row)
+            self._fill_from_table(follow, images, lacking)
+        to_arrow = {column.name: column.to_arrow for column in follow.columns}
+        return images.to_batch(
+            follow.stream,
+            follow.keys,
+            lambda name, data, cells: to_arrow[name](cells.cut_from(data).view(pa.string())),
+        )
+
+    def _fill_from_table(self, follow: Follow, images: RowImages, lacking: Mapping[str, Mask]) -> None:
+        """Look up the values that the log leaves out, and put them behind the messages."""
+        rows = np.flatnonzero(np.any(list(lacking.values()), axis=0))
+        keys = [images.after[key].take(rows).cut_from(images.data).view(pa.string()).to_pylist() for key in follow.keys]
+        parts, end = [images.data], len(images.data)
+        for row, *key in zip(rows.tolist(), *keys, strict=True):
+            names = [name for name, is_lacking in lacking.items() if is_lacking[row]]
+            for name, text in zip(names, self._look_up(follow, key, names) or (), strict=False):
+                cells = images.after[name]
+                cells.starts[row], cells.sizes[row] = end, NULL
+                if text is not None:
+                    parts.append(text.encode())
+                    cells.sizes[row] = len(parts[-1])
+                    end += len(parts[-1])
+        images.data = b"".join(parts)
 
 
-def _row(message: bytes, at: int, names: list[str | None]) -> tuple[Row, int]:
-    row: Row = {}
-    at += 2
+def _read_relation(message: bytes) -> _Relation:
+    relation = _Relation([], set())
+    at = message.index(0, message.index(0, 5) + 1) + 4  # past the two names, the identity and the count
+    while at < len(message):
+        end = message.index(0, at + 1)
+        relation.columns.append(message[at + 1 : end].decode())
+        if message[at] & 1:
+            relation.identity.add(relation.columns[-1])
+        at = end + 9
+    return relation
+
+
+def _find_cells(
+    data: bytes, places: np.ndarray, names: Sequence[str], found: Mapping[str, Cells], rows: np.ndarray
+) -> np.ndarray:
+    """Step through the tuples at those places, all at once, and fill in those `rows` of `found`. Return their ends."""
+    places = places + 2  # past the number of columns
     for name in names:
-        kind = message[at]
-        at += 1
-        if kind == _TEXT:
-            start = at + 4
-            at = start + _int32(message, at)[0]
-            if name:
-                row[name] = message[start:at].decode()
-        elif name:
-            row[name] = None if kind == _NULL else _UNCHANGED
-    return row, at
+        kinds, sizes = numbers_at(data, places, "u1"), numbers_at(data, places + 1, ">u4").astype(np.int64)
+        is_text = kinds == _TEXT
+        if name in found:
+            sizes = np.where(is_text, sizes, np.where(kinds == _NULL, NULL, _UNCHANGED))
+            found[name].put(rows, Cells(places + 5, sizes))
+        places += np.where(is_text, sizes + 5, 1)
+    return places

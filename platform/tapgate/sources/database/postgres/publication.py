@@ -110,9 +110,11 @@ class Publication:
             self._publish_generated_columns()
         self._alter("ADD", self._relations(set(oids) - self.entries().keys()))
 
-    def keep_only(self, tables: Collection[TableName]) -> None:
+    def keep_only(self, tables: Collection[TableName], numbers: Collection[object]) -> None:
+        """Keep those tables, and the entries with those numbers: a followed table may have another name for a while."""
         wanted = {oid for table in tables for oid in self.leaves(table)}
-        self._alter("DROP", self._relations(self.entries().keys() - wanted))
+        unwanted = [oid for oid, number in self.entries().items() if oid not in wanted and number not in numbers]
+        self._alter("DROP", self._relations(unwanted))
 
     def repair(self) -> list[str]:
         """Make every published table writable, and name those that had to be taken out for that."""

@@ -12,13 +12,18 @@ from struct import Struct, pack
 import psycopg
 
 from tapgate.core.errors import SourceError
+from tapgate.sources.database.changes import RUN_BYTES
 from tapgate.sources.database.postgres.link import Link, quoted
-from tapgate.sources.database.postgres.pgoutput import MICROSECONDS_TO_2000
 from tapgate.sources.database.postgres.slot import Slot, spelt
+from tapgate.sources.database.postgres.wire import Wire
+
+HEADER = 25  # bytes of the replication protocol, ahead of each of pgoutput's messages
+MICROSECONDS_TO_2000 = 946_684_800 * 10**6
 
 _DATA, _KEEPALIVE, _BEGIN = b"wkB"
+_ROWS = frozenset(b"IUD")
 _DESCRIPTIONS = b"RY"  # of tables and types, which each connection is sent anew
-_DATA_HEADER = 25  # bytes
+_GATHER_SECONDS = 0.002  # the server sends each message alone, and waking for each would cost more than decoding it
 _lsn = Struct("!Q").unpack_from
 
 
@@ -26,24 +31,28 @@ class _DisconnectedError(SourceError):
     """The stream broke off, and the server gave no reason."""
 
 
-def stream_messages(link: Link, name: str, end: int) -> Generator[bytes]:
-    """Give pgoutput's messages for the commits before `end`, from the slot and the publication of that name."""
-    given = (0, 0)  # the last message's commit, and its number in that transaction
+def stream_messages(link: Link, name: str, start: int, end: int) -> Generator[list[bytes]]:
+    """Give the messages of the commits from `start` and before `end`, from the slot and the publication of that name.
+
+    Consecutive inserts, updates and deletes come as one list, and any other message as a list of its own.
+    """
+    given = (start, 0)  # the last message's commit, and its number in that transaction
     while True:
         resumed_at = given
         commit = number = 0
         try:
-            with closing(_stream_once(link, name, given[0], end)) as messages:
-                for message in messages:
-                    if message[0] in _DESCRIPTIONS:
-                        yield message
+            with closing(_stream_once(link, name, given[0], end)) as runs:
+                for run in runs:
+                    if run[0][HEADER] in _DESCRIPTIONS:
+                        yield run
                         continue
-                    if message[0] == _BEGIN:
-                        commit, number = _lsn(message, 1)[0], 0
-                    number += 1
+                    if run[0][HEADER] == _BEGIN:
+                        commit, number = _lsn(run[0], HEADER + 1)[0], 0
+                    number += len(run)
                     if (commit, number) > given:
+                        unseen = number - given[1] if commit == given[0] else len(run)
                         given = (commit, number)
-                        yield message
+                        yield run[-unseen:]
             return
         except _DisconnectedError:
             if given == resumed_at:
@@ -51,30 +60,13 @@ def stream_messages(link: Link, name: str, end: int) -> Generator[bytes]:
         Slot(link, name).when_idle()
 
 
-def _stream_once(link: Link, name: str, start: int, end: int) -> Generator[bytes]:
+def _stream_once(link: Link, name: str, start: int, end: int) -> Generator[list[bytes]]:
     """Give the whole transactions that commit from `start`, or from the slot's position if that is later."""
     options = f"proto_version '1', publication_names {link.literal(quoted(name))}"
     with closing(link.another(replication="database")) as sender, sender.wire("the log") as wire:
         wire.start(f"START_REPLICATION SLOT {quoted(name)} LOGICAL {spelt(start)} ({options})")
         try:
-            while True:
-                length, frame = wire.next_message()
-                if length < 0:
-                    wire.check_result()
-                    raise psycopg.OperationalError
-                if length == 0:
-                    if not wire.receive():  # a server that is busy with other tables says nothing unasked
-                        wire.send(_status_update())
-                elif frame[0] == _DATA:
-                    message = bytes(frame[_DATA_HEADER:])
-                    if message[0] == _BEGIN and _lsn(message, 1)[0] >= end:
-                        return
-                    yield message
-                elif frame[0] == _KEEPALIVE:
-                    if _lsn(frame, 1)[0] >= end:  # all before that has been sent
-                        return
-                    if frame[-1]:  # it asks for a reply
-                        wire.send(_status_update())
+            yield from _read_runs(wire, end)
         except psycopg.Error as error:
             if error.sqlstate:
                 raise
@@ -82,6 +74,44 @@ def _stream_once(link: Link, name: str, start: int, end: int) -> Generator[bytes
                 f"Could not read the log of {link.label}: the connection was lost. Check the server and the network, "
                 "and run again; the run resumes from its last commit."
             ) from None
+
+
+def _read_runs(wire: Wire, end: int) -> Generator[list[bytes]]:
+    next_message = wire.next_message
+    rows: list[bytes] = []
+    room, is_drained = RUN_BYTES, False
+    while True:
+        length, frame = next_message()
+        if length > HEADER and frame[HEADER] in _ROWS and frame[0] == _DATA:
+            rows.append(frame.tobytes())
+            is_drained = False
+            if (room := room - length) > 0:
+                continue
+            yield rows
+            rows, room = [], RUN_BYTES
+        elif length == 0:
+            if not is_drained:
+                wire.take_arrived()
+            elif not wire.receive(_GATHER_SECONDS):  # a server that is busy with other tables says nothing unasked
+                wire.send(_status_update())
+            is_drained = True
+        elif length < 0:
+            wire.check_result()
+            raise psycopg.OperationalError
+        else:
+            is_drained = False
+            if rows:
+                yield rows
+                rows, room = [], RUN_BYTES
+            if frame[0] == _DATA:
+                if frame[HEADER] == _BEGIN and _lsn(frame, HEADER + 1)[0] >= end:
+                    return
+                yield [frame.tobytes()]
+            elif frame[0] == _KEEPALIVE:
+                if _lsn(frame, 1)[0] >= end:  # all before that has been sent
+                    return
+                if frame[-1]:  # it asks for a reply
+                    wire.send(_status_update())
 
 
 def _status_update() -> bytes:

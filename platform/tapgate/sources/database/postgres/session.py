@@ -14,7 +14,7 @@ from tapgate.sources.database.postgres.log import PgLog
 from tapgate.sources.database.postgres.snapshot import ATTEMPTS, begin_snapshot, no_snapshot
 from tapgate.sources.database.postgres.tables import own, read_tables
 
-_BATCH_BYTES = 4 * 2**20
+_BATCH_BYTES = 8 * 2**20
 _LINES = csv.ParseOptions(newlines_in_values=True, ignore_empty_lines=False)
 
 
@@ -42,6 +42,9 @@ class PgSession:
 
     def end_snapshot(self) -> None:
         self._link.roll_back()
+
+    def recover(self) -> bool:
+        return self._link.recover()
 
     def rows(self, table: Table, columns: Sequence[Column], where: Where | None) -> Generator[pa.RecordBatch]:
         names = [column.name for column in columns]

@@ -3,8 +3,8 @@
 from collections.abc import Collection
 
 from tapgate.core.errors import SourceError
-from tapgate.sources.database.engine import TableName
-from tapgate.sources.database.postgres.link import Link, quoted
+from tapgate.sources.database.engine import TableName, UnreadableTableError
+from tapgate.sources.database.postgres.link import SAVEPOINT, Link, quoted
 
 ATTEMPTS = 5
 # pg_class is as the snapshot sees it, and the function tells how things are now.
@@ -22,11 +22,16 @@ def begin_snapshot(link: Link, tables: Collection[TableName], exported: str | No
     link.rows("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
     if exported:
         link.rows(f"SET TRANSACTION SNAPSHOT {link.literal(exported)}")
-    for name in names:
-        link.rows(f"SELECT FROM {name} LIMIT 0")  # LOCK would refuse some views, and need more rights
+    link.rows(f"SAVEPOINT {SAVEPOINT}")
+    for table, name in zip(tables, names, strict=True):
+        try:
+            link.rows(f"SELECT FROM {name} LIMIT 0")  # LOCK would refuse some views, and need more rights
+        except SourceError as error:
+            raise UnreadableTableError(str(error), table) from None
     if link.rows(_REWRITTEN, names):
         link.roll_back()
         return False
+    link.rows(f"SAVEPOINT {SAVEPOINT}")  # going back to this one keeps the locks
     return True
 
 

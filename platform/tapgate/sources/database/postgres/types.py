@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from tapgate.formats.arrow_records import json_values
 from tapgate.schema.types import MAX_PRECISION
-from tapgate.sources.database.values import json_column, nullable, typed
+from tapgate.sources.database.values import json_column, json_documents, nullable, typed
 
 _UNCONSTRAINED_SCALE = 18
 _ESCAPE = re.compile(r"\\(.)", re.DOTALL)
@@ -28,10 +28,7 @@ class PgType(NamedTuple):
 
 class Conversion(NamedTuple):
     schema: dict[str, Any]
-    convert: Callable[[pa.Array], pa.Array]  # from strings
-
-    def to_arrow(self, texts: Any) -> pa.Array:
-        return self.convert(texts if isinstance(texts, pa.Array) else pa.array(texts, pa.string()))
+    to_arrow: Callable[[pa.Array], pa.Array]  # from strings
 
 
 def _typed(kind: str, type_: pa.DataType, **keywords: str) -> Conversion:
@@ -47,7 +44,7 @@ _TEXT = Conversion(nullable("string"), lambda texts: texts)
 _PLAIN = {
     **dict.fromkeys(("int2", "int4", "int8", "oid"), _typed("integer", pa.int64())),
     **dict.fromkeys(("float4", "float8"), _typed("number", pa.float64())),
-    **dict.fromkeys(("json", "jsonb"), Conversion({}, lambda texts: texts.cast(pa.json_()))),
+    **dict.fromkeys(("json", "jsonb"), Conversion({}, json_documents)),
     "bool": Conversion(nullable("boolean"), lambda texts: pc.equal(texts, "t")),
     "bytea": Conversion(nullable("string", contentEncoding="base64"), _base64),
     "date": _typed("string", pa.date32(), format="date"),
@@ -120,6 +117,6 @@ def _arrays(item: Conversion, delimiter: str, texts: pa.Array) -> pa.Array:
         return whole
 
     arrays = [parsed(text) if text and text[0] == "{" else text for text in texts.to_pylist()]
-    for (inner, index), value in zip(places, json_values(item.to_arrow(printed)), strict=True):
+    for (inner, index), value in zip(places, json_values(item.to_arrow(pa.array(printed, pa.string()))), strict=True):
         inner[index] = value
     return json_column(arrays)

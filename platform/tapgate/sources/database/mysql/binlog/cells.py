@@ -8,7 +8,12 @@ from functools import partial
 from typing import NamedTuple
 from uuid import UUID
 
-from tapgate.sources.database.mysql.binlog import packed
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tapgate.schema.types import MAX_PRECISION
+from tapgate.sources.database.changes import Cells
+from tapgate.sources.database.mysql.binlog import columns, packed
 from tapgate.sources.database.mysql.binlog.binary_json import json_text
 from tapgate.sources.database.mysql.binlog.charsets import BINARY, Charsets
 from tapgate.sources.database.mysql.binlog.events import inflated
@@ -34,13 +39,28 @@ class Logged:
     labels: Sequence[bytes] = ()
 
 
-class Cell(NamedTuple):
-    spell: Callable[[bytes], bytes]
+class CellFormat(NamedTuple):
+    spell: Callable[[bytes], bytes]  # as a SELECT would
     size: int = 0
     prefix: int = 0  # the width of the size that comes first, where that varies
+    read_column: Callable[[bytes, Cells], pa.Array | None] | None = None
+    is_padded: bool = False  # with spaces, which a SELECT leaves out
+
+    def decode(self, data: bytes, cells: Cells, to_arrow: Callable[[pa.Array], pa.Array]) -> pa.Array:
+        """Read a column. Where that takes spelling, each different value is spelt once."""
+        if self.read_column and (column := self.read_column(data, cells)) is not None:
+            return column
+        texts = cells.cut_from(data)
+        if self.spell is not bytes:
+            distinct = texts.dictionary_encode()
+            spelt = list(map(self.spell, distinct.dictionary.to_pylist()))
+            texts = pa.array(spelt, pa.binary()).take(distinct.indices)
+        if self.is_padded:
+            texts = pc.ascii_rtrim(texts.view(pa.string()), " ").view(pa.binary())
+        return to_arrow(texts)
 
 
-def cell_of(column: Logged, sql_type: str, charsets: Charsets) -> Cell:
+def format_of(column: Logged, sql_type: str, charsets: Charsets) -> CellFormat:
     """Choose how to read the column. `sql_type` is today's; had it changed, the table would be read anew.
 
     It tells what the log does not: MariaDB logs its UUIDs and addresses as bytes, and servers disagree on whether a
@@ -49,32 +69,34 @@ def cell_of(column: Logged, sql_type: str, charsets: Charsets) -> Cell:
     type_, size = column.type, column.size
     low, high = size & 0xFF, size >> 8
     if type_ in INTEGER_SIZES:
-        signed = "unsigned" not in sql_type
-        return Cell(lambda data: b"%d" % int.from_bytes(data, "little", signed=signed), INTEGER_SIZES[type_])
+        size = INTEGER_SIZES[type_]
+        return CellFormat(bytes, size, read_column=partial(columns.integers, size, "unsigned" not in sql_type))
     if type_ in (FLOAT, DOUBLE):
-        form = "<f" if type_ == FLOAT else "<d"
-        return Cell(lambda data: b"%r" % struct.unpack(form, data), size)
+        return CellFormat(bytes, size, read_column=partial(columns.floats, size))
     if type_ == DECIMAL:
-        return Cell(partial(packed.decimal, low, high), packed.decimal_size(low, high))
+        read = partial(columns.decimals, low, high) if low <= MAX_PRECISION else None
+        return CellFormat(partial(packed.decimal, low, high), packed.decimal_size(low, high), read_column=read)
     if type_ == BIT:
-        return Cell(lambda data: b"%d" % int.from_bytes(data), high + bool(low))
+        return CellFormat(lambda data: b"%d" % int.from_bytes(data), high + bool(low))
     if type_ == YEAR:
-        return Cell(lambda data: b"%d" % (data[0] and 1900 + data[0]), 1)
+        return CellFormat(lambda data: b"%d" % (data[0] and 1900 + data[0]), 1)
     if type_ == DATE:
-        return Cell(packed.date, 3)
+        return CellFormat(packed.date, 3, read_column=columns.dates)
     if type_ == DATETIME:
-        return Cell(partial(packed.datetime, size), 5 + (size + 1) // 2)
+        read = partial(columns.datetimes, size)
+        return CellFormat(partial(packed.datetime, size), 5 + (size + 1) // 2, read_column=read)
     if type_ == TIMESTAMP:
-        return Cell(partial(packed.timestamp, size), 4 + (size + 1) // 2)
+        read = partial(columns.timestamps, size)
+        return CellFormat(partial(packed.timestamp, size), 4 + (size + 1) // 2, read_column=read)
     if type_ == TIME:
-        return Cell(partial(packed.duration, size), 3 + (size + 1) // 2)
+        return CellFormat(partial(packed.duration, size), 3 + (size + 1) // 2)
     if type_ == JSON:
-        return Cell(json_text, prefix=size)
+        return CellFormat(json_text, prefix=size)
     if type_ in (GEOMETRY, VECTOR):
-        return Cell(bytes, prefix=size)
+        return CellFormat(bytes, prefix=size)
     if type_ in (ENUM, SET):
         labels = list(map(charsets.to_utf8(column.collation), column.labels))
-        return Cell(partial(_choice, [b"", *labels]) if type_ == ENUM else partial(_choices, labels), size)
+        return CellFormat(partial(_choice, [b"", *labels]) if type_ == ENUM else partial(_choices, labels), size)
     if type_ in (CHAR, VARCHAR, BLOB, COMPRESSED_BLOB, COMPRESSED_VARCHAR):
         return _string(column, sql_type, charsets)
     raise UnreadableError(
@@ -82,20 +104,20 @@ def cell_of(column: Logged, sql_type: str, charsets: Charsets) -> Cell:
     )
 
 
-def _string(column: Logged, sql_type: str, charsets: Charsets) -> Cell:
+def _string(column: Logged, sql_type: str, charsets: Charsets) -> CellFormat:
     size = column.size
     prefix = size if column.type in (BLOB, COMPRESSED_BLOB) else 1 + (size > 255)
     recode = charsets.to_utf8(column.collation)
     if column.type in (COMPRESSED_BLOB, COMPRESSED_VARCHAR):
-        return Cell(lambda data: recode(inflated(data) if any(data[:1]) else data[1:]), prefix=prefix)
+        return CellFormat(lambda data: recode(inflated(data) if any(data[:1]) else data[1:]), prefix=prefix)
     if column.type != CHAR:
-        return Cell(recode, prefix=prefix)
+        return CellFormat(recode, prefix=prefix)
     if column.collation != BINARY:
-        return Cell(lambda data: recode(data).rstrip(b" "), prefix=prefix)
+        return CellFormat(recode, prefix=prefix, is_padded=True)
     # The log drops the zeros that pad it.
     if spell := _SPELLINGS.get((sql_type, size)):
-        return Cell(lambda data: spell(data.ljust(size, b"\0")).encode(), prefix=prefix)
-    return Cell(lambda data: data.ljust(size, b"\0"), prefix=prefix)
+        return CellFormat(lambda data: spell(data.ljust(size, b"\0")).encode(), prefix=prefix)
+    return CellFormat(lambda data: data.ljust(size, b"\0"), prefix=prefix)
 
 
 def _choice(labels: Sequence[bytes], data: bytes) -> bytes:

@@ -3,48 +3,78 @@
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 
+from tapgate.core.errors import SourceError
+from tapgate.core.events import StreamFailed
 from tapgate.core.observer import Observer
-from tapgate.sources.database.engine import Change, Follow, Rewrite, Truncation
-from tapgate.sources.database.mysql.binlog import events as e
+from tapgate.sources.database.changes import BatchLimits
+from tapgate.sources.database.engine import Follow, LogEvent, Rewrite, Truncation
 from tapgate.sources.database.mysql.binlog.cells import UnreadableError
 from tapgate.sources.database.mysql.binlog.charsets import Charsets
+from tapgate.sources.database.mysql.binlog.events import BinlogEvent, Place, table_name
 from tapgate.sources.database.mysql.binlog.queries import query_of
 from tapgate.sources.database.mysql.binlog.statements import Name, statement_of
-from tapgate.sources.database.mysql.binlog.table_map import TABLE_ID, TableMap, table_name
+from tapgate.sources.database.mysql.binlog.table_map import TableMap
 from tapgate.sources.database.mysql.connection import Connection
 
+REFRESH = "Then run `tapgate sync --full-refresh` for this source."
+_USUAL_CELL_BYTES = 8  # rows are counted only as they are decoded, so until then their number is an estimate
 
-class Effects:
-    def __init__(self, connection: Connection, follows: Sequence[Follow], observer: Observer) -> None:
-        self._connection, self._observer = connection, observer
+
+class BinlogDecoder:
+    def __init__(
+        self, connection: Connection, follows: Sequence[Follow], start: Place, limits: BatchLimits, observer: Observer
+    ) -> None:
+        self.checkpoint = start  # the last one
+        self._connection, self._limits, self._observer = connection, limits, observer
         self._charsets = Charsets(connection)
         self._ignores_case = connection.variables["lower_case_table_names"] != "0"
         self._follows = {self._folded(follow.table.name): follow for follow in follows}
-        self._mapped = lru_cache(4 * len(follows))(self._map)
+        self._follow_of = lru_cache(4 * len(follows))(lambda table: self._follows[self._folded(table_name(table))])
+        self._table_map = lru_cache(4 * len(follows))(self._read_table_map)
+        self._gathered: dict[str, tuple[bytes, list[bytes]]] = {}  # by stream, a table map and its row events
         self._rewritten: set[str] = set()
+        self._failed: set[str] = set()
         self._has_warned = False
 
-    def concern(self, table: Name) -> bool:
+    def is_followed(self, table: Name) -> bool:
         return self._folded(table) in self._follows
 
-    def of(self, events: Iterable[e.Event], streams: set[str]) -> Iterator[Change | Truncation | Rewrite]:
-        """For those streams only: the others have this transaction in their snapshots."""
-        maps: dict[bytes, bytes] = {}
+    def add_transaction(self, events: Iterable[BinlogEvent], streams: set[str]) -> Iterator[LogEvent]:
+        """Apply it to those streams only: the others have it in their snapshots."""
         for event in events:
-            if event.type == e.TABLE_MAP:
-                maps[event.body[TABLE_ID]] = event.body
-            elif event.type in e.ROWS:
-                body = maps[event.body[TABLE_ID]]
-                follow = self._follow_of(body)
-                if follow.stream in streams and follow.stream not in self._rewritten:
-                    try:
-                        yield from _changes(follow, self._mapped(body), event)
-                    except UnreadableError as error:
-                        raise UnreadableError(f"for {follow.table.name} {error}") from None
-            else:
-                yield from self._of_statement(event, streams)
+            if event.rows is None:
+                yield from self._add_statement(event, streams - self._failed)
+                continue
+            for table, packets in event.rows.items():
+                follow = self._follow_of(table)
+                stream = follow.stream
+                if stream in self._gathered and self._gathered[stream][0] != table:
+                    yield from self.decode_gathered()
+                if stream in streams and stream not in self._rewritten and stream not in self._failed:
+                    self._gathered.setdefault(stream, (table, []))[1].extend(packets)
+                    size = sum(map(len, packets))
+                    estimate = max(len(packets), size // (_USUAL_CELL_BYTES * len(follow.table.columns)))
+                    if self._limits.add(estimate, size):
+                        yield from self.decode_gathered()
 
-    def _of_statement(self, event: e.Event, streams: set[str]) -> Iterator[Truncation | Rewrite]:
+    def decode_gathered(self) -> Iterator[LogEvent]:
+        gathered, self._gathered = self._gathered, {}
+        for table, packets in gathered.values():
+            follow = self._follow_of(table)
+            try:
+                yield from self._table_map(table).batches(packets, self._limits.most_rows)
+            except UnreadableError as error:
+                yield self._fail(follow, f"for {follow.table.name} {error}")
+
+    def unreadable(self, what: str) -> SourceError:
+        return SourceError(f"{self._connection.login.label}: after {self.checkpoint}, the binlog has {what}. {REFRESH}")
+
+    def _fail(self, follow: Follow, what: str) -> StreamFailed:
+        self._failed.add(follow.stream)
+        self._gathered.pop(follow.stream, None)
+        return StreamFailed(follow.stream, self.unreadable(what))
+
+    def _add_statement(self, event: BinlogEvent, streams: set[str]) -> Iterator[LogEvent]:
         """No message quotes the statement, which may hold the values of masked fields."""
         sql, schema, collation = query_of(event)
         text = (sql if sql.isascii() else self._charsets.to_utf8(collation)(sql)).decode(errors="replace")
@@ -56,21 +86,25 @@ class Effects:
                 continue
             table = follow.table.name
             if statement.effect == "written":
-                raise UnreadableError(
-                    f"a change to {table} as a statement, without its rows. Set binlog_format=ROW, in every session"
+                yield self._fail(
+                    follow,
+                    f"a change to {table} as a statement, without its rows. Set binlog_format=ROW, in every session",
                 )
-            if statement.effect == "replaced":
-                raise UnreadableError(
-                    f"a DROP, RENAME or CREATE of {table}, whose rows may now be any. Check that it is the right table"
+            elif statement.effect == "replaced":
+                yield self._fail(
+                    follow,
+                    f"a DROP, RENAME or CREATE of {table}, whose rows may now be any. Check that it is the right table",
                 )
-            if statement.effect == "truncated":
+            elif statement.effect == "truncated":
+                yield from self.decode_gathered()
                 yield Truncation(follow.stream)
             elif statement.effect == "rewritten" or any(c.name.lower() in statement.columns for c in follow.columns):
                 self._rewritten.add(follow.stream)
                 yield Rewrite(follow.stream, "an ALTER TABLE may have changed its rows")
         # Managed servers log their heartbeats as statements, in the server's own schema, which allows no triggers.
         is_housekeeping = {schema for schema, _ in named} == {"mysql"}
-        if statement.effect == "written" and not is_housekeeping and not self._has_warned:
+        is_of_others = named.isdisjoint(self._follows)
+        if statement.effect == "written" and is_of_others and not is_housekeeping and not self._has_warned:
             self._has_warned = True
             self._observer.warning(
                 f"{self._connection.login.label}: before {event.end}, a change to another table is logged as a "
@@ -78,26 +112,8 @@ class Effects:
                 "Set binlog_format=ROW in every session."
             )
 
-    def _map(self, body: bytes) -> TableMap:
-        sql_types = {column.name: column.sql_type for column in self._follow_of(body).columns}
-        return TableMap(body, sql_types, self._charsets, self._connection.is_mariadb)
-
-    def _follow_of(self, body: bytes) -> Follow:
-        return self._follows[self._folded(table_name(body))]
+    def _read_table_map(self, table: bytes) -> TableMap:
+        return TableMap(table, self._follow_of(table), self._charsets, self._connection.is_mariadb)
 
     def _folded(self, name: Name) -> Name:
         return (name[0].lower(), name[1].lower()) if self._ignores_case else name
-
-
-def _changes(follow: Follow, table: TableMap, event: e.Event) -> Iterator[Change]:
-    rows = table.rows(event)
-    for row in rows:
-        if event.type in e.INSERTS:
-            yield Change(follow.stream, row)
-            continue
-        after = next(rows) if event.type in e.UPDATES else None
-        key = {name: row.get(name) for name in follow.keys}
-        if after is None or any(after.get(name) != value for name, value in key.items()):
-            yield Change(follow.stream, key, event.time * 10**6)
-        if after is not None:
-            yield Change(follow.stream, after)

@@ -2,17 +2,20 @@
 
 import struct
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import lru_cache
 from typing import NamedTuple
 
 import pyarrow as pa
 
 from tapgate.core.errors import SourceError
+from tapgate.sources.database.changes import RUN_BYTES
 from tapgate.sources.database.mysql.connection import Connection
 from tapgate.sources.database.mysql.login import Login
 from tapgate.sources.database.mysql.wire import Bytes
 
 QUERY, ROTATE, FORMAT, XID, LOAD_QUERY, TABLE_MAP, INCIDENT, XA_PREPARE = 2, 4, 15, 16, 18, 19, 26, 38
+ROW_RUN = -1  # ours: the row events between two events of other types
 PARTIAL_UPDATE, MARIADB_GTID, COMPRESSED_QUERY = 39, 162, 165
 MYSQL_GTIDS = {33, 34, 42}
 INSERTS, UPDATES, DELETES = {23, 30, 166, 169}, {24, 31, 167, 170}, {25, 32, 168, 171}
@@ -20,13 +23,18 @@ ROWS = INSERTS | UPDATES | DELETES | {PARTIAL_UPDATE}
 ROWS_WITH_EXTRA = {30, 31, 32, 169, 170, 171}
 COMPRESSED_ROWS = range(166, 172)
 # Stops, the context of statements, and the servers' own bookkeeping.
-HARMLESS = {3, ROTATE, 5, 9, 11, 13, 14, FORMAT, 17, 28, 29, 35, 36, 37, 160, 161, 163, 164}
+HARMLESS = {3, ROTATE, 5, 9, 11, 13, 14, FORMAT, 17, 28, 35, 36, 37, 161, 163, 164}
 FIRST_OFFSET = 4
 LAST_OFFSET = 2**32 - 1  # that a reader can ask for; one huge transaction can take a file past it
 
 _PAYLOAD, _IGNORED, _HEARTBEATS = 40, 28, (27, 41)
 _ARTIFICIAL, _IGNORABLE = 0x20, 0x80
+_ANNOTATIONS = (29, 160)  # the statement that made the rows
 _HEADER = struct.Struct("<IBIIIH")
+_BODY = 1 + _HEADER.size  # in a packet
+AFTER_TABLE_ID = _BODY + 8  # and the flags, in the packet of a table map or of rows
+_TABLE_ID = slice(_BODY, _BODY + 6)
+_CRC_OF_CHECKED = 0x2144DF1C  # that of any data with its own CRC-32 behind it
 
 
 class Place(NamedTuple):
@@ -41,41 +49,89 @@ class Place(NamedTuple):
         return f"{self.file}:{self.offset}"
 
 
-class Event(NamedTuple):
+class BinlogEvent(NamedTuple):
     type: int
     body: bytes
-    time: int
     end: Place
     origin: str  # the server that began this file, and when: another file of the same name has another
+    rows: dict[bytes, list[bytes]] | None = None  # of a ROW_RUN: by a table's description, the packets of its rows
+    size: int = 0
 
 
-def events_from(login: Login, start: Place) -> Iterator[Event]:
-    """Up to the end of the log. The first is the FORMAT of the file, wherever in it `start` is."""
+def events_from(
+    login: Login, start: Place, wants: Callable[[tuple[str, str]], bool] = lambda _: False
+) -> Iterator[BinlogEvent]:
+    """Give the events up to the end of the log, with the rows of the wanted tables. The first is the file's FORMAT."""
+    wanted = lru_cache(1024)(lambda table: table if wants(table_name(table)) else None)
+    tables: dict[bytes, bytes | None] = {}  # by id
+    rows: dict[bytes, list[bytes]] = {}
+    size = 0
+    for type_, packet, file, offset, origin in _checked_packets(login, start):
+        if type_ == TABLE_MAP:
+            tables[packet[_TABLE_ID]] = wanted(packet[AFTER_TABLE_ID:])
+            continue
+        if type_ in ROWS:
+            if table := tables[packet[_TABLE_ID]]:
+                if type_ in COMPRESSED_ROWS:
+                    packet = _with_inflated_rows(type_, packet)
+                rows.setdefault(table, []).append(packet)
+                size += len(packet)
+            if size < RUN_BYTES:
+                continue
+        if rows:
+            yield BinlogEvent(ROW_RUN, b"", Place(file, offset), origin, rows, size)
+            rows, size = {}, 0
+        if type_ not in ROWS:
+            yield BinlogEvent(type_, packet[_BODY:], Place(file, offset), origin, size=len(packet))
+
+
+def _checked_packets(login: Login, start: Place) -> Iterator[tuple[int, bytes, str, int, str]]:
+    """Give each event's type, its packet without the checksum, the file and offset of its end, and its origin."""
     (file, offset), origin = start, ""
     with Connection(login) as connection:
         trailer = 0 if connection.rows("SELECT @@global.binlog_checksum")[0][0] == "NONE" else 4
         for packet in connection.binlog_packets(file, offset):
             time, type_, server, size, end, flags = _HEADER.unpack_from(packet, 1)
-            if type_ == FORMAT:
-                trailer, origin = 4 * packet[-5], f"{server}@{time}"
-            body = packet[1 + _HEADER.size : len(packet) - trailer]
             if type_ == ROTATE:
                 file, offset = _rotation(packet)
-            elif type_ == FORMAT:
-                offset = max(offset, end)
+                continue
+            if type_ == FORMAT:
+                trailer, origin, offset = 4 * packet[-5], f"{server}@{time}", max(offset, end)
             elif type_ in _HEARTBEATS or flags & _ARTIFICIAL:
                 continue
             else:
                 offset += size  # an event's own end has 32 bits, and newer MariaDBs leave most at 0
                 offset += (end - offset) & LAST_OFFSET if end else 0
+                if type_ in _ANNOTATIONS:
+                    continue
                 if trailer and not _has_checksum(packet):
                     raise SourceError(
                         f"{login.label}: the binlog is damaged before {file}:{offset}. Sync with --full-refresh."
                     )
+            if trailer:
+                packet = packet[:-trailer]
             if type_ == _PAYLOAD:
-                yield from _unpacked(body, Place(file, offset), origin)
-            elif type_ != ROTATE:
-                yield Event(_IGNORED if flags & _IGNORABLE else type_, body, time, Place(file, offset), origin)
+                for inner_type, inner_packet in _unpacked(packet[_BODY:]):
+                    yield inner_type, inner_packet, file, offset, origin
+            else:
+                yield _IGNORED if flags & _IGNORABLE else type_, packet, file, offset, origin
+
+
+def table_name(description: bytes) -> tuple[str, str]:
+    return read_table_name(Bytes(description))
+
+
+def read_table_name(description: Bytes) -> tuple[str, str]:
+    schema, table = (description.take(description.integer(1) + 1)[:-1].decode() for _ in range(2))
+    return schema, table
+
+
+def _with_inflated_rows(type_: int, packet: bytes) -> bytes:
+    head = Bytes(packet, AFTER_TABLE_ID)
+    if type_ in ROWS_WITH_EXTRA:
+        head.take(head.integer(2) - 2)
+    head.take((head.packed() + 7) // 8 * (2 if type_ in UPDATES else 1))  # which columns are logged
+    return packet[: head.at] + inflated(head.rest())
 
 
 def inflated(data: bytes) -> bytes:
@@ -84,22 +140,24 @@ def inflated(data: bytes) -> bytes:
 
 
 def _has_checksum(packet: bytes) -> bool:
-    return zlib.crc32(memoryview(packet)[1:-4]) == int.from_bytes(packet[-4:], "little")
+    return zlib.crc32(packet[1:]) == _CRC_OF_CHECKED
 
 
 def _rotation(packet: bytes) -> tuple[str, int]:
     """One that the server makes up has a checksum or not by rules that vary, so look."""
-    body = Bytes(packet[: -4 if _has_checksum(packet) else None], 1 + _HEADER.size)
+    body = Bytes(packet[: -4 if _has_checksum(packet) else None], _BODY)
     offset = body.integer(8)
     return body.rest().decode(), offset
 
 
-def _unpacked(body: bytes, end: Place, origin: str) -> Iterator[Event]:
+def _unpacked(body: bytes) -> Iterator[tuple[int, bytes]]:
     """MySQL's compression: a whole transaction in one event."""
     head, fields = Bytes(body), {}
     while field := head.packed():
         fields[field] = Bytes(head.counted()).packed()
     stream = pa.input_stream(pa.py_buffer(head.rest()), compression=None if fields[2] else "zstd")
     while header := stream.read(_HEADER.size):
-        time, type_, _, size, _, flags = _HEADER.unpack(header)
-        yield Event(_IGNORED if flags & _IGNORABLE else type_, stream.read(size - _HEADER.size), time, end, origin)
+        _, type_, _, size, _, flags = _HEADER.unpack(header)
+        packet = b"\0" + header + stream.read(size - _HEADER.size)
+        if type_ not in _ANNOTATIONS:
+            yield _IGNORED if flags & _IGNORABLE else type_, packet

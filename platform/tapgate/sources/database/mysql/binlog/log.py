@@ -2,12 +2,14 @@
 
 import re
 from collections.abc import Collection, Generator, Mapping, Sequence
+from functools import cache, partial
 
 from tapgate.core.errors import ConfigError, SourceError
 from tapgate.core.observer import Observer
-from tapgate.sources.database.engine import Boundary, Change, Follow, Position, Rewrite, TableName, Truncation
+from tapgate.sources.database.changes import BatchLimits
+from tapgate.sources.database.engine import Boundary, Follow, LogEvent, Position, TableName
 from tapgate.sources.database.mysql.binlog.cells import UnreadableError
-from tapgate.sources.database.mysql.binlog.effects import Effects
+from tapgate.sources.database.mysql.binlog.effects import REFRESH, BinlogDecoder
 from tapgate.sources.database.mysql.binlog.events import FIRST_OFFSET, LAST_OFFSET, Place
 from tapgate.sources.database.mysql.binlog.position import (
     check_logging,
@@ -21,13 +23,12 @@ from tapgate.sources.database.mysql.connection import Connection
 from tapgate.sources.database.mysql.snapshot import begin_placed_snapshot
 from tapgate.sources.database.mysql.tables import definition_of
 
-_REFRESH = "Then run `tapgate sync --full-refresh` for this source."
-
 
 class Binlog:
     def __init__(self, connection: Connection, observer: Observer, positions: Sequence[Position]) -> None:
         self._connection, self._observer, self._stored = connection, observer, positions
         self._label = connection.login.label
+        self._origin_of = cache(partial(origin_of, connection))
 
     def protect_server(self) -> None:
         """Do nothing, as we leave nothing on the server."""
@@ -36,35 +37,51 @@ class Binlog:
         check_logging(self._connection)
         return self._position_at(end_of_log(self._connection))
 
+    def open(self, is_resumed: bool) -> None:
+        """Do nothing, as the server keeps nothing for us. Each stream's own position is checked."""
+
+    def admit(self, follow: Follow) -> None:
+        check_schemas(self._connection, [follow.table.name.schema])
+        if follow.position is not None:
+            self._check([follow.position])
+        self._check_table(follow)
+
     def prepare(self, follows: Sequence[Follow]) -> Mapping[str, Position]:
-        check_schemas(self._connection, {follow.table.name.schema for follow in follows})
-        self._check([follow.position for follow in follows if follow.position is not None])
-        for follow in follows:
-            self._check_table(follow)
         return {}
 
     def snapshot(self, tables: Collection[TableName]) -> Position:
         return self._position_at(begin_placed_snapshot(self._connection, tables))
 
-    def changes(self, follows: Sequence[Follow], end: Position) -> Generator[Change | Truncation | Rewrite | Boundary]:
-        starts = {follow.stream: _place(follow.position or end) for follow in follows}
-        reached, last = min(starts.values(), key=lambda place: place.order), self.order(end)
-        effects = Effects(self._connection, follows, self._observer)
-        transactions = Transactions(self._connection.login, list(log_files(self._connection)), effects.concern)
+    def changes(self, follows: Sequence[Follow], end: Position, limits: BatchLimits) -> Generator[LogEvent]:
+        starts = {follow.stream: self.order(follow.position or end) for follow in follows}
+        position = min((follow.position or end for follow in follows), key=self.order)
+        reached, origin, last = _place(position), position["log_origin"], self.order(end)
+        decoder = BinlogDecoder(self._connection, follows, reached, limits, self._observer)
+        transactions = Transactions(self._connection.login, list(log_files(self._connection)), decoder.is_followed)
         try:
             for events, closing in transactions.since(reached):
                 order = closing.end.order
-                yield from effects.of(events, {stream for stream, start in starts.items() if start.order < order})
-                reached = closing.end
-                if reached.offset <= LAST_OFFSET:
-                    yield Boundary(_position(reached, closing.origin))
-                    if order >= last:
-                        return
+                yield from decoder.add_transaction(events, {id for id, start in starts.items() if start < order})
+                if closing.end.offset > LAST_OFFSET:
+                    continue
+                reached, origin = closing.end, closing.origin
+                if order >= last:
+                    break
+                if limits.is_checkpoint_due:
+                    yield from decoder.decode_gathered()
+                    yield Boundary(_position(reached, origin))
+                    decoder.checkpoint = reached
+                    limits.restart()
         except UnreadableError as error:
-            raise SourceError(f"{self._label}: after {reached}, the binlog has {error}. {_REFRESH}") from None
+            raise decoder.unreadable(str(error)) from None
+        yield from decoder.decode_gathered()
+        yield Boundary(_position(reached, origin))
 
     def order(self, position: Position) -> tuple[int, ...]:
         return _place(position).order
+
+    def warn_of_stalled_stream(self, stream: str) -> None:
+        """Say nothing, as it holds nothing back on the server."""
 
     def confirm(self, positions: Sequence[Position], tables: Collection[TableName]) -> None:
         """The server purges its binlogs by age, whoever has read them."""
@@ -80,17 +97,17 @@ class Binlog:
 
     def _check(self, positions: Sequence[Position]) -> None:
         sizes = log_files(self._connection) if positions else {}
-        for file, offset, origin in {tuple(map(each.get, ("log_file", "log_pos", "log_origin"))) for each in positions}:
+        for file, offset, origin in {tuple(map(mark.get, ("log_file", "log_pos", "log_origin"))) for mark in positions}:
             if not (isinstance(file, str) and isinstance(offset, int) and file in sizes):
                 raise SourceError(
                     f"{self._label}: the server no longer has {file or 'the binlog'}, where the last sync ended, so "
                     "changes may be missing. Check that it is the same server, and keep binlogs for longer than the "
-                    f"gap between syncs (binlog_expire_logs_seconds). {_REFRESH}"
+                    f"gap between syncs (binlog_expire_logs_seconds). {REFRESH}"
                 )
-            if not FIRST_OFFSET <= offset <= sizes[file] or origin != origin_of(self._connection, file):
+            if not FIRST_OFFSET <= offset <= sizes[file] or origin != self._origin_of(file):
                 raise SourceError(
                     f"{self._label}: {file} is not the file in which the last sync ended: the binlog was reset, or "
-                    f"this is another server. Check the URL. {_REFRESH}"
+                    f"this is another server. Check the URL. {REFRESH}"
                 )
 
     def _check_table(self, follow: Follow) -> None:

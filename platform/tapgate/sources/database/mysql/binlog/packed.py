@@ -2,20 +2,25 @@
 
 import time
 
-_DIGIT_BYTES = (0, 1, 1, 2, 2, 3, 3, 4, 4, 4)
+DIGIT_BYTES = (0, 1, 1, 2, 2, 3, 3, 4, 4, 4)
+
+
+def digit_groups(precision: int, scale: int) -> list[int]:
+    whole = precision - scale
+    return [whole % 9, *[9] * (whole // 9 + scale // 9), scale % 9]
 
 
 def decimal_size(precision: int, scale: int) -> int:
-    return sum(digits // 9 * 4 + _DIGIT_BYTES[digits % 9] for digits in (precision - scale, scale))
+    return sum(DIGIT_BYTES[digits] for digits in digit_groups(precision, scale))
 
 
 def decimal(precision: int, scale: int, data: bytes) -> bytes:
     """Groups of nine digits, counted from the point. The top bit is flipped, and a negative has all bits flipped."""
     is_negative, left = data[0] < 0x80, 8 * len(data)
     bits = int.from_bytes(data) ^ (1 << left - 1) ^ ((1 << left) - 1 if is_negative else 0)
-    whole, number = precision - scale, 0
-    for digits in (whole % 9, *[9] * (whole // 9 + scale // 9), scale % 9):
-        left -= 8 * _DIGIT_BYTES[digits]
+    number = 0
+    for digits in digit_groups(precision, scale):
+        left -= 8 * DIGIT_BYTES[digits]
         group, bits = divmod(bits, 1 << left)
         number = number * 10**digits + group
     text = b"%0*d" % (scale + 1, number)

@@ -18,7 +18,7 @@ class Query(NamedTuple):
     collation: int  # the client's, in which `sql` is
 
 
-def query_of(event: events.Event) -> Query:
+def query_of(event: events.BinlogEvent) -> Query:
     body = Bytes(event.body, 8)
     schema_size, _, settings_size = body.integer(1), body.take(2), body.integer(2)
     body.take(13 if event.type == events.LOAD_QUERY else 0)

@@ -1,15 +1,18 @@
 """A table as it was when its rows were logged, which need not be how it is now."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import TypeAlias
+from collections.abc import Iterator, Sequence
 
+import numpy as np
+import pyarrow as pa
+
+from tapgate.core.events import ChangeBatch
+from tapgate.sources.database.changes import NULL, Cells, RowImages, join_messages, numbers_at
+from tapgate.sources.database.engine import Follow
 from tapgate.sources.database.mysql.binlog import cells as c
 from tapgate.sources.database.mysql.binlog import events
-from tapgate.sources.database.mysql.binlog.cells import Logged, UnreadableError, cell_of
+from tapgate.sources.database.mysql.binlog.cells import Logged, UnreadableError, format_of
 from tapgate.sources.database.mysql.binlog.charsets import Charsets
 from tapgate.sources.database.mysql.wire import Bytes
-
-Row: TypeAlias = dict[str, bytes | None]
 
 _ONE_BYTE = {c.FLOAT, c.DOUBLE, c.TIMESTAMP, c.DATETIME, c.TIME, c.JSON, c.BLOB, c.COMPRESSED_BLOB}
 _ONE_BYTE |= {c.GEOMETRY, c.VECTOR}
@@ -17,59 +20,86 @@ _TWO_BYTES = {c.VARCHAR, c.COMPRESSED_VARCHAR, c.BIT, c.DECIMAL, c.CHAR}
 _TEXTUAL = {c.CHAR, c.VARCHAR, c.BLOB, c.COMPRESSED_BLOB, c.COMPRESSED_VARCHAR, c.VECTOR}
 _USUAL_CHARSET, _CHARSETS, _NAMES, _SET_LABELS, _ENUM_LABELS = 2, 3, 4, 5, 6
 _USUAL_LABEL_CHARSET, _LABEL_CHARSETS = 10, 11
-TABLE_ID = slice(6)  # of a table map and of its row events
-
-
-def table_name(body: bytes) -> tuple[str, str]:
-    return _name(Bytes(body, 8))
 
 
 class TableMap:
-    def __init__(self, body: bytes, sql_types: Mapping[str, str], charsets: Charsets, is_mariadb: bool) -> None:
-        """Its rows have only the columns of `sql_types`."""
-        columns = _columns(Bytes(body, 8), is_mariadb)
-        self._cells = [
-            (column.name, column.name in sql_types, *cell_of(column, sql_types.get(column.name, ""), charsets))
-            for column in columns
-        ]
+    def __init__(self, description: bytes, follow: Follow, charsets: Charsets, is_mariadb: bool) -> None:
+        self._follow = follow
+        self._selected = {column.name: column for column in follow.columns}
+        sql_types = {column.name: column.sql_type for column in follow.columns}
+        self._formats = {
+            column.name: format_of(column, sql_types.get(column.name, ""), charsets)
+            for column in _columns(Bytes(description), is_mariadb)
+        }
+        self._bitmap_bytes = (len(self._formats) + 7) // 8
 
-    def rows(self, event: events.Event) -> Iterator[Row]:
-        """An update gives two: before, then after."""
-        if event.type == events.PARTIAL_UPDATE:
+    def batches(self, packets: Sequence[bytes], most_rows: int) -> Iterator[ChangeBatch]:
+        """Decode row events, all at once."""
+        data, starts, ends = join_messages(packets)
+        types, times = numbers_at(data, starts + 5, "u1"), numbers_at(data, starts + 1, "<u4").astype(np.int64) * 10**6
+        is_update = np.isin(types, list(events.UPDATES))
+        has_before, has_after = ~np.isin(types, list(events.INSERTS)), ~np.isin(types, list(events.DELETES))
+        images = self._find_images(data, self._skip_headers(data, starts, types, is_update), ends)
+        # An update has two images: before, then after.
+        owners = np.searchsorted(ends, images)
+        is_second = (np.arange(len(images)) - np.searchsorted(owners, owners)) % 2 == 1
+        firsts = np.flatnonzero(~(is_update[owners] & is_second))
+        for start in range(0, len(firsts), most_rows):
+            rows = firsts[start : start + most_rows]
+            event = owners[rows]
+            before = {key: Cells.absent(len(rows)) for key in self._follow.keys}
+            after: dict[str, Cells] = {}
+            self._step_over(data, images[rows], before)
+            self._step_over(data, images[rows + is_update[event]], after)
+            after = {name: after.get(name) or Cells.absent(len(rows)) for name in self._selected}
+            changes = RowImages(data, before, after, has_before[event], has_after[event], times[event])
+            yield changes.to_batch(self._follow.stream, self._follow.keys, self._decode)
+
+    def _decode(self, name: str, data: bytes, cells: Cells) -> pa.Array:
+        return self._formats[name].decode(data, cells, self._selected[name].to_arrow)
+
+    def _skip_headers(self, data: bytes, starts: np.ndarray, types: np.ndarray, is_update: np.ndarray) -> np.ndarray:
+        """Give the place of each event's first row, having checked that the rows are whole."""
+        if (types == events.PARTIAL_UPDATE).any():
             raise UnreadableError("only the changed part of a JSON value. Set binlog_row_value_options=''")
-        head = Bytes(event.body, 8)
-        if event.type in events.ROWS_WITH_EXTRA:
-            head.take(head.integer(2) - 2)
-        count = head.packed()
-        width, every = (count + 7) // 8, (1 << count) - 1
-        if any(head.integer(width) & every != every for _ in range(2 if event.type in events.UPDATES else 1)):
-            raise UnreadableError("rows without all their columns. Set binlog_row_image=FULL, in every session")
-        data = events.inflated(head.rest()) if event.type in events.COMPRESSED_ROWS else head.rest()
-        at = 0
-        while at < len(data):
-            nulls = int.from_bytes(data[at : at + width], "little")
-            at += width
-            row: Row = {}
-            for name, is_wanted, spell, size, prefix in self._cells:
-                if nulls & 1:
-                    size = 0
-                elif prefix:
-                    size = int.from_bytes(data[at : at + prefix], "little")
-                    at += prefix
-                if is_wanted:
-                    row[name] = None if nulls & 1 else spell(data[at : at + size])
-                at += size
-                nulls >>= 1
-            yield row
+        count = len(self._formats)
+        places = starts + events.AFTER_TABLE_ID
+        places += numbers_at(data, places, "<u2") * np.isin(types, list(events.ROWS_WITH_EXTRA))
+        places += 1 if count < 251 else 3  # the number of columns
+        last_bitmaps = places + self._bitmap_bytes * is_update
+        for byte, every in enumerate(((1 << count) - 1).to_bytes(self._bitmap_bytes, "little")):
+            logged = numbers_at(data, places + byte, "u1") & numbers_at(data, last_bitmaps + byte, "u1")
+            if (logged & every != every).any():
+                raise UnreadableError("rows without all their columns. Set binlog_row_image=FULL, in every session")
+        first_rows: np.ndarray = last_bitmaps + self._bitmap_bytes
+        return first_rows
 
+    def _find_images(self, data: bytes, places: np.ndarray, ends: np.ndarray) -> np.ndarray:
+        """Give the place of every row image. One starts where the last ends, so the events advance side by side."""
+        found = []
+        while len(places):
+            has_more = places < ends
+            found.append(places[has_more])
+            places, ends = self._step_over(data, found[-1], None), ends[has_more]
+        return np.sort(np.concatenate(found))
 
-def _name(data: Bytes) -> tuple[str, str]:
-    schema, table = (data.take(data.integer(1) + 1)[:-1].decode() for _ in range(2))
-    return schema, table
+    def _step_over(self, data: bytes, images: np.ndarray, found: dict[str, Cells] | None) -> np.ndarray:
+        """Give the ends of the images at those places, and put each column's cells in `found`."""
+        places = images + self._bitmap_bytes
+        for number, (name, cell) in enumerate(self._formats.items()):
+            if number % 8 == 0:
+                null_bits = numbers_at(data, images + number // 8, "u1")
+            is_null, sizes = null_bits & 1 << number % 8, cell.size
+            if cell.prefix:
+                sizes = numbers_at(data, places, "<i8") & 256**cell.prefix - 1
+            if found is not None:
+                found[name] = Cells(places + cell.prefix, np.where(is_null, NULL, sizes))
+            places = np.where(is_null, places, places + (cell.prefix + sizes))
+        return places
 
 
 def _columns(data: Bytes, is_mariadb: bool) -> list[Logged]:
-    _name(data)
+    events.read_table_name(data)
     types, metadata = data.counted(), Bytes(data.counted())
     columns = [_column(type_, metadata) for type_ in types]
     data.take((len(columns) + 7) // 8)  # which may be null
@@ -88,7 +118,8 @@ def _columns(data: Bytes, is_mariadb: bool) -> list[Logged]:
     for type_, field in ((c.ENUM, _ENUM_LABELS), (c.SET, _SET_LABELS)):
         for column in of_type(type_):
             column.labels = [more[field].counted() for _ in range(more[field].packed())]
-    _collate(of_type(*_TEXTUAL, *[c.GEOMETRY] * is_mariadb), more.get(_USUAL_CHARSET), more.get(_CHARSETS))
+    geometry = [c.GEOMETRY] if is_mariadb else []
+    _collate(of_type(*_TEXTUAL, *geometry), more.get(_USUAL_CHARSET), more.get(_CHARSETS))
     _collate(of_type(c.ENUM, c.SET), more.get(_USUAL_LABEL_CHARSET), more.get(_LABEL_CHARSETS))
     return columns
 
@@ -101,11 +132,11 @@ def _column(type_: int, metadata: Bytes) -> Logged:
     return Logged(size & 0xFF | 0x30, size >> 8 | (~size & 0x30) << 4)
 
 
-def _collate(columns: Sequence[Logged], usual: Bytes | None, each: Bytes | None) -> None:
+def _collate(columns: Sequence[Logged], usual: Bytes | None, own: Bytes | None) -> None:
     """The server writes whichever is shorter: one for each column, or the usual one and the exceptions."""
-    if each:
+    if own:
         for column in columns:
-            column.collation = each.packed()
+            column.collation = own.packed()
     elif usual:
         collation = usual.packed()
         for column in columns:

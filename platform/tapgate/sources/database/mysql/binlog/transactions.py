@@ -6,9 +6,8 @@ from typing import NamedTuple
 
 from tapgate.sources.database.mysql.binlog import events as e
 from tapgate.sources.database.mysql.binlog.cells import UnreadableError
-from tapgate.sources.database.mysql.binlog.events import Event, Place
+from tapgate.sources.database.mysql.binlog.events import BinlogEvent, Place
 from tapgate.sources.database.mysql.binlog.queries import QUERIES, query_of
-from tapgate.sources.database.mysql.binlog.table_map import TABLE_ID, table_name
 from tapgate.sources.database.mysql.login import Login
 
 HELD_BYTES = 32 << 20  # a larger transaction is read twice: a file of ours would hold values before their masks
@@ -17,15 +16,15 @@ _STEERING = (b"BEGIN", b"COMMIT", b"ROLLBACK", b"SAVEPOINT ", b"XA ")
 
 
 class Commit(NamedTuple):
-    events: Iterable[Event]  # statements, and the maps and rows of the wanted tables
-    last: Event  # a reader may start at its end
+    events: Iterable[BinlogEvent]  # statements, and the rows of the wanted tables
+    last: BinlogEvent  # a reader may start at its end
 
 
 @dataclass
 class _Work:
     start: Place
     is_open: bool = False  # or else its first statement ends it
-    held: list[Event] = field(default_factory=list)
+    held: list[BinlogEvent] = field(default_factory=list)
     count: int = 0
     size: int = 0
     savepoints: dict[bytes, int] = field(default_factory=dict)
@@ -75,14 +74,16 @@ class Transactions:
                     found.pop(work.xid, None)
             yield found
 
-    def _ended(self, start: Place) -> Iterator[tuple[_Work, Event]]:
+    def _ended(self, start: Place) -> Iterator[tuple[_Work, BinlogEvent]]:
         work, is_between = _Work(start), True
         for event, matters in self._sorted(start):
             type_, ends = event.type, False
             if matters:
                 work.count += 1
-                work.size += len(event.body) + _EVENT_OVERHEAD
-                work.held.append(event) if work.size <= HELD_BYTES else work.held.clear()
+                work.size += event.size + _EVENT_OVERHEAD
+                work.held.append(event)
+                if work.size > HELD_BYTES:
+                    work.held.clear()
             if type_ in e.MYSQL_GTIDS or type_ == e.MARIADB_GTID:
                 work, is_between = _Work(start, is_open=type_ == e.MARIADB_GTID and not event.body[12] & 1), False
             elif type_ in QUERIES:
@@ -93,30 +94,25 @@ class Transactions:
                 raise UnreadableError("a notice that the server failed to log some changes. See its error log")
             elif type_ in e.HARMLESS:
                 ends = is_between
-            elif type_ != e.TABLE_MAP and type_ not in e.ROWS:
+            elif type_ != e.ROW_RUN:
                 raise UnreadableError(f"an event of the unknown type {type_}. Turn off the setting that writes it")
             if ends:
                 yield work, event
                 start, work, is_between = event.end, _Work(event.end), True
 
-    def _sorted(self, start: Place) -> Iterator[tuple[Event, bool]]:
+    def _sorted(self, start: Place) -> Iterator[tuple[BinlogEvent, bool]]:
         """Each event, and whether it may change a wanted table."""
-        wanted: dict[bytes, bool] = {}
-        for event in e.events_from(self._login, start):
-            if event.type == e.TABLE_MAP:
-                wanted[event.body[TABLE_ID]] = self._wants(table_name(event.body))
-            if event.type == e.TABLE_MAP or event.type in e.ROWS:
-                yield event, wanted[event.body[TABLE_ID]]
-            else:
-                yield event, event.type in QUERIES and not query_of(event).sql.startswith(_STEERING)
+        for event in e.events_from(self._login, start, self._wants):
+            is_statement = event.type in QUERIES and not query_of(event).sql.startswith(_STEERING)
+            yield event, is_statement or event.type == e.ROW_RUN
 
-    def _surviving(self, work: _Work) -> Iterator[Event]:
+    def _surviving(self, work: _Work) -> Iterator[BinlogEvent]:
         again = (event for event, matters in self._sorted(work.start) if matters)
         source = iter(work.held) if work.size <= HELD_BYTES else again
         for index in range(work.count):
             if (event := next(source, None)) is None:
                 raise UnreadableError("less than it had a moment ago. Do not reset it during a sync")
-            if event.type not in e.ROWS or not any(index in span for span in work.undone):
+            if event.type != e.ROW_RUN or not any(index in span for span in work.undone):
                 yield event
 
 
