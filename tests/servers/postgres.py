@@ -20,9 +20,10 @@ host all all 127.0.0.1/32 scram-sha-256
 
 
 class Server:
-    def __init__(self, initdb, folder, durable):
+    def __init__(self, initdb, folder, durable, settings):
         self.port = free_port()
         self._initdb, self._folder, self._durable = initdb, folder, durable
+        self._settings = settings
         self.user = "postgres" if os.geteuid() == 0 else None  # the server refuses to run as root
         if self.user:
             shutil.chown(folder, self.user)
@@ -36,6 +37,7 @@ class Server:
         options = f"-c listen_addresses=127.0.0.1 -c port={self.port} -c unix_socket_directories="
         options += " -c password_encryption=scram-sha-256"  # the default only from version 14
         options += "" if self._durable else " -c fsync=off -c wal_level=logical"
+        options += "".join(f" -c {setting}" for setting in self._settings)
         self._run("pg_ctl", "-w", "-l", f"{self._folder}/log", "-o", options, "start")
 
     def stop(self, mode="fast"):
@@ -51,13 +53,16 @@ class Server:
                 os.kill(pid, signal.SIGKILL)
         wait_until(lambda: not any(map(is_running, pids)), "the server is gone")
 
+    def program(self, name):
+        return Path(self._initdb).resolve().with_name(name)
+
     def _run(self, program, *words):
-        command = [Path(self._initdb).resolve().with_name(program), "-D", f"{self._folder}/data", *words]
+        command = [self.program(program), "-D", f"{self._folder}/data", *words]
         subprocess.run(command, user=self.user, cwd=self._folder, check=True, stdout=subprocess.DEVNULL)
 
 
 @contextmanager
-def postgres_server(durable=False, build="postgres"):
+def postgres_server(*settings, durable=False, build="postgres"):
     """With logical decoding and no fsync. A `durable` one has Postgres's own defaults, for benchmarks."""
     if build == "postgres":
         initdb = shutil.which("initdb") or max(Path("/usr/lib/postgresql").glob("*/bin/initdb"), default=None)
@@ -65,7 +70,7 @@ def postgres_server(durable=False, build="postgres"):
     else:
         initdb = program_of(build, "initdb") or lacking(f"{build} (make servers)")
     with tempfile.TemporaryDirectory() as folder:
-        server = Server(initdb, folder, durable)
+        server = Server(initdb, folder, durable, settings)
         server.start()
         try:
             yield server
