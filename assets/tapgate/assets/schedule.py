@@ -3,13 +3,12 @@
 import time
 
 import dagster as dg
-from dagster._utils.schedules import is_valid_cron_string
 
 from tapgate.assets.catalog import recorded_pause
 from tapgate.assets.jobs import sync_job_name
 from tapgate.assets.last_sync import last_sync
 from tapgate.assets.shared_catalog import runs_are_local
-from tapgate.assets.watched import Watched
+from tapgate.assets.watched import WatchedDestination
 from tapgate.core.errors import ConfigError, TapgateError
 from tapgate.project.findings import pause_reason
 from tapgate.project.source import Source
@@ -19,28 +18,32 @@ _WAIT_SECONDS = 2
 
 
 def source_schedule(source: Source) -> dg.ScheduleDefinition:
-    """Without `schedule`, it is daily and off until switched on in the UI."""
+    """Define the source's schedule. Without `schedule`, it is daily and off until switched on in the UI."""
     cron = source.options.schedule
-    if cron and not is_valid_cron_string(cron):
-        raise ConfigError(f'{source.where("schedule")}: is not a cron expression. Give five fields, as in "0 * * * *".')
 
     def request_run(context: dg.ScheduleEvaluationContext) -> dg.RunRequest | dg.SkipReason:
         if source.is_syncing() or _is_syncing_elsewhere(context, source):
             return dg.SkipReason(f"Another run of {source.name} is still going. The next tick will try again.")
         try:
-            reason = pause_reason(Watched(source, context, _WAIT_SECONDS).destination, source.name)
+            reason = pause_reason(WatchedDestination(source, context, _WAIT_SECONDS).destination, source.name)
         except TapgateError:  # skipping would lose the tick, where a run waits for the destination or shows the error
             reason = recorded_pause(context.instance, source)
         return dg.SkipReason(reason) if reason else dg.RunRequest()
 
-    return dg.ScheduleDefinition(
-        name=f"{source.name}_schedule",
-        job_name=sync_job_name(source),
-        cron_schedule=cron or _DAILY,
-        execution_timezone="UTC",
-        execution_fn=request_run,
-        default_status=dg.DefaultScheduleStatus.RUNNING if cron else dg.DefaultScheduleStatus.STOPPED,
-    )
+    try:
+        return dg.ScheduleDefinition(
+            name=f"{source.name}_schedule",
+            job_name=sync_job_name(source),
+            cron_schedule=cron or _DAILY,
+            execution_timezone="UTC",
+            execution_fn=request_run,
+            default_status=dg.DefaultScheduleStatus.RUNNING if cron else dg.DefaultScheduleStatus.STOPPED,
+        )
+    except dg.DagsterInvalidDefinitionError as error:
+        if "cron" not in str(error):
+            raise
+        place = source.where("schedule")
+        raise ConfigError(f'{place}: is not a cron expression. Give five fields, as in "0 * * * *".') from None
 
 
 def _is_syncing_elsewhere(context: dg.ScheduleEvaluationContext, source: Source) -> bool:

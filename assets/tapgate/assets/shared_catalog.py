@@ -5,15 +5,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 import dagster as dg
-from dagster._core.launcher.default_run_launcher import DefaultRunLauncher
-from dagster._core.launcher.sync_in_memory_run_launcher import SyncInMemoryRunLauncher
 
+from tapgate.assets.dagster_compat import SyncInMemoryRunLauncher
 from tapgate.project.catalog_cache import replace_file
 from tapgate.project.source import Source
 
 
 def runs_are_local(instance: dg.DagsterInstance) -> bool:
-    return isinstance(instance.run_launcher, DefaultRunLauncher | SyncInMemoryRunLauncher)
+    return isinstance(instance.run_launcher, dg.DefaultRunLauncher | SyncInMemoryRunLauncher)
 
 
 def fetch_catalog(instance: dg.DagsterInstance, source: Source) -> None:
@@ -23,7 +22,7 @@ def fetch_catalog(instance: dg.DagsterInstance, source: Source) -> None:
 
 @contextmanager
 def sharing_catalog(instance: dg.DagsterInstance, source: Source) -> Iterator[None]:
-    """The work starts from the latest discovery of any machine, and what it discovers reaches the others."""
+    """Start the work from the latest discovery of any machine, and pass what it discovers on to the others."""
     if runs_are_local(instance):
         yield
         return

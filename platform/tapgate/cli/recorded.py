@@ -1,4 +1,4 @@
-"""Executes a job in this process, recorded in the project's Dagster instance."""
+"""Execute a job in this process, recorded in the project's Dagster instance."""
 
 import os
 import uuid
@@ -10,9 +10,9 @@ from typing import Any
 
 import dagster as dg
 
+from tapgate.assets.dagster_compat import KeptOpenEventLog
 from tapgate.assets.run_outcome import RunOutcome
 from tapgate.cli.dagster_home import NO_CAPTURE
-from tapgate.cli.event_log import KeptOpenEventLog
 from tapgate.cli.progress import watching
 from tapgate.cli.ui import LOCATION, REPOSITORY
 from tapgate.cli.worker_home import dagster_environment
@@ -49,7 +49,7 @@ class Request:
 
 
 def execute(instance: dg.DagsterInstance, request: Request) -> RunOutcome:
-    """The outcome holds the run's report and its error. Raises KeyboardInterrupt once a cancelled run has ended."""
+    """Run the job, and return its report and its error. Raise KeyboardInterrupt once a cancelled run has ended."""
     run_id = str(uuid.uuid4())
     with watching(request.title) as observer:
         run_outcome = RunOutcome(observer)
