@@ -71,7 +71,9 @@ class Postgres:
     large_text = "(select string_agg(md5(concat(id, ' ', part)), '') from generate_series(1, 32768) part)"
 
     def __init__(self, stack: ExitStack) -> None:
-        self.server = stack.enter_context(postgres_server("wal_level=logical", "max_replication_slots=50", durable=True))
+        self.server = stack.enter_context(
+            postgres_server("wal_level=logical", "max_replication_slots=50", durable=True)
+        )
         self.url = self.server.url()
         self._db = stack.enter_context(psycopg.connect(self.url, autocommit=True, prepare_threshold=None))
         self.run("set synchronous_commit = off")

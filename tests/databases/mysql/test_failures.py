@@ -34,14 +34,14 @@ def test_a_table_that_cannot_be_followed_fails_alone(shop, script, cause):
 @only_mariadb
 def test_a_mended_stream_catches_up_and_the_others_get_nothing_twice(shop):
     create(shop, "a", "t")
-    shop.configure(a=APPENDED, t=APPENDED)
+    shop.configure(a=LOGGED, t=APPENDED)
     shop.sync()
     shop.run("INSERT INTO a VALUES (2, 2); INSERT INTO t VALUES (2, 2)")
-    shop.configure(a=APPENDED | {"keys": ["lost"]}, t=APPENDED)
-    assert "lost" in shop.failure()
+    shop.run("ALTER TABLE a DROP PRIMARY KEY, ADD PRIMARY KEY (id, v)")
+    assert "The other streams are loaded" in shop.failure()
     shop.assert_equal()
+    shop.run("ALTER TABLE a DROP PRIMARY KEY, ADD PRIMARY KEY (id)")
     shop.run("INSERT INTO a VALUES (3, 3); INSERT INTO t VALUES (3, 3)")
-    shop.configure(a=APPENDED, t=APPENDED)
     shop.sync()
     shop.assert_equal()
     shop.assert_equal(table="a")

@@ -173,6 +173,39 @@ def test_random_decimals_and_times(shop):
             assert list(map(Decimal, found.values())) == list(map(Decimal, literals[type_].values()))
 
 
+def test_random_moments_are_alike_on_both_routes(shop):
+    chance = random.Random(6)
+
+    def moments(first_year, last_year):
+        day = f"{chance.randint(first_year, last_year):04}-{chance.randint(1, 12)}-{chance.randint(1, 28)}"
+        clock = ":".join(str(chance.randrange(most)) for most in (24, 60, 60))
+        return f"{day} {clock}.{chance.randrange(10**6):06}"
+
+    literals = {"date": same(*(moments(1, 9998).split()[0] for _ in range(10)), "2024-02-29")}
+    for places in range(7):
+        literals[f"datetime({places})"] = same(*(moments(1, 9998) for _ in range(10)))
+        literals[f"timestamp({places})"] = same(*(moments(1971, 2037) for _ in range(10)))
+    for found in on_both_routes(shop, literals).values():
+        assert None not in found.values()
+
+
+@only_mariadb
+def test_json_that_only_mariadb_takes_is_loaded_as_text(shop):
+    shop.run("SET check_constraint_checks = OFF")
+    found = on_both_routes(shop, {"json": same("{broken", "[1]")})["json"]
+    assert list(map(json.loads, found.values())) == ["{broken", [1]]
+
+
+def test_changes_of_a_table_of_300_columns(shop):
+    shop.run(f"CREATE TABLE t (id int PRIMARY KEY, {', '.join(f'c{number} int' for number in range(299))})")
+    shop.configure(t=LOGGED)
+    shop.sync()
+    shop.run("INSERT INTO t (id, c7, c298) VALUES (1, 2, 3), (4, NULL, 5), (6, 7, NULL)")
+    shop.run("UPDATE t SET id = id + 10, c8 = 9 WHERE id < 5; DELETE FROM t WHERE id = 14")
+    shop.sync()
+    shop.assert_equal("id, c7, c8, c298")
+
+
 def test_a_value_longer_than_a_packet(shop):
     shop.run("CREATE TABLE t (id int PRIMARY KEY, v longtext, after int)")
     shop.configure(t=LOGGED)

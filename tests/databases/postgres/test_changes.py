@@ -1,9 +1,18 @@
 """Changes of values, keys and tables that are easy to copy wrongly."""
 
+from dataclasses import replace
 from decimal import Decimal
 
 import psycopg
 import pytest
+
+from tapgate.core.events import ChangeBatch
+from tapgate.core.observer import Observer
+from tapgate.core.settings import CheckpointSettings
+from tapgate.formats.batches import BATCH_BYTES
+from tapgate.sources.database.changes import BatchLimits
+from tapgate.sources.database.engine import Follow
+from tapgate.sources.database.postgres.session import connect
 
 LARGE = "(select string_agg(md5(n::text), '') from generate_series(1, 500) n)"  # too random to stay inside its row
 # What is done before the snapshot, what after it, and the columns that must then be equal.
@@ -64,3 +73,45 @@ def test_a_transaction_that_commits_late_is_caught_by_lookback(db, replica):
         replica.sync()
     replica.sync()
     assert replica.live("public_t", "id") == [(1,), (2,)]
+
+
+def test_a_row_moves_between_partitions_whose_columns_are_in_different_orders(db, replica):
+    db.execute("create table t (id int primary key, a text, b int) partition by range (id)")
+    db.execute("create table low partition of t for values from (0) to (10)")
+    db.execute("create table high (b int, a text, id int primary key)")
+    db.execute("alter table t attach partition high for values from (10) to (20)")
+    replica.follow("t")
+    db.execute("insert into t values (1, 'one', 10), (12, null, 120), (3, 'three', null)")
+    db.execute("update t set id = 11 where id = 1; update t set id = 1 where id = 12; delete from t where id = 3")
+    replica.sync()
+    assert replica.live("public_t", "id, a, b") == [(1, None, 120), (11, "one", 10)]
+
+
+def test_json_that_nests_too_deep_is_loaded_as_text(db, replica):
+    deep = "[" * 2000 + "]" * 2000
+    db.execute("create table t (id int primary key, doc json)")
+    for id in (1, 4):
+        db.execute("insert into t values (%s, %s), (%s, null), (%s, ' [ 1 ]')", [id, deep, id + 1, id + 2])
+        replica.follow("t")
+    assert [doc for _, doc in replica.live("public_t", "id, doc")] == [f'"{deep}"', None, "[1]"] * 2
+
+
+@pytest.mark.parametrize("route", ["snapshot", "log"])
+def test_large_rows_come_in_bounded_batches(db, replica, route):
+    db.execute("create table t (id int primary key, body text)")
+    fill = "insert into t select n, repeat('x', 1000000) from generate_series(1, 40) n"
+    with connect(replica.url, Observer()) as session:
+        (table,) = session.tables()
+        log, stream = session.log("bounded", []), Follow("t", table, table.columns, table.keys, None, whole_rows=False)
+        log.open(is_resumed=False)
+        log.admit(stream)
+        log.prepare([stream])
+        start = log.end()
+        db.execute(fill)
+        if route == "snapshot":
+            batches = [ChangeBatch.of("t", rows) for rows in session.rows(table, table.columns, None)]
+        else:
+            events = log.changes([replace(stream, position=start)], log.end(), BatchLimits(CheckpointSettings(), 2))
+            batches = [event for event in events if isinstance(event, ChangeBatch)]
+    assert sum(batch.count for batch in batches) == 40
+    assert max(batch.nbytes for batch in batches) <= BATCH_BYTES

@@ -169,8 +169,9 @@ class PgLog:
         self._publication.keep_only(tables, [position.get("published") for position in positions])
 
     def _advance(self, positions: Sequence[Position]) -> None:
-        if positions:
-            self._slot.advance(min(position.get("lsn", 0) for position in positions))
+        lsns = [position.get("lsn") for position in positions]
+        if lsns and all(type(lsn) is int for lsn in lsns):  # a stream without a usable one has failed
+            self._slot.advance(min(position["lsn"] for position in positions))
 
     def release(self) -> str | None:
         parts = {"slot": self._slot.drop(), "publication": self._publication.drop()}
