@@ -30,7 +30,7 @@ DLT = ["dlt[duckdb,parquet,sql-database]==1.31.0", "psycopg2-binary", "numpy", D
 
 
 def fill(url: str, rows: int) -> list[int]:
-    """Returns the totals that `measure` checks."""
+    """Fill the table, and return the totals that `measure` checks."""
     rng = random.Random(1)
     with psycopg.connect(url, autocommit=True) as db:
         db.execute(TABLE)
@@ -43,7 +43,7 @@ def fill(url: str, rows: int) -> list[int]:
 
 
 def commands(url: str, folder: Path, peers: list[str]) -> dict[str, tuple[Command, str]]:
-    """Each with the table that it loads. They run in an empty folder."""
+    """Give each command with the table that it loads. They run in an empty folder."""
 
     def written(name: str, settings: dict[str, Any]) -> str:
         (folder / name).write_text(json.dumps(settings))

@@ -40,7 +40,7 @@ class Replica:
         return self.source.store.open("db")
 
     def sync(self, **options):
-        """Raises the run's error."""
+        """Sync, and raise the run's error."""
         self.told = Told()
         report = self.source.sync(self.destination, self.told, **options)
         if report.error:
@@ -66,7 +66,7 @@ class Replica:
 
 
 def _sync_until_killed(steps):
-    """Dies just before or just after a commit, once so many such moments have passed."""
+    """Die just before or just after a commit, once so many such moments have passed."""
     replica = Replica(Path.cwd(), None)
     destination = replica.destination
     commit, left = destination.commit, iter(range(steps, -1, -1))

@@ -34,7 +34,7 @@ from tapgate.singer.catalog import Catalog
 from tapgate.singer.selection import Selection, SelectionError, select
 from tapgate.sources.base import Decoder, LogKeeper, Reader
 from tapgate.sources.database.bookmarks import log_positions
-from tapgate.sources.database.database import Database, kind_of, with_default_replication
+from tapgate.sources.database.source import Database, kind_of, with_default_replication
 from tapgate.sources.files.source import Files
 from tapgate.sources.kafka.source import Kafka
 from tapgate.sources.singer import SplitTap, Tap

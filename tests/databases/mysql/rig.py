@@ -30,14 +30,14 @@ class Shop(Observer):
         self.warnings.append(message)
 
     def run(self, *scripts, on=None):
-        """Returns the rows of the last statement."""
+        """Return the rows of the last statement."""
         with (on or self.db).cursor() as cursor:
             for sql in "; ".join(scripts).split("; "):
                 cursor.execute(sql)
             return list(cursor.fetchall())
 
     def configure(self, settings=None, **tables):
-        streams = {f"shop-{table}": each for table, each in tables.items()}
+        streams = {f"shop-{table}": options for table, options in tables.items()}
         source = {"database": {"url": self.url}, "streams": streams, **(settings or {})}
         source |= {"select": list(streams)} if streams else {}
         document = {"destinations": {"w": {"url": "duckdb:///warehouse.duckdb"}}, "sources": {"shop": source}}
@@ -48,7 +48,7 @@ class Shop(Observer):
         return read_project(self.folder.file).source("shop")
 
     def sync(self, **options):
-        """Returns the number of records read."""
+        """Return the number of records read."""
         source = self.source
         report = source.sync(source.store.open("shop"), self, **options)
         if report.error:

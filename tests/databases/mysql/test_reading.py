@@ -7,7 +7,7 @@ from databases.mysql.rig import LOGGED, Shop
 from project.harness import free_port, lacking
 from servers.mariadb import PASSWORD, mariadb_server
 from tapgate.core.ranges import parse_range
-from tapgate.sources.database.engine import TableName
+from tapgate.sources.database.base import TableName
 from tapgate.sources.database.mysql import snapshot, wire
 from tapgate.sources.database.mysql.session import connect
 

@@ -96,7 +96,7 @@ def on_both_routes(shop, literals, hashed=True):
     names = [f"c{number}" for number in range(len(literals))]
     columns = ", ".join(f"{name} {type_}" for name, type_ in zip(names, literals, strict=True))
     count = max(map(len, literals.values())) + 1
-    cells = [[*each, *["NULL"] * count][:count] for each in literals.values()]
+    cells = [[*given, *["NULL"] * count][:count] for given in literals.values()]
     masks = [{"field": name, "type": "HASH", "key": False} for name in names]
     tables = {"t": LOGGED, "masked": LOGGED | {"transforms": masks}} if hashed else {"t": LOGGED}
     shop.run("SET sql_mode = 'ALLOW_INVALID_DATES'")
@@ -109,8 +109,8 @@ def on_both_routes(shop, literals, hashed=True):
     for table in reversed(tables):
         fields = [row[0] for row in shop.folder.rows(f"describe shop.shop_{table}") if row[0].startswith("c")]
         loaded = dict(zip(fields, zip(*shop.loaded(", ".join(fields), table), strict=True), strict=True))
-        assert {name: each[count:] for name, each in loaded.items()} == {
-            name: each[:count] for name, each in loaded.items()
+        assert {name: values[count:] for name, values in loaded.items()} == {
+            name: values[:count] for name, values in loaded.items()
         }
     found = {}
     for name, (type_, given) in zip(names, literals.items(), strict=True):

@@ -47,6 +47,6 @@ def replica(server, db, tmp_path):
 
 @pytest.fixture
 def slots(db):
-    """Gives the confirmed position of each slot."""
+    """Give the confirmed position of each slot."""
     query = "select slot_name, confirmed_flush_lsn - '0/0' from pg_replication_slots where database = %s"
     return lambda: dict(db.execute(query, [db.info.dbname]).fetchall())

@@ -10,8 +10,8 @@ from tapgate.core.events import ChangeBatch
 from tapgate.core.observer import Observer
 from tapgate.core.settings import CheckpointSettings
 from tapgate.formats.batches import BATCH_BYTES
+from tapgate.sources.database.base import FollowedStream
 from tapgate.sources.database.changes import BatchLimits
-from tapgate.sources.database.engine import Follow
 from tapgate.sources.database.postgres.session import connect
 
 LARGE = "(select string_agg(md5(n::text), '') from generate_series(1, 500) n)"  # too random to stay inside its row
@@ -102,7 +102,10 @@ def test_large_rows_come_in_bounded_batches(db, replica, route):
     fill = "insert into t select n, repeat('x', 1000000) from generate_series(1, 40) n"
     with connect(replica.url, Observer()) as session:
         (table,) = session.tables()
-        log, stream = session.log("bounded", []), Follow("t", table, table.columns, table.keys, None, whole_rows=False)
+        log, stream = (
+            session.log("bounded", []),
+            FollowedStream("t", table, table.columns, table.keys, None, whole_rows=False),
+        )
         log.open(is_resumed=False)
         log.admit(stream)
         log.prepare([stream])

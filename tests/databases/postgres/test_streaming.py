@@ -8,7 +8,7 @@ import pytest
 from project.harness import wait_until
 from tapgate.core.errors import DestinationError, SourceError
 from tapgate.core.observer import Observer
-from tapgate.sources.database.postgres.link import Link, parameters_of
+from tapgate.sources.database.postgres.connection import PgConnection, parameters_of
 from tapgate.sources.database.postgres.replication import HEADER, stream_messages
 
 ROWS = 40_000  # more than the sockets between us and the server hold
@@ -23,7 +23,7 @@ def followed(db, replica):
 
 @pytest.fixture
 def link(replica):
-    with closing(Link(parameters_of(replica.url))) as link:
+    with closing(PgConnection(parameters_of(replica.url))) as link:
         yield link
 
 

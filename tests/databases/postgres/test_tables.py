@@ -9,7 +9,7 @@ from tapgate.core.errors import ConfigError, DestinationError, SourceError
 from tapgate.core.observer import Observer
 from tapgate.core.ranges import parse_range
 from tapgate.sources.database.postgres import snapshot
-from tapgate.sources.database.postgres.link import parameters_of
+from tapgate.sources.database.postgres.connection import parameters_of
 
 
 def test_a_url_with_a_nul_is_not_cut_short():
@@ -77,14 +77,14 @@ def test_an_excluded_column_is_never_read(db, replica):
 def test_a_table_rewritten_as_the_snapshot_begins_is_not_read_as_empty(db, replica, monkeypatch, replication):
     db.execute("create table a (id int); create table b (id int primary key, v int); insert into b values (1, 2)")
     replica.configure(streams={"public-b": {"replication": replication}})
-    rows, rewrites = snapshot.Link.rows, ["alter table b alter v type bigint"]
+    rows, rewrites = snapshot.PgConnection.rows, ["alter table b alter v type bigint"]
 
     def racing(link, query, *values):
         if query.startswith('SELECT FROM "public"."b"') and rewrites:
             db.execute(rewrites.pop())
         return rows(link, query, *values)
 
-    monkeypatch.setattr(snapshot.Link, "rows", racing)
+    monkeypatch.setattr(snapshot.PgConnection, "rows", racing)
     replica.sync()
     assert (replica.live("public_b"), rewrites) == ([(1, 2)], [])
 

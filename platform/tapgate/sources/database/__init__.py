@@ -1,1 +1,1 @@
-"""The `database` source. A package for each kind of database implements `engine.py`; all else is shared."""
+"""The `database` source. A package for each kind of database implements `base.py`; all else is shared."""

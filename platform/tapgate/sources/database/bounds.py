@@ -8,14 +8,14 @@ from typing import Any
 from tapgate.core.errors import ConfigError
 from tapgate.core.ranges import Range
 from tapgate.schema.scalars import MISFIT, NUMBER_TEXT, read_timestamp
-from tapgate.sources.database.engine import Column, Session, Where
-from tapgate.sources.database.stream import Stream
+from tapgate.sources.database.base import DatabaseSession, RowRange, SourceColumn
+from tapgate.sources.database.stream import TableStream
 
 _EPOCH = datetime(1970, 1, 1)
 
 
-def of_range(stream: Stream, within: Range) -> Where:
-    """The ends are read as the destination reads them, since it deletes what lies between them and is not sent."""
+def of_range(stream: TableStream, within: Range) -> RowRange:
+    """Read the range's ends as the destination does, since it deletes what lies between them and is not sent."""
     column = stream.column(within.field, "the range's column")
 
     def end(text: str | None) -> str | None:
@@ -28,13 +28,13 @@ def of_range(stream: Stream, within: Range) -> Where:
             "Give numbers, dates or timestamps, of such a column."
         )
 
-    return Where(column, end(within.low), end(within.high))
+    return RowRange(column, end(within.low), end(within.high))
 
 
 def increment(
-    session: Session, stream: Stream, bookmark: Mapping[str, Any], warn: Callable[[str], None]
-) -> tuple[Where | None, dict[str, Any]]:
-    """The rows to read, None for all, and the bookmark that they earn. The session must be in its snapshot."""
+    session: DatabaseSession, stream: TableStream, bookmark: Mapping[str, Any], warn: Callable[[str], None]
+) -> tuple[RowRange | None, dict[str, Any]]:
+    """Give the rows to read, None for all, and the bookmark that they earn. The session must be in its snapshot."""
     column = stream.column(stream.selected.replication_key or "", "the replication key")
     if stream.settings.lookback is not None and not (
         _is_time(column) if isinstance(stream.settings.lookback, timedelta) else _is_number(column)
@@ -47,27 +47,27 @@ def increment(
     last = None if last is None else str(last)
     # One row dated in the future must not hide all that come before that date.
     now = _spelt(datetime.now(UTC).replace(tzinfo=None), column) if _is_time(column) and stream.merges else None
-    highest = session.highest(stream.table, column, Where(column, last, now)) or last
+    highest = session.highest(stream.table, column, RowRange(column, last, now)) or last
     earned: dict[str, Any] = {"replication_key": column.name, "replication_key_value": highest}
     if stream.table.has_children:
         earned["with_children"] = True
     lacks_children = stream.table.has_children and not bookmark.get("with_children")
     where = None
     if last is not None:
-        where = Where(column, _looking_back(stream, column, last), or_null=True, or_in_children=lacks_children)
+        where = RowRange(column, _looking_back(stream, column, last), or_null=True, or_in_children=lacks_children)
     if stream.merges or highest is None:
         return where, earned
 
     # Appended rows cannot be told apart, so those at the bookmark are read again only if there are more of them now.
     def edge(value: str) -> int:
-        return session.count(stream.table, Where(column, value, value, or_null=True))
+        return session.count(stream.table, RowRange(column, value, value, or_null=True))
 
     earned["rows_at_value"] = edge(highest)
     advice = "Give the stream `keys`, or set `replication: full_table`."
-    if session.count(stream.table, Where(column, highest, without_low=True)):
+    if session.count(stream.table, RowRange(column, highest, without_low=True)):
         warn(f"{stream.id}: rows whose `{column.name}` is infinite are appended again by every run. {advice}")
     if last is not None and not stream.settings.lookback and edge(last) == bookmark.get("rows_at_value"):
-        return Where(column, last, without_low=True, or_in_children=lacks_children), earned
+        return RowRange(column, last, without_low=True, or_in_children=lacks_children), earned
     if where:
         warn(
             f"{stream.id}: rows whose `{column.name}` is null or from {where.low} to {last} are read again so that "
@@ -76,7 +76,7 @@ def increment(
     return where, earned
 
 
-def _looking_back(stream: Stream, column: Column, last: str) -> str:
+def _looking_back(stream: TableStream, column: SourceColumn, last: str) -> str:
     lookback = stream.settings.lookback
     if isinstance(lookback, timedelta) and (moment := _moment(last)):
         return _spelt(moment - min(lookback, moment - datetime.min), column)
@@ -85,11 +85,11 @@ def _looking_back(stream: Stream, column: Column, last: str) -> str:
     return last
 
 
-def _is_number(column: Column) -> bool:
+def _is_number(column: SourceColumn) -> bool:
     return not {"integer", "number"}.isdisjoint(column.schema.get("type", ()))
 
 
-def _is_time(column: Column) -> bool:
+def _is_time(column: SourceColumn) -> bool:
     return column.schema.get("format") in ("date", "date-time")
 
 
@@ -98,5 +98,5 @@ def _moment(text: str) -> datetime | None:
     return None if micros is MISFIT else _EPOCH + timedelta(microseconds=micros)
 
 
-def _spelt(moment: datetime, column: Column) -> str:
+def _spelt(moment: datetime, column: SourceColumn) -> str:
     return moment.date().isoformat() if column.schema["format"] == "date" else moment.isoformat(" ")

@@ -8,10 +8,10 @@ from typing import Any
 from tapgate.core.errors import ConfigError, SourceError
 from tapgate.schema.values import dump_json
 from tapgate.singer.catalog import Catalog, CatalogStream
-from tapgate.sources.database.engine import Column, Table, TableName
+from tapgate.sources.database.base import SourceColumn, SourceTable, TableName
 
 
-def catalog_of(tables: Sequence[Table], database: str | None) -> Catalog:
+def catalog_of(tables: Sequence[SourceTable], database: str | None) -> Catalog:
     if not tables:
         raise SourceError("The database has no table that this user may read. Check the URL, and grant SELECT.")
     uses = Counter("-".join(table.name) for table in tables)
@@ -25,7 +25,7 @@ def catalog_of(tables: Sequence[Table], database: str | None) -> Catalog:
     return Catalog.parse(dump_json({"streams": entries}), "The database's catalog")
 
 
-def json_schema(columns: Iterable[Column]) -> dict[str, Any]:
+def json_schema(columns: Iterable[SourceColumn]) -> dict[str, Any]:
     return {"type": "object", "properties": {column.name: column.schema for column in columns}}
 
 
@@ -36,7 +36,7 @@ def table_of(stream: CatalogStream) -> TableName:
     return TableName(schema, stream.table_name)
 
 
-def _entry(id: str, table: Table, database: str | None) -> dict[str, Any]:
+def _entry(id: str, table: SourceTable, database: str | None) -> dict[str, Any]:
     keys = () if table.has_children else table.keys  # each run checks whether they hold across the children
     own = {
         "inclusion": "available",

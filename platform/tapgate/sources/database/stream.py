@@ -1,27 +1,38 @@
-"""A selected stream, with its table as it is now."""
+"""A selected stream, with its table as it is now.
+
+A table that others inherit from is read with their rows, across which no primary key holds.
+"""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import dropwhile
 from typing import Any
 
-from tapgate.core.errors import ConfigError
+from tapgate.core.errors import ConfigError, SourceError
 from tapgate.core.events import StreamSchema
 from tapgate.core.settings import Mode, StreamSettings
 from tapgate.schema.field_names import FieldSet
 from tapgate.singer.selection import SelectedStream
-from tapgate.sources.database.discovery import json_schema
-from tapgate.sources.database.engine import Column, Follow, Position, Table
+from tapgate.sources.base import Request
+from tapgate.sources.database.base import (
+    DatabaseSession,
+    FollowedStream,
+    LogPosition,
+    RowRange,
+    SourceColumn,
+    SourceTable,
+)
+from tapgate.sources.database.discovery import json_schema, table_of
 
 _NOT_READ = "excluded"
 
 
 @dataclass(frozen=True)
-class Stream:
+class TableStream:
     selected: SelectedStream
     settings: StreamSettings
-    table: Table
+    table: SourceTable
     keys_repeat: bool = False  # across the tables that inherit from its own
 
     @property
@@ -39,11 +50,11 @@ class Stream:
         return bool(self.keys) and self.settings.write != "append"
 
     @cached_property
-    def columns(self) -> tuple[Column, ...]:
+    def columns(self) -> tuple[SourceColumn, ...]:
         unwanted = FieldSet(self.settings.exclude, paths=self.selected.deselected)
         return tuple(column for column in self.table.columns if (column.name,) not in unwanted)
 
-    def column(self, name: str, role: str) -> Column:
+    def column(self, name: str, role: str) -> SourceColumn:
         found = next((column for column in self.columns if column.name == name), None)
         if found is None:
             raise ConfigError(
@@ -59,7 +70,7 @@ class Stream:
     def _selected_keys(self) -> tuple[str, ...]:
         return tuple(self.column(key, "the key").name for key in self.keys)
 
-    def follow(self, position: Position | None, is_incomplete: bool) -> Follow:
+    def follow(self, position: LogPosition | None, is_incomplete: bool) -> FollowedStream:
         if self.table.is_view or not self.keys:
             cause = "is a view, which has no log" if self.table.is_view else "has no key to apply its changes by"
             remedy = "" if self.table.is_view else "Give the table a primary key, or the stream `keys`. Otherwise: "
@@ -76,16 +87,16 @@ class Stream:
             # The stored row may lack them, and an update supersedes the bad record that has them.
             or any(mode in (Mode.DISCARD, Mode.TRIM) for mode in settings.contract.modes.values())
         )
-        return Follow(self.id, self.table, self.columns, self._selected_keys(), position, whole_rows)
+        return FollowedStream(self.id, self.table, self.columns, self._selected_keys(), position, whole_rows)
 
     def outline(self) -> dict[str, Any]:
-        """For a log-based bookmark: what `unlogged_change` compares."""
+        """Give the entries of a log-based bookmark that `unlogged_change` compares."""
         columns = dict.fromkeys((column.name for column in self.table.columns), _NOT_READ)
         columns |= {column.name: f"{column.sql_type} {column.stamp}".strip() for column in self.columns}
         return {"columns": columns, "storage": self.table.stamp}
 
     def unlogged_change(self, bookmark: Mapping[str, Any]) -> str | None:
-        """Why the log alone would leave stored rows unlike the source's."""
+        """Say why the log alone would leave stored rows unlike the source's."""
         now = self.outline()
         known = bookmark.get("columns", now["columns"])
         if bookmark.get("storage", now["storage"]) != now["storage"]:
@@ -101,3 +112,44 @@ class Stream:
             elif known[column.name] != now["columns"][column.name]:
                 return f"the column `{column.name}` has changed, or is newly selected"
         return None
+
+
+def with_checked_keys(
+    session: DatabaseSession, stream: TableStream, bookmark: Mapping[str, Any], where: RowRange | None
+) -> TableStream:
+    """Drop the primary key if a row within `where` shares it with any other, as a merge would lose one of them.
+
+    Once dropped it stays so, since the stored table cannot change its keys from run to run.
+    """
+    if not (stream.table.has_children and stream.merges and set(stream.keys) == set(stream.table.keys)):
+        return stream
+    is_declared = bool(stream.settings.keys or stream.selected.keys)
+    if bookmark.get("keys_repeat") and not is_declared:
+        return replace(stream, keys_repeat=True)
+    if not session.has_repeats(stream.table, stream.keys, where):
+        return stream
+    if bookmark or is_declared:
+        raise SourceError(
+            f"Stream `{stream.id}`: rows of {stream.table.name} and the tables that inherit from it now share a key "
+            f"({', '.join(stream.keys)}), so merging them would lose some. Remove any `keys` of the stream, or name "
+            "columns that are unique across those tables. Then sync it with --full-refresh."
+        )
+    return replace(stream, keys_repeat=True)
+
+
+def check_hidden_columns(stream: TableStream, request: Request) -> None:
+    """Refuse a column that the stream of a parent or a child hides and this one does not, as they share rows."""
+    if not stream.table.relatives:
+        return
+    catalog, own = request.selection.catalog.streams, stream.settings.hidden_fields
+    for id, settings in request.settings.streams.items():
+        if id not in catalog or table_of(catalog[id]) not in stream.table.relatives:
+            continue
+        theirs = settings.hidden_fields
+        for path in ((column.name,) for column in stream.columns):
+            is_hidden_there = path in theirs or theirs.names_one_inside(path)
+            if is_hidden_there and not (path in own or own.names_one_inside(path)):
+                raise ConfigError(
+                    f"Stream `{stream.id}` shares rows with `{id}` by inheritance, and would load `{path[0]}` clear, "
+                    "which that one hides. Hide it on both or on the source, or select only that one."
+                )

@@ -33,7 +33,7 @@ def json_documents(texts: pa.Array) -> pa.Array:
 
 
 def typed(texts: pa.Array, type_: pa.DataType) -> pa.Array:
-    """A value that the type cannot hold, such as `infinity` or a zero date, stays text for the contract to judge.
+    """Parse texts. One that the type cannot hold, such as `infinity`, stays text for the contract to judge.
 
     The column is then JSON, in which the other values keep the spelling that they have in any other batch.
     """
@@ -41,15 +41,19 @@ def typed(texts: pa.Array, type_: pa.DataType) -> pa.Array:
         return _cast(texts, type_)
     except pa.ArrowInvalid:
         distinct = texts.dictionary_encode()
-        return json_column(_each(distinct.dictionary, type_)).take(distinct.indices)
+        return json_column(_values_or_texts(distinct.dictionary, type_)).take(distinct.indices)
 
 
-def _each(texts: pa.Array, type_: pa.DataType) -> list[Any]:
+def _values_or_texts(texts: pa.Array, type_: pa.DataType) -> list[Any]:
     try:
         return json_values(_cast(texts, type_))
     except pa.ArrowInvalid:
         half = len(texts) // 2
-        return _each(texts[:half], type_) + _each(texts[half:], type_) if half else list(texts.to_pylist())
+        return (
+            _values_or_texts(texts[:half], type_) + _values_or_texts(texts[half:], type_)
+            if half
+            else list(texts.to_pylist())
+        )
 
 
 def _cast(texts: pa.Array, type_: pa.DataType) -> pa.Array:

@@ -10,7 +10,7 @@ import pymysql
 
 from tapgate.core.errors import SourceError
 from tapgate.sources.database.mysql import wire
-from tapgate.sources.database.mysql.login import Login
+from tapgate.sources.database.mysql.login import MySqlLogin
 
 _DAY = 86_400
 _ENDS_THE_SNAPSHOT = (1205, 1213, 2013)  # a lock timeout, a deadlock and a lost connection
@@ -38,7 +38,7 @@ class ServerError(SourceError):
     cause = ""
 
 
-def _explanation(login: Login, error: pymysql.Error) -> ServerError:
+def _explanation(login: MySqlLogin, error: pymysql.Error) -> ServerError:
     code, cause = error.args[0] if error.args else 0, str(error.args[-1] if error.args else error).rstrip(". ")
     advice = next((text for codes, text in _ADVICE.items() if code in codes), "Mend that, and sync again.")
     explained = ServerError(f"{login.label}: {cause}. {advice}")
@@ -50,8 +50,8 @@ def quoted(*names: str) -> str:
     return ".".join(f"`{name.replace('`', '``')}`" for name in names)
 
 
-class Connection:
-    def __init__(self, login: Login) -> None:
+class MySqlConnection:
+    def __init__(self, login: MySqlLogin) -> None:
         self.login = login
         with self._explained():
             self._driver = pymysql.connect(
@@ -72,7 +72,7 @@ class Connection:
         self.is_mariadb = "mariadb" in version.lower()
         self.rows(f"SET SESSION {'max_statement_time' if self.is_mariadb else 'max_execution_time'} = 0")
 
-    def __enter__(self) -> "Connection":
+    def __enter__(self) -> "MySqlConnection":
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -95,7 +95,7 @@ class Connection:
         return True
 
     def interrupt(self) -> None:
-        with suppress(ServerError), Connection(self.login) as other:
+        with suppress(ServerError), MySqlConnection(self.login) as other:
             other.rows("KILL QUERY %s", self._id)
 
     @cached_property
@@ -108,7 +108,7 @@ class Connection:
             return list(cursor.fetchall())
 
     def literal(self, value: object) -> str:
-        """The driver's own binding, for a statement whose names may hold a %."""
+        """Quote a value as the driver would, for a statement whose names may hold a %."""
         return str(self._driver.cursor().mogrify("%s", (value,)))
 
     def batches(self, sql: str) -> Generator[list[pa.Array]]:
@@ -122,7 +122,7 @@ class Connection:
             raise
 
     def binlog_packets(self, file: str, offset: int) -> Iterator[bytes]:
-        """The connection serves nothing else afterwards."""
+        """Stream the binlog from there. The connection serves nothing else afterwards."""
         checksum = "@@global.binlog_checksum"
         self.rows(
             f"SET @master_binlog_checksum = {checksum}, @source_binlog_checksum = {checksum}, "

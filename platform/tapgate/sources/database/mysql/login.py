@@ -16,7 +16,7 @@ _MODES = ("disabled", "preferred", "required", "verify_ca", "verify_identity")
 
 
 @dataclass(frozen=True)
-class Login:
+class MySqlLogin:
     host: str
     port: int
     user: str
@@ -29,8 +29,8 @@ class Login:
         return f"mysql://{self.host}:{self.port}/{self.database}"
 
 
-def login_of(url: str) -> Login:
-    """No error quotes the URL: a part of it that is out of place may be the password."""
+def login_of(url: str) -> MySqlLogin:
+    """Parse the URL. No error quotes it: a part of it that is out of place may be the password."""
     try:
         parts = urlsplit(url)
         port = parts.port or 3306
@@ -41,11 +41,11 @@ def login_of(url: str) -> Login:
     pairs = (pair.partition("=") for pair in parts.query.split("&") if pair)
     tls = _tls({name: unquote(value) for name, _, value in pairs})
     user, database, password = (unquote(part or "") for part in (parts.username, parts.path[1:], parts.password))
-    return Login(parts.hostname, port, user, database, password, tls)
+    return MySqlLogin(parts.hostname, port, user, database, password, tls)
 
 
 def _tls(given: dict[str, str]) -> dict[str, Any]:
-    """The parameters and their defaults are those of the `mysql` client."""
+    """Give the driver's TLS options. The parameters and their defaults are those of the `mysql` client."""
     mode = given.pop("ssl-mode", "verify_ca" if "ssl-ca" in given else "required" if given else "preferred").lower()
     if given.keys() - set(_FILES):
         raise ConfigError(f"A MySQL URL takes only the parameters ssl-mode, {', '.join(_FILES)}. Remove the others.")

@@ -10,30 +10,38 @@ import pyarrow as pa
 from tapgate.core.errors import ConfigError
 from tapgate.core.observer import Observer
 from tapgate.schema.scalars import NUMBER_TEXT
-from tapgate.sources.database.engine import Column, Log, Position, Session, Table, TableName, Where
+from tapgate.sources.database.base import (
+    ChangeLog,
+    DatabaseSession,
+    LogPosition,
+    RowRange,
+    SourceColumn,
+    SourceTable,
+    TableName,
+)
 from tapgate.sources.database.mysql import values
 from tapgate.sources.database.mysql.binlog.log import Binlog
-from tapgate.sources.database.mysql.connection import Connection, quoted
+from tapgate.sources.database.mysql.connection import MySqlConnection, quoted
 from tapgate.sources.database.mysql.login import login_of
 from tapgate.sources.database.mysql.snapshot import begin_snapshot
 from tapgate.sources.database.mysql.tables import read_tables
 
 
 @contextmanager
-def connect(url: str, observer: Observer) -> Iterator[Session]:
-    with Connection(login_of(url)) as connection:
+def connect(url: str, observer: Observer) -> Iterator[DatabaseSession]:
+    with MySqlConnection(login_of(url)) as connection:
         yield MySqlSession(connection, observer)
 
 
 class MySqlSession:
-    def __init__(self, connection: Connection, observer: Observer) -> None:
+    def __init__(self, connection: MySqlConnection, observer: Observer) -> None:
         self._connection, self._observer = connection, observer
 
     @property
     def database(self) -> None:
-        """Each schema is a database of its own."""
+        """Give None, as each schema is a database of its own."""
 
-    def tables(self, names: Collection[TableName] | None = None) -> list[Table]:
+    def tables(self, names: Collection[TableName] | None = None) -> list[SourceTable]:
         return read_tables(self._connection, names)
 
     def snapshot(self, tables: Collection[TableName]) -> None:
@@ -46,22 +54,24 @@ class MySqlSession:
     def recover(self) -> bool:
         return self._connection.recover()
 
-    def rows(self, table: Table, columns: Sequence[Column], where: Where | None) -> Generator[pa.RecordBatch]:
+    def rows(
+        self, table: SourceTable, columns: Sequence[SourceColumn], where: RowRange | None
+    ) -> Generator[pa.RecordBatch]:
         kinds = {column.name: values.kind_of(column.sql_type) for column in columns}
         selected = ", ".join(kind.selected.format(quoted(name)) for name, kind in kinds.items())
         with closing(self._connection.batches(self._select(selected, table, where))) as batches:
-            for cells in batches:
-                arrays = [kind.convert(each) for kind, each in zip(kinds.values(), cells, strict=True)]
+            for batch in batches:
+                arrays = [kind.convert(cells) for kind, cells in zip(kinds.values(), batch, strict=True)]
                 yield pa.record_batch(arrays, names=list(kinds))
 
-    def count(self, table: Table, where: Where) -> int:
+    def count(self, table: SourceTable, where: RowRange) -> int:
         return int(self._connection.rows(self._select("COUNT(*)", table, where))[0][0])
 
-    def has_repeats(self, table: Table, keys: Sequence[str], where: Where | None) -> bool:
+    def has_repeats(self, table: SourceTable, keys: Sequence[str], where: RowRange | None) -> bool:
         """Say no: MySQL has no inheritance, so a primary key covers every row."""
         return False
 
-    def highest(self, table: Table, column: Column, where: Where) -> str | None:
+    def highest(self, table: SourceTable, column: SourceColumn, where: RowRange) -> str | None:
         kind = values.kind_of(column.sql_type)
         if kind in (values.BYTES, values.JSON, values.GEOMETRY):
             raise ConfigError(
@@ -74,13 +84,13 @@ class MySqlSession:
         highest: str | None = cells.cast(pa.string())[0].as_py()
         return highest
 
-    def log(self, owner: str, positions: Sequence[Position]) -> Log:
+    def log(self, owner: str, positions: Sequence[LogPosition]) -> ChangeLog:
         return Binlog(self._connection, self._observer, positions)
 
     def interrupt(self) -> None:
         self._connection.interrupt()
 
-    def _select(self, what: str, table: Table, where: Where | None) -> str:
+    def _select(self, what: str, table: SourceTable, where: RowRange | None) -> str:
         sql = f"SELECT {what} FROM {quoted(*table.name)}"
         if where is None:
             return sql
@@ -91,8 +101,8 @@ class MySqlSession:
         return f"{sql} WHERE {test}"
 
 
-def _bound(kind: values.Kind, end: str) -> object:
-    """MySQL compares a number with text as doubles, and the FLOAT that we load as 1.1 is not the double 1.1."""
+def _bound(kind: values.MySqlType, end: str) -> object:
+    """Give a bound its column's type. MySQL would compare text as a double, and the FLOAT 1.1 is not the double 1.1."""
     if not (kind.is_number and NUMBER_TEXT.fullmatch(end)):
         return end
     if kind is values.FLOAT:

@@ -6,21 +6,21 @@ from collections import defaultdict
 from collections.abc import Collection
 from typing import Any
 
-from tapgate.sources.database.engine import Column, Table, TableName
-from tapgate.sources.database.mysql.connection import Connection, quoted
+from tapgate.sources.database.base import SourceColumn, SourceTable, TableName
+from tapgate.sources.database.mysql.connection import MySqlConnection, quoted
 from tapgate.sources.database.mysql.values import kind_of
 
 _SERVERS_OWN = ("information_schema", "mysql", "performance_schema", "sys")
 
 
-def read_tables(connection: Connection, names: Collection[TableName] | None) -> list[Table]:
+def read_tables(connection: MySqlConnection, names: Collection[TableName] | None) -> list[SourceTable]:
     def about(view: str, fields: str, rest: str = "") -> dict[TableName, list[Any]]:
-        """Joined here: the server would join these views slowly, and without regard to case."""
+        """Read one view by table. The server would join them slowly, and without regard to case."""
         schema = "CONSTRAINT_SCHEMA" if view == "CHECK_CONSTRAINTS" else "TABLE_SCHEMA"
         sql = f"SELECT {schema}, TABLE_NAME, {fields} FROM information_schema.{view} WHERE {schema} {scope} {rest}"
         found = defaultdict(list)
         for row in connection.rows(sql, *values):
-            found[TableName(*row[:2])].append([each.decode() if type(each) is bytes else each for each in row[2:]])
+            found[TableName(*row[:2])].append([cell.decode() if type(cell) is bytes else cell for cell in row[2:]])
         return found
 
     values: tuple[object, ...]
@@ -44,12 +44,12 @@ def read_tables(connection: Connection, names: Collection[TableName] | None) -> 
             readable = tuple(_column(clauses, connection.is_mariadb, *row) for row in columns[name])
             key = tuple(column for (column,) in keys[name])
             is_whole = set(key) <= {column.name for column in readable}  # a part of a key would merge distinct rows
-            tables.append(Table(name, readable, key if is_whole else (), type_ == "VIEW", count))
+            tables.append(SourceTable(name, readable, key if is_whole else (), type_ == "VIEW", count))
     return tables
 
 
-def definition_of(connection: Connection, table: TableName) -> str:
-    """Without names and texts. Unlike the views of constraints, it is shown to a user who may only SELECT."""
+def definition_of(connection: MySqlConnection, table: TableName) -> str:
+    """Give its CREATE TABLE without names and texts. Unlike the views of constraints, that needs only SELECT."""
     sql: str = connection.rows(f"SHOW CREATE TABLE {quoted(*table)}")[0][1]
     return re.sub(r"`[^`]*`|'(?:[^'\\]|\\.)*'", "", sql)
 
@@ -63,11 +63,11 @@ def _column(
     default: str | None,
     charset: str | None,
     expression: str | None,
-) -> Column:
+) -> SourceColumn:
     if sql_type == "longtext" and f"json_valid({quoted(name)})" in checks:  # all that MariaDB keeps of JSON
         sql_type = "json"
     kind = kind_of(sql_type)
     has_default = default is not None and not (is_mariadb and default == "NULL")
     stamp = f"{charset or ''} {hashlib.sha256(expression.encode()).hexdigest()[:8] if expression else ''}".strip()
     is_filled = has_default or is_nullable == "NO" or bool(expression)
-    return Column(name, sql_type, kind.schema, kind.convert, is_filled, stamp)
+    return SourceColumn(name, sql_type, kind.schema, kind.convert, is_filled, stamp)

@@ -24,7 +24,7 @@ _EXACT, _APPROXIMATE = "{} + 0", "{} * 1e0"
 _check_json = msgspec.json.Decoder(msgspec.Raw).decode
 
 
-class Kind(NamedTuple):
+class MySqlType(NamedTuple):
     schema: dict[str, Any]
     convert: Callable[[pa.Array], pa.Array]
     selected: str = "{}"  # the expression that gives the cell
@@ -69,7 +69,7 @@ def _text(cells: pa.Array) -> pa.Array:
 
 
 def _json(cells: pa.Array) -> pa.Array:
-    """MariaDB's check lets some texts pass that are no JSON, and can be turned off. Those become JSON strings."""
+    """Make a JSON string of what is no JSON: MariaDB's check lets some such texts pass, and can be turned off."""
     texts = _text(cells)
     if texts.type == pa.json_():
         return texts
@@ -82,7 +82,7 @@ def _json(cells: pa.Array) -> pa.Array:
 
 
 def _extended_wkb(cell: bytes) -> str:
-    """As PostGIS writes a geometry. The server keeps the SRID ahead of little-endian WKB."""
+    """Spell a geometry as PostGIS does. The server keeps the SRID ahead of little-endian WKB."""
     if any(cell[:4]):
         srid, order, shape = struct.unpack_from("<IBI", cell)
         return (struct.pack("<BII", order, shape | _HAS_SRID, srid) + cell[9:]).hex().upper()
@@ -93,23 +93,23 @@ def _geometry(cells: pa.Array) -> pa.Array:
     return pa.array([cell if cell is None else _extended_wkb(cell) for cell in cells.to_pylist()], pa.string())
 
 
-FLOAT = Kind(nullable("number"), _float, _APPROXIMATE)
-BYTES = Kind(nullable("string", contentEncoding="base64"), _base64)
-JSON = Kind({}, _json)
-GEOMETRY = Kind(nullable("string"), _geometry)
-_INTEGER = Kind(nullable("integer"), partial(_parsed, pa.int64()), _EXACT)
-_UNSIGNED = Kind(nullable("integer", maximum=2**64 - 1), partial(_parsed, pa.uint64()), _EXACT)
-_BOOLEAN = Kind(nullable("boolean"), partial(_parsed, pa.bool_()), _EXACT)
-_TEXT = Kind(nullable("string"), _text)
-_TIMESTAMP = Kind(nullable("string", format="date-time"), partial(_parsed, pa.timestamp("us")))
+FLOAT = MySqlType(nullable("number"), _float, _APPROXIMATE)
+BYTES = MySqlType(nullable("string", contentEncoding="base64"), _base64)
+JSON = MySqlType({}, _json)
+GEOMETRY = MySqlType(nullable("string"), _geometry)
+_INTEGER = MySqlType(nullable("integer"), partial(_parsed, pa.int64()), _EXACT)
+_UNSIGNED = MySqlType(nullable("integer", maximum=2**64 - 1), partial(_parsed, pa.uint64()), _EXACT)
+_BOOLEAN = MySqlType(nullable("boolean"), partial(_parsed, pa.bool_()), _EXACT)
+_TEXT = MySqlType(nullable("string"), _text)
+_TIMESTAMP = MySqlType(nullable("string", format="date-time"), partial(_parsed, pa.timestamp("us")))
 _KINDS = {
     name: kind
     for names, kind in (
         ("tinyint smallint mediumint int bigint year bit", _INTEGER),
         ("float", FLOAT),
-        ("double", Kind(nullable("number"), _double, _APPROXIMATE)),
-        ("date", Kind(nullable("string", format="date"), partial(_parsed, pa.date32()))),
-        ("time", Kind(nullable("string", format="time"), partial(_parsed, pa.time64("us")))),
+        ("double", MySqlType(nullable("number"), _double, _APPROXIMATE)),
+        ("date", MySqlType(nullable("string", format="date"), partial(_parsed, pa.date32()))),
+        ("time", MySqlType(nullable("string", format="time"), partial(_parsed, pa.time64("us")))),
         ("datetime timestamp", _TIMESTAMP),
         ("binary varbinary tinyblob blob mediumblob longblob vector", BYTES),
         ("json", JSON),
@@ -120,14 +120,14 @@ _KINDS = {
 }
 
 
-def kind_of(sql_type: str) -> Kind:
+def kind_of(sql_type: str) -> MySqlType:
     name, *sizes = re.findall(r"^\w+|\d+", sql_type)
     if name == "decimal":
         precision, scale = map(int, sizes[:2])
         if precision > MAX_PRECISION:  # no destination's decimal is wide enough
-            return Kind(nullable("string"), _text, _EXACT)
+            return MySqlType(nullable("string"), _text, _EXACT)
         schema = nullable("number", format=f"decimal({precision},{scale})")
-        return Kind(schema, partial(_parsed, pa.decimal128(precision, scale)), _EXACT)
+        return MySqlType(schema, partial(_parsed, pa.decimal128(precision, scale)), _EXACT)
     if sql_type == "bit(64)" or (name == "bigint" and "unsigned" in sql_type):
         return _UNSIGNED
     if sql_type == "year(2)":

@@ -21,7 +21,7 @@ _READ_BYTES = 2**20
 _STOP_AT_END, _WITH_ANNOTATIONS = 1, 2
 
 
-class Bytes:
+class PacketReader:
     """Reads a packet from front to back."""
 
     def __init__(self, data: bytes, at: int = 0) -> None:
@@ -59,7 +59,7 @@ def prepare_for_long_reads(connection: Any) -> None:
 
 
 def batches(connection: Any, sql: str) -> Iterator[list[pa.Array]]:
-    """The result as columns of cells, each the bytes that the server sent."""
+    """Give the result as columns of cells, each the bytes that the server sent."""
     connection._execute_command(COMMAND.COM_QUERY, sql)
     width = len(list(_packets(connection))) - 1  # their number, then one for each column
     rows: list[bytes] = []
@@ -75,14 +75,14 @@ def batches(connection: Any, sql: str) -> Iterator[list[pa.Array]]:
 
 
 def binlog_packets(connection: Any, file: str, offset: int, is_mariadb: bool) -> Iterator[bytes]:
-    """As server 0, like mysqlbinlog: any other id would disconnect the replica that has it."""
+    """Read the binlog as server 0, like mysqlbinlog: any other id would disconnect the replica that has it."""
     flags = _STOP_AT_END | (_WITH_ANNOTATIONS if is_mariadb else 0)
     connection._execute_command(COMMAND.COM_BINLOG_DUMP, struct.pack("<IHI", offset, flags, 0) + file.encode())
     return _packets(connection)
 
 
 def _packets(connection: Any) -> Iterator[bytes]:
-    """Up to the next end marker."""
+    """Give the packets up to the next end marker."""
     read = connection._rfile.read
     parts: list[bytes] = []
     try:

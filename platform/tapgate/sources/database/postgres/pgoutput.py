@@ -10,13 +10,13 @@ import pyarrow as pa
 from tapgate.core.errors import SourceError
 from tapgate.core.events import ChangeBatch, StreamFailed
 from tapgate.schema.arrow import Mask
+from tapgate.sources.database.base import Boundary, FollowedStream, LogEvent, Truncation
 from tapgate.sources.database.changes import ABSENT, NULL, BatchLimits, Cells, RowImages, join_messages, numbers_at
-from tapgate.sources.database.engine import Boundary, Follow, LogEvent, Truncation
 from tapgate.sources.database.postgres.replication import HEADER, MICROSECONDS_TO_2000
-from tapgate.sources.database.postgres.tables import own
+from tapgate.sources.database.postgres.tables import as_pg_table
 
 # Gives the named values of the row that has that key, if there is one.
-LookUp = Callable[[Follow, list[str | None], list[str]], list[str | None] | None]
+LookUp = Callable[[FollowedStream, list[str | None], list[str]], list[str | None] | None]
 
 _UNCHANGED = -3  # in place of a size: a value that is stored out of line (TOAST), and that the update left alone
 _UNLOGGED = -4  # that of a generated column
@@ -32,9 +32,13 @@ class _Relation(NamedTuple):
 
 class PgoutputDecoder:
     def __init__(
-        self, follows: Sequence[Follow], leaves: Mapping[str, Sequence[int]], look_up: LookUp, limits: BatchLimits
+        self,
+        follows: Sequence[FollowedStream],
+        leaves: Mapping[str, Sequence[int]],
+        look_up: LookUp,
+        limits: BatchLimits,
     ) -> None:
-        """`leaves` has, by stream, the oids of its table or of its partitions."""
+        """Take in `leaves`, by stream, the oids of its table or of its partitions."""
         self._follows = {follow.stream: follow for follow in follows}  # less those that have failed
         # The slot serves the stream that is furthest behind, so the others see again what they have.
         self._starts = {follow.stream: follow.position["lsn"] for follow in follows if follow.position}
@@ -80,7 +84,7 @@ class PgoutputDecoder:
         """Pass over partitions: truncating one changes its table's stamp, which has the table read anew."""
         oids = unpack_from(f"!{unpack_from('!I', message, 1)[0]}I", message, 6)
         for stream, follow in self._follows.items():
-            if own(follow.table).oid in oids and commit >= self._starts[stream]:
+            if as_pg_table(follow.table).oid in oids and commit >= self._starts[stream]:
                 yield Truncation(stream)
 
     def _decode_gathered(self) -> Iterator[ChangeBatch | StreamFailed]:
@@ -104,7 +108,7 @@ class PgoutputDecoder:
                 yield StreamFailed(stream, error)
 
     def _images(
-        self, follow: Follow, data: bytes, starts: np.ndarray, oids: np.ndarray, times: np.ndarray
+        self, follow: FollowedStream, data: bytes, starts: np.ndarray, oids: np.ndarray, times: np.ndarray
     ) -> RowImages:
         """Find the cells of the stream's messages. Each partition may have its columns in an order of its own."""
         kinds, count = numbers_at(data, starts, "u1"), len(starts)
@@ -122,14 +126,14 @@ class PgoutputDecoder:
             places[rows] = _find_cells(data, places[rows], relation.columns, before, rows) + 1
             rows = np.flatnonzero(is_own & has_after)
             _find_cells(data, places[rows], relation.columns, after, rows)
-            for name in own(follow.table).generated.intersection(after).difference(relation.columns):
+            for name in as_pg_table(follow.table).generated.intersection(after).difference(relation.columns):
                 after[name].sizes[rows] = _UNLOGGED
         for name, cells in after.items():
             rows = np.flatnonzero((cells.sizes == _UNCHANGED) & (before[name].sizes >= 0))
             cells.put(rows, before[name].take(rows))
         return RowImages(data, before, after, has_before, has_after, times)
 
-    def _batch(self, follow: Follow, images: RowImages) -> ChangeBatch:
+    def _batch(self, follow: FollowedStream, images: RowImages) -> ChangeBatch:
         lacking: dict[str, Mask] = {}
         has_new_key = images.key_changes(follow.keys)
         for name, (_, sizes) in images.after.items():
@@ -148,7 +152,7 @@ class PgoutputDecoder:
             lambda name, data, cells: to_arrow[name](cells.cut_from(data).view(pa.string())),
         )
 
-    def _fill_from_table(self, follow: Follow, images: RowImages, lacking: Mapping[str, Mask]) -> None:
+    def _fill_from_table(self, follow: FollowedStream, images: RowImages, lacking: Mapping[str, Mask]) -> None:
         """Look up the values that the log leaves out, and put them behind the messages."""
         rows = np.flatnonzero(np.any(list(lacking.values()), axis=0))
         keys = [images.after[key].take(rows).cut_from(images.data).view(pa.string()).to_pylist() for key in follow.keys]
@@ -178,10 +182,10 @@ def _read_relation(message: bytes) -> _Relation:
 
 
 def _find_cells(
-    data: bytes, places: np.ndarray, names: Sequence[str], found: Mapping[str, Cells], rows: np.ndarray
+    data: bytes, starts: np.ndarray, names: Sequence[str], found: Mapping[str, Cells], rows: np.ndarray
 ) -> np.ndarray:
-    """Step through the tuples at those places, all at once, and fill in those `rows` of `found`. Return their ends."""
-    places = places + 2  # past the number of columns
+    """Step through the tuples that start there, all at once, and fill in those `rows` of `found`. Return their ends."""
+    places: np.ndarray = starts + 2  # past the number of columns
     for name in names:
         kinds, sizes = numbers_at(data, places, "u1"), numbers_at(data, places + 1, ">u4").astype(np.int64)
         is_text = kinds == _TEXT

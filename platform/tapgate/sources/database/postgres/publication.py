@@ -8,9 +8,9 @@ would be published with it, unchecked.
 from collections.abc import Collection
 from typing import NamedTuple
 
-from tapgate.sources.database.engine import Follow, TableName
-from tapgate.sources.database.postgres.link import Link, quoted
-from tapgate.sources.database.postgres.tables import own
+from tapgate.sources.database.base import FollowedStream, TableName
+from tapgate.sources.database.postgres.connection import PgConnection, quoted
+from tapgate.sources.database.postgres.tables import as_pg_table
 
 _OTHERWISE = "set `replication` to full_table or incremental"
 _PUBLISHES_GENERATED_FROM = 180000
@@ -43,7 +43,7 @@ _RELATIONS = """
 """
 
 
-class _Relation(NamedTuple):
+class _PublishedTable(NamedTuple):
     oid: int
     name: str  # as SQL
     is_ordinary: bool  # not partitioned, unlogged or foreign
@@ -57,27 +57,27 @@ class _Relation(NamedTuple):
         return self.is_ordinary and bool(self.identity) and self.virtual is None
 
 
-def repairable_publications(link: Link) -> list[str]:
+def repairable_publications(connection: PgConnection) -> list[str]:
     """Name all that Tapgate made in this database and the user may alter. That of a renamed source has no other run."""
-    return [name for (name,) in link.rows(_REPAIRABLE)]
+    return [name for (name,) in connection.rows(_REPAIRABLE)]
 
 
 class Publication:
-    def __init__(self, link: Link, name: str) -> None:
-        self._link = link
+    def __init__(self, connection: PgConnection, name: str) -> None:
+        self._connection = connection
         self._name = name
 
     def entries(self) -> dict[int, int]:
         """Give a number for each table's oid, which is another once the table has been out of the publication."""
-        return dict(self._link.rows(_ENTRIES, self._name))
+        return dict(self._connection.rows(_ENTRIES, self._name))
 
     def leaves(self, table: TableName) -> list[int]:
         """Give the oids of the tables that hold its rows: itself, or its partitions."""
-        return [oid for (oid,) in self._link.rows(_LEAVES, *table)]
+        return [oid for (oid,) in self._connection.rows(_LEAVES, *table)]
 
-    def refusal(self, follow: Follow, leaves: Collection[int]) -> str | None:
+    def refusal(self, follow: FollowedStream, leaves: Collection[int]) -> str | None:
         """Say why the stream's changes cannot be applied, or its tables not published."""
-        table = own(follow.table)
+        table = as_pg_table(follow.table)
         if table.has_children:
             return (
                 f"other tables inherit from {table.name}, and neither its key nor its log covers their rows. "
@@ -106,7 +106,7 @@ class Publication:
 
     def add(self, oids: Collection[int]) -> None:
         if not self._exists():
-            self._link.rows(f"CREATE PUBLICATION {quoted(self._name)}")
+            self._connection.rows(f"CREATE PUBLICATION {quoted(self._name)}")
             self._publish_generated_columns()
         self._alter("ADD", self._relations(set(oids) - self.entries().keys()))
 
@@ -125,23 +125,23 @@ class Publication:
 
     def drop(self) -> bool:
         if existed := self._exists():
-            self._link.rows(f"DROP PUBLICATION {quoted(self._name)}")
+            self._connection.rows(f"DROP PUBLICATION {quoted(self._name)}")
         return existed
 
     def _exists(self) -> bool:
-        return bool(self._link.rows("SELECT 1 FROM pg_publication WHERE pubname = $1", self._name))
+        return bool(self._connection.rows("SELECT 1 FROM pg_publication WHERE pubname = $1", self._name))
 
     def _publish_generated_columns(self) -> None:
         """Publish stored generated columns, which Postgres 18 demands of those in a replica identity."""
-        if int(self._link.value("SHOW server_version_num")) < _PUBLISHES_GENERATED_FROM:
+        if int(self._connection.value("SHOW server_version_num")) < _PUBLISHES_GENERATED_FROM:
             return
-        if self._link.rows("SELECT 1 FROM pg_publication WHERE pubname = $1 AND pubgencols <> 's'", self._name):
-            self._link.rows(f"ALTER PUBLICATION {quoted(self._name)} SET (publish_generated_columns = stored)")
+        if self._connection.rows("SELECT 1 FROM pg_publication WHERE pubname = $1 AND pubgencols <> 's'", self._name):
+            self._connection.rows(f"ALTER PUBLICATION {quoted(self._name)} SET (publish_generated_columns = stored)")
 
-    def _relations(self, oids: Collection[int]) -> list[_Relation]:
-        return [_Relation(*row) for row in self._link.rows(_RELATIONS, list(oids))]
+    def _relations(self, oids: Collection[int]) -> list[_PublishedTable]:
+        return [_PublishedTable(*row) for row in self._connection.rows(_RELATIONS, list(oids))]
 
-    def _alter(self, verb: str, tables: Collection[_Relation]) -> None:
+    def _alter(self, verb: str, tables: Collection[_PublishedTable]) -> None:
         if tables:
             names = ", ".join(f"ONLY {table.name}" for table in tables)
-            self._link.rows(f"ALTER PUBLICATION {quoted(self._name)} {verb} TABLE {names}")
+            self._connection.rows(f"ALTER PUBLICATION {quoted(self._name)} {verb} TABLE {names}")

@@ -13,9 +13,8 @@ import psycopg
 
 from tapgate.core.errors import SourceError
 from tapgate.sources.database.changes import RUN_BYTES
-from tapgate.sources.database.postgres.link import Link, quoted
+from tapgate.sources.database.postgres.connection import CopyChannel, PgConnection, quoted
 from tapgate.sources.database.postgres.slot import Slot, spelt
-from tapgate.sources.database.postgres.wire import Wire
 
 HEADER = 25  # bytes of the replication protocol, ahead of each of pgoutput's messages
 MICROSECONDS_TO_2000 = 946_684_800 * 10**6
@@ -31,7 +30,7 @@ class _DisconnectedError(SourceError):
     """The stream broke off, and the server gave no reason."""
 
 
-def stream_messages(link: Link, name: str, start: int, end: int) -> Generator[list[bytes]]:
+def stream_messages(connection: PgConnection, name: str, start: int, end: int) -> Generator[list[bytes]]:
     """Give the messages of the commits from `start` and before `end`, from the slot and the publication of that name.
 
     Consecutive inserts, updates and deletes come as one list, and any other message as a list of its own.
@@ -41,7 +40,7 @@ def stream_messages(link: Link, name: str, start: int, end: int) -> Generator[li
         resumed_at = given
         commit = number = 0
         try:
-            with closing(_stream_once(link, name, given[0], end)) as runs:
+            with closing(_stream_once(connection, name, given[0], end)) as runs:
                 for run in runs:
                     if run[0][HEADER] in _DESCRIPTIONS:
                         yield run
@@ -57,13 +56,13 @@ def stream_messages(link: Link, name: str, start: int, end: int) -> Generator[li
         except _DisconnectedError:
             if given == resumed_at:
                 raise
-        Slot(link, name).when_idle()
+        Slot(connection, name).when_idle()
 
 
-def _stream_once(link: Link, name: str, start: int, end: int) -> Generator[list[bytes]]:
+def _stream_once(connection: PgConnection, name: str, start: int, end: int) -> Generator[list[bytes]]:
     """Give the whole transactions that commit from `start`, or from the slot's position if that is later."""
-    options = f"proto_version '1', publication_names {link.literal(quoted(name))}"
-    with closing(link.another(replication="database")) as sender, sender.wire("the log") as wire:
+    options = f"proto_version '1', publication_names {connection.literal(quoted(name))}"
+    with closing(connection.another(replication="database")) as sender, sender.wire("the log") as wire:
         wire.start(f"START_REPLICATION SLOT {quoted(name)} LOGICAL {spelt(start)} ({options})")
         try:
             yield from _read_runs(wire, end)
@@ -71,12 +70,12 @@ def _stream_once(link: Link, name: str, start: int, end: int) -> Generator[list[
             if error.sqlstate:
                 raise
             raise _DisconnectedError(
-                f"Could not read the log of {link.label}: the connection was lost. Check the server and the network, "
-                "and run again; the run resumes from its last commit."
+                f"Could not read the log of {connection.label}: the connection was lost. "
+                "Check the server and the network, and run again; the run resumes from its last commit."
             ) from None
 
 
-def _read_runs(wire: Wire, end: int) -> Generator[list[bytes]]:
+def _read_runs(wire: CopyChannel, end: int) -> Generator[list[bytes]]:
     next_message = wire.next_message
     rows: list[bytes] = []
     room, is_drained = RUN_BYTES, False

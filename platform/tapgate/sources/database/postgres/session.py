@@ -8,50 +8,60 @@ from pyarrow import csv
 
 from tapgate.core.errors import ConfigError, SourceError
 from tapgate.core.observer import Observer
-from tapgate.sources.database.engine import Column, Log, Position, Session, Table, TableName, Where
-from tapgate.sources.database.postgres.link import Link, parameters_of, quoted
+from tapgate.sources.database.base import (
+    ChangeLog,
+    DatabaseSession,
+    LogPosition,
+    RowRange,
+    SourceColumn,
+    SourceTable,
+    TableName,
+)
+from tapgate.sources.database.postgres.connection import PgConnection, parameters_of, quoted
 from tapgate.sources.database.postgres.log import PgLog
 from tapgate.sources.database.postgres.snapshot import ATTEMPTS, begin_snapshot, no_snapshot
-from tapgate.sources.database.postgres.tables import own, read_tables
+from tapgate.sources.database.postgres.tables import as_pg_table, read_tables
 
 _BATCH_BYTES = 8 * 2**20
 _LINES = csv.ParseOptions(newlines_in_values=True, ignore_empty_lines=False)
 
 
 @contextmanager
-def connect(url: str, observer: Observer) -> Iterator[Session]:
-    with closing(Link(parameters_of(url))) as link:
-        yield PgSession(link, observer)
+def connect(url: str, observer: Observer) -> Iterator[DatabaseSession]:
+    with closing(PgConnection(parameters_of(url))) as connection:
+        yield PgSession(connection, observer)
 
 
 class PgSession:
-    def __init__(self, link: Link, observer: Observer) -> None:
-        self._link = link
+    def __init__(self, connection: PgConnection, observer: Observer) -> None:
+        self._connection = connection
         self._observer = observer
 
     @property
     def database(self) -> str:
-        return str(self._link.value("SELECT current_database()"))
+        return str(self._connection.value("SELECT current_database()"))
 
-    def tables(self, names: Collection[TableName] | None = None) -> list[Table]:
-        return list(read_tables(self._link, names))
+    def tables(self, names: Collection[TableName] | None = None) -> list[SourceTable]:
+        return list(read_tables(self._connection, names))
 
     def snapshot(self, tables: Collection[TableName]) -> None:
-        if not any(begin_snapshot(self._link, tables) for _ in range(ATTEMPTS)):
-            raise no_snapshot(self._link)
+        if not any(begin_snapshot(self._connection, tables) for _ in range(ATTEMPTS)):
+            raise no_snapshot(self._connection)
 
     def end_snapshot(self) -> None:
-        self._link.roll_back()
+        self._connection.roll_back()
 
     def recover(self) -> bool:
-        return self._link.recover()
+        return self._connection.recover()
 
-    def rows(self, table: Table, columns: Sequence[Column], where: Where | None) -> Generator[pa.RecordBatch]:
+    def rows(
+        self, table: SourceTable, columns: Sequence[SourceColumn], where: RowRange | None
+    ) -> Generator[pa.RecordBatch]:
         names = [column.name for column in columns]
         if not names:
             raise ConfigError(f"Every column of {table.name} is excluded. Keep one, or deselect the stream.")
         query = f"SELECT {', '.join(map(quoted, names))} {self._from(table, where)}"
-        with closing(self._link.copy(query, _BATCH_BYTES, str(table.name))) as copy:
+        with closing(self._connection.copy(query, _BATCH_BYTES, str(table.name))) as copy:
             for rows in copy:
                 try:
                     texts = _texts(rows, len(names))
@@ -60,41 +70,45 @@ class PgSession:
                         f"{table.name} has a row too large to read. `exclude` its largest column."
                     ) from None
                 yield pa.record_batch(
-                    [column.to_arrow(each) for column, each in zip(columns, texts, strict=True)], names
+                    [column.to_arrow(cells) for column, cells in zip(columns, texts, strict=True)], names
                 )
 
-    def count(self, table: Table, where: Where) -> int:
-        return int(self._link.value(f"SELECT count(*) {self._from(table, where)}"))
+    def count(self, table: SourceTable, where: RowRange) -> int:
+        return int(self._connection.value(f"SELECT count(*) {self._from(table, where)}"))
 
-    def has_repeats(self, table: Table, keys: Sequence[str], where: Where | None) -> bool:
+    def has_repeats(self, table: SourceTable, keys: Sequence[str], where: RowRange | None) -> bool:
         key = ", ".join(map(quoted, keys))
         among = f"WHERE ({key}) IN (SELECT {key} {self._from(table, where)})" if where else ""
         return bool(
-            self._link.rows(f"SELECT 1 FROM {quoted(*table.name)} {among} GROUP BY {key} HAVING count(*) > 1 LIMIT 1")
+            self._connection.rows(
+                f"SELECT 1 FROM {quoted(*table.name)} {among} GROUP BY {key} HAVING count(*) > 1 LIMIT 1"
+            )
         )
 
-    def highest(self, table: Table, column: Column, where: Where) -> str | None:
+    def highest(self, table: SourceTable, column: SourceColumn, where: RowRange) -> str | None:
         name = quoted(column.name)
         finite = f"lower({name}::text) NOT IN ('infinity', '-infinity', 'nan')"
-        row = self._link.printed_row(f"SELECT {name} {self._from(table, where)} AND {finite} ORDER BY 1 DESC LIMIT 1")
+        row = self._connection.printed_row(
+            f"SELECT {name} {self._from(table, where)} AND {finite} ORDER BY 1 DESC LIMIT 1"
+        )
         return row[0] if row else None
 
-    def log(self, owner: str, positions: Sequence[Position]) -> Log:
-        return PgLog(self._link, owner, positions, self._observer)
+    def log(self, owner: str, positions: Sequence[LogPosition]) -> ChangeLog:
+        return PgLog(self._connection, owner, positions, self._observer)
 
     def interrupt(self) -> None:
-        self._link.interrupt()
+        self._connection.interrupt()
 
-    def _from(self, table: Table, where: Where | None) -> str:
+    def _from(self, table: SourceTable, where: RowRange | None) -> str:
         if where is None:
             return f"FROM {quoted(*table.name)}"
         column = where.column
         if column.sql_type == "money":  # what its literals mean depends on the locale
             raise ConfigError(f"{table.name}: the money column `{column.name}` cannot bound a read. Choose another.")
         cast = "::bigint" if "integer" in column.schema.get("type", ()) else ""  # an end may pass a smaller type
-        condition = where.sql(quoted(column.name), lambda end: self._link.literal(end) + cast)
+        condition = where.sql(quoted(column.name), lambda end: self._connection.literal(end) + cast)
         if where.or_in_children:
-            condition += f" OR tableoid <> {own(table).oid}"
+            condition += f" OR tableoid <> {as_pg_table(table).oid}"
         return f"FROM {quoted(*table.name)} WHERE ({condition})"
 
 

@@ -4,7 +4,7 @@ import time
 from typing import NamedTuple
 
 from tapgate.core.errors import SourceError
-from tapgate.sources.database.postgres.link import Link
+from tapgate.sources.database.postgres.connection import PgConnection
 
 _BUSY_SECONDS = 60
 _STATUS = """
@@ -21,7 +21,7 @@ _IDLE = """
 """
 
 
-def idle_slot_warnings(link: Link, own_name: str) -> list[str]:
+def idle_slot_warnings(connection: PgConnection, own_name: str) -> list[str]:
     """Describe our other slots on the server. Between its syncs, a live source's slot is as idle as a forgotten one."""
     return [
         f"The idle replication slot {name} of the database {database} is not this source's, and makes the server keep "
@@ -29,7 +29,7 @@ def idle_slot_warnings(link: Link, own_name: str) -> list[str]:
         f"Such a slot moves on from {position} at that source's next sync. Only if its source was renamed, removed or "
         f"given another destination, run this in {database}, or the WAL will fill the disk: "
         f"SELECT pg_drop_replication_slot('{name}'); DROP PUBLICATION IF EXISTS {name};"
-        for name, database, position, size in link.rows(_IDLE, own_name)
+        for name, database, position, size in connection.rows(_IDLE, own_name)
     ]
 
 
@@ -37,7 +37,7 @@ def spelt(lsn: int) -> str:
     return f"{lsn >> 32:X}/{lsn & 0xFFFFFFFF:X}"
 
 
-class Status(NamedTuple):
+class SlotStatus(NamedTuple):
     confirmed: int
     is_lost: bool
     user: int | None  # a server process
@@ -45,32 +45,32 @@ class Status(NamedTuple):
 
 
 class Slot:
-    def __init__(self, link: Link, name: str) -> None:
-        self._link = link
+    def __init__(self, connection: PgConnection, name: str) -> None:
+        self._connection = connection
         self.name = name
 
-    def status(self) -> Status | None:
-        rows = self._link.rows(_STATUS, self.name)
-        return next((Status(int(at or 0), is_lost, user, int(kept)) for at, is_lost, user, kept in rows), None)
+    def status(self) -> SlotStatus | None:
+        rows = self._connection.rows(_STATUS, self.name)
+        return next((SlotStatus(int(at or 0), is_lost, user, int(kept)) for at, is_lost, user, kept in rows), None)
 
-    def when_idle(self) -> Status | None:
-        """The server may take a while to notice that a run was killed."""
+    def when_idle(self) -> SlotStatus | None:
+        """Give the status once nothing reads the slot. The server may be slow to notice that a run was killed."""
         deadline = time.monotonic() + _BUSY_SECONDS
         while (status := self.status()) and status.user:
             if time.monotonic() > deadline:
                 raise SourceError(
-                    f"The slot {self.name} of {self._link.label} is in use by the server process {status.user}. "
+                    f"The slot {self.name} of {self._connection.label} is in use by the server process {status.user}. "
                     "Run again when that has ended."
                 )
             time.sleep(0.1)
         return status
 
     def create(self) -> None:
-        self._link.rows("SELECT pg_create_logical_replication_slot($1, 'pgoutput')", self.name)
+        self._connection.rows("SELECT pg_create_logical_replication_slot($1, 'pgoutput')", self.name)
 
     def advance(self, lsn: int) -> None:
         if (status := self.when_idle()) and status.confirmed < lsn:
-            self._link.rows("SELECT pg_replication_slot_advance($1, $2)", self.name, spelt(lsn))
+            self._connection.rows("SELECT pg_replication_slot_advance($1, $2)", self.name, spelt(lsn))
 
     def drop(self) -> bool:
-        return bool(self.when_idle() and self._link.rows("SELECT pg_drop_replication_slot($1)", self.name))
+        return bool(self.when_idle() and self._connection.rows("SELECT pg_drop_replication_slot($1)", self.name))

@@ -5,8 +5,8 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from itertools import groupby
 
-from tapgate.sources.database.engine import Column, Table, TableName
-from tapgate.sources.database.postgres.link import Link
+from tapgate.sources.database.base import SourceColumn, SourceTable, TableName
+from tapgate.sources.database.postgres.connection import PgConnection
 from tapgate.sources.database.postgres.types import PgType, conversion
 
 _TABLES = """
@@ -63,27 +63,27 @@ _TYPES = """
 
 
 @dataclass(frozen=True, kw_only=True)
-class PgTable(Table):
+class PgTable(SourceTable):
     oid: int
     is_partitioned: bool
     generated: frozenset[str]  # columns, which the log may leave out
 
 
-def own(table: Table) -> PgTable:
+def as_pg_table(table: SourceTable) -> PgTable:
     assert isinstance(table, PgTable)
     return table
 
 
-def read_tables(link: Link, names: Collection[TableName] | None) -> list[PgTable]:
+def read_tables(connection: PgConnection, names: Collection[TableName] | None) -> list[PgTable]:
     if names is None:
-        rows = link.rows(_TABLES + _OF_USERS)
+        rows = connection.rows(_TABLES + _OF_USERS)
     else:
-        rows = link.rows(_TABLES + _NAMED, [name.schema for name in names], [name.name for name in names])
+        rows = connection.rows(_TABLES + _NAMED, [name.schema for name in names], [name.name for name in names])
     found = {row[0]: row[1:] for row in rows}
-    attributes = link.rows(_COLUMNS, list(found))
-    types, money_scale = _types(link, {row[4] for row in attributes}), link.money_scale
+    attributes = connection.rows(_COLUMNS, list(found))
+    types, money_scale = _types(connection, {row[4] for row in attributes}), connection.money_scale
     relatives = defaultdict(set)
-    for oid, schema, name in link.rows(_LINEAGE, list(found)):
+    for oid, schema, name in connection.rows(_LINEAGE, list(found)):
         relatives[oid].add(TableName(schema, name))
     tables = []
     for oid, of_table in groupby(attributes, lambda row: row[0]):
@@ -91,7 +91,7 @@ def read_tables(link: Link, names: Collection[TableName] | None) -> list[PgTable
         columns = []
         for _, column, number, sql_type, type_, modifier, is_filled in of_table:
             how = conversion(type_, modifier, types, money_scale)
-            columns.append(Column(column, sql_type, how.schema, how.to_arrow, is_filled, f"#{number}"))
+            columns.append(SourceColumn(column, sql_type, how.schema, how.to_arrow, is_filled, f"#{number}"))
         table = PgTable(
             name=TableName(schema, name),
             columns=tuple(columns),
@@ -109,10 +109,10 @@ def read_tables(link: Link, names: Collection[TableName] | None) -> list[PgTable
     return tables
 
 
-def _types(link: Link, oids: set[int]) -> dict[int, PgType]:
+def _types(connection: PgConnection, oids: set[int]) -> dict[int, PgType]:
     types: dict[int, PgType] = {}
     while oids:
-        found = {oid: PgType(*about) for oid, *about in link.rows(_TYPES, list(oids))}
+        found = {oid: PgType(*about) for oid, *about in connection.rows(_TYPES, list(oids))}
         types |= found
-        oids = {oid for each in found.values() for oid in (each.base, each.element) if oid} - types.keys()
+        oids = {oid for type_ in found.values() for oid in (type_.base, type_.element) if oid} - types.keys()
     return types

@@ -55,7 +55,7 @@ _PLAIN = {
 
 
 def conversion(oid: int, modifier: int, types: Mapping[int, PgType], money_scale: int) -> Conversion:
-    """A type that is not known here is its text."""
+    """Choose how to read a type. One that is not known here stays text."""
     type_ = types[oid]
     if type_.base:
         return conversion(type_.base, type_.modifier, types, money_scale)
@@ -83,18 +83,18 @@ def _numeric(modifier: int) -> Conversion:
 
 
 def _money(scale: int) -> Conversion:
-    """The C locale prints the stored integer with two fraction digits, whatever the currency has."""
+    """Read money. The C locale prints the stored integer with two fraction digits, whatever the currency has."""
     decimal = _decimal(19, scale)
 
     def convert(texts: pa.Array) -> pa.Array:
         units = pc.replace_substring_regex(texts, "[^-0-9]", "").to_pylist()
-        return pa.array([each and Decimal(f"{each}e-{scale}") for each in units], pa.decimal128(19, scale))
+        return pa.array([digits and Decimal(f"{digits}e-{scale}") for digits in units], pa.decimal128(19, scale))
 
     return Conversion(decimal.schema, convert)
 
 
 def _arrays(item: Conversion, delimiter: str, texts: pa.Array) -> pa.Array:
-    """One that does not start at index 1, such as `[0:1]={a,b}`, stays text."""
+    """Parse arrays into JSON. One that does not start at index 1, such as `[0:1]={a,b}`, stays text."""
     tokens = re.compile(rf'[{{}}]|"(?:[^"\\]++|\\.)*+"|[^{{}}{re.escape(delimiter)}]+', re.DOTALL).findall
     printed: list[str] = []
     places: list[tuple[list[Any], int]] = []

@@ -24,12 +24,12 @@ COMPRESSED_BLOB, COMPRESSED_VARCHAR, VECTOR = 140, 141, 242
 JSON, DECIMAL, ENUM, SET, BLOB, CHAR, GEOMETRY = 245, 246, 247, 248, 252, 254, 255
 
 
-class UnreadableError(Exception):
+class UnreadableBinlogError(Exception):
     """Says what the binlog has that cannot be read, and what prevents more of it."""
 
 
 @dataclass
-class Logged:
+class LoggedColumn:
     """A column as the binlog describes it."""
 
     type: int
@@ -60,7 +60,7 @@ class CellFormat(NamedTuple):
         return to_arrow(texts)
 
 
-def format_of(column: Logged, sql_type: str, charsets: Charsets) -> CellFormat:
+def format_of(column: LoggedColumn, sql_type: str, charsets: Charsets) -> CellFormat:
     """Choose how to read the column. `sql_type` is today's; had it changed, the table would be read anew.
 
     It tells what the log does not: MariaDB logs its UUIDs and addresses as bytes, and servers disagree on whether a
@@ -99,12 +99,12 @@ def format_of(column: Logged, sql_type: str, charsets: Charsets) -> CellFormat:
         return CellFormat(partial(_choice, [b"", *labels]) if type_ == ENUM else partial(_choices, labels), size)
     if type_ in (CHAR, VARCHAR, BLOB, COMPRESSED_BLOB, COMPRESSED_VARCHAR):
         return _string(column, sql_type, charsets)
-    raise UnreadableError(
+    raise UnreadableBinlogError(
         f"the column {column.name} in an old or unknown format (type {type_}). Rebuild the table: ALTER TABLE … FORCE"
     )
 
 
-def _string(column: Logged, sql_type: str, charsets: Charsets) -> CellFormat:
+def _string(column: LoggedColumn, sql_type: str, charsets: Charsets) -> CellFormat:
     size = column.size
     prefix = size if column.type in (BLOB, COMPRESSED_BLOB) else 1 + (size > 255)
     recode = charsets.to_utf8(column.collation)
@@ -130,10 +130,11 @@ def _choices(labels: Sequence[bytes], data: bytes) -> bytes:
 
 
 def _inet6(data: bytes) -> str:
-    """Unlike Python, MariaDB shortens a lone zero group too, and shows an IPv4 address as one."""
+    """Spell it as MariaDB does, which shortens a lone zero group too, and shows an IPv4 address as one."""
     groups = [f"{group:x}" for group in struct.unpack(">8H", data)]
     if not any(data[:10]) and (groups[5] == "ffff" or (groups[5] == "0" and groups[6] != "0")):
-        return f"::{'ffff:' * (groups[5] == 'ffff')}{ipaddress.IPv4Address(data[12:])}"
+        prefix = "::ffff:" if groups[5] == "ffff" else "::"
+        return f"{prefix}{ipaddress.IPv4Address(data[12:])}"
     for length in range(8, 0, -1):
         for start in range(9 - length):
             if groups[start : start + length] == ["0"] * length:

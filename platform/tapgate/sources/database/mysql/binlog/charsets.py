@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import TypeAlias
 
-from tapgate.sources.database.mysql.connection import Connection, quoted
+from tapgate.sources.database.mysql.connection import MySqlConnection, quoted
 
 BINARY = 63  # the collation of bytes
 Recode: TypeAlias = Callable[[bytes], bytes]
@@ -13,7 +13,7 @@ _UNICODE = {"utf16": "utf-16-be", "utf16le": "utf-16-le", "utf32": "utf-32-be", 
 
 
 class Charsets:
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: MySqlConnection) -> None:
         self._connection = connection
         self._recoders: dict[int, Recode] = {}
 

@@ -63,7 +63,8 @@ def timestamps(digits: int, data: bytes, cells: Cells) -> pa.Array | None:
 
 
 def _big_endian(data: bytes, places: np.ndarray, size: int) -> np.ndarray:
-    return (numbers_at(data, places, ">u8") >> 64 - 8 * size).astype(np.int64)
+    numbers: np.ndarray = (numbers_at(data, places, ">u8") >> 64 - 8 * size).astype(np.int64)
+    return numbers
 
 
 def _micros(digits: int, data: bytes, places: np.ndarray) -> np.ndarray | int:

@@ -10,9 +10,9 @@ import pyarrow as pa
 
 from tapgate.core.errors import SourceError
 from tapgate.sources.database.changes import RUN_BYTES
-from tapgate.sources.database.mysql.connection import Connection
-from tapgate.sources.database.mysql.login import Login
-from tapgate.sources.database.mysql.wire import Bytes
+from tapgate.sources.database.mysql.connection import MySqlConnection
+from tapgate.sources.database.mysql.login import MySqlLogin
+from tapgate.sources.database.mysql.wire import PacketReader
 
 QUERY, ROTATE, FORMAT, XID, LOAD_QUERY, TABLE_MAP, INCIDENT, XA_PREPARE = 2, 4, 15, 16, 18, 19, 26, 38
 ROW_RUN = -1  # ours: the row events between two events of other types
@@ -37,7 +37,7 @@ _TABLE_ID = slice(_BODY, _BODY + 6)
 _CRC_OF_CHECKED = 0x2144DF1C  # that of any data with its own CRC-32 behind it
 
 
-class Place(NamedTuple):
+class BinlogOffset(NamedTuple):
     file: str
     offset: int
 
@@ -52,14 +52,14 @@ class Place(NamedTuple):
 class BinlogEvent(NamedTuple):
     type: int
     body: bytes
-    end: Place
+    end: BinlogOffset
     origin: str  # the server that began this file, and when: another file of the same name has another
     rows: dict[bytes, list[bytes]] | None = None  # of a ROW_RUN: by a table's description, the packets of its rows
     size: int = 0
 
 
 def events_from(
-    login: Login, start: Place, wants: Callable[[tuple[str, str]], bool] = lambda _: False
+    login: MySqlLogin, start: BinlogOffset, wants: Callable[[tuple[str, str]], bool] = lambda _: False
 ) -> Iterator[BinlogEvent]:
     """Give the events up to the end of the log, with the rows of the wanted tables. The first is the file's FORMAT."""
     wanted = lru_cache(1024)(lambda table: table if wants(table_name(table)) else None)
@@ -79,16 +79,16 @@ def events_from(
             if size < RUN_BYTES:
                 continue
         if rows:
-            yield BinlogEvent(ROW_RUN, b"", Place(file, offset), origin, rows, size)
+            yield BinlogEvent(ROW_RUN, b"", BinlogOffset(file, offset), origin, rows, size)
             rows, size = {}, 0
         if type_ not in ROWS:
-            yield BinlogEvent(type_, packet[_BODY:], Place(file, offset), origin, size=len(packet))
+            yield BinlogEvent(type_, packet[_BODY:], BinlogOffset(file, offset), origin, size=len(packet))
 
 
-def _checked_packets(login: Login, start: Place) -> Iterator[tuple[int, bytes, str, int, str]]:
+def _checked_packets(login: MySqlLogin, start: BinlogOffset) -> Iterator[tuple[int, bytes, str, int, str]]:
     """Give each event's type, its packet without the checksum, the file and offset of its end, and its origin."""
     (file, offset), origin = start, ""
-    with Connection(login) as connection:
+    with MySqlConnection(login) as connection:
         trailer = 0 if connection.rows("SELECT @@global.binlog_checksum")[0][0] == "NONE" else 4
         for packet in connection.binlog_packets(file, offset):
             time, type_, server, size, end, flags = _HEADER.unpack_from(packet, 1)
@@ -118,16 +118,16 @@ def _checked_packets(login: Login, start: Place) -> Iterator[tuple[int, bytes, s
 
 
 def table_name(description: bytes) -> tuple[str, str]:
-    return read_table_name(Bytes(description))
+    return read_table_name(PacketReader(description))
 
 
-def read_table_name(description: Bytes) -> tuple[str, str]:
+def read_table_name(description: PacketReader) -> tuple[str, str]:
     schema, table = (description.take(description.integer(1) + 1)[:-1].decode() for _ in range(2))
     return schema, table
 
 
 def _with_inflated_rows(type_: int, packet: bytes) -> bytes:
-    head = Bytes(packet, AFTER_TABLE_ID)
+    head = PacketReader(packet, AFTER_TABLE_ID)
     if type_ in ROWS_WITH_EXTRA:
         head.take(head.integer(2) - 2)
     head.take((head.packed() + 7) // 8 * (2 if type_ in UPDATES else 1))  # which columns are logged
@@ -135,7 +135,7 @@ def _with_inflated_rows(type_: int, packet: bytes) -> bytes:
 
 
 def inflated(data: bytes) -> bytes:
-    """MariaDB's compression: a flag byte, the full size, and zlib's stream."""
+    """Undo MariaDB's compression: a flag byte, the full size, and zlib's stream."""
     return zlib.decompress(data[1 + (data[0] & 7) :], -15 if data[0] & 8 else 15)
 
 
@@ -144,17 +144,17 @@ def _has_checksum(packet: bytes) -> bool:
 
 
 def _rotation(packet: bytes) -> tuple[str, int]:
-    """One that the server makes up has a checksum or not by rules that vary, so look."""
-    body = Bytes(packet[: -4 if _has_checksum(packet) else None], _BODY)
+    """Give the next file and offset. Whether the event has a checksum varies by server, so look."""
+    body = PacketReader(packet[: -4 if _has_checksum(packet) else None], _BODY)
     offset = body.integer(8)
     return body.rest().decode(), offset
 
 
 def _unpacked(body: bytes) -> Iterator[tuple[int, bytes]]:
-    """MySQL's compression: a whole transaction in one event."""
-    head, fields = Bytes(body), {}
+    """Undo MySQL's compression, which puts a whole transaction in one event."""
+    head, fields = PacketReader(body), {}
     while field := head.packed():
-        fields[field] = Bytes(head.counted()).packed()
+        fields[field] = PacketReader(head.counted()).packed()
     stream = pa.input_stream(pa.py_buffer(head.rest()), compression=None if fields[2] else "zstd")
     while header := stream.read(_HEADER.size):
         _, type_, _, size, _, flags = _HEADER.unpack(header)

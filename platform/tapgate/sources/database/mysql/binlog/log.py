@@ -6,11 +6,11 @@ from functools import cache, partial
 
 from tapgate.core.errors import ConfigError, SourceError
 from tapgate.core.observer import Observer
+from tapgate.sources.database.base import Boundary, FollowedStream, LogEvent, LogPosition, TableName
 from tapgate.sources.database.changes import BatchLimits
-from tapgate.sources.database.engine import Boundary, Follow, LogEvent, Position, TableName
-from tapgate.sources.database.mysql.binlog.cells import UnreadableError
-from tapgate.sources.database.mysql.binlog.effects import REFRESH, BinlogDecoder
-from tapgate.sources.database.mysql.binlog.events import FIRST_OFFSET, LAST_OFFSET, Place
+from tapgate.sources.database.mysql.binlog.cells import UnreadableBinlogError
+from tapgate.sources.database.mysql.binlog.decoder import REFRESH, BinlogDecoder
+from tapgate.sources.database.mysql.binlog.events import FIRST_OFFSET, LAST_OFFSET, BinlogOffset
 from tapgate.sources.database.mysql.binlog.position import (
     check_logging,
     check_schemas,
@@ -18,14 +18,14 @@ from tapgate.sources.database.mysql.binlog.position import (
     log_files,
     origin_of,
 )
-from tapgate.sources.database.mysql.binlog.transactions import Transactions
-from tapgate.sources.database.mysql.connection import Connection
+from tapgate.sources.database.mysql.binlog.transactions import TransactionReader
+from tapgate.sources.database.mysql.connection import MySqlConnection
 from tapgate.sources.database.mysql.snapshot import begin_placed_snapshot
 from tapgate.sources.database.mysql.tables import definition_of
 
 
 class Binlog:
-    def __init__(self, connection: Connection, observer: Observer, positions: Sequence[Position]) -> None:
+    def __init__(self, connection: MySqlConnection, observer: Observer, positions: Sequence[LogPosition]) -> None:
         self._connection, self._observer, self._stored = connection, observer, positions
         self._label = connection.login.label
         self._origin_of = cache(partial(origin_of, connection))
@@ -33,31 +33,31 @@ class Binlog:
     def protect_server(self) -> None:
         """Do nothing, as we leave nothing on the server."""
 
-    def end(self) -> Position:
+    def end(self) -> LogPosition:
         check_logging(self._connection)
         return self._position_at(end_of_log(self._connection))
 
     def open(self, is_resumed: bool) -> None:
         """Do nothing, as the server keeps nothing for us. Each stream's own position is checked."""
 
-    def admit(self, follow: Follow) -> None:
+    def admit(self, follow: FollowedStream) -> None:
         check_schemas(self._connection, [follow.table.name.schema])
         if follow.position is not None:
             self._check([follow.position])
         self._check_table(follow)
 
-    def prepare(self, follows: Sequence[Follow]) -> Mapping[str, Position]:
+    def prepare(self, follows: Sequence[FollowedStream]) -> Mapping[str, LogPosition]:
         return {}
 
-    def snapshot(self, tables: Collection[TableName]) -> Position:
+    def snapshot(self, tables: Collection[TableName]) -> LogPosition:
         return self._position_at(begin_placed_snapshot(self._connection, tables))
 
-    def changes(self, follows: Sequence[Follow], end: Position, limits: BatchLimits) -> Generator[LogEvent]:
+    def changes(self, follows: Sequence[FollowedStream], end: LogPosition, limits: BatchLimits) -> Generator[LogEvent]:
         starts = {follow.stream: self.order(follow.position or end) for follow in follows}
         position = min((follow.position or end for follow in follows), key=self.order)
         reached, origin, last = _place(position), position["log_origin"], self.order(end)
         decoder = BinlogDecoder(self._connection, follows, reached, limits, self._observer)
-        transactions = Transactions(self._connection.login, list(log_files(self._connection)), decoder.is_followed)
+        transactions = TransactionReader(self._connection.login, list(log_files(self._connection)), decoder.is_followed)
         try:
             for events, closing in transactions.since(reached):
                 order = closing.end.order
@@ -72,30 +72,30 @@ class Binlog:
                     yield Boundary(_position(reached, origin))
                     decoder.checkpoint = reached
                     limits.restart()
-        except UnreadableError as error:
+        except UnreadableBinlogError as error:
             raise decoder.unreadable(str(error)) from None
         yield from decoder.decode_gathered()
         yield Boundary(_position(reached, origin))
 
-    def order(self, position: Position) -> tuple[int, ...]:
+    def order(self, position: LogPosition) -> tuple[int, ...]:
         return _place(position).order
 
     def warn_of_stalled_stream(self, stream: str) -> None:
         """Say nothing, as it holds nothing back on the server."""
 
-    def confirm(self, positions: Sequence[Position], tables: Collection[TableName]) -> None:
-        """The server purges its binlogs by age, whoever has read them."""
+    def confirm(self, positions: Sequence[LogPosition], tables: Collection[TableName]) -> None:
+        """Do nothing: the server purges its binlogs by age, whoever has read them."""
 
     def release(self) -> None:
-        """There is nothing to give up."""
+        """Do nothing, as there is nothing to give up."""
 
     def lag(self) -> None:
         self._check(self._stored)
 
-    def _position_at(self, place: Place) -> Position:
+    def _position_at(self, place: BinlogOffset) -> LogPosition:
         return _position(place, origin_of(self._connection, place.file))
 
-    def _check(self, positions: Sequence[Position]) -> None:
+    def _check(self, positions: Sequence[LogPosition]) -> None:
         sizes = log_files(self._connection) if positions else {}
         for file, offset, origin in {tuple(map(mark.get, ("log_file", "log_pos", "log_origin"))) for mark in positions}:
             if not (isinstance(file, str) and isinstance(offset, int) and file in sizes):
@@ -110,7 +110,7 @@ class Binlog:
                     f"this is another server. Check the URL. {REFRESH}"
                 )
 
-    def _check_table(self, follow: Follow) -> None:
+    def _check_table(self, follow: FollowedStream) -> None:
         definition = definition_of(self._connection, follow.table.name)
         if "WITH SYSTEM VERSIONING" in definition:
             raise ConfigError(
@@ -124,9 +124,9 @@ class Binlog:
             )
 
 
-def _position(place: Place, origin: str) -> Position:
+def _position(place: BinlogOffset, origin: str) -> LogPosition:
     return {"log_file": place.file, "log_pos": place.offset, "log_origin": origin}
 
 
-def _place(position: Position) -> Place:
-    return Place(position["log_file"], position["log_pos"])
+def _place(position: LogPosition) -> BinlogOffset:
+    return BinlogOffset(position["log_file"], position["log_pos"])

@@ -15,7 +15,7 @@ def decimal_size(precision: int, scale: int) -> int:
 
 
 def decimal(precision: int, scale: int, data: bytes) -> bytes:
-    """Groups of nine digits, counted from the point. The top bit is flipped, and a negative has all bits flipped."""
+    """Read groups of nine digits, counted from the point. The top bit is flipped, and in a negative all are."""
     is_negative, left = data[0] < 0x80, 8 * len(data)
     bits = int.from_bytes(data) ^ (1 << left - 1) ^ ((1 << left) - 1 if is_negative else 0)
     number = 0
@@ -43,7 +43,7 @@ def timestamp(digits: int, data: bytes) -> bytes:
 
 
 def duration(digits: int, data: bytes) -> bytes:
-    """The fraction shares the sign, so the whole is one number."""
+    """Spell a TIME. The fraction shares the sign, so the whole is one number."""
     signed = int.from_bytes(data) - (1 << 8 * len(data) - 1)
     bits, part = divmod(abs(signed), 1 << 8 * (len(data) - 3))
     return (b"-" if signed < 0 else b"") + clock(bits) + _fraction(digits, part)
@@ -58,5 +58,5 @@ def clock(bits: int) -> bytes:
 
 
 def _fraction(digits: int, part: int) -> bytes:
-    """It is stored with an even number of digits."""
+    """Spell the fraction of a second, which is stored with an even number of digits."""
     return b".%0*d" % (digits, part // 10 if digits % 2 else part) if digits else b""

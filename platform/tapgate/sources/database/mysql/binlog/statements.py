@@ -3,9 +3,13 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
-Name: TypeAlias = tuple[str, str]  # schema and table; with no table, the whole schema
+from tapgate.sources.database.mysql.binlog import events
+from tapgate.sources.database.mysql.binlog.charsets import BINARY
+from tapgate.sources.database.mysql.wire import PacketReader
+
+QualifiedName: TypeAlias = tuple[str, str]  # schema and table; with no table, the whole schema
 Effect: TypeAlias = Literal["truncated", "replaced", "altered", "rewritten", "written"]
 
 _TOKEN = re.compile(
@@ -19,10 +23,34 @@ _MODIFIERS = {"LOW_PRIORITY", "HIGH_PRIORITY", "DELAYED", "IGNORE", "ONLINE", "I
 _MOVING_ROWS = {"TRUNCATE", "DROP", "EXCHANGE", "DISCARD", "IMPORT", "CONVERT"}
 
 
+QUERIES = {events.QUERY, events.COMPRESSED_QUERY, events.LOAD_QUERY}
+
+_CHARSET, _CATALOG = 4, 6
+_AHEAD_OF_CHARSET = {0: 4, 1: 8, 3: 4}  # the sizes of the flags, sql_mode and auto_increment
+
+
+class Query(NamedTuple):
+    sql: bytes
+    schema: str  # the session's
+    collation: int  # the client's, in which `sql` is
+
+
+def query_of(event: events.BinlogEvent) -> Query:
+    body = PacketReader(event.body, 8)
+    schema_size, _, settings_size = body.integer(1), body.take(2), body.integer(2)
+    body.take(13 if event.type == events.LOAD_QUERY else 0)
+    settings, schema = PacketReader(body.take(settings_size)), body.take(schema_size + 1)[:-1].decode()
+    sql = events.inflated(body.rest()) if event.type == events.COMPRESSED_QUERY else body.rest()
+    code = -1
+    while settings and ((code := settings.integer(1)) == _CATALOG or code in _AHEAD_OF_CHARSET):
+        settings.take(_AHEAD_OF_CHARSET.get(code) or settings.integer(1))
+    return Query(sql, schema, settings.integer(2) if code == _CHARSET else BINARY)
+
+
 @dataclass(frozen=True)
 class Statement:
     effect: Effect  # `rewritten`: by an ALTER that adds or removes rows; `written`: rows, with none in the log
-    tables: tuple[Name, ...]
+    tables: tuple[QualifiedName, ...]
     columns: frozenset[str] = frozenset()  # in lower case: those whose values an ALTER may have changed
 
 
@@ -47,23 +75,23 @@ class _Words:
             self.at += 1
         return self.at > start
 
-    def name_at(self, at: int) -> Name:
+    def name_at(self, at: int) -> QualifiedName:
         first, dot, second = [*self._names[at : at + 3], "", "", ""][:3]
         return (first, second) if dot == "." else (self._schema, first)
 
-    def name(self) -> Name:
+    def name(self) -> QualifiedName:
         self.skip(*_MODIFIERS)
         return self.name_at(self.at)
 
-    def names_after(self, *keywords: str) -> list[Name]:
+    def names_after(self, *keywords: str) -> list[QualifiedName]:
         return [self.name_at(at + 1) for at in range(self.at, len(self.keywords)) if self.keywords[at] in keywords]
 
-    def every_name(self) -> list[Name]:
+    def every_name(self) -> list[QualifiedName]:
         return [self.name_at(at) for at in range(self.at, len(self.keywords)) if self.keywords[at - 1] != "."]
 
 
 def statement_of(sql: str, schema: str) -> Statement | None:
-    """None for one that changes no table's rows or columns. `schema` is the session's."""
+    """Tell what the statement does, or give None where it changes no table. `schema` is the session's."""
     words = _Words(sql, schema)
     if words.keywords[:2] == ["SET", "STATEMENT"] and "FOR" in words.keywords:
         words.at = words.keywords.index("FOR") + 1
@@ -91,7 +119,7 @@ def statement_of(sql: str, schema: str) -> Statement | None:
     return _alteration(words, table, ignores) if verb == "ALTER" else None
 
 
-def _written_tables(words: _Words, verb: str) -> tuple[Name, ...]:
+def _written_tables(words: _Words, verb: str) -> tuple[QualifiedName, ...]:
     """Give the table of a plain UPDATE or DELETE. Of any other statement, every name may be a table that it writes."""
     names = tuple(words.every_name())
     if verb == "UPDATE" or (verb == "DELETE" and words.skip("FROM")):
@@ -104,7 +132,7 @@ def _written_tables(words: _Words, verb: str) -> tuple[Name, ...]:
     return names
 
 
-def _alteration(words: _Words, table: Name, ignores: bool) -> Statement:
+def _alteration(words: _Words, table: QualifiedName, ignores: bool) -> Statement:
     pairs = list(zip(words.keywords, [*words.keywords[1:], ""], strict=True))
     for at, (word, following) in enumerate(pairs):
         if word == "RENAME" and following not in ("COLUMN", "INDEX", "KEY"):
@@ -115,7 +143,7 @@ def _alteration(words: _Words, table: Name, ignores: bool) -> Statement:
 
 
 def _changed_columns(words: _Words, pairs: list[tuple[str, str]]) -> Iterator[str]:
-    """A default counts even if it is dropped at once, as Django does: the rows keep it."""
+    """Name the columns whose values may change. A default counts even if it is dropped at once: the rows keep it."""
     fills = any(word == "DEFAULT" and then != "NULL" for word, then in pairs)
     for at, (word, following) in enumerate(pairs):
         if word in ("MODIFY", "CHANGE", "DROP", "RENAME") or (word == "ADD" and fills):

@@ -6,13 +6,13 @@ import numpy as np
 import pyarrow as pa
 
 from tapgate.core.events import ChangeBatch
+from tapgate.sources.database.base import FollowedStream
 from tapgate.sources.database.changes import NULL, Cells, RowImages, join_messages, numbers_at
-from tapgate.sources.database.engine import Follow
 from tapgate.sources.database.mysql.binlog import cells as c
 from tapgate.sources.database.mysql.binlog import events
-from tapgate.sources.database.mysql.binlog.cells import Logged, UnreadableError, format_of
+from tapgate.sources.database.mysql.binlog.cells import LoggedColumn, UnreadableBinlogError, format_of
 from tapgate.sources.database.mysql.binlog.charsets import Charsets
-from tapgate.sources.database.mysql.wire import Bytes
+from tapgate.sources.database.mysql.wire import PacketReader
 
 _ONE_BYTE = {c.FLOAT, c.DOUBLE, c.TIMESTAMP, c.DATETIME, c.TIME, c.JSON, c.BLOB, c.COMPRESSED_BLOB}
 _ONE_BYTE |= {c.GEOMETRY, c.VECTOR}
@@ -23,13 +23,13 @@ _USUAL_LABEL_CHARSET, _LABEL_CHARSETS = 10, 11
 
 
 class TableMap:
-    def __init__(self, description: bytes, follow: Follow, charsets: Charsets, is_mariadb: bool) -> None:
+    def __init__(self, description: bytes, follow: FollowedStream, charsets: Charsets, is_mariadb: bool) -> None:
         self._follow = follow
         self._selected = {column.name: column for column in follow.columns}
         sql_types = {column.name: column.sql_type for column in follow.columns}
         self._formats = {
             column.name: format_of(column, sql_types.get(column.name, ""), charsets)
-            for column in _columns(Bytes(description), is_mariadb)
+            for column in _columns(PacketReader(description), is_mariadb)
         }
         self._bitmap_bytes = (len(self._formats) + 7) // 8
 
@@ -61,7 +61,7 @@ class TableMap:
     def _skip_headers(self, data: bytes, starts: np.ndarray, types: np.ndarray, is_update: np.ndarray) -> np.ndarray:
         """Give the place of each event's first row, having checked that the rows are whole."""
         if (types == events.PARTIAL_UPDATE).any():
-            raise UnreadableError("only the changed part of a JSON value. Set binlog_row_value_options=''")
+            raise UnreadableBinlogError("only the changed part of a JSON value. Set binlog_row_value_options=''")
         count = len(self._formats)
         places = starts + events.AFTER_TABLE_ID
         places += numbers_at(data, places, "<u2") * np.isin(types, list(events.ROWS_WITH_EXTRA))
@@ -70,7 +70,9 @@ class TableMap:
         for byte, every in enumerate(((1 << count) - 1).to_bytes(self._bitmap_bytes, "little")):
             logged = numbers_at(data, places + byte, "u1") & numbers_at(data, last_bitmaps + byte, "u1")
             if (logged & every != every).any():
-                raise UnreadableError("rows without all their columns. Set binlog_row_image=FULL, in every session")
+                raise UnreadableBinlogError(
+                    "rows without all their columns. Set binlog_row_image=FULL, in every session"
+                )
         first_rows: np.ndarray = last_bitmaps + self._bitmap_bytes
         return first_rows
 
@@ -85,7 +87,7 @@ class TableMap:
 
     def _step_over(self, data: bytes, images: np.ndarray, found: dict[str, Cells] | None) -> np.ndarray:
         """Give the ends of the images at those places, and put each column's cells in `found`."""
-        places = images + self._bitmap_bytes
+        places: np.ndarray = images + self._bitmap_bytes
         for number, (name, cell) in enumerate(self._formats.items()):
             if number % 8 == 0:
                 null_bits = numbers_at(data, images + number // 8, "u1")
@@ -98,19 +100,19 @@ class TableMap:
         return places
 
 
-def _columns(data: Bytes, is_mariadb: bool) -> list[Logged]:
+def _columns(data: PacketReader, is_mariadb: bool) -> list[LoggedColumn]:
     events.read_table_name(data)
-    types, metadata = data.counted(), Bytes(data.counted())
+    types, metadata = data.counted(), PacketReader(data.counted())
     columns = [_column(type_, metadata) for type_ in types]
     data.take((len(columns) + 7) // 8)  # which may be null
     more = {}
     while data:
         field = data.integer(1)
-        more[field] = Bytes(data.counted())
+        more[field] = PacketReader(data.counted())
     if _NAMES not in more:
-        raise UnreadableError("rows without the names of their columns. Set binlog_row_metadata=FULL")
+        raise UnreadableBinlogError("rows without the names of their columns. Set binlog_row_metadata=FULL")
 
-    def of_type(*wanted: int) -> list[Logged]:
+    def of_type(*wanted: int) -> list[LoggedColumn]:
         return [column for column in columns if column.type in wanted]
 
     for column in columns:
@@ -124,16 +126,16 @@ def _columns(data: Bytes, is_mariadb: bool) -> list[Logged]:
     return columns
 
 
-def _column(type_: int, metadata: Bytes) -> Logged:
+def _column(type_: int, metadata: PacketReader) -> LoggedColumn:
     size = metadata.integer(1 if type_ in _ONE_BYTE else 2 if type_ in _TWO_BYTES else 0)
     if type_ != c.CHAR:
-        return Logged(type_, size)
+        return LoggedColumn(type_, size)
     # The first byte is the real type, two of whose bits hold the top of a long length.
-    return Logged(size & 0xFF | 0x30, size >> 8 | (~size & 0x30) << 4)
+    return LoggedColumn(size & 0xFF | 0x30, size >> 8 | (~size & 0x30) << 4)
 
 
-def _collate(columns: Sequence[Logged], usual: Bytes | None, own: Bytes | None) -> None:
-    """The server writes whichever is shorter: one for each column, or the usual one and the exceptions."""
+def _collate(columns: Sequence[LoggedColumn], usual: PacketReader | None, own: PacketReader | None) -> None:
+    """Set the columns' collations, which are logged one for each, or as the usual one and the exceptions."""
     if own:
         for column in columns:
             column.collation = own.packed()

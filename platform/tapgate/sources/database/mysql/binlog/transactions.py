@@ -5,24 +5,24 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tapgate.sources.database.mysql.binlog import events as e
-from tapgate.sources.database.mysql.binlog.cells import UnreadableError
-from tapgate.sources.database.mysql.binlog.events import BinlogEvent, Place
-from tapgate.sources.database.mysql.binlog.queries import QUERIES, query_of
-from tapgate.sources.database.mysql.login import Login
+from tapgate.sources.database.mysql.binlog.cells import UnreadableBinlogError
+from tapgate.sources.database.mysql.binlog.events import BinlogEvent, BinlogOffset
+from tapgate.sources.database.mysql.binlog.statements import QUERIES, query_of
+from tapgate.sources.database.mysql.login import MySqlLogin
 
 HELD_BYTES = 32 << 20  # a larger transaction is read twice: a file of ours would hold values before their masks
 _EVENT_OVERHEAD = 250
 _STEERING = (b"BEGIN", b"COMMIT", b"ROLLBACK", b"SAVEPOINT ", b"XA ")
 
 
-class Commit(NamedTuple):
+class Transaction(NamedTuple):
     events: Iterable[BinlogEvent]  # statements, and the rows of the wanted tables
     last: BinlogEvent  # a reader may start at its end
 
 
 @dataclass
-class _Work:
-    start: Place
+class _LoggedTransaction:
+    start: BinlogOffset
     is_open: bool = False  # or else its first statement ends it
     held: list[BinlogEvent] = field(default_factory=list)
     count: int = 0
@@ -34,38 +34,38 @@ class _Work:
     settles: bytes = b""  # the XA COMMIT or XA ROLLBACK that it consists of
 
 
-class Transactions:
-    def __init__(self, login: Login, files: Sequence[str], wants: Callable[[tuple[str, str]], bool]) -> None:
+class TransactionReader:
+    def __init__(self, login: MySqlLogin, files: Sequence[str], wants: Callable[[tuple[str, str]], bool]) -> None:
         self._login, self._files, self._wants = login, files, wants
-        self._prepared: dict[bytes, _Work] = {}
+        self._prepared: dict[bytes, _LoggedTransaction] = {}
 
-    def since(self, start: Place) -> Iterator[Commit]:
-        """One for each place between two transactions, so most may be empty."""
+    def since(self, start: BinlogOffset) -> Iterator[Transaction]:
+        """Give one for each place between two transactions, so most may be empty."""
         earlier = self._prepared_before(start)
         for work, last in self._ended(start):
             if work.is_prepared:
                 self._prepared[work.xid] = work
-                yield Commit((), last)
+                yield Transaction((), last)
             elif work.settles.startswith(b"XA ROLLBACK"):
                 self._prepared.pop(work.xid, None)
-                yield Commit((), last)
+                yield Transaction((), last)
             elif work.settles:
                 while work.xid not in self._prepared:
                     if (found := next(earlier, None)) is None:
-                        raise UnreadableError(
+                        raise UnreadableBinlogError(
                             "the commit of an XA transaction whose changes were in a file since purged. Keep binlogs "
                             "for longer than a transaction stays prepared"
                         )
                     self._prepared = found | self._prepared
-                yield Commit(self._surviving(self._prepared.pop(work.xid)), last)
+                yield Transaction(self._surviving(self._prepared.pop(work.xid)), last)
             else:
-                yield Commit(self._surviving(work), last)
+                yield Transaction(self._surviving(work), last)
 
-    def _prepared_before(self, start: Place) -> Iterator[dict[bytes, _Work]]:
-        """File by file, backwards: a transaction may be prepared before a snapshot or a run, and commit after it."""
+    def _prepared_before(self, start: BinlogOffset) -> Iterator[dict[bytes, _LoggedTransaction]]:
+        """Search the files backwards, as a transaction may be prepared before a run and commit after it."""
         for file in reversed(self._files[: self._files.index(start.file) + 1]):
-            found: dict[bytes, _Work] = {}
-            for work, last in self._ended(Place(file, e.FIRST_OFFSET)):
+            found: dict[bytes, _LoggedTransaction] = {}
+            for work, last in self._ended(BinlogOffset(file, e.FIRST_OFFSET)):
                 if last.end.file != file or last.end.order > start.order:
                     break
                 if work.is_prepared:
@@ -74,8 +74,8 @@ class Transactions:
                     found.pop(work.xid, None)
             yield found
 
-    def _ended(self, start: Place) -> Iterator[tuple[_Work, BinlogEvent]]:
-        work, is_between = _Work(start), True
+    def _ended(self, start: BinlogOffset) -> Iterator[tuple[_LoggedTransaction, BinlogEvent]]:
+        work, is_between = _LoggedTransaction(start), True
         for event, matters in self._sorted(start):
             type_, ends = event.type, False
             if matters:
@@ -85,39 +85,44 @@ class Transactions:
                 if work.size > HELD_BYTES:
                     work.held.clear()
             if type_ in e.MYSQL_GTIDS or type_ == e.MARIADB_GTID:
-                work, is_between = _Work(start, is_open=type_ == e.MARIADB_GTID and not event.body[12] & 1), False
+                work, is_between = (
+                    _LoggedTransaction(start, is_open=type_ == e.MARIADB_GTID and not event.body[12] & 1),
+                    False,
+                )
             elif type_ in QUERIES:
                 ends = _steer(work, query_of(event).sql)
             elif type_ in (e.XID, e.XA_PREPARE):
                 ends, work.is_prepared = True, type_ == e.XA_PREPARE and not event.body[0]
             elif type_ == e.INCIDENT:
-                raise UnreadableError("a notice that the server failed to log some changes. See its error log")
+                raise UnreadableBinlogError("a notice that the server failed to log some changes. See its error log")
             elif type_ in e.HARMLESS:
                 ends = is_between
             elif type_ != e.ROW_RUN:
-                raise UnreadableError(f"an event of the unknown type {type_}. Turn off the setting that writes it")
+                raise UnreadableBinlogError(
+                    f"an event of the unknown type {type_}. Turn off the setting that writes it"
+                )
             if ends:
                 yield work, event
-                start, work, is_between = event.end, _Work(event.end), True
+                start, work, is_between = event.end, _LoggedTransaction(event.end), True
 
-    def _sorted(self, start: Place) -> Iterator[tuple[BinlogEvent, bool]]:
-        """Each event, and whether it may change a wanted table."""
+    def _sorted(self, start: BinlogOffset) -> Iterator[tuple[BinlogEvent, bool]]:
+        """Give each event, and whether it may change a wanted table."""
         for event in e.events_from(self._login, start, self._wants):
             is_statement = event.type in QUERIES and not query_of(event).sql.startswith(_STEERING)
             yield event, is_statement or event.type == e.ROW_RUN
 
-    def _surviving(self, work: _Work) -> Iterator[BinlogEvent]:
+    def _surviving(self, work: _LoggedTransaction) -> Iterator[BinlogEvent]:
         again = (event for event, matters in self._sorted(work.start) if matters)
         source = iter(work.held) if work.size <= HELD_BYTES else again
         for index in range(work.count):
             if (event := next(source, None)) is None:
-                raise UnreadableError("less than it had a moment ago. Do not reset it during a sync")
+                raise UnreadableBinlogError("less than it had a moment ago. Do not reset it during a sync")
             if event.type != e.ROW_RUN or not any(index in span for span in work.undone):
                 yield event
 
 
-def _steer(work: _Work, sql: bytes) -> bool:
-    """Whether the statement ends the work. The server writes these itself, so their spelling is fixed."""
+def _steer(work: _LoggedTransaction, sql: bytes) -> bool:
+    """Tell whether the statement ends the work. The server writes these itself, so their spelling is fixed."""
     if sql == b"BEGIN" or sql.startswith(b"XA START"):
         work.is_open = True
     elif sql.startswith(b"XA "):

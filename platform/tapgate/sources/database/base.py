@@ -1,4 +1,4 @@
-"""What a kind of database must supply: a module `session` with `connect(url, observer)`, which gives a `Session`.
+"""What a kind of database must supply: a module `session` whose `connect(url, observer)` gives its session.
 
 `connect` is a context manager. Every method raises `SourceError` or `ConfigError`, never the driver's own errors.
 """
@@ -13,7 +13,7 @@ from tapgate.core.errors import SourceError
 from tapgate.core.events import ChangeBatch, StreamFailed
 from tapgate.sources.database.changes import BatchLimits
 
-Position = Mapping[str, Any]  # the log's own entries in a bookmark, as JSON
+LogPosition = Mapping[str, Any]  # the log's own entries in a bookmark, as JSON
 
 
 class TableName(NamedTuple):
@@ -33,7 +33,7 @@ class UnreadableTableError(SourceError):
 
 
 @dataclass(frozen=True)
-class Column:
+class SourceColumn:
     name: str
     sql_type: str
     schema: dict[str, Any]  # JSON Schema
@@ -44,9 +44,9 @@ class Column:
 
 
 @dataclass(frozen=True)
-class Table:
+class SourceTable:
     name: TableName
-    columns: tuple[Column, ...]
+    columns: tuple[SourceColumn, ...]
     keys: tuple[str, ...] = ()
     is_view: bool = False
     row_count: int | None = None  # an estimate
@@ -56,10 +56,10 @@ class Table:
 
 
 @dataclass(frozen=True)
-class Where:
+class RowRange:
     """The rows from `low` to `high`. Timestamps are given in UTC."""
 
-    column: Column
+    column: SourceColumn
     low: str | None = None
     high: str | None = None
     without_low: bool = False
@@ -74,14 +74,14 @@ class Where:
 
 
 @dataclass(frozen=True)
-class Follow:
+class FollowedStream:
     """A log-based stream."""
 
     stream: str
-    table: Table
-    columns: tuple[Column, ...]  # the selected ones
+    table: SourceTable
+    columns: tuple[SourceColumn, ...]  # the selected ones
     keys: tuple[str, ...]
-    position: Position | None  # None where this run takes its snapshot
+    position: LogPosition | None  # None where this run takes its snapshot
     whole_rows: bool  # an update may not leave out the values that it did not change
 
 
@@ -99,72 +99,72 @@ class Rewrite(NamedTuple):
 class Boundary(NamedTuple):
     """Between two transactions: all before this position has been given."""
 
-    position: Position
+    position: LogPosition
 
 
 LogEvent = ChangeBatch | Truncation | Rewrite | StreamFailed | Boundary
 
 
-class Log(Protocol):
-    """Its methods are called in this order."""
+class ChangeLog(Protocol):
+    """A database's log of changes. Its methods are called in this order."""
 
     def protect_server(self) -> None:
         """Repair or warn of what we have left on the server that harms it. Every run does, log-based or not."""
         ...
 
-    def end(self) -> Position:
-        """Where the log ends now. Fails where the server is not set up to be followed."""
+    def end(self) -> LogPosition:
+        """Give the log's end as it is now. Fail where the server is not set up to be followed."""
         ...
 
     def open(self, is_resumed: bool) -> None:
         """Fail where a stream is to go on, and the server has lost what it kept for all of them."""
         ...
 
-    def admit(self, follow: Follow) -> None:
+    def admit(self, follow: FollowedStream) -> None:
         """Have the table logged. Fail where it cannot be followed from its position."""
         ...
 
-    def prepare(self, follows: Sequence[Follow]) -> Mapping[str, Position]:
+    def prepare(self, follows: Sequence[FollowedStream]) -> Mapping[str, LogPosition]:
         """Give entries for the admitted streams' bookmarks. A stream whose bookmark has other entries is read anew."""
         ...
 
-    def snapshot(self, tables: Collection[TableName]) -> Position:
-        """As `Session.snapshot`. No change may fall between the snapshot and the position."""
+    def snapshot(self, tables: Collection[TableName]) -> LogPosition:
+        """Begin the session's snapshot, and give its position. No change may fall between the two."""
         ...
 
-    def changes(self, follows: Sequence[Follow], end: Position, limits: BatchLimits) -> Generator[LogEvent]:
+    def changes(self, follows: Sequence[FollowedStream], end: LogPosition, limits: BatchLimits) -> Generator[LogEvent]:
         """Give each stream's changes after its own position, and last a boundary at `end` or later."""
         ...
 
-    def order(self, position: Position) -> tuple[int, ...]: ...
+    def order(self, position: LogPosition) -> tuple[int, ...]: ...
 
     def warn_of_stalled_stream(self, stream: str) -> None:
         """Say what follows from a failed stream's position staying where it is."""
         ...
 
-    def confirm(self, positions: Sequence[Position], tables: Collection[TableName]) -> None:
-        """These positions are committed, and only these tables are still followed."""
+    def confirm(self, positions: Sequence[LogPosition], tables: Collection[TableName]) -> None:
+        """Tell the server that these positions are committed, and that only these tables are still followed."""
         ...
 
     def release(self) -> str | None:
-        """Gives up all that the server keeps for us, and says what that was."""
+        """Give up all that the server keeps for us, and say what that was."""
         ...
 
     def lag(self) -> int | None:
-        """The bytes of log that the server keeps for us, if it keeps any. Fails where they are lost."""
+        """Give the bytes of log that the server keeps for us, if it keeps any. Fail where they are lost."""
         ...
 
 
-class Session(Protocol):
+class DatabaseSession(Protocol):
     @property
     def database(self) -> str | None: ...
 
-    def tables(self, names: Collection[TableName] | None = None) -> list[Table]:
-        """As they are now. Those that do not exist, or that the user may not read, are left out."""
+    def tables(self, names: Collection[TableName] | None = None) -> list[SourceTable]:
+        """Describe the tables as they are now. Leave out those that do not exist, or that the user may not read."""
         ...
 
     def snapshot(self, tables: Collection[TableName]) -> None:
-        """Until `end_snapshot`, all that is read is of one moment."""
+        """Read all as of one moment until `end_snapshot`. Raise `UnreadableTableError` for a table in the way."""
         ...
 
     def end_snapshot(self) -> None: ...
@@ -173,22 +173,24 @@ class Session(Protocol):
         """Go on after a failed query, in the same snapshot. Return false where that or the connection is lost."""
         ...
 
-    def rows(self, table: Table, columns: Sequence[Column], where: Where | None) -> Generator[pa.RecordBatch]: ...
+    def rows(
+        self, table: SourceTable, columns: Sequence[SourceColumn], where: RowRange | None
+    ) -> Generator[pa.RecordBatch]: ...
 
-    def count(self, table: Table, where: Where) -> int: ...
+    def count(self, table: SourceTable, where: RowRange) -> int: ...
 
-    def has_repeats(self, table: Table, keys: Sequence[str], where: Where | None) -> bool:
+    def has_repeats(self, table: SourceTable, keys: Sequence[str], where: RowRange | None) -> bool:
         """Tell whether one of those rows shares its keys with any other row."""
         ...
 
-    def highest(self, table: Table, column: Column, where: Where) -> str | None:
-        """As text that `Where` takes. Infinities and NaN do not count."""
+    def highest(self, table: SourceTable, column: SourceColumn, where: RowRange) -> str | None:
+        """Give the column's highest value, as text that `RowRange` takes. Infinities and NaN do not count."""
         ...
 
-    def log(self, owner: str, positions: Sequence[Position]) -> Log:
-        """Asks nothing of the server yet. `owner` is a name for this source and destination; `positions` are stored."""
+    def log(self, owner: str, positions: Sequence[LogPosition]) -> ChangeLog:
+        """Give the log, without a query. `owner` names this source and destination; `positions` are as stored."""
         ...
 
     def interrupt(self) -> None:
-        """From another thread: ends the query that is running."""
+        """End the query that is running, from another thread."""
         ...

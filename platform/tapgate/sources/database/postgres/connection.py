@@ -3,16 +3,19 @@
 import os
 import re
 import selectors
+import time
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
+from selectors import EVENT_READ, BaseSelector
 from typing import Any
 
 import psycopg
 from psycopg import pq, sql
 from psycopg.conninfo import conninfo_to_dict
+from psycopg.pq.abc import PGconn, PGresult
 
 from tapgate.core.errors import ConfigError, SourceError
-from tapgate.sources.database.postgres.wire import Wire
 
 SAVEPOINT = "tapgate"
 _UNREADABLE = (
@@ -46,7 +49,7 @@ _ADVICE = {
 
 
 def parameters_of(url: str) -> dict[str, Any]:
-    """No error quotes the URL, as libpq's would: a part of it that is out of place may be the password."""
+    """Parse the URL. No error quotes it, as libpq's would: a part of it that is out of place may be the password."""
     rest = url.partition("://")[2]
     authority, _, path = rest.partition("/")
     if "\0" in rest:  # libpq would ignore all that follows, `sslmode` included
@@ -65,50 +68,97 @@ def quoted(*names: str) -> str:
     return ".".join('"' + name.replace('"', '""') + '"' for name in names)
 
 
-class Link:
+class CopyChannel:
+    """COPY, out or both ways, through libpq itself: `cursor.copy` is slow for each row, and refuses replication."""
+
+    def __init__(self, driver: PGconn, selector: BaseSelector) -> None:
+        self._driver = driver
+        self._selector = selector
+        selector.register(driver.socket, EVENT_READ)
+        # Gives a length and a message. The length is 0 where none has arrived yet, and -1 at the end.
+        self.next_message = partial(driver.get_copy_data, 1)
+        self.take_arrived = driver.consume_input  # does not wait
+
+    def start(self, command: str) -> None:
+        self._driver.send_query(command.encode())
+        self._flush()
+        self.check_result()
+
+    def send(self, message: bytes) -> None:
+        self._driver.put_copy_data(message)
+        self._flush()
+
+    def receive(self, gather_seconds: float = 0) -> bool:
+        """Wait up to a second for more, and tell whether any came. If none is there yet, let it gather that long."""
+        is_ready = bool(self._selector.select(0))
+        if not is_ready:
+            time.sleep(gather_seconds)
+            is_ready = bool(self._selector.select(1))
+        self._driver.consume_input()
+        return is_ready
+
+    def check_result(self) -> None:
+        """Wait for the command's next result, and raise it if it is an error."""
+        result = self._next_result()
+        if result and result.status == pq.ExecStatus.FATAL_ERROR:
+            with suppress(psycopg.Error):
+                self._next_result()  # the end of the command, after which the connection takes another
+            raise psycopg.errors.error_from_result(result)
+
+    def _next_result(self) -> PGresult | None:
+        while self._driver.is_busy():
+            self.receive()
+        return self._driver.get_result()
+
+    def _flush(self) -> None:
+        while self._driver.flush():
+            self.receive()
+
+
+class PgConnection:
     """Connects when it is first used, and again after `close`."""
 
     def __init__(self, parameters: dict[str, Any]) -> None:
         self._parameters = parameters
-        self._connection: psycopg.Connection[Any] | None = None
+        self._driver: psycopg.Connection[Any] | None = None
         self._money_scale = 2
-        self._others: list[Link] = []
+        self._others: list[PgConnection] = []
         port = f":{parameters['port']}" if parameters.get("port") else ""
         self.label = f"postgresql://{parameters.get('host', '')}{port}/{parameters.get('dbname', '')}"
 
-    def another(self, **parameters: str) -> "Link":
-        """Give a second link to the database, which is interrupted with this one."""
-        other = Link(self._parameters | parameters)
+    def another(self, **parameters: str) -> "PgConnection":
+        """Give a second connection to the database, which is interrupted with this one."""
+        other = PgConnection(self._parameters | parameters)
         self._others.append(other)
         return other
 
     @property
     def money_scale(self) -> int:
-        """The fraction digits of the server's own currency."""
+        """Give the fraction digits of the server's own currency."""
         with self._used():
             return self._money_scale
 
     def rows(self, query: str, *values: Any) -> list[tuple[Any, ...]]:
-        with self._used() as connection:
-            cursor = connection.execute(query, values or None)
+        with self._used() as driver:
+            cursor = driver.execute(query, values or None)
             return cursor.fetchall() if cursor.description is not None else []
 
     def value(self, query: str, *values: Any) -> Any:
         return next((row[0] for row in self.rows(query, *values)), None)
 
     def printed_row(self, query: str, *values: Any) -> list[str | None] | None:
-        """The first row, as COPY and the log print it."""
-        with self._used() as connection:
-            result = connection.execute(query, values).pgresult
+        """Give the first row, as COPY and the log print it."""
+        with self._used() as driver:
+            result = driver.execute(query, values).pgresult
             if not (result and result.ntuples):
                 return None
             cells = (result.get_value(0, column) for column in range(result.nfields))
             return [None if cell is None else bytes(cell).decode() for cell in cells]
 
     def literal(self, value: str) -> str:
-        """COPY takes no parameters, so the driver binds its values."""
-        with self._used() as connection:
-            return sql.Literal(value).as_string(connection)
+        """Quote a value for COPY, which takes no parameters."""
+        with self._used() as driver:
+            return sql.Literal(value).as_string(driver)
 
     def copy(self, query: str, size: int, place: str) -> Generator[list[memoryview], None, None]:
         """Give the rows as CSV, in lists of about `size` bytes."""
@@ -132,68 +182,69 @@ class Link:
             yield rows
 
     @contextmanager
-    def wire(self, place: str) -> Iterator[Wire]:
+    def wire(self, place: str) -> Iterator[CopyChannel]:
         """Lend the connection for a COPY. One that is left midway is of no more use, and is closed."""
-        with self._used(place) as connection, selectors.DefaultSelector() as selector:
+        with self._used(place) as driver, selectors.DefaultSelector() as selector:
             try:
-                yield Wire(connection.pgconn, selector)
+                yield CopyChannel(driver.pgconn, selector)
             except BaseException:
-                if connection.info.transaction_status == pq.TransactionStatus.ACTIVE:
+                if driver.info.transaction_status == pq.TransactionStatus.ACTIVE:
                     self.interrupt()
                     self.close()
                 raise
 
     @property
     def is_lost(self) -> bool:
-        return self._connection is not None and self._connection.broken
+        return self._driver is not None and self._driver.broken
 
     def recover(self) -> bool:
-        """Go on after an error, from the transaction's savepoint if it has one. Return false if the link is lost."""
-        if self._connection is None:
+        """Go on after an error, from the transaction's savepoint if it has one. Return false if it is lost."""
+        if self._driver is None:
             return False
         try:
-            if self._connection.info.transaction_status == pq.TransactionStatus.INERROR:
-                self._connection.execute(f"ROLLBACK TO {SAVEPOINT}")
-            self._connection.execute("SELECT")
+            if self._driver.info.transaction_status == pq.TransactionStatus.INERROR:
+                self._driver.execute(f"ROLLBACK TO {SAVEPOINT}")
+            self._driver.execute("SELECT")
         except psycopg.Error:
             return False
         return True
 
     def roll_back(self) -> None:
-        if self._connection and self._connection.info.transaction_status != pq.TransactionStatus.IDLE:
+        if self._driver and self._driver.info.transaction_status != pq.TransactionStatus.IDLE:
             self.rows("ROLLBACK")
 
     def interrupt(self) -> None:
         for other in self._others:
             other.interrupt()
-        if connection := self._connection:
+        if driver := self._driver:
             with suppress(psycopg.Error):
-                connection.cancel_safe(timeout=5)
+                driver.cancel_safe(timeout=5)
 
     def close(self) -> None:
-        connection, self._connection = self._connection, None
-        if connection:
-            connection.close()
+        driver, self._driver = self._driver, None
+        if driver:
+            driver.close()
 
     @contextmanager
     def _used(self, place: str = "") -> Iterator[psycopg.Connection[Any]]:
         try:
-            yield self._connection or self._connect()
+            yield self._driver or self._connect()
         except psycopg.Error as error:
             told = error.diag.message_primary or re.split(r"(?:failed|FATAL): +", str(error).partition("\n")[0])[-1]
             known = (advice for pattern, advice in _ADVICE.items() if re.search(pattern, told, re.IGNORECASE))
             advice = next(known, "Mend that and run again; the run resumes from its last commit.")
-            raise SourceError(f"Could not read {place}{' of ' * bool(place)}{self.label}: {told}. {advice}") from None
+            what = f"{place} of {self.label}" if place else self.label
+            raise SourceError(f"Could not read {what}: {told}. {advice}") from None
 
     def _connect(self) -> psycopg.Connection[Any]:
-        self._connection = connection = psycopg.connect(
+        self._driver = driver = psycopg.connect(
             autocommit=True, prepare_threshold=None, cursor_factory=psycopg.RawCursor, **self._parameters
         )
         if "replication" not in self._parameters:
-            (self._money_scale,) = connection.execute("SELECT scale(0::money::numeric)").fetchall()[0]
-        connection.execute(_SETTINGS)
-        if connection.info.server_version >= 140000:  # it waits while another link streams the log
-            connection.execute("SET idle_session_timeout = 0")
-        if connection.info.server_version >= 170000:
-            connection.execute("SET transaction_timeout = 0")
-        return connection
+            (self._money_scale,) = driver.execute("SELECT scale(0::money::numeric)").fetchall()[0]
+        driver.execute(_SETTINGS)
+        if driver.info.server_version >= 140000:  # it waits while another connection streams the log
+            driver.execute("SET idle_session_timeout = 0")
+        if driver.info.server_version >= 170000:
+            driver.execute("SET transaction_timeout = 0")
+        return driver

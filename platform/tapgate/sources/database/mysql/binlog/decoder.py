@@ -6,15 +6,14 @@ from functools import lru_cache
 from tapgate.core.errors import SourceError
 from tapgate.core.events import StreamFailed
 from tapgate.core.observer import Observer
+from tapgate.sources.database.base import FollowedStream, LogEvent, Rewrite, Truncation
 from tapgate.sources.database.changes import BatchLimits
-from tapgate.sources.database.engine import Follow, LogEvent, Rewrite, Truncation
-from tapgate.sources.database.mysql.binlog.cells import UnreadableError
+from tapgate.sources.database.mysql.binlog.cells import UnreadableBinlogError
 from tapgate.sources.database.mysql.binlog.charsets import Charsets
-from tapgate.sources.database.mysql.binlog.events import BinlogEvent, Place, table_name
-from tapgate.sources.database.mysql.binlog.queries import query_of
-from tapgate.sources.database.mysql.binlog.statements import Name, statement_of
+from tapgate.sources.database.mysql.binlog.events import BinlogEvent, BinlogOffset, table_name
+from tapgate.sources.database.mysql.binlog.statements import QualifiedName, query_of, statement_of
 from tapgate.sources.database.mysql.binlog.table_map import TableMap
-from tapgate.sources.database.mysql.connection import Connection
+from tapgate.sources.database.mysql.connection import MySqlConnection
 
 REFRESH = "Then run `tapgate sync --full-refresh` for this source."
 _USUAL_CELL_BYTES = 8  # rows are counted only as they are decoded, so until then their number is an estimate
@@ -22,7 +21,12 @@ _USUAL_CELL_BYTES = 8  # rows are counted only as they are decoded, so until the
 
 class BinlogDecoder:
     def __init__(
-        self, connection: Connection, follows: Sequence[Follow], start: Place, limits: BatchLimits, observer: Observer
+        self,
+        connection: MySqlConnection,
+        follows: Sequence[FollowedStream],
+        start: BinlogOffset,
+        limits: BatchLimits,
+        observer: Observer,
     ) -> None:
         self.checkpoint = start  # the last one
         self._connection, self._limits, self._observer = connection, limits, observer
@@ -36,7 +40,7 @@ class BinlogDecoder:
         self._failed: set[str] = set()
         self._has_warned = False
 
-    def is_followed(self, table: Name) -> bool:
+    def is_followed(self, table: QualifiedName) -> bool:
         return self._folded(table) in self._follows
 
     def add_transaction(self, events: Iterable[BinlogEvent], streams: set[str]) -> Iterator[LogEvent]:
@@ -63,19 +67,20 @@ class BinlogDecoder:
             follow = self._follow_of(table)
             try:
                 yield from self._table_map(table).batches(packets, self._limits.most_rows)
-            except UnreadableError as error:
+            except UnreadableBinlogError as error:
                 yield self._fail(follow, f"for {follow.table.name} {error}")
 
     def unreadable(self, what: str) -> SourceError:
-        return SourceError(f"{self._connection.login.label}: after {self.checkpoint}, the binlog has {what}. {REFRESH}")
+        label = self._connection.login.label
+        return SourceError(f"{label}: after {self.checkpoint}, the binlog has {what}. {REFRESH}")
 
-    def _fail(self, follow: Follow, what: str) -> StreamFailed:
+    def _fail(self, follow: FollowedStream, what: str) -> StreamFailed:
         self._failed.add(follow.stream)
         self._gathered.pop(follow.stream, None)
         return StreamFailed(follow.stream, self.unreadable(what))
 
     def _add_statement(self, event: BinlogEvent, streams: set[str]) -> Iterator[LogEvent]:
-        """No message quotes the statement, which may hold the values of masked fields."""
+        """Apply a statement to the streams that it names. No message quotes it: it may hold masked values."""
         sql, schema, collation = query_of(event)
         text = (sql if sql.isascii() else self._charsets.to_utf8(collation)(sql)).decode(errors="replace")
         if (statement := statement_of(text, schema)) is None:
@@ -115,5 +120,5 @@ class BinlogDecoder:
     def _read_table_map(self, table: bytes) -> TableMap:
         return TableMap(table, self._follow_of(table), self._charsets, self._connection.is_mariadb)
 
-    def _folded(self, name: Name) -> Name:
+    def _folded(self, name: QualifiedName) -> QualifiedName:
         return (name[0].lower(), name[1].lower()) if self._ignores_case else name

@@ -17,28 +17,27 @@ from tapgate.schema.arrow import TIMESTAMP
 from tapgate.schema.values import dump_json
 from tapgate.sources.base import Request
 from tapgate.sources.database import bounds
-from tapgate.sources.database.bookmarks import Bookmark, is_logged, log_positions, read_bookmarks
-from tapgate.sources.database.changes import BatchLimits
-from tapgate.sources.database.discovery import table_of
-from tapgate.sources.database.engine import (
+from tapgate.sources.database.base import (
     Boundary,
-    Follow,
-    Position,
+    DatabaseSession,
+    FollowedStream,
+    LogPosition,
     Rewrite,
-    Session,
+    RowRange,
     TableName,
     Truncation,
     UnreadableTableError,
-    Where,
 )
-from tapgate.sources.database.inheritance import check_hidden_columns, with_checked_keys
-from tapgate.sources.database.stream import Stream
+from tapgate.sources.database.bookmarks import Bookmark, is_logged, log_positions, read_bookmarks
+from tapgate.sources.database.changes import BatchLimits
+from tapgate.sources.database.discovery import table_of
+from tapgate.sources.database.stream import TableStream, check_hidden_columns, with_checked_keys
 
 Events = Generator[Event, None, None]
 
 
 class DatabaseReading:
-    def __init__(self, session: Session, request: Request, observer: Observer) -> None:
+    def __init__(self, session: DatabaseSession, request: Request, observer: Observer) -> None:
         self._session = session
         self._request = request
         self._observer = observer
@@ -116,7 +115,7 @@ class DatabaseReading:
     def _names(self, ids: Collection[str]) -> list[TableName]:
         return [table_of(self._request.selection.catalog.streams[id]) for id in ids]
 
-    def _streams(self, ids: Collection[str]) -> dict[str, Stream]:
+    def _streams(self, ids: Collection[str]) -> dict[str, TableStream]:
         """Give those streams with their tables as they are now, and fail the ones that cannot be read."""
         names, request = self._names(ids), self._request
         tables = {table.name: table for table in self._session.tables(names)}
@@ -128,7 +127,7 @@ class DatabaseReading:
                         f"Stream `{id}`: {name} is gone, or this user may not read it. "
                         "Grant SELECT on it, or run `tapgate discover` and take it out of the source's settings."
                     )
-                stream = Stream(request.selection.streams[id], request.settings.of(id), tables[name])
+                stream = TableStream(request.selection.streams[id], request.settings.of(id), tables[name])
                 check_hidden_columns(stream, request)
                 streams[id] = stream
         return streams
@@ -164,7 +163,7 @@ class DatabaseReading:
         yield from self._read_snapshot(rewritten, entries)
         self._has_ended = True
 
-    def _admit(self, streams: list[Stream]) -> list[Follow]:
+    def _admit(self, streams: list[TableStream]) -> list[FollowedStream]:
         """Give the log-based streams that can be followed, and fail the others."""
         positions = {stream.id: self._position(stream) for stream in streams}
         if streams:
@@ -177,7 +176,7 @@ class DatabaseReading:
                 follows.append(follow)
         return follows
 
-    def _position(self, stream: Stream) -> Position | None:
+    def _position(self, stream: TableStream) -> LogPosition | None:
         mark = self._marks.get(stream.id, {})
         if not is_logged(mark):
             return None
@@ -186,7 +185,7 @@ class DatabaseReading:
             return None
         return dict(mark)
 
-    def _read_snapshot(self, ids: Collection[str], entries: Mapping[str, Position]) -> Events:
+    def _read_snapshot(self, ids: Collection[str], entries: Mapping[str, LogPosition]) -> Events:
         if (start := self._begin_snapshot(ids)) is None:
             return
         for id, stream in self._streams(self._remaining(ids)).items():
@@ -194,7 +193,7 @@ class DatabaseReading:
                 yield from self._read_table(stream, {**start, **entries.get(id, {})})
         self._session.end_snapshot()
 
-    def _begin_snapshot(self, ids: Collection[str]) -> Position | None:
+    def _begin_snapshot(self, ids: Collection[str]) -> LogPosition | None:
         """Give its place in the log, which is empty where no stream needs one. Give None where no stream is left."""
         while ids := self._remaining(ids):
             names = self._names(ids)
@@ -204,13 +203,13 @@ class DatabaseReading:
                 self._session.snapshot(names)
                 return {}
             except UnreadableTableError as error:
-                if not self._session.recover():
-                    raise SourceError(str(error)) from None
+                if error.table is None or not self._session.recover():
+                    raise
                 self._session.end_snapshot()
                 self._fail(ids[names.index(error.table)], SourceError(str(error)))
         return None
 
-    def _read_table(self, stream: Stream, position: Position) -> Events:
+    def _read_table(self, stream: TableStream, position: LogPosition) -> Events:
         before, where = self._marks.get(stream.id, {}), None
         mark: Bookmark = {"replication": stream.selected.replication}
         if stream.selected.replication == "incremental":
@@ -235,13 +234,15 @@ class DatabaseReading:
             yield from self._activation(stream.id)
         yield self._checkpoint()
 
-    def _rows(self, stream: Stream, where: Where | None, version: int | None) -> Events:
+    def _rows(self, stream: TableStream, where: RowRange | None, version: int | None) -> Events:
         yield stream.schema()
         with closing(self._session.rows(stream.table, stream.columns, where)) as batches:
             for batch in batches:
                 yield ChangeBatch.of(stream.id, batch, version, self._time)
 
-    def _read_log(self, streams: Mapping[str, Stream], follows: Mapping[str, Follow], end: Position) -> Events:
+    def _read_log(
+        self, streams: Mapping[str, TableStream], follows: Mapping[str, FollowedStream], end: LogPosition
+    ) -> Events:
         for id, stream in streams.items():
             self._marks[id] |= stream.outline()
             yield stream.schema()
@@ -278,7 +279,7 @@ class DatabaseReading:
             meta[VERSION] = pa.repeat(pa.scalar(version, pa.int64()), batch.count)
         return replace(batch, meta=meta)
 
-    def _new_version(self, stream: Stream) -> int | None:
+    def _new_version(self, stream: TableStream) -> int | None:
         """Pick the version whose activation retires all stored rows. The clock covers bookmarks that were forgotten."""
         if stream.settings.replaces or stream.settings.write == "append":
             return None

@@ -15,10 +15,10 @@ from tapgate.processes.redaction import Redactor
 from tapgate.singer.catalog import Catalog
 from tapgate.singer.selection import Selection
 from tapgate.sources.base import Reading, Request
+from tapgate.sources.database.base import DatabaseSession
 from tapgate.sources.database.bookmarks import log_positions
 from tapgate.sources.database.discovery import catalog_of
-from tapgate.sources.database.engine import Session
-from tapgate.sources.database.reading import DatabaseReading
+from tapgate.sources.database.reader import DatabaseReading
 
 # By URL scheme, the package that reads it. Its extra has the same name.
 _KINDS = {"postgresql": "postgres", "postgres": "postgres", "mysql": "mysql", "mariadb": "mysql"}
@@ -30,7 +30,7 @@ def kind_of(url: str) -> str | None:
 
 
 def with_default_replication(settings: LoadSettings, selection: Selection) -> LoadSettings:
-    """A table that nobody configured is replaced, so that it ends equal to the source."""
+    """Have each table that nobody configured replaced, so that it ends equal to the source."""
     whole = [id for id, stream in selection.streams.items() if stream.replication in (None, "full_table")]
     streams = {id: replace(settings.of(id), replication="full_table") for id in whole}
     return replace(settings, streams={**settings.streams, **streams})
@@ -72,14 +72,14 @@ class Database:
         return Redactor({"url": self.url}, (), None)
 
     @contextmanager
-    def _session(self, observer: Observer) -> Iterator[Session]:
+    def _session(self, observer: Observer) -> Iterator[DatabaseSession]:
         try:
             with self._connect(observer) as session:
                 yield session
         except (ConfigError, SourceError) as error:
             raise type(error)(self.redact(str(error))) from None
 
-    def _connect(self, observer: Observer) -> AbstractContextManager[Session]:
+    def _connect(self, observer: Observer) -> AbstractContextManager[DatabaseSession]:
         kind = kind_of(self.url)
         if kind is None:
             raise ConfigError(f"{self.where}: must start with postgresql://, mysql:// or mariadb://. Correct it.")
@@ -90,5 +90,5 @@ class Database:
                 f"{self.where}: a {kind} source needs the module {error.name}, which is not installed. "
                 f'In a clone of Tapgate, run: pip install ".[{kind}]"'
             ) from None
-        session: AbstractContextManager[Session] = module.connect(self.url, observer)
+        session: AbstractContextManager[DatabaseSession] = module.connect(self.url, observer)
         return session
