@@ -6,7 +6,10 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tapgate.core.settings import MAX_DEPTH
 from tapgate.formats.arrow_records import json_values
+from tapgate.formats.tokens import as_tokens
+from tapgate.schema.arrow import as_mask
 from tapgate.schema.values import dump_json
 
 
@@ -18,8 +21,19 @@ def json_column(values: Sequence[Any]) -> pa.Array:
     return pa.array([None if value is None else dump_json(value) for value in values], pa.json_())
 
 
+def json_documents(texts: pa.Array) -> pa.Array:
+    """Give valid JSON as a column of it. A document that nests too deep to be worked on becomes a JSON string."""
+    is_long = pc.greater(pc.binary_length(texts), 2 * MAX_DEPTH)
+    long = texts.filter(is_long)
+    may_be_deep = pc.greater(pc.add(pc.count_substring(long, "{"), pc.count_substring(long, "[")), MAX_DEPTH)
+    if may_be_deep.true_count:
+        rows = pc.replace_with_mask(is_long, pa.array(as_mask(is_long)), may_be_deep).fill_null(False)
+        texts = pc.replace_with_mask(texts, rows, json_column(json_values(as_tokens(texts.filter(rows)))).storage)
+    return as_tokens(texts)
+
+
 def typed(texts: pa.Array, type_: pa.DataType) -> pa.Array:
-    """A value that the type cannot hold, such as `infinity` or a zero date, stays text for the contract to judge.
+    """Parse texts. One that the type cannot hold, such as `infinity`, stays text for the contract to judge.
 
     The column is then JSON, in which the other values keep the spelling that they have in any other batch.
     """
@@ -27,15 +41,19 @@ def typed(texts: pa.Array, type_: pa.DataType) -> pa.Array:
         return _cast(texts, type_)
     except pa.ArrowInvalid:
         distinct = texts.dictionary_encode()
-        return json_column(_each(distinct.dictionary, type_)).take(distinct.indices)
+        return json_column(_values_or_texts(distinct.dictionary, type_)).take(distinct.indices)
 
 
-def _each(texts: pa.Array, type_: pa.DataType) -> list[Any]:
+def _values_or_texts(texts: pa.Array, type_: pa.DataType) -> list[Any]:
     try:
         return json_values(_cast(texts, type_))
     except pa.ArrowInvalid:
         half = len(texts) // 2
-        return _each(texts[:half], type_) + _each(texts[half:], type_) if half else list(texts.to_pylist())
+        return (
+            _values_or_texts(texts[:half], type_) + _values_or_texts(texts[half:], type_)
+            if half
+            else list(texts.to_pylist())
+        )
 
 
 def _cast(texts: pa.Array, type_: pa.DataType) -> pa.Array:

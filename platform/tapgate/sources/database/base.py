@@ -1,0 +1,196 @@
+"""What a kind of database must supply: a module `session` whose `connect(url, observer)` gives its session.
+
+`connect` is a context manager. Every method raises `SourceError` or `ConfigError`, never the driver's own errors.
+"""
+
+from collections.abc import Callable, Collection, Generator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import pyarrow as pa
+
+from tapgate.core.errors import SourceError
+from tapgate.core.events import ChangeBatch, StreamFailed
+from tapgate.sources.database.changes import BatchLimits
+
+LogPosition = Mapping[str, Any]  # the log's own entries in a bookmark, as JSON
+
+
+class TableName(NamedTuple):
+    schema: str
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.schema}.{self.name}"
+
+
+class UnreadableTableError(SourceError):
+    """A snapshot could not begin because of this table."""
+
+    def __init__(self, message: str, table: TableName | None = None) -> None:
+        super().__init__(message)
+        self.table = table
+
+
+@dataclass(frozen=True)
+class SourceColumn:
+    name: str
+    sql_type: str
+    schema: dict[str, Any]  # JSON Schema
+    # From values as the server prints them. The log must spell each value alike, as HASH hashes its text.
+    to_arrow: Callable[[pa.Array], pa.Array]
+    is_filled: bool = False  # adding it may have given the existing rows a value, which no log tells
+    stamp: str = ""  # with `sql_type`, changes when its values may have changed unlogged
+
+
+@dataclass(frozen=True)
+class SourceTable:
+    name: TableName
+    columns: tuple[SourceColumn, ...]
+    keys: tuple[str, ...] = ()
+    is_view: bool = False
+    row_count: int | None = None  # an estimate
+    stamp: str = ""  # changes when its rows may have changed unlogged
+    has_children: bool = False  # other tables inherit from it. It is read with their rows, so `keys` may repeat
+    relatives: frozenset[TableName] = frozenset()  # those, and the tables that it inherits from
+
+
+@dataclass(frozen=True)
+class RowRange:
+    """The rows from `low` to `high`. Timestamps are given in UTC."""
+
+    column: SourceColumn
+    low: str | None = None
+    high: str | None = None
+    without_low: bool = False
+    or_null: bool = False
+    or_in_children: bool = False  # and every row of the tables that inherit from this one
+
+    def sql(self, quoted: str, bind: Callable[[str], str]) -> str:
+        ends = ((">" if self.without_low else ">=", self.low), ("<=", self.high))
+        tests = [f"{quoted} {sign} {bind(end)}" for sign, end in ends if end is not None]
+        within = " AND ".join(tests) or f"{quoted} IS NOT NULL"
+        return f"({within}) OR {quoted} IS NULL" if self.or_null else within
+
+
+@dataclass(frozen=True)
+class FollowedStream:
+    """A log-based stream."""
+
+    stream: str
+    table: SourceTable
+    columns: tuple[SourceColumn, ...]  # the selected ones
+    keys: tuple[str, ...]
+    position: LogPosition | None  # None where this run takes its snapshot
+    whole_rows: bool  # an update may not leave out the values that it did not change
+
+
+class Truncation(NamedTuple):
+    stream: str
+
+
+class Rewrite(NamedTuple):
+    """The table's rows have changed, and the log does not say how. It is read anew."""
+
+    stream: str
+    cause: str
+
+
+class Boundary(NamedTuple):
+    """Between two transactions: all before this position has been given."""
+
+    position: LogPosition
+
+
+LogEvent = ChangeBatch | Truncation | Rewrite | StreamFailed | Boundary
+
+
+class ChangeLog(Protocol):
+    """A database's log of changes. Its methods are called in this order."""
+
+    def protect_server(self) -> None:
+        """Repair or warn of what we have left on the server that harms it. Every run does, log-based or not."""
+        ...
+
+    def end(self) -> LogPosition:
+        """Give the log's end as it is now. Fail where the server is not set up to be followed."""
+        ...
+
+    def open(self, is_resumed: bool) -> None:
+        """Fail where a stream is to go on, and the server has lost what it kept for all of them."""
+        ...
+
+    def admit(self, follow: FollowedStream) -> None:
+        """Have the table logged. Fail where it cannot be followed from its position."""
+        ...
+
+    def prepare(self, follows: Sequence[FollowedStream]) -> Mapping[str, LogPosition]:
+        """Give entries for the admitted streams' bookmarks. A stream whose bookmark has other entries is read anew."""
+        ...
+
+    def snapshot(self, tables: Collection[TableName]) -> LogPosition:
+        """Begin the session's snapshot, and give its position. No change may fall between the two."""
+        ...
+
+    def changes(self, follows: Sequence[FollowedStream], end: LogPosition, limits: BatchLimits) -> Generator[LogEvent]:
+        """Give each stream's changes after its own position, and last a boundary at `end` or later."""
+        ...
+
+    def order(self, position: LogPosition) -> tuple[int, ...]: ...
+
+    def warn_of_stalled_stream(self, stream: str) -> None:
+        """Say what follows from a failed stream's position staying where it is."""
+        ...
+
+    def confirm(self, positions: Sequence[LogPosition], tables: Collection[TableName]) -> None:
+        """Tell the server that these positions are committed, and that only these tables are still followed."""
+        ...
+
+    def release(self) -> str | None:
+        """Give up all that the server keeps for us, and say what that was."""
+        ...
+
+    def lag(self) -> int | None:
+        """Give the bytes of log that the server keeps for us, if it keeps any. Fail where they are lost."""
+        ...
+
+
+class DatabaseSession(Protocol):
+    @property
+    def database(self) -> str | None: ...
+
+    def tables(self, names: Collection[TableName] | None = None) -> list[SourceTable]:
+        """Describe the tables as they are now. Leave out those that do not exist, or that the user may not read."""
+        ...
+
+    def snapshot(self, tables: Collection[TableName]) -> None:
+        """Read all as of one moment until `end_snapshot`. Raise `UnreadableTableError` for a table in the way."""
+        ...
+
+    def end_snapshot(self) -> None: ...
+
+    def recover(self) -> bool:
+        """Go on after a failed query, in the same snapshot. Return false where that or the connection is lost."""
+        ...
+
+    def rows(
+        self, table: SourceTable, columns: Sequence[SourceColumn], where: RowRange | None
+    ) -> Generator[pa.RecordBatch]: ...
+
+    def count(self, table: SourceTable, where: RowRange) -> int: ...
+
+    def has_repeats(self, table: SourceTable, keys: Sequence[str], where: RowRange | None) -> bool:
+        """Tell whether one of those rows shares its keys with any other row."""
+        ...
+
+    def highest(self, table: SourceTable, column: SourceColumn, where: RowRange) -> str | None:
+        """Give the column's highest value, as text that `RowRange` takes. Infinities and NaN do not count."""
+        ...
+
+    def log(self, owner: str, positions: Sequence[LogPosition]) -> ChangeLog:
+        """Give the log, without a query. `owner` names this source and destination; `positions` are as stored."""
+        ...
+
+    def interrupt(self) -> None:
+        """End the query that is running, from another thread."""
+        ...
