@@ -4,7 +4,7 @@ PYTHON ?= $(shell for p in python3 python3.13 python3.12 python3.11; do $$p -c '
 BIN := $(CURDIR)/.venv/bin
 READY := .venv/.ready
 
-.PHONY: setup compiled demo servers test lint faults compare-release bench reference pins
+.PHONY: setup compiled demo servers test test-fast lint faults compare-release bench reference pins
 
 setup: $(READY)
 
@@ -25,10 +25,13 @@ demo: compiled
 	@printf '\nTo see the assets and their checks: cd build/demo && ../../.venv/bin/tapgate ui\n'
 
 servers: $(READY)
-	.venv/bin/python tests/servers/builds.py
+	.venv/bin/python tests/support/servers/builds.py
 
 test: compiled
 	.venv/bin/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+
+test-fast: compiled
+	.venv/bin/pytest --numprocesses auto --maxprocesses 4 --dist worksteal -m "not (server or emulator or e2e)"
 
 lint: $(READY)
 	.venv/bin/ruff check .

@@ -25,8 +25,8 @@ from into_duckdb import DATABASE, inspect
 from timing import HERE, PEERS, TAPGATE, Command, Measure, arguments, in_turns, print_table, timed
 
 sys.path.append(str(HERE.parent / "tests"))
-from servers.mariadb import mariadb_server
-from servers.postgres import postgres_server
+from support.servers.mariadb import mariadb_server
+from support.servers.postgres import postgres_server
 
 PARTS = ["usual", "backlog", "transaction", "statements", "large"]
 NO_INPUT = Path(os.devnull)

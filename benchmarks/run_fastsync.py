@@ -17,7 +17,7 @@ from make_stream import make_record
 from timing import HERE, TAPGATE, Command, arguments, in_turns, install_peer, measure, print_table
 
 sys.path.append(str(HERE.parent / "tests"))
-from servers.postgres import postgres_server
+from support.servers.postgres import postgres_server
 
 TABLE = """
     create table orders (

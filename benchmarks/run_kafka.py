@@ -23,7 +23,7 @@ from make_stream import make_record
 from timing import HERE, TAPGATE
 
 sys.path.append(str(HERE.parent / "tests"))
-from servers.kafka import PARTITIONS, Cluster, Registry, kafka_cluster, schema_registry
+from support.servers.kafka import PARTITIONS, Cluster, Registry, kafka_cluster, schema_registry
 
 MESSAGES_A_PARTITION = 25_000  # the mock keeps 5 MB of each
 # The mock answers a fetch with one batch of each partition. With small ones, both readers would only wait for it.

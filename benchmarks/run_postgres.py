@@ -22,7 +22,7 @@ from timing import (
 )
 
 sys.path.append(str(HERE.parent / "tests"))
-from servers.postgres import PASSWORD, postgres_server
+from support.servers.postgres import PASSWORD, postgres_server
 
 PEER_PACKAGES = ["pipelinewise-target-postgres==2.1.2"]
 

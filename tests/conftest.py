@@ -3,7 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from project.harness import Folder
+from support.harness import Folder
+from support.warehouse import Warehouse
 
 os.environ.update(
     NO_GCE_CHECK="true",
@@ -13,8 +14,31 @@ os.environ.update(
     UV_PYTHON_DOWNLOADS="never",
 )
 
+# By marker: the fixtures, folders and destinations that give it.
+MARKERS = {
+    "server": {"running", "postgres", "database"},
+    "emulator": {"bigquery", "snowflake", "cluster"},
+    "e2e": {"project", "instance", "end_to_end", "faults", "release", "processes"},
+}
+
 
 @pytest.fixture
 def project(tmp_path: Path, request: pytest.FixtureRequest) -> Folder:
     """An empty project folder, with the means to run commands in it and read its warehouse."""
     return Folder(tmp_path, starts_cold=request.path.parent.name == "end_to_end" or request.path.name == "test_load.py")
+
+
+@pytest.fixture
+def warehouse(tmp_path):
+    """The driver: loads in this process into a DuckDB file, and reads it back."""
+    return Warehouse(tmp_path)
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        uses = set(item.fixturenames) | set(item.path.parent.relative_to(Path(__file__).parent).parts)
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        uses |= {parameters.get(name) for name in ("dataset", "backend") if isinstance(parameters.get(name), str)}
+        for marker, signs in MARKERS.items():
+            if uses & signs:
+                item.add_marker(marker)

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from project.harness import ID_AND_AMOUNT, stream
+from support.harness import ID_AND_AMOUNT, stream
 from tapgate.cli import bad_record_commands
 from tapgate.core import bad_records
 

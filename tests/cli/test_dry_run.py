@@ -1,6 +1,6 @@
 import pytest
 
-from project.harness import ID_AND_AMOUNT, Folder, stream
+from support.harness import ID_AND_AMOUNT, Folder, stream
 
 
 @pytest.fixture

@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from project.harness import REPOSITORY, Folder
+from support.harness import REPOSITORY, Folder
 from tapgate.cli.dagster_home import CONFIG
 from tapgate.project.editor_schema import FILE as SCHEMA
 from tapgate.project.project import read_project

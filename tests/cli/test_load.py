@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from project.harness import ID_AND_AMOUNT
+from support.harness import ID_AND_AMOUNT
 
 LOAD = ("load", "--to", "duckdb:///warehouse.duckdb", "--dataset", "raw")
 

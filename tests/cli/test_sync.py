@@ -4,7 +4,7 @@ import signal
 import dagster as dg
 import pytest
 
-from project.harness import ID_AND_AMOUNT, is_running, stream, wait_until
+from support.harness import ID_AND_AMOUNT, is_running, stream, wait_until
 
 
 def words(text):

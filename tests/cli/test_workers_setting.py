@@ -6,7 +6,7 @@ from io import StringIO
 
 import pytest
 
-from project.harness import free_port
+from support.harness import free_port
 from tapgate.assets import load_definitions
 from tapgate.cli.worker import become_worker
 from tapgate.cli.worker_home import dagster_environment

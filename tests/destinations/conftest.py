@@ -3,7 +3,7 @@ from importlib import import_module
 
 import pytest
 
-from destinations.backend import BACKENDS, Dataset
+from support.destinations.backend import BACKENDS, Dataset
 from tapgate.destinations import retry
 
 
@@ -15,7 +15,7 @@ def backends(tmp_path_factory):
 
         def backend(name):
             if name not in started:
-                start = import_module(f"destinations.backend_{name}").start
+                start = import_module(f"support.destinations.backend_{name}").start
                 started[name] = running.enter_context(start(tmp_path_factory.mktemp(name)))
             return started[name]
 

@@ -11,7 +11,8 @@ import pyarrow as pa
 import pytest
 from google.cloud.bigquery import SchemaField
 
-from destinations.bigquery_wire import (
+from destinations.test_commits import FIRST, SCHEMA
+from support.destinations.bigquery_wire import (
     COMMIT,
     UPLOAD,
     Wire,
@@ -22,9 +23,8 @@ from destinations.bigquery_wire import (
     lost_on_the_way_there,
     refused,
 )
-from destinations.faults import failing_at_the_end
-from destinations.test_commits import FIRST, SCHEMA
-from engine.warehouse import messages
+from support.destinations.faults import failing_at_the_end
+from support.warehouse import messages
 from tapgate.destinations import open_destination
 from tapgate.destinations.bigquery.tables import BigQueryTables
 from tapgate.pipeline.plan import SelectedStreams

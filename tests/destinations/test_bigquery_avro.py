@@ -8,7 +8,7 @@ from decimal import Decimal
 import fastavro
 import pyarrow as pa
 
-from engine.seeds import seeds
+from support.seeds import seeds
 from tapgate.core.load import Rows
 from tapgate.destinations.bigquery.avro import Encoder
 from tapgate.destinations.bigquery.columns import column_for

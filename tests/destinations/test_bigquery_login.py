@@ -8,9 +8,9 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
 from google.auth.exceptions import DefaultCredentialsError
 
-from destinations.bigquery_wire import Wire, answer
-from engine.warehouse import Warehouse
-from project.harness import free_port
+from support.destinations.bigquery_wire import Wire, answer
+from support.harness import free_port
+from support.warehouse import Warehouse
 from tapgate.core.errors import ConfigError, DestinationError
 from tapgate.core.load import Load, TableLoad
 from tapgate.core.stored import SourceFacts, SyncedRange, Table

@@ -2,8 +2,8 @@
 
 import pytest
 
-from destinations.backend import backends_with
-from engine.cases import CASES, check_case
+from support.cases import CASES, check_case
+from support.destinations.backend import backends_with
 
 
 def only_tests_the_contract(name):

@@ -6,8 +6,8 @@ from unittest import mock
 
 import pytest
 
-from destinations.faults import failing_at_the_end, failing_from, losing_the_answer
-from engine.warehouse import messages
+from support.destinations.faults import failing_at_the_end, failing_from, losing_the_answer
+from support.warehouse import messages
 from tapgate.core.errors import DestinationError, TransientError
 from tapgate.pipeline.plan import SelectedStreams
 

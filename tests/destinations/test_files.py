@@ -14,12 +14,12 @@ import pyarrow as pa
 import pytest
 from filelock import FileLock
 
-from destinations.backend import Dataset
-from destinations.files import Avro, Parquet, folder_of, manifest_of
 from destinations.test_meaning import same
-from engine.seeds import seeds
-from engine.test_nesting import random_run
-from engine.warehouse import DATA, Warehouse, messages
+from pipeline.test_nesting import random_run
+from support.destinations.backend import Dataset
+from support.destinations.files import Avro, Parquet, folder_of, manifest_of
+from support.seeds import seeds
+from support.warehouse import DATA, Warehouse, messages
 from tapgate.core.bad_records import BadRecordFilter
 from tapgate.core.errors import ConfigError, DestinationBusyError, DestinationError
 from tapgate.destinations import open_destination

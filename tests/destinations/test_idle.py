@@ -9,13 +9,13 @@ from uuid import uuid4
 import dagster as dg
 import pytest
 
-from destinations.backend_snowflake import Snowflake
-from destinations.bigquery_wire import Wire
-from destinations.target import SCRIPTED_TARGET
-from project.harness import ID_AND_AMOUNT, stream
-from sensors import conftest as sensor_fixtures
-from sensors.test_state import at, observed, store
-from servers.kafka import kafka_cluster
+from assets.sensors import conftest as sensor_fixtures
+from support.destinations.backend_snowflake import Snowflake
+from support.destinations.bigquery_wire import Wire
+from support.destinations.target import SCRIPTED_TARGET
+from support.harness import ID_AND_AMOUNT, stream
+from support.sensors import at, observed, store
+from support.servers.kafka import kafka_cluster
 from tapgate.project.project import read_project
 
 HOUR = 3_600

@@ -4,9 +4,9 @@ import json
 import random
 from datetime import UTC, datetime, timedelta
 
-from engine.seeds import seeds
-from engine.test_nesting import random_run
-from engine.warehouse import Warehouse
+from pipeline.test_nesting import random_run
+from support.seeds import seeds
+from support.warehouse import Warehouse
 from tapgate.core.bad_records import BadRecordFilter
 from tapgate.pipeline import stored
 

@@ -5,8 +5,8 @@ from unittest import mock
 
 import pytest
 
-from destinations.backend import Dataset
-from destinations.target import ScriptedTarget, received
+from support.destinations.backend import Dataset
+from support.destinations.target import ScriptedTarget, received
 from tapgate.core.bad_records import BadRecordFilter
 from tapgate.core.errors import DestinationError
 from tapgate.core.stored import FORMAT_VERSION

@@ -6,10 +6,10 @@ import json
 import psycopg
 import pytest
 
-from destinations.backend import BACKENDS, Dataset
-from destinations.target import ScriptedTarget
-from servers.mariadb import mariadb_server
-from servers.postgres import postgres_server
+from support.destinations.backend import BACKENDS, Dataset
+from support.destinations.target import ScriptedTarget
+from support.servers.mariadb import mariadb_server
+from support.servers.postgres import postgres_server
 from tapgate.project.project import read_project
 
 TABLE = "create table t (id bigint primary key, amount decimal(38,10), day date, mail varchar(20))"

@@ -9,10 +9,10 @@ import re
 import psycopg
 import pytest
 
-from destinations.bigquery_wire import Wire, refused
-from destinations.faults import failing_at_the_end, losing_the_answer
 from destinations.test_commits import refresh
 from destinations.test_postgres import SECRET, new_user, point
+from support.destinations.bigquery_wire import Wire, refused
+from support.destinations.faults import failing_at_the_end, losing_the_answer
 from tapgate.destinations.snowflake.policies import policies_in
 from tapgate.destinations.sql.session import Policy
 

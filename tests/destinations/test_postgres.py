@@ -15,9 +15,9 @@ import psycopg
 import pytest
 
 from destinations.test_commits import FIRST, RETYPED, SCHEMA, refresh
-from engine.warehouse import Warehouse, messages
-from project.harness import BIN, free_port, wait_until
-from servers.postgres import PASSWORD
+from support.harness import BIN, free_port, wait_until
+from support.servers.postgres import PASSWORD
+from support.warehouse import Warehouse, messages
 from tapgate.core.errors import ConfigError, DestinationBusyError
 from tapgate.destinations import open_destination, retry
 from tapgate.destinations.address import Address

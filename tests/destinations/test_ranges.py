@@ -1,7 +1,7 @@
 import pytest
 
-from destinations.backend import backends_with
-from engine.warehouse import messages
+from support.destinations.backend import backends_with
+from support.warehouse import messages
 from tapgate.contracts.context import StreamPlan
 from tapgate.core.ranges import parse_range
 from tapgate.pipeline.plan import SelectedStreams

@@ -9,11 +9,11 @@ import pyarrow as pa
 import pytest
 
 from destinations import test_meaning
-from destinations.backend import Dataset
-from destinations.target import SCRIPTED_TARGET, SECRET, ScriptedTarget, received
-from engine.cases import CASES, check_case, unmet
-from engine.warehouse import messages
-from project.harness import stream
+from support.cases import CASES, check_case, unmet
+from support.destinations.backend import Dataset
+from support.destinations.target import SCRIPTED_TARGET, SECRET, ScriptedTarget, received
+from support.harness import stream
+from support.warehouse import messages
 from tapgate.assets import load_definitions
 from tapgate.core.bad_records import BadRecordFilter
 from tapgate.core.capabilities import Capabilities

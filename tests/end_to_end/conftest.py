@@ -3,8 +3,8 @@ import shutil
 import pytest
 from playwright.sync_api import sync_playwright
 
-from project.harness import PATIENCE_SECONDS, lacking
-from servers.postgres import postgres_server
+from support.harness import PATIENCE_SECONDS, lacking
+from support.servers.postgres import postgres_server
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import json
 import urllib.request
 from contextlib import contextmanager
 
-from project.harness import free_port, wait_until
+from support.harness import free_port, wait_until
 
 
 @contextmanager

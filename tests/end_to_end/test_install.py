@@ -5,7 +5,7 @@ from decimal import Decimal
 
 import pytest
 
-from project.harness import BIN, REPOSITORY, Folder, lacking
+from support.harness import BIN, REPOSITORY, Folder, lacking
 
 PACKAGED = ("pyproject.toml", "README.md", ".gitignore", "platform", "resources", "assets", "examples")
 

@@ -3,7 +3,7 @@ import shutil
 import psycopg
 
 from end_to_end.dagster_ui import outcome, ui
-from project.harness import REPOSITORY
+from support.harness import REPOSITORY
 
 SHOP = """
 create table customers (id integer primary key, name text not null, password text);

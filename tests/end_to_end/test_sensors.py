@@ -3,8 +3,8 @@ import os
 from datetime import UTC, datetime
 
 from end_to_end.dagster_ui import ask, launch_job, materializable, ui
-from project.harness import ID_AND_AMOUNT, stream, wait_until
-from sensors.rig import slack
+from support.harness import ID_AND_AMOUNT, stream, wait_until
+from support.sensors import slack
 
 OWN_ASSET = """
 import dagster as dg

@@ -5,7 +5,7 @@ from decimal import Decimal
 
 import psycopg
 
-from project.harness import SCRIPTED_TAP
+from support.harness import SCRIPTED_TAP
 
 PROPERTIES = {
     "id": {"type": "integer"},

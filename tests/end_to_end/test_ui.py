@@ -3,7 +3,7 @@ import os
 import subprocess
 
 from end_to_end.dagster_ui import ask, launch, materializable, outcome, ui
-from project.harness import REPOSITORY, free_port, is_running, stream, wait_until
+from support.harness import REPOSITORY, free_port, is_running, stream, wait_until
 
 OWN_ASSET = """
 import dagster as dg

@@ -6,7 +6,7 @@ import shlex
 import subprocess
 from decimal import Decimal
 
-from project.harness import BIN, PATIENCE_SECONDS, REPOSITORY, Folder
+from support.harness import BIN, PATIENCE_SECONDS, REPOSITORY, Folder
 
 PAGE = REPOSITORY / "docs/guides/walkthrough.md"
 

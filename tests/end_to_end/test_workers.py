@@ -8,9 +8,9 @@ from contextlib import ExitStack, contextmanager, suppress
 import psycopg
 
 from end_to_end.dagster_ui import ask, launch, materializable, outcome, ui
-from project.harness import SCRIPTED_TAP, Folder, is_running, stream, wait_until
-from servers import postgres as postgres_module
-from servers import redis
+from support.harness import SCRIPTED_TAP, Folder, is_running, stream, wait_until
+from support.servers import postgres as postgres_module
+from support.servers import redis
 
 SETTINGS = {
     "workers": {"broker": "${BROKER}", "storage": "${STORAGE}"},

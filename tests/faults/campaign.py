@@ -15,7 +15,7 @@ from faults.disk import CannotMount
 from faults.launcher import launcher
 from faults.trial import Missed, Trial
 from faults.warehouses import DuckDB, Postgres
-from servers.postgres import postgres_server
+from support.servers.postgres import postgres_server
 
 CASES = [(kind, destination) for kind, destinations in strikes.KINDS.items() for destination in destinations]
 # Their outcome hangs most on the moment, so the long campaign has more of them.

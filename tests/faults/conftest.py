@@ -1,7 +1,7 @@
 import pytest
 
 from faults.launcher import launcher
-from servers.postgres import postgres_server
+from support.servers.postgres import postgres_server
 
 
 @pytest.fixture(scope="session")

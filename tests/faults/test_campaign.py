@@ -4,10 +4,10 @@ import sys
 
 import pytest
 
-from engine.seeds import seeds
 from faults import strikes
 from faults.campaign import CASES, strike
 from faults.disk import CannotMount
+from support.seeds import seeds
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the campaign finds processes through /proc")
 

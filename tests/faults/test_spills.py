@@ -6,7 +6,7 @@ import subprocess
 import sys
 from contextlib import contextmanager
 
-from engine.warehouse import messages
+from support.warehouse import messages
 
 SPILL_AND_WAIT = """
 import pathlib, sys

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from faults.history import CHECKPOINT_ROWS, COMMITS, STREAMS, History
 from faults.warehouses import contents
-from project.harness import BIN, PATIENCE_SECONDS
+from support.harness import BIN, PATIENCE_SECONDS
 
 SECRET = "hunter2-of-the-tap"
 _TAP = shlex.join([sys.executable, "-I", "-S", str(Path(__file__).with_name("resumable_tap.py"))])

@@ -5,9 +5,9 @@ import tempfile
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from engine.warehouse import Warehouse
 from fuzz.effort import examples, usual_stack
 from fuzz.mutations import as_json, damaged, mutated
+from support.warehouse import Warehouse
 from tapgate.core.errors import TapgateError
 from tapgate.core.events import Record, Unreadable
 from tapgate.singer.messages import parse_message

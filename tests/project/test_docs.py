@@ -8,7 +8,7 @@ import dagster as dg
 import pandas as pd
 import pytest
 
-from project.harness import REPOSITORY
+from support.harness import REPOSITORY
 from tapgate.cli.main import tapgate
 
 DOCS = REPOSITORY / "docs"

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from jsonschema import Draft7Validator
 
-from project.harness import REPOSITORY
+from support.harness import REPOSITORY
 from tapgate.core.errors import ConfigError
 from tapgate.project.config.document import parse_document
 from tapgate.project.config.file import ProjectOptions, SourceOptions

@@ -2,7 +2,7 @@ from decimal import Decimal
 
 import pytest
 
-from project.harness import stream
+from support.harness import stream
 from tapgate.core.errors import ConfigError
 from tapgate.core.observer import Observer
 from tapgate.core.settings import CheckpointSettings, Contract, MaxBad, Mode

@@ -6,8 +6,8 @@ from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
 
-from engine.streams import Generator
-from engine.warehouse import messages
+from support.streams import Generator
+from support.warehouse import messages
 
 TESTS = Path(__file__).parents[1]
 CASE_FOLDERS = {"cases": TESTS / "data" / "cases", "shared": TESTS.parents[1] / "shared" / "cases"}

@@ -17,7 +17,7 @@ _TOGETHER = "The other streams fail with it, as"
 
 
 @dataclass(frozen=True)
-class State:
+class SourceState:
     value: Any  # parsed JSON, which may be null
 
 
@@ -38,14 +38,14 @@ class Bookkeeper:
         self._held: dict[StreamLoader, dict[str, Any]] = {}  # by failed stream, the bookmarks that cover its work
         self._had_bookmark = {name for name, mark in (bookmarks_of(start) or {}).items() if mark not in (None, {})}
 
-    def hold(self, stream: StreamLoader, sealed: State | None) -> None:
+    def hold(self, stream: StreamLoader, sealed: SourceState | None) -> None:
         """Keep a failed stream's bookmark where that state has it, or else where it is stored."""
         self._held[stream] = (bookmarks_of(sealed.value) or {}) if sealed else {}
 
-    def is_opaque(self, latest: State | None) -> bool:
+    def is_opaque(self, latest: SourceState | None) -> bool:
         return bookmarks_of(latest.value if latest else self.committed) is None
 
-    def why_shared(self, latest: State | None, failed: Collection[StreamLoader]) -> str | None:
+    def why_shared(self, latest: SourceState | None, failed: Collection[StreamLoader]) -> str | None:
         """Say why the other streams cannot move on to this state without the failed ones."""
         selection = self._registry.selected_streams.selection
         if not failed or (selection and selection.kind != "tap"):

@@ -12,7 +12,7 @@ from tapgate.core.load import Load, new_load_id
 from tapgate.core.report import Breach, RunReport, Sample
 from tapgate.core.stored import StoredSource
 from tapgate.pipeline import reports
-from tapgate.pipeline.bookmarks import BLOCKED, UNCHANGED, Bookkeeper, State, dump_state
+from tapgate.pipeline.bookmarks import BLOCKED, UNCHANGED, Bookkeeper, SourceState, dump_state
 from tapgate.pipeline.facts import Facts, swapped_streams
 from tapgate.pipeline.hidden_fields import Objection
 from tapgate.pipeline.mask_history import MaskHistory
@@ -38,7 +38,7 @@ class Committer:
         report: RunReport,
     ) -> None:
         self.acknowledge: Callable[[str], None] = lambda _: None
-        self.state: State | None = None  # the last one sealed
+        self.state: SourceState | None = None  # the last one sealed
         self.swapped: set[str] = set()  # the streams whose rows the last commit replaced
         self._plan = plan
         self._run_id = new_load_id()
@@ -70,7 +70,7 @@ class Committer:
             self._open_lines.append(self._staging.keep(bad_record_batch(self._lines)))
             self._lines = []
 
-    def seal(self, state: State | None, streams: Iterable[StreamLoader]) -> None:
+    def seal(self, state: SourceState | None, streams: Iterable[StreamLoader]) -> None:
         """Note that all the work of those streams so far comes before this state."""
         self._state_is_new |= state is not self.state
         self.state = state

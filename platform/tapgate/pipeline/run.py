@@ -24,7 +24,7 @@ from tapgate.core.events import (
 from tapgate.core.report import RunReport
 from tapgate.core.stored import StoredSource
 from tapgate.pipeline import failures
-from tapgate.pipeline.bookmarks import Bookkeeper, State, parse_state
+from tapgate.pipeline.bookmarks import Bookkeeper, SourceState, parse_state
 from tapgate.pipeline.buffer import Buffer
 from tapgate.pipeline.commits import Committer
 from tapgate.pipeline.hidden_fields import Objection
@@ -52,7 +52,7 @@ class Run:
         self._registry = StreamRegistry(plan, self._stored, self._staging)
         self._books = Bookkeeper(plan.source, self._registry, plan.settings, parse_state(stored.state))
         self._commits = Committer(plan, stored, self._history, self._registry, self._books, self._staging, self._report)
-        self._latest_state: State | None = None  # sealed or not
+        self._latest_state: SourceState | None = None  # sealed or not
         self._arrivals = 0  # the next record's place in the run
         self._records = 0  # with the lines that are kept as bad ones
         self._skipped: Counter[str] = Counter()
@@ -88,7 +88,7 @@ class Run:
             for event in self._buffer:
                 match event:
                     case Checkpoint():
-                        self._checkpoint(State(parse_state(event.state)))
+                        self._checkpoint(SourceState(parse_state(event.state)))
                     case Unreadable():
                         self._add_unreadable(event)
                     case _:
@@ -172,7 +172,7 @@ class Run:
             self._plan.warn(f"{stream.id}: it has failed, and the other streams are still being read.")
         return True
 
-    def _checkpoint(self, state: State) -> None:
+    def _checkpoint(self, state: SourceState) -> None:
         self._latest_state = state
         if self._books.why_shared(state, failures.failed(self._streams)):
             return  # a later state may tell the streams apart

@@ -1,0 +1,109 @@
+"""A folder as someone without Tapgate reads it: by globbing, with the queries that the docs give."""
+
+import json
+import shutil
+from pathlib import Path
+
+import duckdb
+import fastavro
+import pyarrow as pa
+
+from support.destinations.backend import Backend
+from tapgate.core.layout import layout_of
+from tapgate.destinations.files.folder import Folder
+from tapgate.destinations.scratch import listed, quote
+from tapgate.destinations.sql.ddl import shapes_of
+from tapgate.schema.arrow import arrow_schema, conform
+from tapgate.schema.avro.to_avro import original_name
+
+CURRENT_ROWS = """
+SELECT * EXCLUDE (_tapgate_change, _tapgate_unset, _tapgate_offset) FROM (
+    SELECT arg_max_null(COLUMNS(*), if(list_contains(_tapgate_unset, alias(COLUMNS(*))), -1, _tapgate_offset))
+    FROM {log} GROUP BY {keys}
+) WHERE _tapgate_change <> 'delete'
+"""
+CURRENT_CHILDREN = """
+SELECT c.* REPLACE (p._sdc_deleted_at AS _sdc_deleted_at)
+FROM {children} AS c JOIN ({parents}) AS p ON p.{link} = c._tapgate_sequence
+"""
+
+
+def folder_of(destination):
+    return Path(destination.label) / destination.dataset
+
+
+def manifest_of(destination):
+    return json.loads((folder_of(destination) / "_tapgate" / "manifest.json").read_text())
+
+
+class FilesBackend(Backend):
+    def globbed(self, db, destination, shape):
+        """SQL for all the rows in the table's folder."""
+        raise NotImplementedError
+
+    def steps_of_a_commit(self):
+        return [(Folder, name) for name in ("add_file", "place_drafts", "swap_manifest")]
+
+    def make_table(self, destination, name):
+        (folder_of(destination) / name).mkdir(parents=True)
+        (folder_of(destination) / name / "theirs.json").write_text('{"id": 7}')
+
+    def ids_in(self, destination, name):
+        if theirs := list((folder_of(destination) / name).glob("*.json")):
+            assert theirs == list((folder_of(destination) / name).iterdir())
+            return [json.loads(file.read_text())["id"] for file in theirs]
+        return sorted(self.read_table(destination, name)["id"].to_pylist())
+
+    def drop_table(self, destination, name):
+        shutil.rmtree(folder_of(destination) / name)
+
+    def table_names(self, destination):
+        return [path.name for path in folder_of(destination).iterdir() if path.name != "_tapgate"]
+
+    def read_table(self, destination, name):
+        entry = manifest_of(destination)["tables"][name]
+        table = destination.read_source(entry["source"]).tables[entry["stream"]]
+        shapes = shapes_of(table)
+        with duckdb.connect() as db:
+            db.execute("set TimeZone = 'UTC'")
+            query = f"FROM {self.globbed(db, destination, shapes[name])}"
+            if manifest_of(destination)["tables"][table.name]["change_log"]:
+                keys = listed(table.key_columns)
+                if not table.keys_required:
+                    keyless = " OR ".join(f"{quote(key)} IS NULL" for key in table.key_columns)
+                    keys += f", if({keyless}, _tapgate_offset, 0)"
+                parents = CURRENT_ROWS.format(log=self.globbed(db, destination, shapes[table.name]), keys=keys)
+                link = {child.name: child.link for child in layout_of(table).children}.get(name)
+                query = CURRENT_CHILDREN.format(children=f"({query})", parents=parents, link=link) if link else parents
+            schema = arrow_schema(shapes[name].fields)
+            found = db.sql(f"SELECT {listed(schema.names)} FROM ({query}) ORDER BY _tapgate_sequence").to_arrow_table()
+        return pa.Table.from_batches([conform(batch, schema) for batch in found.to_batches()], schema)
+
+
+class Parquet(FilesBackend):
+    url = "file://./lake"
+
+    def globbed(self, db, destination, shape):
+        return f"read_parquet('{folder_of(destination) / shape.name}/*.parquet', union_by_name = true)"
+
+
+class Avro(FilesBackend):
+    url = "file://./lake?format=avro"
+
+    def globbed(self, db, destination, shape):
+        """DuckDB's Avro extension would have to be downloaded."""
+        records = []
+        for path in (folder_of(destination) / shape.name).glob("*.avro"):
+            with path.open("rb") as file:
+                records += map(_unescaped, fastavro.reader(file))
+        log = {"_tapgate_change": pa.string(), "_tapgate_unset": pa.list_(pa.string()), "_tapgate_offset": pa.int64()}
+        db.register(
+            f"{shape.name} files", pa.Table.from_pylist(records, pa.schema([*arrow_schema(shape.fields), *log.items()]))
+        )
+        return quote(f"{shape.name} files")
+
+
+def _unescaped(value):
+    if isinstance(value, dict):
+        return {original_name(name): _unescaped(item) for name, item in value.items()}
+    return list(map(_unescaped, value)) if isinstance(value, list) else value
