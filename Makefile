@@ -51,6 +51,7 @@ compare-release: compiled
 bench: compiled
 	.venv/bin/python benchmarks/run.py
 	.venv/bin/python benchmarks/run_sync.py
+	.venv/bin/python benchmarks/run_changes.py
 
 reference: $(READY)
 	.venv/bin/python docs/generate.py

@@ -169,3 +169,14 @@ def test_a_router_can_import_pandas(project):
     project.script({"orders": stream(7)})
     project.run("sync")
     assert project.amounts("shop.picked") == [7]
+
+
+@pytest.mark.parametrize(("own", "loaded"), [({"write": "merge"}, [5, 6]), ({"exclude": ["amount"]}, [5])])
+def test_a_named_stream_that_has_left_the_catalog_holds_back_no_other_unless_it_hides_fields(project, own, loaded):
+    project.configure(select=["orders", "refunds"], streams={"refunds": own})
+    project.script({"orders": stream(5), "refunds": stream(1)})
+    project.run("sync")
+    project.script({"orders": stream(5, 6)})
+    project.run("discover", exit=0 if len(loaded) > 1 else 2)
+    assert "refunds" in project.run("sync", exit=2).stderr
+    assert project.amounts("shop.orders") == loaded

@@ -145,6 +145,12 @@ class LoadSettings:
     def of(self, stream: str) -> StreamSettings:
         return self.streams.get(stream, self.defaults)
 
+    def hides_more_of(self, stream: str) -> bool:
+        """Tell whether the stream has masks or exclusions beyond the source's."""
+        own = self.of(stream)
+        masks = (transform for transform in own.transforms if transform.hides and not transform.is_alias)
+        return own.exclude != self.defaults.exclude or any(mask not in self.defaults.transforms for mask in masks)
+
     @property
     def transforms(self) -> list[Transform]:
         return [transform for own in (self.defaults, *self.streams.values()) for transform in own.transforms]

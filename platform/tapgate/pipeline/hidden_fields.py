@@ -144,7 +144,7 @@ class HiddenFieldCheck:
         new = [stream for stream in read if stream not in stored and stream not in settings.streams]
         unknown = new if catalog is None else [stream for stream in read if stream not in catalog]
         for stream, own in settings.streams.items():
-            if is_routed_id(stream) or not _hides_more(own, settings.defaults):
+            if is_routed_id(stream) or not settings.hides_more_of(stream):
                 continue
             is_silent = not loaders[stream].spoke if stream in loaders else catalog is None
             for other in unknown:
@@ -219,11 +219,6 @@ def _entries(state: Any, path: FieldPath = ()) -> Iterator[tuple[FieldPath, Any]
             if value is not None:
                 yield (*path, name), value
                 yield from _entries(value, (*path, name))
-
-
-def _hides_more(own: StreamSettings, shared: StreamSettings) -> bool:
-    masks = (transform for transform in own.transforms if transform.hides and not transform.is_alias)
-    return own.exclude != shared.exclude or any(mask not in shared.transforms for mask in masks)
 
 
 def _listed(names: Collection[str]) -> str:

@@ -14,6 +14,7 @@ from tapgate.core.routed import is_routed_id
 from tapgate.core.settings import LoadSettings
 from tapgate.core.typed_in import with_home
 from tapgate.destinations.base import Destination
+from tapgate.pipeline.failures import combined
 from tapgate.pipeline.plan import RunPlan
 from tapgate.pipeline.replay import replay
 from tapgate.pipeline.sync import all_selected, is_syncing, owner_of, source_lock, sync_source
@@ -107,7 +108,7 @@ class Source:
 
     def select(self, catalog: Catalog) -> Selection:
         try:
-            selection = select(catalog, self.options.select, self.options.settings())
+            selection = select(catalog, self.options.select, self.options.settings(), self.asset_names.known())
         except SelectionError as error:
             raise ConfigError(f"{self.where(*error.setting)}: {error}") from None
         if files := self.options.files:
@@ -183,6 +184,12 @@ class Source:
         )
         self.asset_names.remember(selection.catalog.streams)
         self.asset_names.remember(report.streams)
+        if selection.gone and streams is None:
+            gone = ConfigError(
+                f"{self.where()}: the source no longer has {', '.join(selection.gone)}, so nothing of it was read. If "
+                "it is back, run `tapgate discover`. If not, take it out of `select` and `streams`."
+            )
+            report.error = combined([*filter(None, [report.error]), gone], None)
         return report
 
     def replay(

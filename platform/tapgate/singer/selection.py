@@ -48,6 +48,7 @@ class Selection:
     unwanted: tuple[str, ...] = ()  # those with `!`
     kind: SourceKind = "tap"
     sampled: frozenset[str] = frozenset()  # streams whose schema joins the fields of many files or messages
+    gone: tuple[str, ...] = ()  # streams that the settings ask for, and that the catalog no longer has
 
     def rules_out(self, name: str) -> bool:
         """For a stream that the catalog lacks."""
@@ -72,10 +73,17 @@ class Selection:
         return dump_json({**self.catalog.document, "streams": entries})
 
 
-def select(catalog: Catalog, patterns: Sequence[str] | None, settings: LoadSettings) -> Selection:
-    """Raises `SelectionError` where the patterns or the settings do not fit the catalog."""
+def select(
+    catalog: Catalog, patterns: Sequence[str] | None, settings: LoadSettings, once_known: Collection[str] = ()
+) -> Selection:
+    """Raise `SelectionError` where the patterns or the settings do not fit the catalog.
+
+    They may still name a stream of an earlier catalog, unless it has masks of its own that a new name would escape.
+    """
+    named = {*settings.streams, *(patterns or ())}
+    gone = [id for id in once_known if id in named and id not in catalog.streams and not settings.hides_more_of(id)]
     for id in settings.streams:
-        if id not in catalog.streams:
+        if id not in catalog.streams and id not in gone:
             raise SelectionError(
                 f"The catalog has no stream `{id}`. {_choices('streams', catalog.streams, id)} "
                 "Correct or remove this entry, or run `tapgate discover` if the stream is new.",
@@ -85,7 +93,7 @@ def select(catalog: Catalog, patterns: Sequence[str] | None, settings: LoadSetti
     wanted = tuple(pattern for pattern in patterns or () if not pattern.startswith("!"))
     unwanted = tuple(pattern[1:] for pattern in patterns or () if pattern.startswith("!"))
     with _about("select"):
-        chosen = _chosen_streams(catalog, patterns, wanted, unwanted)
+        chosen = _chosen_streams(catalog, patterns, wanted, unwanted, gone)
         for pattern in unwanted:
             _refuse_field_pattern(catalog, chosen, pattern)
     streams = {}
@@ -95,7 +103,8 @@ def select(catalog: Catalog, patterns: Sequence[str] | None, settings: LoadSetti
     with _about("exclude"):
         for dotted in settings.defaults.exclude:
             _check_found_somewhere(catalog, dotted)
-    return Selection(catalog, streams, wanted, unwanted)
+    missed = tuple(id for id in gone if _matches(id, wanted or ["*"]) and not _matches(id, unwanted))
+    return Selection(catalog, streams, wanted, unwanted, gone=missed)
 
 
 @contextmanager
@@ -107,7 +116,11 @@ def _about(*setting: str) -> Iterator[None]:
 
 
 def _chosen_streams(
-    catalog: Catalog, patterns: Sequence[str] | None, wanted: Sequence[str], unwanted: Sequence[str]
+    catalog: Catalog,
+    patterns: Sequence[str] | None,
+    wanted: Sequence[str],
+    unwanted: Sequence[str],
+    gone: Sequence[str],
 ) -> list[CatalogStream]:
     usable = [stream for stream in catalog.streams.values() if stream.metadata().inclusion != "unsupported"]
     if not usable:
@@ -117,7 +130,7 @@ def _chosen_streams(
         )
     ids = [stream.id for stream in usable]
     for pattern in wanted:
-        if not any(_matches(id, [pattern]) for id in ids):
+        if pattern not in gone and not any(_matches(id, [pattern]) for id in ids):
             unsupported = any(_matches(id, [pattern]) for id in catalog.streams)
             cause = "only streams that the tap marks as unsupported" if unsupported else "no stream"
             raise ConfigError(
