@@ -77,6 +77,19 @@ def test_streams_that_share_a_state_fail_together(source, warehouse, later, caus
     assert not any(stream.finished for stream in report.streams.values())
 
 
+@pytest.mark.parametrize("parent", ["a", "b"])
+def test_a_parent_and_its_child_fail_together(source, warehouse, parent):
+    source.entries = [entry(stream, **({} if stream == parent else {"parent-tap-stream-id": parent})) for stream in "ab"]
+    report = source.sync(REKEYED, sends("b", 2), state(a=9, b=2))
+    assert ids(warehouse) == [[1], [1]] and "are parent and child" in str(report.error)
+
+
+@pytest.mark.parametrize(("write", "stored"), [("append", [1]), ("merge", [1, 2])])
+def test_rows_that_the_failed_streams_bookmark_may_bring_again_are_not_appended(source, warehouse, write, stored):
+    source.sync(REKEYED, sends("b", 2), state(a=9, b={}), streams={"b": {"write": write}})
+    assert ids(warehouse) == [[1], stored]
+
+
 def test_a_taps_log_based_streams_fail_together(source, warehouse):
     source.entries = [entry(stream, **{"replication-method": "LOG_BASED"}) for stream in "ab"]
     report = source.sync(REKEYED, sends("b", 2), state(a=9, b=2))

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
 from tapgate.core.errors import ConfigError
@@ -46,26 +47,29 @@ class Bookkeeper:
         return bookmarks_of(latest.value if latest else self.committed) is None
 
     def why_shared(self, latest: SourceState | None, failed: Collection[StreamLoader]) -> str | None:
-        """Say why the other streams cannot move on to this state without the failed ones."""
+        """Say why the other streams cannot commit with this state while the failed ones keep their bookmarks."""
         selection = self._registry.selected_streams.selection
         if not failed or (selection and selection.kind != "tap"):
             return None
         state = latest.value if latest else self.committed
         old = bookmarks_of(self.committed) or {}
         marks = {name: mark for name, mark in (bookmarks_of(state) or {}).items() if mark}
-        moved = [name for name, mark in marks.items() if mark != old.get(name) and not self._is_known_other(name)]
-        is_unowned = any(self._owner(name) is None for name in moved)
-        if self.is_opaque(latest) or is_unowned or _beside_bookmarks(state) != _beside_bookmarks(self.committed):
+        moved = {self._owner(name) for name, mark in marks.items() if mark != old.get(name) and not self._is_known_other(name)}
+        if self.is_opaque(latest) or None in moved or _beside_bookmarks(state) != _beside_bookmarks(self.committed):
             return f"{_TOGETHER} they share one state, which is not kept by stream (under `bookmarks`)."
-        others = {owner for name in moved if (owner := self._owner(name)) and owner not in failed}
-        if not others:
-            return None
-        for stream in failed:
-            own = [mark for name, mark in marks.items() if self._owner(name) is stream]
-            # A child stream is read for the parent rows that are new, so its place is its parent's.
-            if not own or any(isinstance(mark, dict) and "partitions" in mark for mark in own):
+
+        # A child stream is read for the parent rows that are new, so its place is its parent's bookmark. Few catalogs
+        # say which are children, so any stream without a bookmark of its own may be one.
+        placed = {self._owner(name) for name, mark in marks.items() if not _is_by_parent(mark)}
+        others = [stream for stream in self._registry.streams.values() if stream not in failed]
+        for stream, other in product(failed, others):
+            if selection and (other in moved or other.seen) and selection.catalog.are_related(stream.id, other.id):
+                return f"{_TOGETHER} {stream.id!r} and {other.id!r} are parent and child, and share their state."
+            if stream not in placed and other in moved:  # its rows would be passed over
                 return f"{_TOGETHER} {stream.id!r} has no bookmark of its own, and may share another's state."
-            if stream.plan.is_log_based and any(other.plan.is_log_based for other in others):
+            if other not in placed and stream in moved and other.appends_rows:  # its rows would come twice
+                return f"{_TOGETHER} {other.id!r} has no bookmark of its own, and may share another's state."
+            if other in moved and stream.plan.is_log_based and other.plan.is_log_based:
                 return f"{_TOGETHER} the tap's log-based streams share one position in its state."
         return None
 
@@ -139,6 +143,10 @@ class Bookkeeper:
     def by_stream(self) -> Mapping[str, str]:
         owned = ((self._owner(name), mark) for name, mark in (bookmarks_of(self.committed) or {}).items())
         return {owner.id: dump_json(mark) for owner, mark in owned if owner}
+
+
+def _is_by_parent(bookmark: Any) -> bool:
+    return isinstance(bookmark, dict) and "partitions" in bookmark
 
 
 def _beside_bookmarks(state: Any) -> dict[str, Any]:

@@ -96,6 +96,12 @@ class StreamLoader:
         return self.restarts or self.plan.range is not None
 
     @property
+    def appends_rows(self) -> bool:
+        """Tell whether it has had records that would be stored again if they came again."""
+        appending = (loader for loader in self.loaders if loader.records.table_allowed and not loader.records.merges)
+        return bool(self.seen) and not self.restarts and any(appending)
+
+    @property
     def key_hash(self) -> str:
         """Give a fingerprint of how its keys are hashed; empty where they are not."""
         keys = next((loader.shape.keys for loader in self.loaders if loader.shape.keys), ())

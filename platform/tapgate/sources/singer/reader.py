@@ -126,6 +126,7 @@ class MessageReader:
         self._by_type: dict[type, _StreamRecords] = {}
         self._build_decoder()
         self._schemas: dict[str, StreamSchema] = {}
+        self._versions: dict[str, int] = {}
         self._unknown_types: set[str] = set()
         self._unreadable: list[Unreadable] = []
         self._state: tuple[int, bytes] | None = None  # the last one, and the arrival number that follows it
@@ -220,7 +221,8 @@ class MessageReader:
                 if self._streams.pop(message.stream, None):  # its fields may now come in another order
                     self._build_decoder()
                 yield message
-            case messages.ActivateVersion():
+            case messages.ActivateVersion() if message.version != self._versions.get(message.stream):
+                self._versions[message.stream] = message.version
                 yield from self._flush()
                 yield Complete(message.stream, Version(message.version))
             case messages.Batch():
