@@ -23,7 +23,7 @@ from tapgate.project.source import Source
 from tapgate.resources.failure import fail
 from tapgate.resources.io_manager import store_of
 from tapgate.resources.markdown import markdown_text
-from tapgate.schema.description import Record
+from tapgate.schema.description import RecordShape
 from tapgate.schema.jsonschema.nodes import SchemaError, parse_schema
 from tapgate.schema.jsonschema.to_description import describe_json_schema
 from tapgate.schema.markdown import markdown_table
@@ -136,7 +136,7 @@ def _description(stream: SelectedStream) -> str:
         shape = describe_json_schema(parse_schema(stream.schema).root, stream.id, "double")
     except SchemaError:  # a sync says what is wrong with it
         return text
-    if not isinstance(shape, Record):
+    if not isinstance(shape, RecordShape):
         return text
     table = markdown_table(shape, with_root=False, without=stream.deselected, most_rows=_MOST_FIELDS)
     return f"{text or markdown_text(f'The stream {stream.id}')}\n\n{table}"
@@ -163,7 +163,7 @@ class _Step:
             within = parse_range(config.range)
             report = self.source.sync(destination, observer, streams, contract, config.full_refresh, within=within)
         self.run_outcome.report, self.run_outcome.error = report, report.error
-        keys = dict(self.keys) | stream_keys(self.source, [each for each in report.streams if each not in self.keys])
+        keys = dict(self.keys) | stream_keys(self.source, [name for name in report.streams if name not in self.keys])
         yield from load_events(report, destination, keys, outputs)
         yield from routed_events(self.source, report.streams.values(), destination)
         yield from check_events(report, destination, keys, outputs, checks)

@@ -43,12 +43,12 @@ def _recorded(project: Project, scope: BadRecordScope, contract: str) -> ReplayR
     """Replay as a run of the source's job, so that the UI shows the changed tables and their checks."""
     with importing():
         from tapgate.assets.replay import replay_command
-        from tapgate.cli.recorded import Request, execute, open_instance
+        from tapgate.cli.recorded import JobRequest, execute, open_instance
 
     reports: list[ReplayReport] = []
     job, config = replay_command(project.source(scope.name), scope.which, contract, reports.append)
     with open_instance(project) as instance:
-        run_outcome = execute(instance, Request(f"Replaying {scope.name}", job, config))
+        run_outcome = execute(instance, JobRequest(f"Replaying {scope.name}", job, config))
     if run_outcome.error:
         raise run_outcome.error
     return reports[0]

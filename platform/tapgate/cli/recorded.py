@@ -41,14 +41,14 @@ def open_instance(project: Project) -> Iterator[dg.DagsterInstance]:
 
 
 @dataclass(frozen=True)
-class Request:
+class JobRequest:
     title: str
     job: Callable[[RunOutcome], dg.JobDefinition]
     config: Mapping[str, Any] | None = None
     assets: Sequence[dg.AssetKey] | None = None
 
 
-def execute(instance: dg.DagsterInstance, request: Request) -> RunOutcome:
+def execute(instance: dg.DagsterInstance, request: JobRequest) -> RunOutcome:
     """Run the job, and return its report and its error. Raise KeyboardInterrupt once a cancelled run has ended."""
     run_id = str(uuid.uuid4())
     with watching(request.title) as observer:

@@ -12,7 +12,7 @@ from tapgate.assets.jobs import discovery_job, discovery_run_config, sync_job, s
 from tapgate.assets.keys import stream_keys
 from tapgate.assets.schedule import source_schedule
 from tapgate.assets.shared_catalog import fetch_catalog
-from tapgate.cli.recorded import Request, execute, open_instance
+from tapgate.cli.recorded import JobRequest, execute, open_instance
 from tapgate.cli.summary import summary
 from tapgate.cli.targets import run_each, streams_by_source
 from tapgate.cli.text import counted, one_line, say, table
@@ -48,7 +48,7 @@ def sync_sources(targets: Sequence[str], contract: Sequence[str], full_refresh: 
 
 
 def _discover(instance: dg.DagsterInstance, source: Source, accept: bool = False) -> Catalog:
-    request = Request(
+    request = JobRequest(
         f"Discovering {source.name}", partial(discovery_job, source), discovery_run_config(source, accept)
     )
     run_outcome = execute(instance, request)
@@ -115,7 +115,7 @@ def _sync(
     if unselected := [stream for stream in streams if stream not in selected]:
         raise ConfigError(f"{source.where('select')}: leaves out {', '.join(unselected)}. Select it, to sync it.")
     keys = stream_keys(source, catalog.streams)
-    request = Request(
+    request = JobRequest(
         title=f"Syncing {source.name}",
         job=partial(sync_job, source),
         config=sync_run_config(source, contract, full_refresh, within),

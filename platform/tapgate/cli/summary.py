@@ -38,9 +38,9 @@ def summary(report: RunReport, label: str, dataset: str, in_project: bool = True
 def dry_run_summary(report: RunReport, label: str, dataset: str) -> str:
     streams = list(report.streams.values())
     samples = (
-        one_line(f"  {each.stream}{f' {sample.key}' if sample.key else ''}: {sample.message}")
-        for each in streams
-        for found in each.samples.values()
+        one_line(f"  {stream.stream}{f' {sample.key}' if sample.key else ''}: {sample.message}")
+        for stream in streams
+        for found in stream.samples.values()
         for sample in found
     )
     sections = [
@@ -48,7 +48,7 @@ def dry_run_summary(report: RunReport, label: str, dataset: str) -> str:
         _counts(streams, _WOULD) if streams else ["No streams were read."],
         _changes(streams, most=None),
         violations(streams),
-        ["For example", *islice(samples, _SAMPLES_SHOWN)] if any(each.samples for each in streams) else [],
+        ["For example", *islice(samples, _SAMPLES_SHOWN)] if any(stream.samples for stream in streams) else [],
         [f"{counted(report.unreadable_lines, 'line')} of no stream would be kept aside."]
         * bool(report.unreadable_lines),
         ["Nothing was committed."],
@@ -59,25 +59,25 @@ def dry_run_summary(report: RunReport, label: str, dataset: str) -> str:
 def _counts(streams: Sequence[StreamReport], headings: Mapping[str, str]) -> list[str]:
     shown = [(headings.get(name, name), count) for name, count, always in _COUNTS if always or any(map(count, streams))]
     named = [
-        (name, each)
+        (name, part)
         for stream in streams
-        for name, each in [(stream.stream, stream), *((f"  -> {part.table}", part) for part in stream.routed)]
+        for name, part in [(stream.stream, stream), *((f"  -> {routed.table}", routed) for routed in stream.routed)]
     ]
-    rows = [[name, *(f"{count(each):,}" for _, count in shown), f"{each.seconds:.1f} s"] for name, each in named]
+    rows = [[name, *(f"{count(part):,}" for _, count in shown), f"{part.seconds:.1f} s"] for name, part in named]
     return table([["stream", *(heading for heading, _ in shown), "time"], *rows])
 
 
 def _changes(streams: Sequence[StreamReport], most: int | None) -> list[str]:
-    changes = [f"{each.stream}: {change}" for each in streams for change in each.changes]
+    changes = [f"{stream.stream}: {change}" for stream in streams for change in stream.changes]
     rest = [f"and {len(changes) - most:,} more"] if most and len(changes) > most else []
     return section("Schema changes", [*changes[:most], *rest])
 
 
 def violations(streams: Sequence[StreamReport]) -> list[str]:
     rows = [
-        [each.stream, breach.field or "(record)", ": ".join(filter(None, breach[1:])), f"{count:,}"]
-        for each in streams
-        for breach, count in each.breaches.most_common()
+        [stream.stream, breach.field or "(record)", ": ".join(filter(None, breach[1:])), f"{count:,}"]
+        for stream in streams
+        for breach, count in stream.breaches.most_common()
     ]
     lines = table([["stream", "field", "broke", "times"], *rows], left=(0, 1, 2)) if rows else []
     return section("Contract violations", lines)
@@ -88,7 +88,7 @@ def _bad_records(report: RunReport, dataset: str, in_project: bool) -> Iterator[
         yield f"{counted(report.unreadable_lines, 'line')} of no stream (malformed or past a limit) kept aside."
     if report.stopped:
         yield "The contract stopped the run: tables and state are as they were before it."
-    if bad := report.unreadable_lines + sum(each.bad for each in report.streams.values()) or int(report.stopped):
+    if bad := report.unreadable_lines + sum(stream.bad for stream in report.streams.values()) or int(report.stopped):
         place = [] if in_project else ["--to", "URL", "--dataset", dataset]
         yield f"{counted(bad, 'bad record')} stored. To see {'it' if bad == 1 else 'them'}, and why:"
         yield "  " + one_line(shlex.join(["tapgate", "bad-records", "list", report.source, *place]))

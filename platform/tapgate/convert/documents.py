@@ -20,7 +20,7 @@ from tapgate.formats.xml.records import BadXml, XmlRecords, path_of
 from tapgate.schema.avro.from_avro import describe_avro
 from tapgate.schema.avro.scalars import Converter, Misfit, Note
 from tapgate.schema.avro.to_avro import described_schema
-from tapgate.schema.description import Numbers, Record, Shape
+from tapgate.schema.description import Numbers, RecordShape, Shape
 from tapgate.schema.values import is_deeper, parse_json
 
 _MOST_LEVELS = 100
@@ -73,7 +73,7 @@ class Documents:
                 self._describe(schema, files, root, "double" if read_schema else numbers, validate)
             self.avro_schema = schema_files.read_avro_schema(read_schema) if read_schema else self._generated()
             self._target = describe_avro(self.avro_schema, as_written=True)
-            if not isinstance(self._target, Record):
+            if not isinstance(self._target, RecordShape):
                 raise ConfigError(f"{read_schema or schema} does not describe a record. Give one that declares fields.")
             # Without a schema of the documents, either kind may come.
             xml_choices = [self._xml is not None] if schema else [True, False]

@@ -66,7 +66,7 @@ class AgreedTable:
 
 
 @dataclass(frozen=True)
-class Partitioning:
+class PartitionBy:
     field: str  # a dotted source path, or one of our columns
     unit: str = "day"  # or hour, month, year
 
@@ -90,7 +90,7 @@ class StreamSettings:
     table: str | None = None
     transforms: tuple[Transform, ...] = ()
     route: tuple[Rule, ...] = ()
-    partition_by: Partitioning | Literal[False] = False
+    partition_by: PartitionBy | Literal[False] = False
     cluster_by: tuple[str, ...] = ()
     replication: Replication | None = None
     replication_key: str | None = None

@@ -51,7 +51,7 @@ class Either:
 
 
 @dataclass(frozen=True)
-class Member:
+class FieldShape:
     name: str  # distinct in its record
     shape: "Shape"
     required: bool = True  # documents always have it
@@ -71,17 +71,17 @@ class Member:
 
 
 @dataclass(eq=False)
-class Record:
+class RecordShape:
     """Recursion makes the graph cyclic, so records compare by identity."""
 
     name: str
     doc: str | None = None
-    members: list[Member] = field(default_factory=list, repr=False)
+    members: list[FieldShape] = field(default_factory=list, repr=False)
     namespace: str = ""
     closed: bool = False  # a field that it does not declare makes a document invalid
 
 
-Shape: TypeAlias = Leaf | Array | Map | Either | Record
+Shape: TypeAlias = Leaf | Array | Map | Either | RecordShape
 
 
 def innermost(shape: Shape) -> Shape:
@@ -95,7 +95,7 @@ def type_name(shape: Shape) -> str:
     match shape:
         case Either():
             return " or ".join(map(type_name, shape.options)) or "null"
-        case Record() | Array() | Map():
+        case RecordShape() | Array() | Map():
             return type(shape).__name__.lower()
         case Leaf(type=t.Integer()):
             return "int" if shape.narrow else "long"

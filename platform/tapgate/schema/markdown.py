@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 from itertools import islice
 
 from tapgate.schema import types as t
-from tapgate.schema.description import Array, Either, Leaf, Map, Record, Shape, innermost, type_name
+from tapgate.schema.description import Array, Either, Leaf, Map, RecordShape, Shape, innermost, type_name
 
 _HEADER = "| Field(path) | Type | Documentation |\n|---|---|---|\n"
 _MARKUP = re.compile(r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])")  # an underscore inside a word is plain
@@ -61,7 +61,12 @@ def _text(text: str) -> str:
 
 
 def _rows(
-    shape: Shape, label: str, doc: str | None, path: t.FieldPath, without: Collection[t.FieldPath], seen: set[Record]
+    shape: Shape,
+    label: str,
+    doc: str | None,
+    path: t.FieldPath,
+    without: Collection[t.FieldPath],
+    seen: set[RecordShape],
 ) -> Iterator[str]:
     while isinstance(shape, Array | Map):
         if isinstance(shape, Array):
@@ -71,12 +76,12 @@ def _rows(
         if shape.null_items:
             label += "?"
         shape = shape.item
-    type_doc = shape.doc if isinstance(shape, Record | Leaf) and shape.doc != doc else None
+    type_doc = shape.doc if isinstance(shape, RecordShape | Leaf) and shape.doc != doc else None
     docs = [_text(text) for text in (doc, type_doc and f"Type: {type_doc}") if text]
     yield f"| {label} | {type_name(shape)} | {'<br/>'.join(docs)} |\n"
     options = shape.options if isinstance(shape, Either) else [shape]
     for option in options:
-        if isinstance(record := innermost(option), Record) and record not in seen:
+        if isinstance(record := innermost(option), RecordShape) and record not in seen:
             seen.add(record)
             for member in record.members:
                 if (below := (*path, member.name)) not in without:

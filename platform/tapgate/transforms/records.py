@@ -19,8 +19,8 @@ from tapgate.transforms.lineage import earlier_names
 from tapgate.transforms.masks import mask_for, text_of
 from tapgate.transforms.watch import FieldWatch
 
-Record = dict[str, Any]
-_Change = Callable[[Record, str, Mapping[str, Any]], None]  # given an object, a name in it and the metadata
+JsonObject = dict[str, Any]
+_Change = Callable[[JsonObject, str, Mapping[str, Any]], None]  # given an object, a name in it and the metadata
 _CACHED = 2**12
 _MAY_BE_OBJECT = re.compile(r'[\s"\[]*\{')  # as text: whole, cut, encoded twice or as Python prints it
 
@@ -83,7 +83,9 @@ class Transformer:
         if_nested = tuple(name for name in others if name not in dropped and self._excluded.may_lie_inside((name,)))
         return Touched(tuple(name for name in names if name in needed), if_nested, dropped)
 
-    def __call__(self, record: Record, metadata: Mapping[str, Any], names: tuple[str, ...] | None = None) -> Record:
+    def __call__(
+        self, record: JsonObject, metadata: Mapping[str, Any], names: tuple[str, ...] | None = None
+    ) -> JsonObject:
         """With `names`, which are all of its fields, the record need only have those that are `touched`."""
         if self.watch:
             arrived = record
@@ -146,7 +148,7 @@ class Transformer:
         return copy
 
     def _change(self, transform: Transform) -> _Change:
-        def rename(parent: Record, name: str, _: Mapping[str, Any]) -> None:
+        def rename(parent: JsonObject, name: str, _: Mapping[str, Any]) -> None:
             value = parent.pop(name)
             if parent.get(transform.to) is None:
                 parent[transform.to] = value
@@ -156,14 +158,14 @@ class Transformer:
                     f"Choose another `to`, or RENAME or DROP `{transform.new_field}` before it."
                 )
 
-        def drop(parent: Record, name: str, _: Mapping[str, Any]) -> None:
+        def drop(parent: JsonObject, name: str, _: Mapping[str, Any]) -> None:
             del parent[name]
 
-        def parse(parent: Record, name: str, _: Mapping[str, Any]) -> None:
+        def parse(parent: JsonObject, name: str, _: Mapping[str, Any]) -> None:
             if type(parent[name]) is str:
                 parent[name] = _parsed(parent[name])
 
-        def set_(parent: Record, name: str, metadata: Mapping[str, Any]) -> None:
+        def set_(parent: JsonObject, name: str, metadata: Mapping[str, Any]) -> None:
             value = metadata.get(transform.origin) if transform.origin else transform.value
             parent[name] = self._hider(value, {}) if transform.origin and type(value) is dict else value
 
@@ -171,7 +173,7 @@ class Transformer:
             return {Kind.RENAME: rename, Kind.DROP: drop, Kind.PARSE_JSON: parse, Kind.SET: set_}[transform.kind]
         masked = mask_for(transform)
 
-        def mask(parent: Record, name: str, _: Mapping[str, Any]) -> None:
+        def mask(parent: JsonObject, name: str, _: Mapping[str, Any]) -> None:
             if parent[name] is not None:
                 parent[name] = masked(parent[name])
             if parent[name] is MISFIT:
@@ -194,7 +196,7 @@ def _parsed(text: str) -> Any:
     return text
 
 
-def _holds(condition: Condition, record: Record, if_absent: bool) -> bool:
+def _holds(condition: Condition, record: JsonObject, if_absent: bool) -> bool:
     values = list(_values_at(record, condition.field))
     if not values:
         return if_absent

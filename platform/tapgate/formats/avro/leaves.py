@@ -8,7 +8,7 @@ from typing import Any
 
 from tapgate.schema import types as t
 from tapgate.schema.avro.scalars import EPOCH_DAY, Converter, Misfit, Note, converter, misfit
-from tapgate.schema.description import CONTENT, Leaf, Record, Shape, type_name
+from tapgate.schema.description import CONTENT, Leaf, RecordShape, Shape, type_name
 from tapgate.schema.promotions import symbol_in
 from tapgate.schema.values import excerpt
 from tapgate.schema.xsd.scalars import text_reader
@@ -45,7 +45,7 @@ def from_xml_text(target: Leaf, convert: Converter, notes: list[Note]) -> Conver
 
 def branch_name(shape: Shape) -> str:
     """Name a union's branch as fastavro does, which spares it from trying each."""
-    if isinstance(shape, Record):
+    if isinstance(shape, RecordShape):
         return f"{shape.namespace}.{shape.name}" if shape.namespace else shape.name
     if not isinstance(shape, Leaf):
         return type_name(shape)

@@ -8,7 +8,18 @@ from tapgate.formats.avro.leaves import branch_name, from_xml_text, leaf_convert
 from tapgate.schema import types as t
 from tapgate.schema.avro.scalars import Converter, Misfit, Note
 from tapgate.schema.avro.to_avro import field_name, original_name
-from tapgate.schema.description import CONTENT, NO_DEFAULT, Array, Either, Leaf, Map, Member, Record, Shape, type_name
+from tapgate.schema.description import (
+    CONTENT,
+    NO_DEFAULT,
+    Array,
+    Either,
+    FieldShape,
+    Leaf,
+    Map,
+    RecordShape,
+    Shape,
+    type_name,
+)
 from tapgate.schema.promotions import obstacle
 from tapgate.schema.values import excerpt, is_unicode
 
@@ -20,13 +31,13 @@ class Unresolvable(Exception):
         super().__init__(f"at `{'.'.join(path)}`, {cause}" if path else cause)
 
 
-def _matching(source: Record, wanted: Member) -> Member | None:
+def _matching(source: RecordShape, wanted: FieldShape) -> FieldShape | None:
     """Find a member by name, or else by alias."""
     names = (wanted.name, *wanted.aliases)
     return next((it for name in names for it in source.members if name in (field_name(it.name), it.name)), None)
 
 
-def _spellings(wanted: Member) -> list[str]:
+def _spellings(wanted: FieldShape) -> list[str]:
     return list(dict.fromkeys(it for name in (wanted.name, *wanted.aliases) for it in (name, original_name(name))))
 
 
@@ -46,7 +57,7 @@ class Resolver:
     def __init__(self, xml: bool, for_writing: bool, validates: bool = False) -> None:
         self.notes: list[Note] = []
         self._xml, self._for_writing, self._validates = xml, for_writing, validates
-        self._records: dict[tuple[Record | None, Record], Converter] = {}
+        self._records: dict[tuple[RecordShape | None, RecordShape], Converter] = {}
 
     def resolve(self, source: Shape | None, target: Shape, path: t.FieldPath = ()) -> Converter:
         if isinstance(source, Leaf) and isinstance(source.type, t.Json):
@@ -58,14 +69,14 @@ class Resolver:
                 return leaf_converter(None, target, self.notes, self._for_writing)
             case None | Leaf(), Leaf():
                 return self._leaf(source, target, path)
-            case None | Record(), Record():
+            case None | RecordShape(), RecordShape():
                 return self._record(source, target, path)
             case None | Map(), Map():
                 return self._map(self._item(source, target, path))
             case None | Array(), Array():
                 convert = self._array(self._item(source, target, path))
                 return _from_any_xml(target, convert) if self._xml and source is None else convert
-            case Leaf() | Record(), Array() if self._xml:
+            case Leaf() | RecordShape(), Array() if self._xml:
                 return self._as_array(source, target, path)
         assert source is not None
         raise Unresolvable(path, f"{type_name(source)} cannot be read as {type_name(target)}")
@@ -153,10 +164,14 @@ class Resolver:
 
         return convert
 
-    def _as_array(self, source: Leaf | Record, target: Array, path: t.FieldPath) -> Converter:
+    def _as_array(self, source: Leaf | RecordShape, target: Array, path: t.FieldPath) -> Converter:
         """Leave out an element that only wraps others, unless the read schema's items have its field."""
-        wanted = target.item.members if isinstance(target.item, Record) else []
-        if isinstance(source, Record) and len(source.members) == 1 and not any(_matching(source, it) for it in wanted):
+        wanted = target.item.members if isinstance(target.item, RecordShape) else []
+        if (
+            isinstance(source, RecordShape)
+            and len(source.members) == 1
+            and not any(_matching(source, it) for it in wanted)
+        ):
             inner = source.members[0]
             items = self.resolve(inner.shape, target, (*path, inner.name))
 
@@ -171,7 +186,7 @@ class Resolver:
         item = self._value(source, target.item, target.null_items, path)
         return lambda value: [] if value is None else [item(value)]
 
-    def _record(self, source: Record | None, target: Record, path: t.FieldPath) -> Converter:
+    def _record(self, source: RecordShape | None, target: RecordShape, path: t.FieldPath) -> Converter:
         if (source, target) in self._records:
             return self._records[source, target]
         notes, is_closed = self.notes, self._validates and source is not None and source.closed
@@ -224,7 +239,7 @@ class Resolver:
                 defaults[wanted.name] = converter(given.default)
         return convert
 
-    def _check(self, given: Member | None, wanted: Member, path: t.FieldPath) -> None:
+    def _check(self, given: FieldShape | None, wanted: FieldShape, path: t.FieldPath) -> None:
         if given and given.nullable and not (wanted.nullable or (self._xml and isinstance(wanted.shape, Array))):
             raise Unresolvable(path, "a value may be null, which the read schema does not allow")
         if wanted.default is not NO_DEFAULT:
@@ -234,7 +249,7 @@ class Resolver:
         if not given.required and given.default is NO_DEFAULT:
             raise Unresolvable(path, "the field may be absent, and has no default")
 
-    def _default(self, wanted: Member, path: t.FieldPath) -> Any:
+    def _default(self, wanted: FieldShape, path: t.FieldPath) -> Any:
         shape = wanted.shape
         # These need no converter, and one for a recursive record would ask for this default again.
         if wanted.default is None and wanted.nullable:
@@ -251,7 +266,7 @@ class Resolver:
 def _from_any_xml(target: Array, convert: Converter) -> Converter:
     """Convert XML without an XSD, where one element may be the only item or a wrapper around the items."""
     known = None
-    if isinstance(target.item, Record):
+    if isinstance(target.item, RecordShape):
         known = {spelling for member in target.item.members for spelling in _spellings(member)}
 
     def listed(value: Any) -> Any:

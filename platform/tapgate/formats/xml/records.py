@@ -31,7 +31,7 @@ from tapgate.formats.xml import parser as xml
 from tapgate.formats.xml.parser import Element, line_of, local_name
 from tapgate.formats.xml.values import BadElement, Decoder, Decoders, untyped_record
 from tapgate.formats.xml.xsd import RootNeeded, Xsd
-from tapgate.schema.description import Record
+from tapgate.schema.description import RecordShape
 from tapgate.schema.jsonschema.from_description import json_schema_of
 from tapgate.schema.jsonschema.nodes import SchemaError
 from tapgate.schema.xsd.from_xsd import describe_element
@@ -72,7 +72,7 @@ class XmlRecords:
         self._root_name = root and local_name(root)
         if not xsd and not self._steps and root and local_name(document_root or root) != self._root_name:
             self._steps, self._root_name = [local_name(root)], None
-        self.description: Record | None = None
+        self.description: RecordShape | None = None
         self._decode: Decoder = untyped_record
         self.zones_dropped: Counter[str] = Counter()  # dates that lost one, by field, for the caller to report
         self.stand_ins: set[str] = set()  # members of a step's substitution group that the last file has

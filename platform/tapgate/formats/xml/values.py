@@ -10,7 +10,7 @@ from lxml import etree  # type: ignore[import-untyped]
 
 from tapgate.formats.xml.parser import Element, local_name
 from tapgate.schema import types as t
-from tapgate.schema.description import CONTENT, NO_DEFAULT, Array, Leaf, Member, Record, innermost
+from tapgate.schema.description import CONTENT, NO_DEFAULT, Array, FieldShape, Leaf, RecordShape, innermost
 from tapgate.schema.xsd.scalars import SPACE, text_reader
 
 Decoder = Callable[[Element], Any]
@@ -67,9 +67,9 @@ class Decoders:
 
     def __init__(self, for_loading: bool, validated: bool, zones_dropped: Counter[str]) -> None:
         self._for_loading, self._validated, self._zones_dropped = for_loading, validated, zones_dropped
-        self._records: dict[Record, Decoder] = {}
+        self._records: dict[RecordShape, Decoder] = {}
 
-    def record(self, record: Record) -> Decoder:
+    def record(self, record: RecordShape) -> Decoder:
         if record in self._records:
             return self._records[record]
         elements: dict[str, tuple[str, Decoder, bool]] = {}
@@ -118,16 +118,16 @@ class Decoders:
                 elements[member.tag] = (member.name, self._element(member), isinstance(member.shape, Array))
         return decode
 
-    def _element(self, member: Member) -> Decoder:
+    def _element(self, member: FieldShape) -> Decoder:
         shape = innermost(member.shape)
-        if not isinstance(shape, Record):
+        if not isinstance(shape, RecordShape):
             return self._content(member, True)
         decode = self.record(shape)
         if not (member.shape.null_items if isinstance(member.shape, Array) else member.nullable):
             return decode
         return lambda it: None if _is_nil(it) and all(tag.startswith(_XSI) for tag in it.attrib) else decode(it)
 
-    def _content(self, member: Member, is_whole: bool) -> Decoder:
+    def _content(self, member: FieldShape, is_whole: bool) -> Decoder:
         shape, if_empty = innermost(member.shape), member.if_empty
         if isinstance(shape, Leaf) and shape.spelling == "markup":
             return lambda element: None if _is_nil(element) else inner_xml(element)
@@ -150,7 +150,7 @@ class Decoders:
 
         return decode
 
-    def _text(self, member: Member) -> Callable[[str], Any]:
+    def _text(self, member: FieldShape) -> Callable[[str], Any]:
         leaf = innermost(member.shape)
         assert isinstance(leaf, Leaf)
         read = text_reader(leaf)

@@ -8,7 +8,7 @@ from pydantic import Field, WithJsonSchema
 from tapgate.formats.csv.rows import Quoting
 from tapgate.project.config.environment import Environment
 from tapgate.project.config.validation import Section, Text
-from tapgate.sources.files.config import Format
+from tapgate.sources.files.config import FileFormat
 from tapgate.sources.files.source import WrittenStream
 
 _Schema = Annotated[Any, WithJsonSchema({"type": ["object", "string", "null"]})]
@@ -25,7 +25,7 @@ class FileOptions(Section):
         description="A JSON Schema, inline or as a path, or the path of a `.xsd` file. Default: the file's own, "
         "else inferred.",
     )
-    format: Format | None = Field(
+    format: FileFormat | None = Field(
         default=None,
         description="`csv`, `json`, `jsonl`, `xml`, `avro` or `parquet`. Default: `xml` with an XSD, else by "
         "extension.",

@@ -18,7 +18,7 @@ from tapgate.core.settings import (
     MaxBad,
     Mode,
     Nesting,
-    Partitioning,
+    PartitionBy,
     Replication,
     StreamSettings,
     Write,
@@ -62,15 +62,15 @@ def _validators(given: Any) -> tuple[str, ...]:
     return tuple(dict.fromkeys(names))
 
 
-def _partitioning(given: Any) -> Partitioning | Literal[False] | None:
+def _partitioning(given: Any) -> PartitionBy | Literal[False] | None:
     if given is None:
         return None
     if given == "none":
         return False  # unlike None, this overrides the source's
     if isinstance(given, str) and (call := re.fullmatch(r"(hour|day|month|year)\( *(.+?) *\)", given, re.IGNORECASE)):
-        return Partitioning(call[2], call[1].lower())
+        return PartitionBy(call[2], call[1].lower())
     if isinstance(given, str) and given and not re.fullmatch(r"\w+\(.*\)", given):
-        return Partitioning(given)
+        return PartitionBy(given)
     raise ValueError("must be a timestamp or date field, hour(FIELD), day(FIELD), month(FIELD), year(FIELD) or none")
 
 

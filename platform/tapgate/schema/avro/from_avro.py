@@ -10,7 +10,7 @@ from typing import Any
 from tapgate.schema import types as t
 from tapgate.schema.avro.scalars import EPOCH_DAY
 from tapgate.schema.avro.to_avro import original_name
-from tapgate.schema.description import NO_DEFAULT, Array, Either, Leaf, Map, Member, Record, Shape
+from tapgate.schema.description import NO_DEFAULT, Array, Either, FieldShape, Leaf, Map, RecordShape, Shape
 from tapgate.schema.jsonschema.nodes import SchemaError
 from tapgate.schema.scalars import spelt_time
 from tapgate.schema.values import Number, parse_json
@@ -90,19 +90,19 @@ class _AvroDescriber:
         elif schema["type"] == "fixed":
             self._named[full] = replace(_binary(schema), size=schema["size"], name=name, doc=doc)
         else:
-            record = self._named[full] = Record(self._name(short), doc, namespace=namespace)
+            record = self._named[full] = RecordShape(self._name(short), doc, namespace=namespace)
             record.members = [self._member(field, namespace) for field in schema["fields"]]
             if len({member.name for member in record.members}) < len(record.members):
                 raise SchemaError(f"the record {full} has two fields of one name")
         return self._named[full]
 
-    def _member(self, field: dict[str, Any], namespace: str) -> Member:
+    def _member(self, field: dict[str, Any], namespace: str) -> FieldShape:
         shape, nullable = self.shape(field["type"], namespace)
         try:
             default = self._value(shape, field["default"]) if "default" in field else NO_DEFAULT
         except (TypeError, ValueError, AttributeError, OverflowError, IndexError):
             raise SchemaError(f"the default of the field {field['name']} is not of its type") from None
-        return Member(
+        return FieldShape(
             self._name(field["name"]),
             shape,
             required=default is NO_DEFAULT or (not nullable and default != []),
@@ -123,7 +123,7 @@ class _AvroDescriber:
                 return [self._value(shape.item, item) for item in default]
             case Map():
                 return {key: self._value(shape.item, item) for key, item in default.items()}
-            case Record():
+            case RecordShape():
                 given = {self._name(key): item for key, item in default.items()}
                 return {it.name: self._value(it.shape, given[it.name]) for it in shape.members if it.name in given}
         return self._name(default) if shape.symbols else _scalar_value(shape, default)

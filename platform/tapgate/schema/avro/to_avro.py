@@ -8,7 +8,7 @@ from typing import Any
 
 from tapgate.schema import types as t
 from tapgate.schema.avro.scalars import Misfit, converter
-from tapgate.schema.description import NO_DEFAULT, Array, Leaf, Map, Member, Record, Shape, type_name
+from tapgate.schema.description import NO_DEFAULT, Array, FieldShape, Leaf, Map, RecordShape, Shape, type_name
 
 AvroType = str | list[Any] | dict[str, Any]
 
@@ -107,15 +107,15 @@ class _AvroSchemaWriter:
                 return {"type": "map", "values": self.type(shape.item, shape.null_items)}
             case Leaf() if not shape.symbols:
                 return _leaf(shape)
-        assert isinstance(shape, Record | Leaf)
+        assert isinstance(shape, RecordShape | Leaf)
         if shape in self._names:
             return self._names[shape]
         outer = self._namespace
-        self._namespace = shape.namespace or outer if isinstance(shape, Record) else outer
+        self._namespace = shape.namespace or outer if isinstance(shape, RecordShape) else outer
         named: dict[str, Any] = {"name": self._name(shape)}
         named |= {"namespace": self._namespace} if self._namespace != outer else {}
         named |= {"doc": shape.doc} if shape.doc else {}
-        if isinstance(shape, Record):
+        if isinstance(shape, RecordShape):
             schema = {"type": "record", **named, "fields": [self._field(member) for member in shape.members]}
         else:
             schema = {"type": "enum", **named, "symbols": [avro_name(symbol) for symbol in shape.symbols]}
@@ -123,7 +123,7 @@ class _AvroSchemaWriter:
         self._namespace = outer
         return schema
 
-    def _name(self, shape: Record | Leaf) -> str:
+    def _name(self, shape: RecordShape | Leaf) -> str:
         stem, reserved = field_name(shape.name), PRIMITIVES if self._namespace else _RESERVED
         names = (f"{stem}{turn if turn > 1 else ''}" for turn in count(1))
         name = next(name for name in names if name not in self._taken and name not in reserved)
@@ -131,7 +131,7 @@ class _AvroSchemaWriter:
         self._names[shape] = f"{self._namespace}.{name}" if self._namespace else name
         return name
 
-    def _field(self, member: Member) -> dict[str, Any]:
+    def _field(self, member: FieldShape) -> dict[str, Any]:
         default = _default(member)
         if default is NO_DEFAULT and member.optional:
             default = None
@@ -146,7 +146,7 @@ def _leaf(leaf: Leaf) -> AvroType:
     return type_name(leaf) if leaf.narrow or leaf.encoding else _scalar(leaf.type)
 
 
-def _default(member: Member) -> Any:
+def _default(member: FieldShape) -> Any:
     """Spell a default as an Avro schema spells it. One that does not fit its own field is left out."""
     if member.default is NO_DEFAULT or member.default is None:
         return NO_DEFAULT

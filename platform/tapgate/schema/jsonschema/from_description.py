@@ -6,7 +6,7 @@ from typing import Any
 from urllib.parse import quote
 
 from tapgate.schema import types as t
-from tapgate.schema.description import NO_DEFAULT, Array, Either, Leaf, Map, Member, Record, Shape, innermost
+from tapgate.schema.description import NO_DEFAULT, Array, Either, FieldShape, Leaf, Map, RecordShape, Shape, innermost
 
 Schema = dict[str, Any]
 
@@ -29,16 +29,16 @@ def json_schema_of(shape: Shape, for_loading: bool = False) -> Schema:
     A record that is used twice is a definition. `for_loading` leaves out the rules that the reader has checked.
     """
     writer = _DescriptionWriter(shape, for_loading)
-    schema = writer.record(shape) if isinstance(shape, Record) else writer.schema(shape)
+    schema = writer.record(shape) if isinstance(shape, RecordShape) else writer.schema(shape)
     return {"$schema": _DRAFT, **schema, **({"$defs": writer.definitions} if writer.definitions else {})}
 
 
-def _uses(root: Shape) -> Counter[Record]:
-    uses: Counter[Record] = Counter()
+def _uses(root: Shape) -> Counter[RecordShape]:
+    uses: Counter[RecordShape] = Counter()
     for shape in (waiting := [root]):
         if isinstance(shape := innermost(shape), Either):
             waiting += shape.options
-        elif isinstance(shape, Record):
+        elif isinstance(shape, RecordShape):
             uses[shape] += 1
             waiting += [member.shape for member in shape.members] if uses[shape] == 1 else []
     return uses
@@ -48,7 +48,7 @@ class _DescriptionWriter:
     def __init__(self, root: Shape, for_loading: bool) -> None:
         self.definitions: dict[str, Schema] = {}
         self._uses = _uses(root)
-        self._references = {root: "#"} if isinstance(root, Record) else {}
+        self._references = {root: "#"} if isinstance(root, RecordShape) else {}
         self._for_loading = for_loading
 
     def schema(self, shape: Shape, nullable: bool = False) -> Schema:
@@ -60,7 +60,7 @@ class _DescriptionWriter:
         symbols = {"enum": [*schema["enum"], None]} if "enum" in schema else {}
         return schema | {"type": [schema["type"], "null"]} | symbols
 
-    def record(self, record: Record) -> Schema:
+    def record(self, record: RecordShape) -> Schema:
         required = [member.name for member in record.members if member.required and not self._for_loading]
         return {
             "type": "object",
@@ -70,7 +70,7 @@ class _DescriptionWriter:
             **({"required": required} if required else {}),
         }
 
-    def _member(self, member: Member) -> Schema:
+    def _member(self, member: FieldShape) -> Schema:
         schema = self.schema(member.shape, member.optional)
         if member.doc:
             schema["description"] = member.doc

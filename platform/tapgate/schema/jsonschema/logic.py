@@ -77,7 +77,7 @@ def own_kinds(node: Node) -> frozenset[str] | None:
     return None if node.own_kinds == KINDS else node.own_kinds
 
 
-def kinds(formula: Formula) -> frozenset[str] | None:
+def allowed_kinds(formula: Formula) -> frozenset[str] | None:
     found: frozenset[str] | None = fold(
         formula, own_kinds, lambda all_: frozenset.intersection(*all_), lambda any_: frozenset.union(*any_)
     )
@@ -88,7 +88,9 @@ def only(formula: Formula, wanted: frozenset[str]) -> Formula:
     """Return the formula without the branches for other kinds of value."""
     if isinstance(formula, Node):
         return formula
-    parts = [part for part in formula.parts if not formula.is_choice or (of := kinds(part)) is None or of & wanted]
+    parts = [
+        part for part in formula.parts if not formula.is_choice or (of := allowed_kinds(part)) is None or of & wanted
+    ]
     return group(formula.is_choice, [only(part, wanted) for part in parts])
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from tapgate.schema import types as t
-from tapgate.schema.description import NO_DEFAULT, Array, Leaf, Map, Member, Numbers, Record, Shape
+from tapgate.schema.description import NO_DEFAULT, Array, FieldShape, Leaf, Map, Numbers, RecordShape, Shape
 from tapgate.schema.jsonschema import logic
 from tapgate.schema.jsonschema.logic import Formula
 from tapgate.schema.jsonschema.nodes import KINDS, Node, SchemaError
@@ -30,7 +30,7 @@ def describe_json_schema(root: Node, name: str, numbers: Numbers = "float") -> S
     describer = _JsonSchemaDescriber(numbers)
     try:
         formula = describer.expanded(root)
-        if (kinds := logic.kinds(formula)) is not None and kinds <= {"null"}:
+        if (kinds := logic.allowed_kinds(formula)) is not None and kinds <= {"null"}:
             raise SchemaError("it allows no value but null")
         shape, _ = describer.shape(formula, name)
         describer.finish()
@@ -82,8 +82,8 @@ class _JsonSchemaDescriber:
     def __init__(self, numbers: Numbers) -> None:
         self._numbers = numbers
         self._expanded: dict[Node, Formula] = {}
-        self._records: dict[Formula, Record] = {}
-        self._waiting: list[tuple[Record, Formula]] = []
+        self._records: dict[Formula, RecordShape] = {}
+        self._waiting: list[tuple[RecordShape, Formula]] = []
         self._open: set[Formula] = set()
 
     def expanded(self, node: Node) -> Formula:
@@ -97,13 +97,13 @@ class _JsonSchemaDescriber:
             names = dict.fromkeys(name for node in logic.nodes(formula) for name in node.properties)
             record.members = [self._member(formula, name, name in required) for name in names]
 
-    def _member(self, parent: Formula, name: str, required: bool) -> Member:
+    def _member(self, parent: Formula, name: str, required: bool) -> FieldShape:
         formula = self._inside(parent, lambda node: [node.properties.get(name)]) or logic.ANYTHING
         shape, nullable = self.shape(formula, name)
         # A description behind a reference is the type's.
         own = next(logic.nodes(formula), None)
-        doc = own and own.description if isinstance(shape, Record) else _first(formula, "description")
-        return Member(name, shape, required, nullable, _default(formula), doc or None)
+        doc = own and own.description if isinstance(shape, RecordShape) else _first(formula, "description")
+        return FieldShape(name, shape, required, nullable, _default(formula), doc or None)
 
     def _inside(self, formula: Formula, pick: Callable[[Node], list[Node | None]]) -> Formula | None:
         def picked(node: Node) -> Formula | None:
@@ -123,7 +123,7 @@ class _JsonSchemaDescriber:
                     type_name for type_name in named if not isinstance(type_name, str) or type_name not in KINDS
                 ]:
                     raise SchemaError(f"`{name}` has the type {unknown[0]!r}, which JSON Schema does not have")
-        if (stated_kinds := logic.kinds(formula)) is None:
+        if (stated_kinds := logic.allowed_kinds(formula)) is None:
             stated_kinds = frozenset().union(*map(_hinted, logic.nodes(formula)))
         if not (kinds := stated_kinds - {"null"}):
             return _JSON, True
@@ -157,12 +157,12 @@ class _JsonSchemaDescriber:
         self._open.remove(items)
         return _JSON if item == _JSON else kind(item, nullable)
 
-    def _record(self, formula: Formula, name: str) -> Record:
+    def _record(self, formula: Formula, name: str) -> RecordShape:
         key = logic.keeping(formula, lambda node: node.properties or node.required)
         if key not in self._records:
             closed = isinstance(key, Node) and key.closed and not key.pattern_properties
             doc = _first(key, "description") or _first(formula, "description")
-            self._records[key] = Record(_name(formula, name), doc, closed=closed)
+            self._records[key] = RecordShape(_name(formula, name), doc, closed=closed)
             self._waiting.append((self._records[key], key))
         return self._records[key]
 

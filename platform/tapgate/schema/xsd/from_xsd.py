@@ -7,13 +7,13 @@ from itertools import count
 from typing import Any
 
 from tapgate.schema import types as t
-from tapgate.schema.description import CONTENT, NO_DEFAULT, Array, Leaf, Map, Member, Record, Shape
+from tapgate.schema.description import CONTENT, NO_DEFAULT, Array, FieldShape, Leaf, Map, RecordShape, Shape
 from tapgate.schema.jsonschema.nodes import SchemaError
 from tapgate.schema.xsd.scalars import XS, doc_of, simple_leaf, text_reader
 
 MARKUP = Leaf(t.Text(), spelling="markup")
 _TEXT = Leaf(t.Text())
-_OTHER_ATTRIBUTES = Member("other_attributes", Map(_TEXT), required=False, place="other attributes")
+_OTHER_ATTRIBUTES = FieldShape("other_attributes", Map(_TEXT), required=False, place="other attributes")
 _XSI_TYPE = "{http://www.w3.org/2001/XMLSchema-instance}type"
 _UNPARSED = "The entire element content, unparsed."
 _NAMESPACE = "ns"
@@ -26,7 +26,7 @@ class Occurrence:
     most: float
 
 
-def describe_element(element: Any, exact: bool = False, roomy: bool = False) -> Record:
+def describe_element(element: Any, exact: bool = False, roomy: bool = False) -> RecordShape:
     """Describe an element as a record.
 
     An element with simple content becomes a record of one field. `exact` and `roomy` are `simple_leaf`'s.
@@ -37,12 +37,12 @@ def describe_element(element: Any, exact: bool = False, roomy: bool = False) -> 
         describer.finish()
     except RecursionError:
         raise SchemaError("its groups are nested too deeply") from None
-    if isinstance(shape, Record):
+    if isinstance(shape, RecordShape):
         return shape
     default = _default(element, shape)
     place: Any = "markup" if shape is MARKUP else "text"
-    content = Member(CONTENT, shape, nullable=element.nillable, place=place, if_empty=default)
-    return Record(element.local_name, doc_of(element), [content], describer.namespace)
+    content = FieldShape(CONTENT, shape, nullable=element.nillable, place=place, if_empty=default)
+    return RecordShape(element.local_name, doc_of(element), [content], describer.namespace)
 
 
 def children(type_: Any) -> dict[str, Occurrence]:
@@ -94,8 +94,8 @@ class _XsdDescriber:
     def __init__(self, root: Any, exact: bool, roomy: bool) -> None:
         self.namespace = _NAMESPACE if root.target_namespace else ""
         self._exact, self._roomy = exact, roomy
-        self._records: dict[tuple[Any, ...], Record] = {}
-        self._waiting: list[tuple[Record, Any, bool]] = []  # a queue, as chains of types can be long
+        self._records: dict[tuple[Any, ...], RecordShape] = {}
+        self._waiting: list[tuple[RecordShape, Any, bool]] = []  # a queue, as chains of types can be long
         self._derived: dict[int, list[Any]] = {}
         for type_ in root.maps.types.values():
             if type_.is_complex() and type_.derivation == "extension" and not type_.name.startswith(XS):
@@ -120,7 +120,7 @@ class _XsdDescriber:
         key = (id(type_), nillable, element.default, element.fixed)
         if key not in self._records:
             name = element.local_name if (type_.name or XS).startswith(XS) else type_.local_name
-            self._records[key] = Record(name, doc_of(type_) or _element_doc(element), namespace=self.namespace)
+            self._records[key] = RecordShape(name, doc_of(type_) or _element_doc(element), namespace=self.namespace)
             self._waiting.append((self._records[key], element, nillable))
         return self._records[key]
 
@@ -134,19 +134,19 @@ class _XsdDescriber:
         """
         return [type_, *self._derived.get(id(type_), ())]
 
-    def _members(self, element: Any, nillable: bool) -> Iterator[Member]:
+    def _members(self, element: Any, nillable: bool) -> Iterator[FieldShape]:
         family = self._family(element.type)
         yield from self._attributes(family)
         if len(family) > 1:
-            yield Member("xsi_type", _TEXT, required=False, place="attribute", tag=_XSI_TYPE)
+            yield FieldShape("xsi_type", _TEXT, required=False, place="attribute", tag=_XSI_TYPE)
         by_type = [children(relative) for relative in family]
         held = _joined(by_type, True)
         if element.type.has_simple_content():
             leaf = self._leaf(element.type.content, element.local_name)
-            yield Member(CONTENT, leaf, nullable=nillable, place="text", if_empty=_default(element, leaf))
+            yield FieldShape(CONTENT, leaf, nullable=nillable, place="text", if_empty=_default(element, leaf))
         elif "*" in held or any(map(_is_mixed, family)):
             doc = _UNPARSED if "*" in held else None
-            yield Member(CONTENT, MARKUP, required=False, nullable=True, doc=doc, place="markup")
+            yield FieldShape(CONTENT, MARKUP, required=False, nullable=True, doc=doc, place="markup")
         else:
             for tag, occurrence in held.items():
                 rivals = [] if tag in by_type[0] else [it[tag].element for it in by_type if tag in it]
@@ -163,10 +163,10 @@ class _XsdDescriber:
         shapes = [self.shape(rival) for rival in rivals]
         if all(isinstance(rival_shape, Leaf) and rival_shape is not MARKUP for rival_shape in shapes):
             return shape if shapes.count(shape) == len(shapes) else _TEXT
-        content = Member(CONTENT, MARKUP, required=False, nullable=True, doc=_UNPARSED, place="markup")
-        return Record(declared.local_name, None, [_OTHER_ATTRIBUTES, content], self.namespace)
+        content = FieldShape(CONTENT, MARKUP, required=False, nullable=True, doc=_UNPARSED, place="markup")
+        return RecordShape(declared.local_name, None, [_OTHER_ATTRIBUTES, content], self.namespace)
 
-    def _attributes(self, family: list[Any]) -> Iterator[Member]:
+    def _attributes(self, family: list[Any]) -> Iterator[FieldShape]:
         declared = {tag: declaration for type_ in reversed(family) for tag, declaration in type_.attributes.items()}
         for tag in dict.fromkeys(tag for type_ in family for tag in type_.attributes):
             if tag is not None and (attribute := declared[tag]).use != "prohibited":
@@ -179,7 +179,7 @@ class _XsdDescriber:
                 )
                 if any(self._leaf(rival, attribute.local_name) != leaf for rival in rivals):
                     leaf = _TEXT
-                yield Member(
+                yield FieldShape(
                     attribute.local_name,
                     leaf,
                     required=is_own and attribute.use == "required",
@@ -191,13 +191,13 @@ class _XsdDescriber:
         if None in declared:
             yield _OTHER_ATTRIBUTES
 
-    def _child(self, found: Occurrence, required: bool, rivals: list[Any]) -> Member:
+    def _child(self, found: Occurrence, required: bool, rivals: list[Any]) -> FieldShape:
         element = found.element
         shape = self._common(element, rivals)
         is_agreed = all((it.default, it.fixed) == (element.default, element.fixed) for it in rivals)
         default = _default(element, shape) if is_agreed else NO_DEFAULT
         nillable = any(candidate.nillable for candidate in (element, *rivals))
-        member = Member(
+        member = FieldShape(
             element.local_name, shape, required, doc=_element_doc(element), tag=element.name, if_empty=default
         )
         if found.most > 1:
@@ -216,7 +216,7 @@ def _element_doc(element: Any) -> str | None:
     return doc_of(element) or (doc_of(element.ref) if element.ref is not None else None)
 
 
-def _distinct(members: list[Member]) -> list[Member]:
+def _distinct(members: list[FieldShape]) -> list[FieldShape]:
     """Give the members distinct names. Of several with one name, the content or the first element keeps it."""
     spoken_for, taken = {member.name for member in members}, set()
     for index, member in sorted(enumerate(members), key=lambda numbered: "attribute" in numbered[1].place):

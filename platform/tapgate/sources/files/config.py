@@ -19,7 +19,7 @@ from tapgate.singer.selection_fields import closed_field_names
 if TYPE_CHECKING:
     from tapgate.sources.files.xml_format import XmlFormat
 
-Format = Literal["csv", "json", "jsonl", "xml", "avro", "parquet"]
+FileFormat = Literal["csv", "json", "jsonl", "xml", "avro", "parquet"]
 SOURCE_LINE = "_sdc_source_lineno"
 SOURCE_COLUMNS = (SOURCE_FILE, SOURCE_LINE)
 
@@ -46,7 +46,7 @@ class _Written(msgspec.Struct):
     path: Annotated[str, msgspec.Meta(min_length=1)]
     keys: tuple[str, ...] = ()
     schema: dict[str, Any] | str | None = None
-    format: Format | None = None
+    format: FileFormat | None = None
     record_path: Annotated[str, msgspec.Meta(pattern="[^/.]")] | None = None
     encoding: str | None = None
     delimiter: Annotated[str, msgspec.Meta(pattern=r'\A[^"\r\n]\Z')] | None = None
@@ -65,7 +65,7 @@ class FileStream:
     path: str
     keys: tuple[str, ...]
     schema: dict[str, Any] | None
-    format: Format | None
+    format: FileFormat | None
     encoding: str | None
     csv: CsvOptions
     record_path: str | None

@@ -12,7 +12,7 @@ from tapgate.formats.csv.stretches import text_parts
 from tapgate.formats.spellings import FieldNames
 from tapgate.formats.text import BadRow, Row, RowColumns, TextFile, UnreadableFile
 from tapgate.schema.values import is_unicode, parse_json
-from tapgate.sources.files.config import FileStream, Format
+from tapgate.sources.files.config import FileFormat, FileStream
 from tapgate.sources.files.kinds import Kinds, add_cells
 from tapgate.sources.files.readers import format_of, json_rows, open_csv, open_typed, xml_rows
 from tapgate.sources.files.snapshot import folder_cells, matching_files, open_whole, take_snapshot
@@ -96,7 +96,7 @@ class _Sample:
             if field not in declared:
                 declared.append(field)
 
-    def _add_text(self, path: str, format_: Format) -> None:
+    def _add_text(self, path: str, format_: FileFormat) -> None:
         stream = self._stream
         with take_snapshot(stream.folder / path, most_bytes=_SAMPLED_BYTES) as snapshot:
             # A document that the sample cuts short is none the worse for it.

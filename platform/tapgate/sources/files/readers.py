@@ -10,14 +10,14 @@ from tapgate.formats.json_stream import read_json, read_json_lines
 from tapgate.formats.spellings import loose_name
 from tapgate.formats.text import BadRow, Row, TextFile, UnreadableFile
 from tapgate.schema.jsonschema.nodes import Node, parse_schema
-from tapgate.sources.files.config import SOURCE_COLUMNS, FileStream, Format
+from tapgate.sources.files.config import SOURCE_COLUMNS, FileFormat, FileStream
 from tapgate.sources.files.snapshot import folder_cells
 
 if TYPE_CHECKING:
     from tapgate.formats.avro.container import AvroFile
     from tapgate.formats.parquet import ParquetFile
 
-_FORMATS: dict[str, Format] = {
+_FORMATS: dict[str, FileFormat] = {
     **dict.fromkeys((".csv", ".tsv", ".tab", ".psv", ".txt"), "csv"),
     **dict.fromkeys((".jsonl", ".ndjson"), "jsonl"),
     **dict.fromkeys((".parquet", ".parq", ".pq"), "parquet"),
@@ -31,11 +31,11 @@ def is_csv(stream: FileStream, path: str) -> bool:
     return _named_format(stream, path) == "csv"
 
 
-def _named_format(stream: FileStream, path: str) -> Format | None:
+def _named_format(stream: FileStream, path: str) -> FileFormat | None:
     return stream.format or _FORMATS.get(PurePath(path.lower().removesuffix(".gz")).suffix)
 
 
-def format_of(stream: FileStream, path: str) -> Format:
+def format_of(stream: FileStream, path: str) -> FileFormat:
     found = _named_format(stream, path)
     if found is None:
         raise UnreadableFile(
@@ -49,7 +49,7 @@ def format_of(stream: FileStream, path: str) -> Format:
     return found
 
 
-def open_typed(format_: Format, data: IO[bytes]) -> "AvroFile | ParquetFile":
+def open_typed(format_: FileFormat, data: IO[bytes]) -> "AvroFile | ParquetFile":
     """Open a file that has its own schema, importing its library only now."""
     if format_ == "avro":
         from tapgate.formats.avro.container import AvroFile
@@ -66,7 +66,7 @@ def xml_rows(stream: FileStream, data: IO[bytes], warn: Callable[[str], None] | 
     return (stream.xml or XmlFormat(None, stream.record_path)).rows(data, warn)
 
 
-def json_rows(stream: FileStream, format_: Format, text: TextFile) -> Iterator[Row | BadRow]:
+def json_rows(stream: FileStream, format_: FileFormat, text: TextFile) -> Iterator[Row | BadRow]:
     is_json = format_ == "json" or _is_misnamed_json(text)
     return read_json(text, stream.record_path) if is_json else read_json_lines(text)
 

@@ -11,7 +11,7 @@ import msgspec
 
 from tapgate.schema import types as t
 from tapgate.schema.avro.from_avro import describe_avro
-from tapgate.schema.description import Array, Either, Leaf, Map, Record, Shape
+from tapgate.schema.description import Array, Either, Leaf, Map, RecordShape, Shape
 from tapgate.schema.jsonschema.from_description import json_schema_of
 from tapgate.schema.jsonschema.nodes import SchemaError
 from tapgate.sources.kafka.avro_names import Names, full_name
@@ -76,7 +76,7 @@ class _Avro:
         self._schema = fastavro.parse_schema(names.whole(learnt, partial(_for_reading, rivals)))
         described = describe_avro(names.whole(learnt, partial(_with_type_field, rivals, "string")), as_written=True)
         shape = _keeping_branches(described, set())
-        self.form = Form(isinstance(shape, Record), json_schema_of(shape, for_loading=True), origin, rank)
+        self.form = Form(isinstance(shape, RecordShape), json_schema_of(shape, for_loading=True), origin, rank)
         row_type(self.form.row_schema("value"))
 
     def decode(self, data: bytes) -> tuple[Form, Any]:
@@ -136,18 +136,18 @@ def _for_reading(rivals: set[str], schema: dict[str, Any]) -> dict[str, Any]:
     return plain
 
 
-def _keeping_branches(shape: Shape, seen: set[Record]) -> Shape:
+def _keeping_branches(shape: Shape, seen: set[RecordShape]) -> Shape:
     """Make JSON of unions of unlike types: one column for a string and a number would not say which each was."""
     match shape:
         case Array() | Map():
             return replace(shape, item=_keeping_branches(shape.item, seen))
-        case Either() if shape.options and all(isinstance(option, Record) for option in shape.options):
+        case Either() if shape.options and all(isinstance(option, RecordShape) for option in shape.options):
             return Either(tuple(_keeping_branches(option, seen) for option in shape.options))
         case Leaf(type=t.Json()):  # a string that claims to hold JSON is passed on as the string
             return Leaf(t.Text())
         case Either():
             return Leaf(t.Json())
-        case Record() if shape not in seen:
+        case RecordShape() if shape not in seen:
             seen.add(shape)
             shape.members = [replace(member, shape=_keeping_branches(member.shape, seen)) for member in shape.members]
     return shape

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from tapgate.schema import types as t
-from tapgate.schema.description import Array, Leaf, Map, Member, Record, Shape
+from tapgate.schema.description import Array, FieldShape, Leaf, Map, RecordShape, Shape
 from tapgate.schema.jsonschema.from_description import json_schema_of
 from tapgate.schema.values import Number
 from tapgate.sources.kafka.forms import Form, row_type
@@ -47,7 +47,7 @@ def envelope_of(schema: Any) -> Envelope | None:
         shape, convert = _read(schema)
         described = json_schema_of(shape, for_loading=True)
         version = schema.get("version")
-        form = Form(isinstance(shape, Record), described, schema, version if type(version) is int else 0)
+        form = Form(isinstance(shape, RecordShape), described, schema, version if type(version) is int else 0)
         row_type(form.row_schema("value"))
     except (LookupError, TypeError, ValueError, AttributeError, RecursionError):
         return None
@@ -76,10 +76,12 @@ def _read(schema: dict[str, Any]) -> tuple[Shape, Convert]:
 
 
 def _struct(schema: dict[str, Any]) -> tuple[Shape, Convert]:
-    record, converters = Record(str(schema.get("name", "record"))), {}
+    record, converters = RecordShape(str(schema.get("name", "record"))), {}
     for field in schema["fields"]:
         shape, converters[field["field"]] = _read(field)
-        record.members.append(Member(field["field"], shape, nullable=bool(field.get("optional")), doc=field.get("doc")))
+        record.members.append(
+            FieldShape(field["field"], shape, nullable=bool(field.get("optional")), doc=field.get("doc"))
+        )
 
     def convert(value: Any) -> Any:
         if type(value) is not dict:
