@@ -10,7 +10,7 @@ from tapgate.core.settings import LoadSettings, Mode, StreamSettings
 from tapgate.schema import types as t
 from tapgate.schema.evolve import walk
 from tapgate.schema.field_names import FieldSet
-from tapgate.schema.jsonschema.declarations import Declaration
+from tapgate.schema.jsonschema.from_row import Declaration
 from tapgate.schema.jsonschema.nodes import KINDS, UNDECLARED, SchemaError, parse_schema
 from tapgate.schema.jsonschema.to_row import TypeChoices, declared_row, sized_decimal
 from tapgate.schema.jsonschema.vocabulary import allows

@@ -4,14 +4,19 @@ Nothing here is stored. The leaves are the model's types, and a value under a de
 """
 
 from dataclasses import dataclass, field
+from decimal import Decimal
 from typing import Any, Literal, TypeAlias
 
 from tapgate.schema import types as t
+from tapgate.schema.jsonschema.nodes import SchemaError
 
 Numbers: TypeAlias = Literal["float", "double", "decimal"]
 NUMBERS: tuple[Numbers, ...] = ("float", "double", "decimal")
 NO_DEFAULT: Any = object()
 CONTENT = "value"  # the field for the content of an element that also has attributes
+
+
+_MOST_DIGITS = 1000
 
 
 @dataclass(frozen=True)
@@ -111,3 +116,24 @@ def type_name(shape: Shape) -> str:
         case Leaf(type=t.Text()):
             return "bytes" if shape.encoding else "string"
     return t.describe(shape.type)
+
+
+# The type of a number, from its limits. A bound on one side alone never makes a type smaller.
+
+
+def whole_digits(*bounds: Decimal | int | None) -> int:
+    digits = max([0, *(Decimal(bound).adjusted() + 1 for bound in bounds if bound)])
+    if digits > _MOST_DIGITS:
+        raise SchemaError(f"it bounds a number at more than {_MOST_DIGITS:,} digits. Remove that bound")
+    return digits
+
+
+def integer_leaf(low: int | None, high: int | None) -> Leaf:
+    """Choose the type of an integer from its bounds. Both bounds are inclusive."""
+    bounds = [bound for bound in (low, high) if bound is not None]
+    if len(bounds) == 2 and all(-(2**31) <= bound < 2**31 for bound in bounds):
+        return Leaf(t.Integer(), narrow=True)
+    if all(t.INT64_MIN <= bound <= t.INT64_MAX for bound in bounds):
+        return Leaf(t.Integer())
+    digits = whole_digits(*bounds)
+    return Leaf(t.Numeric(digits if len(bounds) == 2 else max(digits, t.MAX_PRECISION), 0))

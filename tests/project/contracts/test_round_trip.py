@@ -20,7 +20,7 @@ from tapgate.project.contracts.drafts import Drafter
 from tapgate.project.contracts.file import parse_contract
 from tapgate.project.contracts.yaml_text import yaml_text
 from tapgate.schema import types as t
-from tapgate.schema.from_values import sampled_row
+from tapgate.schema.evolve import sampled_row
 from tapgate.schema.jsonschema.from_row import row_schema
 from tapgate.schema.jsonschema.nodes import SchemaError, parse_schema
 from tapgate.schema.jsonschema.to_row import TypeChoices, declared_row

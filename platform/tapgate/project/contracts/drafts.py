@@ -15,9 +15,8 @@ from tapgate.core.stored import Table
 from tapgate.project.config.validation import nearest
 from tapgate.project.contracts.sample import SampledStream, read_sample
 from tapgate.schema import types as t
-from tapgate.schema.evolve import pruned, walk
+from tapgate.schema.evolve import pruned, sampled_row, walk
 from tapgate.schema.field_names import FieldSet
-from tapgate.schema.from_values import sampled_row
 from tapgate.schema.jsonschema.from_row import row_schema
 from tapgate.schema.jsonschema.nodes import UNDECLARED, Node, SchemaError, parse_schema
 from tapgate.schema.jsonschema.to_row import TypeChoices, declared_row

@@ -1,20 +1,29 @@
 """The description of a JSON Schema."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from decimal import Decimal
-from typing import Any
+from typing import Any, TypeAlias
 from urllib.parse import unquote
 
 from tapgate.schema import types as t
-from tapgate.schema.description import NO_DEFAULT, Array, FieldShape, Leaf, Map, Numbers, RecordShape, Shape
-from tapgate.schema.jsonschema import logic
-from tapgate.schema.jsonschema.logic import Formula
+from tapgate.schema.description import (
+    NO_DEFAULT,
+    Array,
+    FieldShape,
+    Leaf,
+    Map,
+    Numbers,
+    RecordShape,
+    Shape,
+    integer_leaf,
+    whole_digits,
+)
 from tapgate.schema.jsonschema.nodes import KINDS, Node, SchemaError
 from tapgate.schema.jsonschema.to_row import DECIMAL_FORMATS, sized_decimal
-from tapgate.schema.jsonschema.vocabulary import BOUNDS
+from tapgate.schema.jsonschema.vocabulary import BOUNDS, allows
 from tapgate.schema.scalars import fraction_digits
-from tapgate.schema.sizing import integer_leaf, whole_digits
 from tapgate.schema.values import is_unicode, printable
 
 _JSON = Leaf(t.Json())
@@ -25,12 +34,126 @@ _DOUBLE_DIGITS = 15
 _MOST_RECORDS = 20_000
 
 
+# A JSON Schema as a formula over the schemas' own keywords, so that choices can be merged into one shape.
+
+
+@dataclass(frozen=True)
+class Combination:
+    is_choice: bool  # one of the parts holds, else all
+    parts: tuple["Formula", ...]
+
+
+Formula: TypeAlias = Node | Combination
+ANYTHING = Combination(False, ())
+
+
+def group(is_choice: bool, parts: Iterable[Formula]) -> Formula:
+    flat: dict[Formula, None] = {}
+    for part in parts:
+        flat |= dict.fromkeys(part.parts if isinstance(part, Combination) and part.is_choice == is_choice else [part])
+    return next(iter(flat)) if len(flat) == 1 else Combination(is_choice, tuple(flat))
+
+
+def expanded(node: Node, known: dict[Node, Formula]) -> Formula:
+    """Turn a node and its combinators into a formula. In the result, a node stands for its own keywords alone."""
+    if not (node.all_of or node.choices or node.condition or node.dependents):
+        return node
+    if node not in known:
+        choices = list(node.choices.values())
+        if node.condition:
+            choices.append(list(node.condition[1:]))
+        parts = [expanded(part, known) for part in node.all_of]
+        parts += [group(True, [expanded(branch, known) for branch in branches]) for branches in choices]
+        parts += [group(True, [expanded(part, known), ANYTHING]) for part in node.dependents.values()]
+        known[node] = group(False, [node, *parts])
+    return known[node]
+
+
+def nodes(formula: Formula) -> Iterator[Node]:
+    if isinstance(formula, Node):
+        yield formula
+    else:
+        for part in formula.parts:
+            yield from nodes(part)
+
+
+def fold(
+    formula: Formula,
+    own: Callable[[Node], Any],
+    all_hold: Callable[[list[Any]], Any],
+    one_holds: Callable[[list[Any]], Any],
+) -> Any:
+    """Reduce a formula to one constraint. None is no constraint, and one unconstrained branch frees a choice."""
+    if isinstance(formula, Node):
+        return own(formula)
+    found = [fold(part, own, all_hold, one_holds) for part in formula.parts]
+    facts = [fact for fact in found if fact is not None]
+    if not facts or (formula.is_choice and len(facts) < len(found)):
+        return None
+    return one_holds(facts) if formula.is_choice else all_hold(facts)
+
+
+def listed_values(node: Node) -> list[Any] | None:
+    return [node.limits["const"]] if "const" in node.limits else node.limits.get("enum")
+
+
+def own_kinds(node: Node) -> frozenset[str] | None:
+    if "false" in node.limits:
+        return frozenset()
+    if (values := listed_values(node)) is not None:
+        found = {kind for kind in node.own_kinds if any(allows([kind], value) for value in values)}
+        return frozenset(found | ({"integer"} if "number" in found else set()))
+    return None if node.own_kinds == KINDS else node.own_kinds
+
+
+def allowed_kinds(formula: Formula) -> frozenset[str] | None:
+    found: frozenset[str] | None = fold(
+        formula, own_kinds, lambda all_: frozenset.intersection(*all_), lambda any_: frozenset.union(*any_)
+    )
+    return found
+
+
+def only(formula: Formula, wanted: frozenset[str]) -> Formula:
+    """Return the formula without the branches for other kinds of value."""
+    if isinstance(formula, Node):
+        return formula
+    parts = [
+        part for part in formula.parts if not formula.is_choice or (of := allowed_kinds(part)) is None or of & wanted
+    ]
+    return group(formula.is_choice, [only(part, wanted) for part in parts])
+
+
+def keeping(formula: Formula, matters: Callable[[Node], Any]) -> Formula:
+    """Return the formula without the nodes that add nothing, so that two references to one definition are equal."""
+    if isinstance(formula, Node):
+        return formula if matters(formula) else ANYTHING
+    return group(formula.is_choice, [keeping(part, matters) for part in formula.parts])
+
+
+def inside(formula: Formula, pick: Callable[[Node], Formula | None]) -> tuple[Formula | None, bool]:
+    """Return what is declared for a property or item, and whether every branch declares it."""
+    if isinstance(formula, Node):
+        picked = pick(formula)
+        return picked, picked is not None
+    found = [inside(part, pick) for part in formula.parts]
+    some = [branch for branch, _ in found if branch is not None]
+    always = [branch for branch, is_sure in found if branch is not None and is_sure]
+    if not some:
+        return None, False
+    if always and not formula.is_choice:
+        return group(False, always), True
+    return group(True, some), len(always) == len(found)
+
+
+# The description of a JSON Schema.
+
+
 def describe_json_schema(root: Node, name: str, numbers: Numbers = "float") -> Shape:
     """Describe a JSON Schema. `name` is for a root without a title."""
     describer = _JsonSchemaDescriber(numbers)
     try:
         formula = describer.expanded(root)
-        if (kinds := logic.allowed_kinds(formula)) is not None and kinds <= {"null"}:
+        if (kinds := allowed_kinds(formula)) is not None and kinds <= {"null"}:
             raise SchemaError("it allows no value but null")
         shape, _ = describer.shape(formula, name)
         describer.finish()
@@ -41,7 +164,7 @@ def describe_json_schema(root: Node, name: str, numbers: Numbers = "float") -> S
 
 def _hinted(node: Node) -> frozenset[str]:
     """Guess the kinds that a schema without a `type` was written for."""
-    if (stated := logic.own_kinds(node)) is not None:
+    if (stated := own_kinds(node)) is not None:
         return stated
     hints = {
         "object": node.properties or node.other_properties,
@@ -53,7 +176,7 @@ def _hinted(node: Node) -> frozenset[str]:
 
 
 def _first(formula: Formula, keyword: str) -> str | None:
-    found = (node.raw.get(keyword) for node in logic.nodes(formula))
+    found = (node.raw.get(keyword) for node in nodes(formula))
     return next((printable(text) for text in found if text and isinstance(text, str)), None)
 
 
@@ -63,16 +186,16 @@ def _name(formula: Formula, otherwise: str) -> str:
 
 
 def _default(formula: Formula) -> Any:
-    return next((node.raw["default"] for node in logic.nodes(formula) if "default" in node.raw), NO_DEFAULT)
+    return next((node.raw["default"] for node in nodes(formula) if "default" in node.raw), NO_DEFAULT)
 
 
 def _agreed(formula: Formula, own: Callable[[Node], Any]) -> Any:
     """Return what every branch says."""
-    return logic.fold(formula, own, lambda said: said[0], lambda said: said[0] if len(set(said)) == 1 else "")
+    return fold(formula, own, lambda said: said[0], lambda said: said[0] if len(set(said)) == 1 else "")
 
 
 def _required(formula: Formula) -> set[str]:
-    found: set[str] | None = logic.fold(
+    found: set[str] | None = fold(
         formula, lambda node: set(node.required), lambda all_: set.union(*all_), lambda any_: set.intersection(*any_)
     )
     return found or set()
@@ -87,21 +210,21 @@ class _JsonSchemaDescriber:
         self._open: set[Formula] = set()
 
     def expanded(self, node: Node) -> Formula:
-        return logic.expanded(node, self._expanded)
+        return expanded(node, self._expanded)
 
     def finish(self) -> None:
         for record, formula in self._waiting:
             if len(self._waiting) > _MOST_RECORDS:
                 raise SchemaError(f"it describes more than {_MOST_RECORDS:,} kinds of object")
             required = _required(formula)
-            names = dict.fromkeys(name for node in logic.nodes(formula) for name in node.properties)
+            names = dict.fromkeys(name for node in nodes(formula) for name in node.properties)
             record.members = [self._member(formula, name, name in required) for name in names]
 
     def _member(self, parent: Formula, name: str, required: bool) -> FieldShape:
-        formula = self._inside(parent, lambda node: [node.properties.get(name)]) or logic.ANYTHING
+        formula = self._inside(parent, lambda node: [node.properties.get(name)]) or ANYTHING
         shape, nullable = self.shape(formula, name)
         # A description behind a reference is the type's.
-        own = next(logic.nodes(formula), None)
+        own = next(nodes(formula), None)
         doc = own and own.description if isinstance(shape, RecordShape) else _first(formula, "description")
         return FieldShape(name, shape, required, nullable, _default(formula), doc or None)
 
@@ -110,24 +233,24 @@ class _JsonSchemaDescriber:
             found = [self.expanded(child) for child in pick(node) if child]
             if not found:
                 return None
-            return found[0] if len(found) == 1 else logic.group(True, found)
+            return found[0] if len(found) == 1 else group(True, found)
 
-        return logic.inside(formula, picked)[0]
+        return inside(formula, picked)[0]
 
     def shape(self, formula: Formula, name: str) -> tuple[Shape, bool]:
         """Return a schema's shape, and whether it may be null."""
-        for node in logic.nodes(formula):
+        for node in nodes(formula):
             if (stated := node.raw.get("type")) is not None and node.own_kinds == KINDS:
                 named = stated if isinstance(stated, list) else [stated]
                 if unknown := [
                     type_name for type_name in named if not isinstance(type_name, str) or type_name not in KINDS
                 ]:
                     raise SchemaError(f"`{name}` has the type {unknown[0]!r}, which JSON Schema does not have")
-        if (stated_kinds := logic.allowed_kinds(formula)) is None:
-            stated_kinds = frozenset().union(*map(_hinted, logic.nodes(formula)))
+        if (stated_kinds := allowed_kinds(formula)) is None:
+            stated_kinds = frozenset().union(*map(_hinted, nodes(formula)))
         if not (kinds := stated_kinds - {"null"}):
             return _JSON, True
-        return self._of_kinds(logic.only(formula, kinds), kinds, name), "null" in stated_kinds
+        return self._of_kinds(only(formula, kinds), kinds, name), "null" in stated_kinds
 
     def _of_kinds(self, formula: Formula, kinds: frozenset[str], name: str) -> Shape:
         if kinds <= _NUMBER | {"string"}:
@@ -141,9 +264,9 @@ class _JsonSchemaDescriber:
             if "string" in kinds:
                 return Leaf(t.Text(takes_numbers=True))
             return _number(formula, self._numbers) if "number" in kinds else _integer(formula)
-        if kinds == {"object"} and any(node.properties for node in logic.nodes(formula)):
+        if kinds == {"object"} and any(node.properties for node in nodes(formula)):
             return self._record(formula, name)
-        if kinds == {"object"} and not any(node.pattern_properties for node in logic.nodes(formula)):
+        if kinds == {"object"} and not any(node.pattern_properties for node in nodes(formula)):
             return self._container(Map, self._inside(formula, lambda node: [node.other_properties]), name)
         if kinds == {"array"}:
             return self._container(Array, self._inside(formula, lambda node: [*node.prefix_items, node.items]), name)
@@ -158,7 +281,7 @@ class _JsonSchemaDescriber:
         return _JSON if item == _JSON else kind(item, nullable)
 
     def _record(self, formula: Formula, name: str) -> RecordShape:
-        key = logic.keeping(formula, lambda node: node.properties or node.required)
+        key = keeping(formula, lambda node: node.properties or node.required)
         if key not in self._records:
             closed = isinstance(key, Node) and key.closed and not key.pattern_properties
             doc = _first(key, "description") or _first(formula, "description")
@@ -172,9 +295,9 @@ def _string(formula: Formula, format_: str | None, name: str) -> Leaf:
         return Leaf(_TIMES[format_])
     if (encoding := _agreed(formula, lambda node: _first(node, "contentEncoding"))) in ("base16", "base64"):
         return Leaf(t.Text(), encoding=encoding)
-    values = logic.fold(
+    values = fold(
         formula,
-        logic.listed_values,
+        listed_values,
         lambda lists: [value for value in lists[0] if all(value in choices for choices in lists)],
         lambda lists: [value for choices in lists for value in choices],
     )
@@ -196,7 +319,7 @@ def _bounds(formula: Formula, whole: bool) -> tuple[Any, Any]:
                 exclusive = None if exclusive is None else outward(exclusive) + step
             return tightest((bound for bound in (inclusive, exclusive) if bound is not None), default=None)
 
-        return logic.fold(formula, own, tightest, loosest) if any(it.limits for it in logic.nodes(formula)) else None
+        return fold(formula, own, tightest, loosest) if any(it.limits for it in nodes(formula)) else None
 
     return side("minimum", max, min, 1), side("maximum", min, max, -1)
 
@@ -209,7 +332,7 @@ def _step_scale(formula: Formula) -> int | None:
     def own(node: Node) -> int | None:
         return fraction_digits(node.limits["multipleOf"]) if "multipleOf" in node.limits else None
 
-    scale: int | None = logic.fold(formula, own, min, max)
+    scale: int | None = fold(formula, own, min, max)
     return scale
 
 

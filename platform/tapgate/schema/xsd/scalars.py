@@ -11,9 +11,8 @@ from typing import Any
 
 from tapgate.schema import types as t
 from tapgate.schema.avro.scalars import ZONED_DATE
-from tapgate.schema.description import Leaf
+from tapgate.schema.description import Leaf, integer_leaf, whole_digits
 from tapgate.schema.scalars import MISFIT, read_timestamp, spelt_time
-from tapgate.schema.sizing import integer_leaf, whole_digits
 from tapgate.schema.values import Number, excerpt
 
 XS = "{http://www.w3.org/2001/XMLSchema}"
