@@ -13,7 +13,7 @@ from into_duckdb import DATABASE, inspect
 from make_stream import make_record
 from timing import arguments
 
-from tapgate.core.observer import Observer
+from tapgate.core.report import Observer
 from tapgate.core.settings import LoadSettings, StreamSettings
 from tapgate.destinations import open_destination
 from tapgate.destinations.address import Address

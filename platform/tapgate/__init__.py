@@ -22,14 +22,14 @@ if TYPE_CHECKING:
     from tapgate.convert.conversion import convert_files, read_records
     from tapgate.convert.schema_files import convert_schema
     from tapgate.core.errors import TapgateError
-    from tapgate.core.routes import RoutedRecord, TableRouter
     from tapgate.core.schema_retriever import KafkaMessage, SchemaRetriever
+    from tapgate.core.settings import RoutedRecord, TableRouter
 else:
     _HOMES = {
         "KafkaMessage": "core.schema_retriever",
-        "RoutedRecord": "core.routes",
+        "RoutedRecord": "core.settings",
         "SchemaRetriever": "core.schema_retriever",
-        "TableRouter": "core.routes",
+        "TableRouter": "core.settings",
         "TapgateError": "core.errors",
         "convert_files": "convert.conversion",
         "convert_schema": "convert.schema_files",

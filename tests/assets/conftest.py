@@ -2,7 +2,7 @@ import dagster as dg
 import pytest
 
 from tapgate.assets import load_definitions
-from tapgate.core.observer import Observer
+from tapgate.core.report import Observer
 from tapgate.project.project import read_project
 
 

@@ -11,7 +11,7 @@ from dagster._core.definitions.reconstruct import repository_def_from_target_def
 from support.harness import Folder, stream
 from support.sensors import Daemon
 from tapgate.assets import load_definitions
-from tapgate.core.observer import Observer
+from tapgate.core.report import Observer
 from tapgate.project.project import read_project
 
 

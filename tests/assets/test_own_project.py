@@ -11,7 +11,7 @@ import pytest
 from support.harness import stream
 from tapgate.assets import contract_check, load_definitions
 from tapgate.core.errors import ConfigError
-from tapgate.core.observer import Observer
+from tapgate.core.report import Observer
 from tapgate.project.project import read_project
 from tapgate.resources import DuckDBIOManager
 

@@ -9,7 +9,7 @@ from markdown_it import MarkdownIt
 from support.documents import SHOP, record
 from support.harness import stream
 from tapgate.assets import load_definitions
-from tapgate.core.observer import Observer
+from tapgate.core.report import Observer
 from tapgate.project.project import read_project
 from tapgate.schema.markdown import markdown_text
 

@@ -3,7 +3,7 @@ import pytest
 from support.destinations.backend import backends_with
 from support.warehouse import messages
 from tapgate.contracts.context import StreamPlan
-from tapgate.core.ranges import parse_range
+from tapgate.core.scopes import parse_range
 from tapgate.pipeline.plan import SelectedStreams
 from tapgate.pipeline.ranges import for_range
 

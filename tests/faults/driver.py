@@ -13,7 +13,7 @@ from collections import Counter
 from contextlib import suppress
 
 from tapgate.core.errors import TapgateError
-from tapgate.core.observer import Observer
+from tapgate.core.report import Observer
 from tapgate.destinations.duckdb.session import DuckDBSession
 from tapgate.destinations.postgres.session import PostgresSession
 from tapgate.pipeline import staging

@@ -12,7 +12,7 @@ SPILL_AND_WAIT = """
 import pathlib, sys
 from tapgate.destinations.duckdb.file import connected
 from tapgate.destinations.scratch import scratch_database
-from tapgate.core.observer import Observer
+from tapgate.core.report import Observer
 with {opened} as db:
     db.execute("set memory_limit = '16MB'; set threads = 1")
     db.execute("create temp table t as select hash(range) from range(4000000)")

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from tapgate.core.errors import ConfigError, SourceError
-from tapgate.core.observer import Observer
+from tapgate.core.report import Observer
 from tapgate.sources.singer import Tap
 
 MODULE = """

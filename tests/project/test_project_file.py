@@ -4,7 +4,7 @@ import pytest
 
 from support.harness import stream
 from tapgate.core.errors import ConfigError
-from tapgate.core.observer import Observer
+from tapgate.core.report import Observer
 from tapgate.core.settings import CheckpointSettings, Contract, MaxBad, Mode
 from tapgate.project.config.options import parse_run_contract
 from tapgate.project.project import find_project, read_project

@@ -10,7 +10,7 @@ import pytest
 
 from release.shop import kept_folder, set_up
 from tapgate.core.bad_records import BadRecordFilter
-from tapgate.core.observer import Observer
+from tapgate.core.report import Observer
 from tapgate.core.stored import FORMAT_VERSION
 from tapgate.project.config.options import parse_run_contract
 from tapgate.project.drift_review import review_catalog

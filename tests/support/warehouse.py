@@ -16,8 +16,7 @@ from tapgate.cli.summary import summary
 from tapgate.core.bad_records import BadRecordFilter
 from tapgate.core.errors import TapgateError
 from tapgate.core.events import MESSAGE, SCHEMA_ID, ChangeBatch
-from tapgate.core.observer import Observer
-from tapgate.core.report import RunReport
+from tapgate.core.report import Observer, RunReport
 from tapgate.destinations import open_destination
 from tapgate.destinations.address import Address
 from tapgate.destinations.scratch import attached

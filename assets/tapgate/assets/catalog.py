@@ -14,7 +14,7 @@ from tapgate.assets.run_outcome import RunOutcome
 from tapgate.assets.shared_catalog import sharing_catalog
 from tapgate.assets.watched import WatchedDestination
 from tapgate.core.errors import ConfigError, TapgateError
-from tapgate.core.observer import Observer
+from tapgate.core.report import Observer
 from tapgate.project.drift_review import Review, review_catalog, stored_review
 from tapgate.project.source import Source
 from tapgate.resources.markdown import markdown_text

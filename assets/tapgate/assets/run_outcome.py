@@ -7,8 +7,7 @@ from dataclasses import dataclass, field
 import dagster as dg
 
 from tapgate.core.errors import TapgateError
-from tapgate.core.observer import Observer
-from tapgate.core.report import RunReport
+from tapgate.core.report import Observer, RunReport
 from tapgate.project.drift_review import Review
 from tapgate.resources.failure import fail
 from tapgate.resources.run_log import RunLog

@@ -15,8 +15,8 @@ from tapgate.assets.keys import customized, stream_keys, stream_specs
 from tapgate.assets.run_outcome import RunOutcome
 from tapgate.assets.shared_catalog import sharing_catalog
 from tapgate.core.errors import ConfigError, ContractError
-from tapgate.core.observer import Observer
-from tapgate.core.ranges import parse_range
+from tapgate.core.report import Observer
+from tapgate.core.scopes import parse_range
 from tapgate.destinations.base import Destination
 from tapgate.project.config.options import parse_run_contract
 from tapgate.project.source import Source

@@ -11,7 +11,7 @@ from typing import Any, TypeVar, cast
 import dagster as dg
 import msgspec
 
-from tapgate.core.observer import Observer
+from tapgate.core.report import Observer
 from tapgate.core.stored import StoredSource
 from tapgate.destinations.base import Destination
 from tapgate.destinations.metered import Marks, Metered

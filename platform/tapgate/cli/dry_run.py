@@ -7,7 +7,7 @@ from tapgate.cli.progress import watching
 from tapgate.cli.summary import dry_run_summary
 from tapgate.cli.targets import run_each, streams_by_source
 from tapgate.cli.text import say
-from tapgate.core.ranges import Range
+from tapgate.core.scopes import Range
 from tapgate.project.config.options import ContractOptions, parse_run_contract
 from tapgate.project.project import find_project
 from tapgate.project.source import Source

@@ -10,7 +10,7 @@ from rich.spinner import Spinner
 from rich.text import Text
 
 from tapgate.cli.text import counted, lines, one_line, table
-from tapgate.core.observer import Observer
+from tapgate.core.report import Observer
 
 _STREAMS_SHOWN = 8
 

@@ -80,7 +80,7 @@ def sync(
     targets: tuple[str, ...], contract: tuple[str, ...], full_refresh: bool, dry_run: bool, within: str | None
 ) -> None:
     """Load sources, as recorded Dagster runs."""
-    from tapgate.core.ranges import parse_range
+    from tapgate.core.scopes import parse_range
 
     if within is not None and not (parse_range(within) and len(targets) == 1):
         raise click.UsageError("--range takes COLUMN=FROM..TO, and one SOURCE/STREAM.")

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from tapgate.cli.text import say
-from tapgate.core.observer import Observer
+from tapgate.core.report import Observer
 
 
 class Warnings(Observer):

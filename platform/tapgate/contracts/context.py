@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from tapgate.core.capabilities import Capabilities
-from tapgate.core.ranges import Range
+from tapgate.core.scopes import Range
 from tapgate.core.settings import AgreedTable, Limits, Replication, StreamSettings
 from tapgate.core.stored import Table
 from tapgate.schema import types as t

@@ -14,9 +14,8 @@ from tapgate.contracts.rules import Rules, is_ours
 from tapgate.core.errors import ConfigError, SourceError
 from tapgate.core.layout import child_lists, flattened_names, stored_name, widest, with_names
 from tapgate.core.load import DELETED_AT
-from tapgate.core.routed import with_shape_of
 from tapgate.core.settings import Mode
-from tapgate.core.stored import Table, Unnesting
+from tapgate.core.stored import Table, Unnesting, with_shape_of
 from tapgate.schema import types as t
 from tapgate.schema.evolve import Growth, inner_struct, known_part, offer_at, pruned, union, walk, with_type
 from tapgate.schema.field_names import FieldSet

@@ -6,8 +6,8 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tapgate.core.capabilities import INLINE_BYTES, RESERVED_BYTES, is_long, may_overflow, row_bytes
 from tapgate.core.layout import is_list_of_objects
-from tapgate.core.row_size import INLINE_BYTES, RESERVED_BYTES, is_long, may_overflow, row_bytes
 from tapgate.schema import types as t
 from tapgate.schema.arrow import Mask, as_mask
 

@@ -12,7 +12,7 @@ import msgspec
 from fastavro.schema import SchemaParseException, UnknownType
 
 from tapgate.convert.bigquery_schema import bigquery_schema
-from tapgate.core.decoding import NotText, decode, encoding_of
+from tapgate.core.encodings import NotText, decode, encoding_of
 from tapgate.core.errors import ConfigError
 from tapgate.formats.xml.records import XmlRecords
 from tapgate.schema.avro.from_avro import describe_avro

@@ -1,6 +1,7 @@
-"""What a run did, as commands and Dagster show it."""
+"""What a run tells of itself: to an observer as it goes, and in a report that commands and Dagster show."""
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -8,6 +9,9 @@ from tapgate.core.errors import TapgateError
 from tapgate.core.settings import Contract
 
 SAMPLES = 3  # kept of each breach
+
+
+# What a run did, as commands and Dagster show it.
 
 
 class Breach(NamedTuple):
@@ -99,3 +103,16 @@ class ReplayReport:
     streams: dict[str, StreamReplay] = field(default_factory=dict)
     unreadable_lines: int = 0  # kept lines that still belong to no stream
     load_id: str | None = None  # None where nothing was committed
+
+
+class Observer:
+    """Hears what happens during a run. This base ignores it all."""
+
+    def info(self, message: str) -> None:
+        pass
+
+    def warning(self, message: str) -> None:
+        pass
+
+    def progress(self, read: Mapping[str, int]) -> None:
+        """Records read so far, by stream. Called a few times a second at most."""

@@ -1,8 +1,30 @@
-"""The part of a stream that a read has covered in full."""
+"""Parts of a stream: the range that a user asks for, and what a read has covered in full."""
 
+import re
 from dataclasses import dataclass
 
-from tapgate.core.ranges import Range
+from tapgate.core.errors import ConfigError
+
+
+@dataclass(frozen=True)
+class Range:
+    """`--range`: the rows whose field is between two values, both included. An end that is None is open."""
+
+    field: str
+    low: str | None
+    high: str | None
+
+
+def parse_range(text: str) -> Range | None:
+    if not text.strip():
+        return None
+    found = re.fullmatch(r"(.+?)=(.*?)\.\.(.*)", text, re.DOTALL)
+    if not found:
+        raise ConfigError(f"The range {text!r} is not COLUMN=FROM..TO. Write it as id=100..200, or day=2024-01-01..")
+    return Range(found[1].strip(), found[2].strip() or None, found[3].strip() or None)
+
+
+# The part of a stream that a read has covered in full.
 
 
 @dataclass(frozen=True)

@@ -1,21 +1,141 @@
 """Loading settings, resolved: every override is already applied."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from datetime import timedelta
+from dataclasses import field as attribute
+from datetime import datetime, timedelta
 from decimal import Decimal
 from enum import StrEnum
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
-from tapgate.core.routes import Rule
-from tapgate.core.transforms import Transform, is_of_message
 from tapgate.schema.field_names import FieldSet
 from tapgate.schema.types import Type
 
 Write = Literal["merge", "append", "replace"]
 Nesting = Literal["native", "flatten", "tables"]
 Replication = Literal["full_table", "incremental", "log_based"]
+
+
+# Python's stack bounds how deep a record can be walked.
+MAX_DEPTH = 200
+
+
+HEADER = "header."
+# What SET can take `from` a message, with its JSON Schema. None: the type is inferred.
+_OF_KAFKA: dict[str, dict[str, Any] | None] = {
+    "topic": {"type": ["string", "null"]},
+    "partition": {"type": ["integer", "null"]},
+    "offset": {"type": ["integer", "null"]},
+    "timestamp": {"type": ["string", "null"], "format": "date-time"},
+    "key": None,
+    f"{HEADER}NAME": {"type": ["string", "null"]},
+}
+METADATA = _OF_KAFKA | {
+    "stream": {"type": ["string", "null"]},
+    "time_extracted": {"type": ["string", "null"], "format": "date-time"},
+    "version": {"type": ["integer", "null"]},
+}
+
+
+# The `route` setting, resolved, and what a user's router sees.
+
+
+@dataclass(frozen=True)
+class Rule:
+    match: re.Pattern[str] | None = None  # on the stream's whole name
+    table: tuple[str, ...] = ()  # text, then a dotted field and text in turns
+    python: str | None = None  # module:object
+
+    @property
+    def fields(self) -> tuple[str, ...]:
+        return self.table[1::2]
+
+
+@dataclass(frozen=True, kw_only=True)
+class RoutedRecord:
+    """A record after its transforms. Only Kafka's have a topic, a partition, an offset and headers."""
+
+    stream: str
+    value: dict[str, Any]
+    key: Any = None  # the message's, else the key fields
+    value_schema: Any = None
+    key_schema: Any = None
+    headers: Mapping[str, Any] = field(default_factory=dict)
+    topic: str | None = None
+    partition: int | None = None
+    offset: int | None = None
+    timestamp: datetime | None = None
+
+
+class TableRouter(Protocol):
+    """Picks each record's table. Name it as `route: {python: "module:object"}`."""
+
+    def table_for(self, record: RoutedRecord) -> str | None:
+        """None leaves the record to the next rule."""
+        ...
+
+
+# The `transforms` setting, resolved.
+
+
+class Kind(StrEnum):
+    SET_NULL = "SET-NULL"
+    MASK_HIDDEN = "MASK-HIDDEN"
+    MASK_NUMBER = "MASK-NUMBER"
+    MASK_DATE = "MASK-DATE"
+    MASK_STRING = "MASK-STRING-SKIP-ENDS"
+    HASH = "HASH"
+    RENAME = "RENAME"
+    DROP = "DROP"
+    PARSE_JSON = "PARSE-JSON"
+    SET = "SET"
+
+
+@dataclass(frozen=True)
+class Condition:
+    field: str
+    equals: Any = None
+    matches: re.Pattern[str] | None = None
+
+
+@dataclass(frozen=True)
+class Transform:
+    field: str  # dotted
+    kind: Kind
+    when: tuple[Condition, ...] = ()
+    clear: int = 0  # the characters that HASH leaves at the start, or MASK_STRING at each end
+    key: str | None = attribute(default=None, repr=False)  # of HASH
+    to: str = ""  # of RENAME
+    value: Any = None  # of SET
+    origin: str | None = None  # of SET: `from`
+    is_alias: bool = False  # a copy of a mask, for another name of its field that need not occur
+
+    @property
+    def new_field(self) -> str:
+        """The dotted field that it writes."""
+        return ".".join([*self.field.split(".")[:-1], self.to]) if self.to else self.field
+
+    @property
+    def is_mask(self) -> bool:
+        return self.kind not in (Kind.RENAME, Kind.DROP, Kind.PARSE_JSON, Kind.SET)
+
+    @property
+    def hides(self) -> bool:
+        return self.is_mask or self.kind is Kind.DROP
+
+
+def metadata_name(origin: str) -> str:
+    """As `METADATA` lists it."""
+    return f"{HEADER}NAME" if origin.startswith(HEADER) and origin != HEADER else origin
+
+
+def is_of_message(origin: str) -> bool:
+    return metadata_name(origin) in _OF_KAFKA
+
+
+# Loading settings, resolved: every override is already applied.
 
 
 class Mode(StrEnum):
@@ -126,10 +246,6 @@ class Limits:
     depth: int = 100
     columns: int = 1_500
     tables: int = 500  # that one stream is routed to
-
-
-# Python's stack bounds how deep a record can be walked.
-MAX_DEPTH = 200
 
 
 @dataclass(frozen=True)

@@ -4,12 +4,12 @@ import mmap
 import tempfile
 import weakref
 from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import IO, NamedTuple
 
 import pyarrow as pa
 
 from tapgate.core.errors import TapgateError
-from tapgate.core.temporary import discard
 
 
 class _SpooledBatch(NamedTuple):
@@ -64,3 +64,21 @@ class Spool:
                 "point TMPDIR at a larger disk, and run again; the run resumes from its last commit."
             ) from None
         return _SpooledBatch(batch.schema, offset, size)
+
+
+# Nameless temporary files on a disk that may be full.
+
+
+def discard(file: IO[bytes]) -> None:
+    """`close` tries a failed write again, and its error would take the place of the one that was explained."""
+    with suppress(OSError):
+        file.close()
+
+
+@contextmanager
+def spooled_file(memory_bytes: int) -> Iterator[IO[bytes]]:
+    file = tempfile.SpooledTemporaryFile(memory_bytes)  # noqa: SIM115
+    try:
+        yield file
+    finally:
+        discard(file)

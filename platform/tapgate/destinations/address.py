@@ -7,8 +7,8 @@ from pathlib import Path
 from urllib.parse import SplitResult, parse_qsl, quote, unquote, urlsplit
 
 from tapgate.core.errors import ConfigError
-from tapgate.core.observer import Observer
-from tapgate.core.typed_in import did_you_mean
+from tapgate.core.report import Observer
+from tapgate.core.user_input import did_you_mean
 
 _SECRET_WORDS = ("password", "passphrase", "private_key", "token", "credentials")
 _SHORTEST_INSIDE_WORDS = 12

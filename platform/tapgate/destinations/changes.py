@@ -13,8 +13,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tapgate.core.load import DELETED_AT, PRESENT, SEQUENCE, STAGED_COLUMNS, VERSION, Rows, TableLoad
-from tapgate.core.routed import STREAM
 from tapgate.core.spool import Spool
+from tapgate.core.stored import STREAM
 from tapgate.core.table_ops import KeptKeys, Merge
 from tapgate.destinations.key_history import DROPPED, PASSED, KeyHistories, Numbers, Partitions
 from tapgate.destinations.scratch import Scratch, duckdb_type, in_scratch, literal, quote

@@ -7,7 +7,7 @@ from typing import IO, Any, NamedTuple, Self
 
 import pyarrow as pa
 
-from tapgate.core.decoding import MARK_BYTES, NotText, encoding_of, text_reader
+from tapgate.core.encodings import MARK_BYTES, NotText, encoding_of, text_reader
 
 MOST_CHARACTERS = 2**28  # of a line or a JSON record, which must fit in memory
 _CHUNK_BYTES = 1024 * 1024

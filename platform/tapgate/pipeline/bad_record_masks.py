@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from tapgate.core.bad_records import ROUTING, UNREAD
 from tapgate.core.load import SEQUENCE
-from tapgate.core.transforms import Kind
+from tapgate.core.settings import Kind
 from tapgate.schema.field_names import normalised
 from tapgate.schema.values import dump_json, parse_json
 from tapgate.transforms.records import Transformer

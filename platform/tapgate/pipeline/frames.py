@@ -6,8 +6,7 @@ import pyarrow as pa
 
 from tapgate.core.errors import SourceError
 from tapgate.core.events import ChangeBatch, Event, StreamSchema
-from tapgate.core.observer import Observer
-from tapgate.core.report import RunReport
+from tapgate.core.report import Observer, RunReport
 from tapgate.core.settings import LoadSettings
 from tapgate.destinations.base import Destination
 from tapgate.formats.arrow_records import json_schema_of, refuse_repeated_names, with_valid_json

@@ -4,10 +4,9 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from tapgate.contracts.context import StreamPlan
-from tapgate.core.routed import is_routed_id, streams_of
 from tapgate.core.settings import StreamSettings
-from tapgate.core.stored import HiddenFields, StoredSource
-from tapgate.core.typed_in import did_you_mean
+from tapgate.core.stored import HiddenFields, StoredSource, is_routed_id, streams_of
+from tapgate.core.user_input import did_you_mean
 from tapgate.pipeline.plan import RunPlan
 from tapgate.pipeline.stored_values import all_tables_of
 from tapgate.pipeline.stream import StreamLoader

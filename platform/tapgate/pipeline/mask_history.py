@@ -9,8 +9,7 @@ import pyarrow as pa
 from tapgate.core.bad_records import BAD_RECORDS_SCHEMA, UNREAD, BadRecordFilter
 from tapgate.core.errors import ConfigError, DestinationError
 from tapgate.core.load import Load
-from tapgate.core.routed import streams_of, tables_of
-from tapgate.core.stored import HiddenFields, HidingRule, StoredSource, Table
+from tapgate.core.stored import HiddenFields, HidingRule, StoredSource, Table, streams_of, tables_of
 from tapgate.pipeline.bad_record_masks import NewRule, masked
 from tapgate.pipeline.plan import RunPlan
 from tapgate.pipeline.staging import Staging

@@ -11,9 +11,8 @@ from msgspec.structs import replace
 
 from tapgate.core.errors import SourceError
 from tapgate.core.load import PRESENT, Rows, StreamRows, TableLoad, staged_schema
-from tapgate.core.routed import STREAM, as_member, as_stored, with_shape_of
 from tapgate.core.scopes import WholeStream
-from tapgate.core.stored import Activation, SyncedRange, Table
+from tapgate.core.stored import STREAM, Activation, SyncedRange, Table, as_member, as_stored, with_shape_of
 from tapgate.pipeline.partitions import partitioning
 from tapgate.pipeline.planner import CompletedScope, StagedTable, WriteMode, table_load
 from tapgate.pipeline.staging import Pending, Staging

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from tapgate.contracts.context import StreamPlan
-from tapgate.core.observer import Observer
+from tapgate.core.report import Observer
 from tapgate.core.settings import Limits, LoadSettings
 from tapgate.destinations.base import Destination
 from tapgate.singer.selection import Selection

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 from tapgate.contracts.context import StreamPlan
 from tapgate.core.errors import ConfigError
-from tapgate.core.ranges import Range
+from tapgate.core.scopes import Range
+from tapgate.core.settings import Kind
 from tapgate.core.stored import SyncedRange, Table
-from tapgate.core.transforms import Kind
 from tapgate.destinations.base import Destination
 from tapgate.pipeline.plan import SelectedStreams
 from tapgate.schema import types as t

@@ -9,9 +9,8 @@ from msgspec.structs import replace
 from tapgate.core.errors import DestinationError
 from tapgate.core.load import Load, StreamRows, TableLoad
 from tapgate.core.report import StreamReport
-from tapgate.core.routed import BY_RECORD, STREAM, share_id, tables_of
 from tapgate.core.settings import Contract, Mode
-from tapgate.core.stored import StoredSource, Table
+from tapgate.core.stored import BY_RECORD, STREAM, StoredSource, Table, share_id, tables_of
 from tapgate.destinations.base import Destination
 from tapgate.pipeline.bookmarks import dump_state, parse_state, refuse_partial_run
 from tapgate.pipeline.planner import plan_version_reset

@@ -9,8 +9,7 @@ import pyarrow.compute as pc
 
 from tapgate.core.layout import layout_of
 from tapgate.core.load import SEQUENCE
-from tapgate.core.routed import STREAM, routed_tables_of
-from tapgate.core.stored import StoredSource, Table
+from tapgate.core.stored import STREAM, StoredSource, Table, routed_tables_of
 from tapgate.destinations.base import Destination
 from tapgate.schema import types as t
 from tapgate.schema.evolve import inner_struct, walk

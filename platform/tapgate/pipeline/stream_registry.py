@@ -8,9 +8,17 @@ from tapgate.contracts.validators import import_validators
 from tapgate.core.bad_records import Violation
 from tapgate.core.errors import ConfigError
 from tapgate.core.events import Record, StreamSchema
-from tapgate.core.routed import BY_RECORD, as_seen_by, routed_id, routed_tables_of, streams_of, tables_of
 from tapgate.core.settings import Mode
-from tapgate.core.stored import StoredSource, Table
+from tapgate.core.stored import (
+    BY_RECORD,
+    StoredSource,
+    Table,
+    as_seen_by,
+    routed_id,
+    routed_tables_of,
+    streams_of,
+    tables_of,
+)
 from tapgate.pipeline.hidden_fields import HiddenFieldCheck
 from tapgate.pipeline.plan import RunPlan
 from tapgate.pipeline.staging import Staging

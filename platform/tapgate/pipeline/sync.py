@@ -15,12 +15,10 @@ from filelock import FileLock, Timeout
 from tapgate.contracts.context import StreamPlan
 from tapgate.core.bad_records import BadRecordFilter
 from tapgate.core.errors import ConfigError
-from tapgate.core.observer import Observer
-from tapgate.core.ranges import Range
-from tapgate.core.report import RunReport
-from tapgate.core.routed import streams_of, tables_of
+from tapgate.core.report import Observer, RunReport
+from tapgate.core.scopes import Range
 from tapgate.core.settings import LoadSettings
-from tapgate.core.stored import StoredSource
+from tapgate.core.stored import StoredSource, streams_of, tables_of
 from tapgate.destinations.base import Destination
 from tapgate.pipeline.bookmarks import dump_state, parse_state, refuse_partial_run
 from tapgate.pipeline.plan import RunPlan, SelectedStreams

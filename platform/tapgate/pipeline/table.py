@@ -21,8 +21,7 @@ from tapgate.core.errors import ConfigError
 from tapgate.core.events import ARRIVAL, ChangeBatch, StreamSchema
 from tapgate.core.load import DELETED_AT, EXTRACTED_AT, SEQUENCE, VERSION, staged_schema
 from tapgate.core.report import SAMPLES, Breach, Sample, StreamReport
-from tapgate.core.routed import share_id
-from tapgate.core.stored import Activation, SyncedRange, Table
+from tapgate.core.stored import Activation, SyncedRange, Table, share_id
 from tapgate.formats.arrow_records import json_values
 from tapgate.pipeline.ranges import stored_range
 from tapgate.pipeline.staging import Pending, Staging

@@ -3,9 +3,8 @@
 from collections.abc import Collection
 
 from tapgate.core.errors import ConfigError
-from tapgate.core.routed import BY_RECORD, is_routed_id, routed_id, tables_of
 from tapgate.core.settings import LoadSettings
-from tapgate.core.stored import StoredSource
+from tapgate.core.stored import BY_RECORD, StoredSource, is_routed_id, routed_id, tables_of
 from tapgate.destinations.base import Destination
 from tapgate.schema.names import Naming
 from tapgate.transforms.routes import Route

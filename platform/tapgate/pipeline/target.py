@@ -8,8 +8,7 @@ from dataclasses import replace
 from typing import BinaryIO
 
 from tapgate.core.errors import SourceError
-from tapgate.core.observer import Observer
-from tapgate.core.report import RunReport
+from tapgate.core.report import Observer, RunReport
 from tapgate.core.settings import LoadSettings
 from tapgate.destinations.base import Destination
 from tapgate.pipeline.plan import RunPlan

@@ -12,7 +12,7 @@ import uv
 from filelock import FileLock
 
 from tapgate.core.errors import TapgateError
-from tapgate.core.observer import Observer
+from tapgate.core.report import Observer
 from tapgate.processes.log import StderrLog
 from tapgate.processes.private_folder import private_folder
 from tapgate.processes.process import Process

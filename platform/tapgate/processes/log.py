@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import IO, Any
 
-from tapgate.core.observer import Observer
+from tapgate.core.report import Observer
 
 LINES_PER_BATCH = 200  # of each level
 SHOWN_CHARACTERS = 2_000

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from tapgate.core.errors import ConfigError, TapgateError
-from tapgate.core.observer import Observer
+from tapgate.core.report import Observer
 from tapgate.processes.install import Venv
 from tapgate.processes.log import StderrLog
 from tapgate.processes.private_folder import private_folder

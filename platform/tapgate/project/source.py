@@ -7,12 +7,11 @@ from pathlib import Path
 
 from tapgate.core.bad_records import BadRecordFilter
 from tapgate.core.errors import ConfigError
-from tapgate.core.observer import Observer
-from tapgate.core.ranges import Range
-from tapgate.core.report import ReplayReport, RunReport
-from tapgate.core.routed import is_routed_id
+from tapgate.core.report import Observer, ReplayReport, RunReport
+from tapgate.core.scopes import Range
 from tapgate.core.settings import LoadSettings
-from tapgate.core.typed_in import with_home
+from tapgate.core.stored import is_routed_id
+from tapgate.core.user_input import with_home
 from tapgate.destinations.base import Destination
 from tapgate.pipeline.failures import combined
 from tapgate.pipeline.plan import RunPlan

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tapgate.core.errors import ConfigError
-from tapgate.core.observer import Observer
+from tapgate.core.report import Observer
 from tapgate.destinations import open_destination
 from tapgate.destinations.address import Address
 from tapgate.destinations.base import Destination

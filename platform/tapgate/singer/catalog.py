@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-from tapgate.core.decoding import decode
+from tapgate.core.encodings import decode
 from tapgate.core.errors import ConfigError, SourceError
 from tapgate.schema.values import dump_json, excerpt, is_deeper, is_unicode, parse_json
 from tapgate.singer.metadata import Breadcrumb, Metadata

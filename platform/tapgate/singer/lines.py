@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain
 
-from tapgate.core.decoding import MARK_BYTES, encoding_of
+from tapgate.core.encodings import MARK_BYTES, encoding_of
 
 KEPT_OF_A_LONG_LINE = 2**20
 

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from tapgate.core.errors import ConfigError
 from tapgate.core.settings import LoadSettings, Replication, StreamSettings
-from tapgate.core.typed_in import did_you_mean
+from tapgate.core.user_input import did_you_mean
 from tapgate.schema.field_names import FieldSet, is_glob
 from tapgate.schema.types import FieldPath
 from tapgate.schema.values import dump_json

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Protocol, runtime_checkable
 
 from tapgate.core.events import Event, Record, StreamSchema
-from tapgate.core.observer import Observer
-from tapgate.core.ranges import Range
+from tapgate.core.report import Observer
+from tapgate.core.scopes import Range
 from tapgate.core.settings import LoadSettings
 from tapgate.core.stored import Table
 from tapgate.singer.catalog import Catalog

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tapgate.core.events import ChangeBatch, Record
-from tapgate.core.transforms import HEADER
+from tapgate.core.settings import HEADER
 from tapgate.formats.arrow_records import json_values
 from tapgate.formats.batches import codes_of, field_names, records_of
 from tapgate.formats.tokens import Fields, first_bytes, is_tokens, split_records

@@ -5,9 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from tapgate.core.errors import ConfigError
-from tapgate.core.settings import LoadSettings
-from tapgate.core.transforms import Kind, Transform
-from tapgate.core.typed_in import did_you_mean
+from tapgate.core.settings import Kind, LoadSettings, Transform
+from tapgate.core.user_input import did_you_mean
 from tapgate.schema.field_names import FieldSet, normalised
 from tapgate.singer.selection import SelectedStream, Selection
 from tapgate.singer.selection_fields import FieldSearch, find_field

@@ -3,8 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from tapgate.core.settings import StreamSettings
-from tapgate.core.transforms import Kind, Transform
+from tapgate.core.settings import Kind, StreamSettings, Transform
 from tapgate.schema.field_names import is_glob, is_within, normalised
 
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 
-from tapgate.core.observer import Observer
+from tapgate.core.report import Observer
 from tapgate.core.settings import LoadSettings
 from tapgate.schema.field_names import FieldSet
 

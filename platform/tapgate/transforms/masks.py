@@ -8,7 +8,7 @@ from datetime import datetime, timedelta
 from functools import partial
 from typing import Any
 
-from tapgate.core.transforms import Kind, Transform
+from tapgate.core.settings import Kind, Transform
 from tapgate.schema.scalars import MISFIT, NUMBER_TEXT, read_timestamp
 from tapgate.schema.values import Number, dump_json
 

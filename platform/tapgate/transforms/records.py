@@ -9,8 +9,7 @@ from functools import cache, cached_property, lru_cache
 from typing import Any, NamedTuple
 
 from tapgate.core.errors import ConfigError
-from tapgate.core.settings import MAX_DEPTH
-from tapgate.core.transforms import Condition, Kind, Transform
+from tapgate.core.settings import MAX_DEPTH, Condition, Kind, Transform
 from tapgate.schema.field_names import FieldSet, is_within, normalised, steps_along
 from tapgate.schema.scalars import MISFIT, exact
 from tapgate.schema.types import FieldPath

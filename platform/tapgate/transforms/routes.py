@@ -11,7 +11,7 @@ from tapgate.core.bad_records import Violation
 from tapgate.core.errors import ConfigError
 from tapgate.core.events import Record, StreamSchema
 from tapgate.core.load import DELETED_AT
-from tapgate.core.routes import RoutedRecord, Rule
+from tapgate.core.settings import RoutedRecord, Rule
 from tapgate.processes.user_code import described, import_instance, own_copy
 from tapgate.schema.values import excerpt, printable
 from tapgate.transforms.masks import text_of

@@ -3,8 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass, replace
 
-from tapgate.core.settings import StreamSettings
-from tapgate.core.transforms import Kind, Transform
+from tapgate.core.settings import Kind, StreamSettings, Transform
 from tapgate.schema.field_names import FieldSet, is_glob, normalised
 from tapgate.transforms.lineage import later_names
 from tapgate.transforms.masks import rule_fingerprint

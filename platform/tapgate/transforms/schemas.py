@@ -5,8 +5,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from tapgate.core.errors import ConfigError
-from tapgate.core.settings import MAX_DEPTH
-from tapgate.core.transforms import METADATA, Kind, Transform, metadata_name
+from tapgate.core.settings import MAX_DEPTH, METADATA, Kind, Transform, metadata_name
 from tapgate.schema import types as t
 from tapgate.schema.field_names import steps_along
 from tapgate.schema.jsonschema.from_row import row_schema

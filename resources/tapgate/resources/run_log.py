@@ -6,7 +6,7 @@ import time
 from collections.abc import Mapping
 from typing import Self
 
-from tapgate.core.observer import Observer
+from tapgate.core.report import Observer
 
 _FLUSH_SECONDS = 0.5
 _PROGRESS_SECONDS = 15

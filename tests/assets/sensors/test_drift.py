@@ -6,7 +6,7 @@ from filelock import FileLock
 
 from support.harness import ID_AND_AMOUNT, stream
 from tapgate.core.errors import ConfigError
-from tapgate.core.observer import Observer
+from tapgate.core.report import Observer
 from tapgate.project.project import read_project
 
 TEXT = {"type": ["string", "null"]}

@@ -16,7 +16,7 @@ KILLED_SYNCS = """
 import os, signal, sys
 from pathlib import Path
 from tapgate.destinations.duckdb.session import DuckDBSession
-from tapgate.core.observer import Observer
+from tapgate.core.report import Observer
 from tapgate.project.project import read_project
 from tapgate.sources.kafka import batcher, cluster
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from tapgate.core.errors import ConfigError, SourceError, TapgateError
-from tapgate.core.observer import Observer
+from tapgate.core.report import Observer
 from tapgate.sources.singer import Tap
 
 PRELUDE = """
@@ -160,7 +160,7 @@ def test_nothing_outlives_our_own_death(make_tap, tmp_path, number):
     tap = make_tap(f"{FAMILY}time.sleep(60)")
     script = f"""
 import os, pathlib
-from tapgate.core.observer import Observer
+from tapgate.core.report import Observer
 from tapgate.sources.singer import Tap
 with Tap({tap.command!r}, {{}}, pathlib.Path(), pathlib.Path()).run(None, None, Observer()) as run:
     for block in run.blocks():

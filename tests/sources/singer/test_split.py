@@ -9,7 +9,7 @@ import pytest
 
 from support.harness import is_running
 from tapgate.core.errors import ConfigError, SourceError
-from tapgate.core.observer import Observer
+from tapgate.core.report import Observer
 from tapgate.project.project import read_project
 from tapgate.sources.singer import merging
 from tapgate.sources.singer.shares import Shares, deal

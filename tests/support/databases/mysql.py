@@ -6,7 +6,7 @@ import pytest
 
 from support.servers.mariadb import PASSWORD
 from tapgate.core.errors import TapgateError
-from tapgate.core.observer import Observer
+from tapgate.core.report import Observer
 from tapgate.project.project import read_project
 
 only_mariadb = pytest.mark.parametrize("build", ["mariadb"])

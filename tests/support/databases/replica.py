@@ -8,7 +8,7 @@ from pathlib import Path
 
 import duckdb
 
-from tapgate.core.observer import Observer
+from tapgate.core.report import Observer
 from tapgate.pipeline.stored import read_state
 from tapgate.project.project import read_project
 

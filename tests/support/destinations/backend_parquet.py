@@ -2,7 +2,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from support.destinations.files import Parquet
-from tapgate.core.observer import Observer
+from tapgate.core.report import Observer
 
 CAPABILITIES = Parquet().open(Path(), "any", Observer()).capabilities
 

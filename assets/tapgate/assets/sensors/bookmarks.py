@@ -9,7 +9,7 @@ import msgspec
 from tapgate.assets.keys import catalog_key, stream_keys
 from tapgate.assets.sensors.ticks import Tick
 from tapgate.core.errors import ConfigError
-from tapgate.core.routed import streams_of
+from tapgate.core.stored import streams_of
 from tapgate.pipeline.bookmarks import parse_state
 from tapgate.project.config.duration import spelt
 from tapgate.project.positions import digest, directions, positions

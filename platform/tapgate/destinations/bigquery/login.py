@@ -14,7 +14,7 @@ from google.cloud import bigquery
 from google.oauth2 import credentials, service_account
 
 from tapgate.core.errors import ConfigError
-from tapgate.core.typed_in import with_home
+from tapgate.core.user_input import with_home
 from tapgate.destinations.address import Address
 
 _GIVE_A_KEY = "Set `credentials` to a service account's key file, or to that file's JSON."

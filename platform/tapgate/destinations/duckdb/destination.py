@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from tapgate.core.errors import ConfigError
-from tapgate.core.typed_in import with_home
+from tapgate.core.user_input import with_home
 from tapgate.destinations.address import Address
 from tapgate.destinations.duckdb.file import LimitedWriteError, connected, has_content
 from tapgate.destinations.duckdb.session import DuckDBSession

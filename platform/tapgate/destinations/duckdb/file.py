@@ -11,7 +11,7 @@ import duckdb
 from filelock import FileLock, Timeout
 
 from tapgate.core.errors import DestinationBusyError, DestinationError
-from tapgate.core.observer import Observer
+from tapgate.core.report import Observer
 from tapgate.destinations.scratch import SETUP, attached, memory_limit
 
 WAIT_SECONDS = 600

@@ -16,7 +16,7 @@ from tapgate.core.capabilities import Capabilities
 from tapgate.core.errors import ConfigError, DestinationError
 from tapgate.core.load import SEQUENCE, Load, Rows, Tally, Written
 from tapgate.core.stored import StoredSource
-from tapgate.core.typed_in import with_home
+from tapgate.core.user_input import with_home
 from tapgate.destinations.address import Address
 from tapgate.destinations.bad_records import bad_rows, kept_of
 from tapgate.destinations.base import OTHER_RUN

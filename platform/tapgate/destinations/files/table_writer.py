@@ -7,7 +7,7 @@ import pyarrow.compute as pc
 
 from tapgate.core.errors import DestinationError
 from tapgate.core.load import LOAD_ID, NO_ROWS, OUR_COLUMNS, SEQUENCE, VERSION, Load, TableLoad
-from tapgate.core.routed import STREAM
+from tapgate.core.stored import STREAM
 from tapgate.core.table_ops import RowFilter
 from tapgate.destinations.changes import TableChanges
 from tapgate.destinations.duckdb.session import DuckDBSession

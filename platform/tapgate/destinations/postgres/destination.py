@@ -7,9 +7,8 @@ from contextlib import closing, contextmanager
 import psycopg
 from psycopg.conninfo import make_conninfo
 
-from tapgate.core.capabilities import Capabilities
+from tapgate.core.capabilities import POSTGRES_ROW_BYTES, Capabilities
 from tapgate.core.errors import DestinationError
-from tapgate.core.row_size import POSTGRES_ROW_BYTES
 from tapgate.destinations.address import Address
 from tapgate.destinations.postgres import errors
 from tapgate.destinations.postgres.login import label_of, parameters_of

@@ -7,7 +7,7 @@ import psycopg
 from psycopg.conninfo import conninfo_to_dict
 
 from tapgate.core.errors import ConfigError
-from tapgate.core.typed_in import did_you_mean
+from tapgate.core.user_input import did_you_mean
 from tapgate.destinations.address import Address
 
 _UNREADABLE = (

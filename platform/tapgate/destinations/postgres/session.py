@@ -11,9 +11,9 @@ import pyarrow as pa
 from msgspec.structs import replace
 from psycopg.sql import Literal
 
+from tapgate.core.capabilities import POSTGRES_ROW_BYTES, is_long, may_overflow
 from tapgate.core.errors import DestinationError
 from tapgate.core.load import Rows
-from tapgate.core.row_size import POSTGRES_ROW_BYTES, is_long, may_overflow
 from tapgate.destinations.json_columns import quoted_numbers, with_text_keys
 from tapgate.destinations.postgres import nul
 from tapgate.destinations.postgres.columns import holds, postgres_type

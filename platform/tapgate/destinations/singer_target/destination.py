@@ -15,7 +15,7 @@ from tapgate.core.bad_records import BadRecordCount, BadRecordFilter
 from tapgate.core.capabilities import Capabilities
 from tapgate.core.errors import ConfigError, DestinationError
 from tapgate.core.load import Load, Rows, TableLoad, Tally, Written
-from tapgate.core.observer import Observer
+from tapgate.core.report import Observer
 from tapgate.core.stored import StoredSource
 from tapgate.core.table_ops import DeleteWhere, KeptKeys
 from tapgate.destinations.bad_records import bad_rows, kept_after, kept_of

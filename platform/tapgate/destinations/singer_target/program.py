@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import chain
 
 from tapgate.core.errors import DestinationError
-from tapgate.core.observer import Observer
+from tapgate.core.report import Observer
 from tapgate.processes.process import Process
 from tapgate.processes.program import Program
 from tapgate.schema.values import encode_json

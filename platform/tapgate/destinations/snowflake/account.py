@@ -10,7 +10,7 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.rsa import RSAPrivateKey
 
 from tapgate.core.errors import ConfigError
-from tapgate.core.typed_in import with_home
+from tapgate.core.user_input import with_home
 from tapgate.destinations.address import Address
 
 _KEY_SETTINGS = ("private_key", "private_key_file")

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 from tapgate.core.load import LOAD_ID, SEQUENCE, Load, Rows, TableLoad
-from tapgate.core.routed import STREAM
+from tapgate.core.stored import STREAM
 from tapgate.destinations.changes import CHANGE, CHANGE_FIELD, REMOVE, TableChanges
 from tapgate.destinations.sql.session import STAGED, TARGET, SqlSession, Step, insert_of
 from tapgate.schema import types as t

@@ -5,8 +5,7 @@ from collections.abc import Iterator, Mapping
 import pyarrow as pa
 
 from tapgate.core.load import DELETED_AT, SEQUENCE, VERSION, Load, Rows, TableLoad
-from tapgate.core.routed import STREAM
-from tapgate.core.stored import SyncedRange
+from tapgate.core.stored import STREAM, SyncedRange
 from tapgate.core.table_ops import DeleteWhere, KeptKeys, RowFilter, UpdateKept, UpdateWhere
 from tapgate.destinations.changes import TableChanges
 from tapgate.destinations.sql import bad_records

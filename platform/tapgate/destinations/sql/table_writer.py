@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 from tapgate.core.bad_records import BadRecordFilter
 from tapgate.core.layout import ChildLayout
 from tapgate.core.load import DELETED_AT, LOAD_ID, OUR_COLUMNS, SEQUENCE, Load, Rows, TableLoad
-from tapgate.core.routed import STREAM
+from tapgate.core.stored import STREAM
 from tapgate.destinations.changes import TableChanges
 from tapgate.destinations.sql import bad_records
 from tapgate.destinations.sql.ddl import TableShaper

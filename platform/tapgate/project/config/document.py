@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from tapgate.core.decoding import NotText, decode
+from tapgate.core.encodings import NotText, decode
 from tapgate.core.errors import ConfigError
 from tapgate.schema.values import parse_json
 

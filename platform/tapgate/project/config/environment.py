@@ -9,7 +9,7 @@ from typing import Any
 
 from dotenv import dotenv_values
 
-from tapgate.core.decoding import NotText, decode
+from tapgate.core.encodings import NotText, decode
 from tapgate.core.errors import ConfigError
 
 _REFERENCE = re.compile(r"\$\$\{|\$\{([A-Za-z_][A-Za-z0-9_]*)\}")

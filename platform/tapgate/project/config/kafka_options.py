@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema, model_validator
 
-from tapgate.core.typed_in import with_home
+from tapgate.core.user_input import with_home
 from tapgate.processes.user_code import OBJECT_NAME
 from tapgate.project.config.duration import Interval
 from tapgate.project.config.editor_forms import TEXT, ShortForms, takes

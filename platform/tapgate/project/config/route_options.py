@@ -5,7 +5,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from tapgate.core.routes import Rule
+from tapgate.core.settings import Rule
 from tapgate.processes.user_code import OBJECT_NAME
 from tapgate.project.config.editor_forms import ShortForms
 from tapgate.project.config.validation import Section, Text, key_error

@@ -7,8 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, PlainValidator, model_validator
 
 from tapgate.core.errors import ConfigError
-from tapgate.core.settings import LoadSettings, StreamSettings
-from tapgate.core.transforms import METADATA, Condition, Kind, Transform, metadata_name
+from tapgate.core.settings import METADATA, Condition, Kind, LoadSettings, StreamSettings, Transform, metadata_name
 from tapgate.project.config.editor_forms import TEXT, in_any_case, matching, takes
 from tapgate.project.config.environment import Environment
 from tapgate.project.config.validation import Section, Text, as_written, key_error, nearest

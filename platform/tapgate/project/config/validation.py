@@ -7,7 +7,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from pydantic_core import ErrorDetails, PydanticCustomError
 
 from tapgate.core.errors import ConfigError
-from tapgate.core.typed_in import did_you_mean
+from tapgate.core.user_input import did_you_mean
 from tapgate.project.config.document import Document
 from tapgate.project.config.editor_forms import TEXT
 from tapgate.schema.values import Number, printable

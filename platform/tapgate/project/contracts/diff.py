@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from tapgate.contracts.drift import Drift, StreamOutline, compare, consequence
 from tapgate.core.errors import ConfigError
-from tapgate.core.observer import Observer
-from tapgate.core.routed import is_routed_id
+from tapgate.core.report import Observer
+from tapgate.core.stored import is_routed_id
 from tapgate.project.contracts.file import contract_path, find_contract
 from tapgate.project.outlines import outlines
 from tapgate.project.source import Source

@@ -9,9 +9,8 @@ import msgspec
 
 from tapgate.contracts.rules import is_ours
 from tapgate.core.errors import ConfigError, SourceError
-from tapgate.core.routed import as_seen_by, is_routed_id
 from tapgate.core.settings import LoadSettings
-from tapgate.core.stored import Table
+from tapgate.core.stored import Table, as_seen_by, is_routed_id
 from tapgate.project.config.validation import nearest
 from tapgate.project.contracts.sample import SampledStream, read_sample
 from tapgate.schema import types as t

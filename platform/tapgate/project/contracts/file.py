@@ -8,9 +8,9 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field
 
 from tapgate.core.errors import ConfigError
-from tapgate.core.routed import is_routed_id, routed_id
 from tapgate.core.settings import AgreedTable, Contract, LoadSettings, Mode, StreamSettings
-from tapgate.core.typed_in import did_you_mean
+from tapgate.core.stored import is_routed_id, routed_id
+from tapgate.core.user_input import did_you_mean
 from tapgate.project.config.document import Document, read_document
 from tapgate.project.config.options import ContractOptions, LoadOptions
 from tapgate.project.config.validation import Section, Text, validate

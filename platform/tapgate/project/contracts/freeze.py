@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from tapgate.core.errors import ConfigError
-from tapgate.core.observer import Observer
-from tapgate.core.routed import is_routed_id
+from tapgate.core.report import Observer
 from tapgate.core.settings import Contract, Mode
+from tapgate.core.stored import is_routed_id
 from tapgate.project.config.document import parse_document
 from tapgate.project.config.options import ContractOptions
 from tapgate.project.contracts.drafts import Draft, Drafter

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from tapgate.core.decoding import NotText, decode
+from tapgate.core.encodings import NotText, decode
 from tapgate.core.errors import ConfigError
 from tapgate.core.events import Record, StreamSchema, Unreadable
 from tapgate.schema.values import dump_json, parse_json

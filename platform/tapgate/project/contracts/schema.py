@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from tapgate.core.typed_in import did_you_mean
+from tapgate.core.user_input import did_you_mean
 from tapgate.project.config.document import Document, Place
 from tapgate.project.config.validation import as_written, nearest
 from tapgate.schema import types as t

@@ -6,7 +6,7 @@ from decimal import Decimal
 from typing import Any
 
 from tapgate.core.errors import ConfigError
-from tapgate.core.ranges import Range
+from tapgate.core.scopes import Range
 from tapgate.schema.scalars import MISFIT, NUMBER_TEXT, read_timestamp
 from tapgate.sources.database.base import DatabaseSession, RowRange, SourceColumn
 from tapgate.sources.database.stream import TableStream

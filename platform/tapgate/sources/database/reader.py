@@ -10,9 +10,8 @@ import pyarrow as pa
 
 from tapgate.core.errors import ConfigError, SourceError, TapgateError
 from tapgate.core.events import TIME_EXTRACTED, VERSION, ChangeBatch, Checkpoint, Complete, Event, StreamFailed
-from tapgate.core.observer import Observer
-from tapgate.core.ranges import Range
-from tapgate.core.scopes import Version
+from tapgate.core.report import Observer
+from tapgate.core.scopes import Range, Version
 from tapgate.schema.arrow import TIMESTAMP
 from tapgate.schema.values import dump_json
 from tapgate.sources.base import Request

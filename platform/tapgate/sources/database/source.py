@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 
 from tapgate.core.errors import ConfigError, SourceError
-from tapgate.core.observer import Observer
+from tapgate.core.report import Observer
 from tapgate.core.settings import LoadSettings
 from tapgate.processes.redaction import Redactor
 from tapgate.singer.catalog import Catalog

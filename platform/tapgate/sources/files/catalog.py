@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from tapgate.core.observer import Observer
+from tapgate.core.report import Observer
 from tapgate.formats.spellings import loose_name
 from tapgate.schema.values import dump_json
 from tapgate.singer.catalog import Catalog

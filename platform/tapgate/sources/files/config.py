@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import msgspec
 
 from tapgate.core.errors import ConfigError
-from tapgate.core.typed_in import did_you_mean, with_home
+from tapgate.core.user_input import did_you_mean, with_home
 from tapgate.formats.csv.layout import CsvOptions
 from tapgate.formats.csv.rows import Quoting
 from tapgate.schema.jsonschema.nodes import SchemaError, parse_schema

@@ -4,9 +4,8 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from tapgate.core.settings import StreamSettings
+from tapgate.core.settings import Kind, StreamSettings
 from tapgate.core.stored import Table
-from tapgate.core.transforms import Kind
 from tapgate.formats.spellings import FieldNames
 from tapgate.schema import types as t
 from tapgate.schema.field_names import FieldSet

@@ -17,8 +17,8 @@ from urllib.parse import unquote
 
 import msgspec
 
-from tapgate.core.temporary import spooled_file
-from tapgate.core.typed_in import with_home
+from tapgate.core.spool import spooled_file
+from tapgate.core.user_input import with_home
 from tapgate.formats.text import UnreadableFile
 from tapgate.schema.values import printable
 

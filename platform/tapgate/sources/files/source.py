@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from tapgate.core.errors import ConfigError
 from tapgate.core.events import Event, StreamFailed
-from tapgate.core.observer import Observer
-from tapgate.core.typed_in import with_home
+from tapgate.core.report import Observer
+from tapgate.core.user_input import with_home
 from tapgate.schema.field_names import FieldSet
 from tapgate.schema.values import parse_json
 from tapgate.singer.catalog import Catalog

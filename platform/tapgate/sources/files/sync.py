@@ -11,9 +11,9 @@ import msgspec
 
 from tapgate.core.errors import ConfigError, SourceError
 from tapgate.core.events import Checkpoint, Event, StreamFailed
-from tapgate.core.observer import Observer
+from tapgate.core.report import Observer
 from tapgate.core.settings import CheckpointSettings
-from tapgate.core.temporary import spooled_file
+from tapgate.core.spool import spooled_file
 from tapgate.formats.csv.cells import read_cell
 from tapgate.formats.spellings import FieldNames, loose_name
 from tapgate.formats.text import UnreadableFile

@@ -14,7 +14,7 @@ import pyarrow as pa
 
 from tapgate.core.errors import ConfigError, TapgateError
 from tapgate.core.events import ARRIVAL, ChangeBatch, Checkpoint, Event, StreamFailed, StreamSchema, Unreadable
-from tapgate.core.observer import Observer
+from tapgate.core.report import Observer
 from tapgate.core.settings import CheckpointSettings
 from tapgate.formats.arrow_records import json_values
 from tapgate.formats.tokens import is_tokens

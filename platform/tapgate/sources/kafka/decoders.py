@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 from uuid import UUID
 
-from tapgate.core.decoding import decode
+from tapgate.core.encodings import decode
 from tapgate.core.errors import ConfigError, SourceError
 from tapgate.core.schema_retriever import KafkaMessage, SchemaRetriever
 from tapgate.processes.user_code import described, import_instance

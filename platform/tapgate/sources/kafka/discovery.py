@@ -7,7 +7,7 @@ from typing import Any
 
 from tapgate.core.errors import SourceError
 from tapgate.core.load import DELETED_AT
-from tapgate.core.observer import Observer
+from tapgate.core.report import Observer
 from tapgate.schema import types as t
 from tapgate.schema.evolve import Growth, union
 from tapgate.schema.names import Naming

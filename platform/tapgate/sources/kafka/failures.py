@@ -1,7 +1,7 @@
 """The streams that fail alone, as when a partition no longer has the messages that come next."""
 
 from tapgate.core.errors import SourceError
-from tapgate.core.observer import Observer
+from tapgate.core.report import Observer
 from tapgate.sources.kafka.config import KafkaConfig
 from tapgate.sources.kafka.positions import Span
 

@@ -4,7 +4,7 @@ import time
 from collections.abc import Collection
 from typing import NamedTuple
 
-from tapgate.core.observer import Observer
+from tapgate.core.report import Observer
 from tapgate.sources.kafka.cluster import Cluster
 from tapgate.sources.kafka.failures import SamplingFailures, StreamFailures
 from tapgate.sources.kafka.fetch import Fetch, spans_from

@@ -5,7 +5,7 @@ from contextlib import closing
 
 from tapgate.core.errors import SourceError
 from tapgate.core.events import Checkpoint, Event, StreamFailed
-from tapgate.core.observer import Observer
+from tapgate.core.report import Observer
 from tapgate.sources.base import Request
 from tapgate.sources.checkpoints import CheckpointClock
 from tapgate.sources.kafka.batcher import MessageBatcher

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from tapgate.core.errors import ConfigError, SourceError
 from tapgate.core.events import Record, StreamSchema
-from tapgate.core.observer import Observer
+from tapgate.core.report import Observer
 from tapgate.core.settings import LoadSettings
 from tapgate.singer.catalog import Catalog
 from tapgate.sources.base import Reading, Request

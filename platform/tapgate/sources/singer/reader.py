@@ -27,7 +27,7 @@ from tapgate.core.events import (
     StreamSchema,
     Unreadable,
 )
-from tapgate.core.observer import Observer
+from tapgate.core.report import Observer
 from tapgate.core.scopes import Version
 from tapgate.core.settings import LoadSettings
 from tapgate.formats.batch_files import batch_blocks, local_path

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from itertools import takewhile
 from pathlib import Path
 
-from tapgate.core.observer import Observer
+from tapgate.core.report import Observer
 from tapgate.schema.values import dump_json, parse_json
 from tapgate.singer.catalog import Catalog
 from tapgate.singer.lines import split_lines

@@ -9,7 +9,7 @@ from typing import Literal, Protocol
 
 from tapgate.core.errors import ConfigError, SourceError
 from tapgate.core.events import Event
-from tapgate.core.observer import Observer
+from tapgate.core.report import Observer
 from tapgate.processes.private_folder import write_private
 from tapgate.processes.process import Process
 from tapgate.processes.program import Program

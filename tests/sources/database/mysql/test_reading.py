@@ -6,7 +6,7 @@ import pytest
 from support.databases.mysql import LOGGED, Shop
 from support.harness import free_port, lacking
 from support.servers.mariadb import PASSWORD, mariadb_server
-from tapgate.core.ranges import parse_range
+from tapgate.core.scopes import parse_range
 from tapgate.sources.database.base import TableName
 from tapgate.sources.database.mysql import snapshot, wire
 from tapgate.sources.database.mysql.session import connect

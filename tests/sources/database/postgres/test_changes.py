@@ -7,7 +7,7 @@ import psycopg
 import pytest
 
 from tapgate.core.events import ChangeBatch
-from tapgate.core.observer import Observer
+from tapgate.core.report import Observer
 from tapgate.core.settings import CheckpointSettings
 from tapgate.formats.batches import BATCH_BYTES
 from tapgate.sources.database.base import FollowedStream

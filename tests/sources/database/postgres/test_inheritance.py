@@ -3,8 +3,8 @@
 import pytest
 
 from tapgate.core.errors import ConfigError, SourceError
-from tapgate.core.observer import Observer
-from tapgate.core.ranges import Range
+from tapgate.core.report import Observer
+from tapgate.core.scopes import Range
 from tapgate.sources.database.postgres import snapshot
 
 FAMILY = """

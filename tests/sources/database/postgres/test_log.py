@@ -14,7 +14,7 @@ from support.sensors import Daemon
 from support.servers.postgres import PASSWORD, postgres_server
 from tapgate.core.bad_records import BadRecordFilter
 from tapgate.core.errors import ConfigError, ContractError, SourceError
-from tapgate.core.ranges import Range
+from tapgate.core.scopes import Range
 from tapgate.pipeline.stored import reset_state, set_state
 
 LARGE = random.Random(0).randbytes(8000).hex()

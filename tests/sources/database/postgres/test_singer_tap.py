@@ -6,7 +6,7 @@ import pytest
 
 from support.harness import lacking, wait_until
 from support.servers.postgres import PASSWORD
-from tapgate.core.observer import Observer
+from tapgate.core.report import Observer
 
 
 class Polls(Observer):

@@ -8,7 +8,7 @@ import pytest
 
 from support.databases.replica import Replica
 from tapgate.core.errors import ConfigError, SourceError
-from tapgate.core.ranges import Range
+from tapgate.core.scopes import Range
 from tapgate.pipeline.stored import reset_state, set_state
 
 only_newest = pytest.mark.parametrize("build", ["postgres-18"])

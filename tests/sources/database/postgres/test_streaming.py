@@ -7,7 +7,7 @@ import pytest
 
 from support.harness import wait_until
 from tapgate.core.errors import DestinationError, SourceError
-from tapgate.core.observer import Observer
+from tapgate.core.report import Observer
 from tapgate.sources.database.postgres.connection import PgConnection, parameters_of
 from tapgate.sources.database.postgres.replication import HEADER, stream_messages
 

@@ -6,8 +6,8 @@ from support.databases.replica import Replica
 from support.harness import wait_until
 from support.servers.postgres import PASSWORD
 from tapgate.core.errors import ConfigError, DestinationError, SourceError
-from tapgate.core.observer import Observer
-from tapgate.core.ranges import parse_range
+from tapgate.core.report import Observer
+from tapgate.core.scopes import parse_range
 from tapgate.sources.database.postgres import snapshot
 from tapgate.sources.database.postgres.connection import parameters_of
 

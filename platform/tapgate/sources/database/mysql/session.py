@@ -8,7 +8,7 @@ from decimal import Decimal
 import pyarrow as pa
 
 from tapgate.core.errors import ConfigError
-from tapgate.core.observer import Observer
+from tapgate.core.report import Observer
 from tapgate.schema.scalars import NUMBER_TEXT
 from tapgate.sources.database.base import (
     ChangeLog,

@@ -12,7 +12,7 @@ from contextlib import closing
 
 from tapgate.core.errors import ConfigError, SourceError
 from tapgate.core.events import StreamFailed
-from tapgate.core.observer import Observer
+from tapgate.core.report import Observer
 from tapgate.sources.database.base import FollowedStream, LogEvent, LogPosition, TableName
 from tapgate.sources.database.changes import BatchLimits
 from tapgate.sources.database.postgres.connection import PgConnection, quoted

@@ -7,7 +7,7 @@ import pyarrow as pa
 from pyarrow import csv
 
 from tapgate.core.errors import ConfigError, SourceError
-from tapgate.core.observer import Observer
+from tapgate.core.report import Observer
 from tapgate.sources.database.base import (
     ChangeLog,
     DatabaseSession,

@@ -5,7 +5,7 @@ from functools import lru_cache
 
 from tapgate.core.errors import SourceError
 from tapgate.core.events import StreamFailed
-from tapgate.core.observer import Observer
+from tapgate.core.report import Observer
 from tapgate.sources.database.base import FollowedStream, LogEvent, Rewrite, Truncation
 from tapgate.sources.database.changes import BatchLimits
 from tapgate.sources.database.mysql.binlog.cells import UnreadableBinlogError

@@ -5,7 +5,7 @@ from collections.abc import Collection, Generator, Mapping, Sequence
 from functools import cache, partial
 
 from tapgate.core.errors import ConfigError, SourceError
-from tapgate.core.observer import Observer
+from tapgate.core.report import Observer
 from tapgate.sources.database.base import Boundary, FollowedStream, LogEvent, LogPosition, TableName
 from tapgate.sources.database.changes import BatchLimits
 from tapgate.sources.database.mysql.binlog.cells import UnreadableBinlogError
