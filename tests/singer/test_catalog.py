@@ -3,8 +3,7 @@ import json
 import pytest
 
 from tapgate.core.errors import ConfigError, SourceError
-from tapgate.singer.catalog import Catalog
-from tapgate.singer.metadata import field_path, standard_metadata
+from tapgate.singer.catalog import Catalog, field_path, standard_metadata
 
 
 def parse(*entries):

@@ -9,7 +9,7 @@ from tapgate.core.settings import LoadSettings
 from tapgate.pipeline.stream import StreamLoader
 from tapgate.pipeline.stream_registry import StreamRegistry
 from tapgate.schema.values import dump_json, parse_json
-from tapgate.singer.state import bookmarks_of, merge_bookmarks, with_bookmarks
+from tapgate.singer.messages import bookmarks_of, merge_bookmarks, with_bookmarks
 
 UNCHANGED: Any = object()
 BLOCKED: Any = object()  # the state covers rows that cannot commit yet, and cannot be taken apart

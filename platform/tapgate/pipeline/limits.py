@@ -14,8 +14,7 @@ from tapgate.formats.arrow_records import json_values
 from tapgate.formats.tokens import is_tokens
 from tapgate.schema.arrow import Mask, as_mask
 from tapgate.schema.values import dump_json, is_deeper, parse_json
-from tapgate.singer.lines import KEPT_OF_A_LONG_LINE
-from tapgate.singer.messages import too_deep, too_long
+from tapgate.singer.messages import KEPT_OF_A_LONG_LINE, too_deep, too_long
 
 _IN_ENVELOPE = {VERSION: "version", TIME_EXTRACTED: "time_extracted", MESSAGE: KEPT_MESSAGE}
 

@@ -16,7 +16,7 @@ from tapgate.pipeline.bookmarks import dump_state, parse_state, refuse_partial_r
 from tapgate.pipeline.planner import plan_version_reset
 from tapgate.pipeline.reports import add_to_report, describe_table
 from tapgate.schema.values import dump_json
-from tapgate.singer.state import bookmarks_of, without_bookmarks
+from tapgate.singer.messages import bookmarks_of, without_bookmarks
 
 
 def read_state(destination: Destination, source: str) -> str | None:

@@ -26,8 +26,8 @@ from tapgate.pipeline.ranges import for_range
 from tapgate.pipeline.run import Run
 from tapgate.pipeline.table_names import starts_anew
 from tapgate.schema.names import Naming
+from tapgate.singer.messages import bookmarks_of, without_bookmarks
 from tapgate.singer.selection import Selection
-from tapgate.singer.state import bookmarks_of, without_bookmarks
 from tapgate.sources.base import Reader, Request
 from tapgate.transforms.checks import check_routes, check_transforms
 from tapgate.transforms.logs import LogFilter

@@ -1,13 +1,17 @@
 """Singer messages, one to a line."""
 
 import codecs
+import io
 import json
 import re
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, Literal
 
 import msgspec
 
+from tapgate.core.encodings import MARK_BYTES, encoding_of
 from tapgate.core.errors import SourceError
 from tapgate.core.events import Record, StreamSchema, Unreadable
 from tapgate.core.settings import MAX_DEPTH
@@ -22,6 +26,9 @@ SOURCE_FILE = "_sdc_source_file"  # the field in which taps of files name a reco
 _read_integer = reader_for(Integer(), cast=True)
 _MAX_LEVELS = MAX_DEPTH + 1  # the record inside its message
 _STREAM = re.compile(rb'"stream"\s*:\s*("(?:[^"\\]|\\.){1,1000}")')
+
+
+KEPT_OF_A_LONG_LINE = 2**20
 
 
 @dataclass(frozen=True)
@@ -185,3 +192,120 @@ def _typed(message: dict[str, Any]) -> Message | str:
 
 def _sketch(value: Any) -> str:
     return "an array" if isinstance(value, list) else excerpt(value, 200)
+
+
+# A tap's output, cut into lines without ever holding more than one message.
+
+
+@dataclass(frozen=True)
+class LongLine:
+    """A line past the limit, of which only the start is kept."""
+
+    head: bytes
+    length: int
+
+
+@dataclass(frozen=True)
+class OpenEnd:
+    """The last line, when it has no newline."""
+
+    line: bytes | LongLine
+
+
+def split_lines(blocks: Iterable[bytes], max_bytes: int) -> Iterator[list[bytes] | LongLine | OpenEnd]:
+    """Whole lines come in lists, with their newlines, as soon as they have arrived."""
+    partial = _PartialLine(max_bytes)
+    for block in _as_utf8(iter(blocks)):
+        lines = io.BytesIO(block).readlines()
+        if not lines:
+            yield lines  # the source is waiting
+            continue
+        rest = b"" if block.endswith(b"\n") else lines.pop()
+        if lines and partial.length:
+            partial.add(lines[0])
+            first = partial.take()
+            if isinstance(first, LongLine):
+                del lines[0]
+                yield first
+            else:
+                lines[0] = first
+        if len(block) <= max_bytes:
+            yield lines
+        else:
+            for line in lines:
+                partial.add(line)
+                whole = partial.take()
+                yield whole if isinstance(whole, LongLine) else [whole]
+        partial.add(rest)
+    if partial.length:
+        yield OpenEnd(partial.take())
+
+
+class _PartialLine:
+    def __init__(self, max_bytes: int) -> None:
+        self._max_bytes = max_bytes
+        self._pieces: list[bytes] = []
+        self.length = 0
+
+    def add(self, piece: bytes) -> None:
+        if self.length <= max(self._max_bytes, KEPT_OF_A_LONG_LINE):
+            self._pieces.append(piece)
+        self.length += len(piece) - piece.endswith(b"\n")
+
+    def take(self) -> bytes | LongLine:
+        line, length = b"".join(self._pieces), self.length
+        self._pieces, self.length = [], 0
+        return line if length <= self._max_bytes else LongLine(line[:KEPT_OF_A_LONG_LINE], length)
+
+
+def _as_utf8(blocks: Iterator[bytes]) -> Iterator[bytes]:
+    """Recode what PowerShell has saved as UTF-16. Bytes that are not text spoil only the message that has them."""
+    head = b""
+    for block in blocks:
+        head += block
+        if len(head) >= MARK_BYTES:
+            break
+        yield b""
+    encoding, start = encoding_of(head)
+    blocks = chain([head[start:]], blocks)
+    if encoding == "utf-8":
+        yield from blocks
+        return
+    decode = codecs.getincrementaldecoder(encoding)("backslashreplace").decode
+    for block in blocks:
+        yield decode(block).encode()
+    yield decode(b"", final=True).encode()
+
+
+# A tap's state is opaque, except that most taps keep each stream's part under `bookmarks.<stream>`.
+
+
+def bookmarks_of(state: Any) -> dict[str, Any] | None:
+    """The bookmarks by name, or None where the state cannot be told apart by stream."""
+    if state is None:
+        return {}
+    if not isinstance(state, dict):
+        return None
+    if isinstance(state.get("bookmarks"), dict):
+        return dict(state["bookmarks"])
+    return {} if state.keys() <= {"currently_syncing"} else None
+
+
+def with_bookmarks(state: Any, bookmarks: dict[str, Any]) -> Any:
+    return state if bookmarks == bookmarks_of(state) else {**(state or {}), "bookmarks": bookmarks}
+
+
+def without_bookmarks(state: Any, names: Collection[str]) -> Any:
+    """The state with those streams starting afresh. It must have bookmarks."""
+    bookmarks = bookmarks_of(state)
+    assert bookmarks is not None
+    state = with_bookmarks(state, {name: mark for name, mark in bookmarks.items() if name not in names})
+    if state and isinstance(state.get("currently_syncing"), str) and state["currently_syncing"] in names:
+        return {**state, "currently_syncing": None}
+    return state
+
+
+def merge_bookmarks(old: dict[str, Any], new: dict[str, Any], may_move: Callable[[str], bool]) -> dict[str, Any]:
+    """Each bookmark from `new` where it may move, else from `old`."""
+    sides = {name: new if may_move(name) else old for name in (*new, *old)}
+    return {name: side[name] for name, side in sides.items() if name in side}

@@ -8,7 +8,7 @@ from urllib.parse import unquote
 
 from tapgate.schema.field_names import steps_along
 from tapgate.schema.types import FieldPath
-from tapgate.singer.metadata import Breadcrumb
+from tapgate.singer.catalog import Breadcrumb
 
 _MOST_FIELDS = 50_000  # references may repeat an object without end
 

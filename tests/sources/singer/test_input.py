@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from support.warehouse import messages
 from tapgate.formats.batch_files import local_path
-from tapgate.singer.lines import LongLine, OpenEnd, split_lines
+from tapgate.singer.messages import LongLine, OpenEnd, split_lines
 
 SCHEMA = 'SCHEMA t ["id"] {"id":{"type":"integer"},"v":{"type":["string","null"]}}'
 TWO = messages(f'{SCHEMA}\nRECORD t {{"id":1,"v":"é"}}\nRECORD t {{"id":2,"v":"京"}}')

@@ -14,8 +14,8 @@ from tapgate.pipeline.bookmarks import parse_state
 from tapgate.project.config.duration import spelt
 from tapgate.project.positions import digest, directions, positions
 from tapgate.schema.values import dump_json
+from tapgate.singer.messages import bookmarks_of
 from tapgate.singer.selection import SelectedStream
-from tapgate.singer.state import bookmarks_of
 
 _WHOLE_STATE = "(the whole state)"  # the name of a state that is not kept by stream
 _STALL_RUNS = 3

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from typing import Any
 
 from tapgate.schema.values import parse_json
-from tapgate.singer.state import bookmarks_of
+from tapgate.singer.messages import bookmarks_of
 
 Bookmark = dict[str, Any]
 

@@ -6,9 +6,8 @@ from typing import Any
 from tapgate.core.report import Observer
 from tapgate.formats.spellings import loose_name
 from tapgate.schema.values import dump_json
-from tapgate.singer.catalog import Catalog
+from tapgate.singer.catalog import Catalog, standard_metadata
 from tapgate.singer.messages import SOURCE_FILE
-from tapgate.singer.metadata import standard_metadata
 from tapgate.singer.selection_fields import closed_field_names
 from tapgate.sources.files.config import SOURCE_LINE, FileStream
 from tapgate.sources.files.inference import infer_folder_columns, infer_schema

@@ -19,9 +19,8 @@ from tapgate.core.settings import CheckpointSettings
 from tapgate.formats.arrow_records import json_values
 from tapgate.formats.tokens import is_tokens
 from tapgate.schema.values import parse_json
-from tapgate.singer.catalog import Catalog, CatalogStream
+from tapgate.singer.catalog import Catalog, CatalogStream, field_path
 from tapgate.singer.messages import FAULT, message_line
-from tapgate.singer.metadata import field_path
 from tapgate.sources.files.catalog import catalog_of
 from tapgate.sources.files.config import FileStream, read_config, read_object
 from tapgate.sources.files.job import StreamJob

@@ -13,8 +13,7 @@ from tapgate.schema.evolve import Growth, union
 from tapgate.schema.names import Naming
 from tapgate.schema.scalars import variant_for
 from tapgate.schema.values import dump_json, parse_json
-from tapgate.singer.catalog import Catalog, CatalogStream
-from tapgate.singer.metadata import standard_metadata
+from tapgate.singer.catalog import Catalog, CatalogStream, standard_metadata
 from tapgate.sources.kafka.cluster import Cluster
 from tapgate.sources.kafka.failures import SamplingFailures
 from tapgate.sources.kafka.fetch import Fetch, spans_from

@@ -8,7 +8,7 @@ import msgspec
 from tapgate.core.errors import ConfigError
 from tapgate.core.schema_retriever import KafkaMessage
 from tapgate.schema.values import dump_json, parse_json
-from tapgate.singer.state import bookmarks_of
+from tapgate.singer.messages import bookmarks_of
 from tapgate.sources.kafka.bad_records import checksum
 
 

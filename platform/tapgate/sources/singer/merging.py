@@ -13,7 +13,7 @@ import msgspec
 from tapgate.core.errors import SourceError
 from tapgate.core.events import Record, StreamSchema, Unreadable
 from tapgate.singer import messages
-from tapgate.singer.lines import LongLine, OpenEnd
+from tapgate.singer.messages import LongLine, OpenEnd
 from tapgate.sources.singer.shares import Shares
 
 # Past this a process's lines go out early, and checkpoints wait for it. Not to disk: masks have yet to see them.

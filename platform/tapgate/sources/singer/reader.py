@@ -35,7 +35,7 @@ from tapgate.formats.batches import BATCH_BYTES, MOST_NAMES
 from tapgate.formats.tokens import ABSENT, ObjectSplitter, as_lines, can_match, spelt_fields, token_column
 from tapgate.schema.values import dump_json, excerpt, spell_json
 from tapgate.singer import messages
-from tapgate.singer.lines import LongLine, OpenEnd, split_lines
+from tapgate.singer.messages import LongLine, OpenEnd, split_lines
 from tapgate.sources.checkpoints import CheckpointClock
 
 _PACK_RECORDS = 128  # few enough that they are still in the processor's cache

@@ -5,8 +5,8 @@ from typing import Any, NoReturn
 
 from tapgate.core.errors import ConfigError
 from tapgate.schema.values import excerpt
+from tapgate.singer.messages import bookmarks_of, without_bookmarks
 from tapgate.singer.selection import Selection
-from tapgate.singer.state import bookmarks_of, without_bookmarks
 
 _PARENT = "parent-tap-stream-id"
 _NOT_A_POSITION = ("bookmarks", "currently_syncing")

@@ -11,7 +11,7 @@ from pathlib import Path
 from tapgate.core.report import Observer
 from tapgate.schema.values import dump_json, parse_json
 from tapgate.singer.catalog import Catalog
-from tapgate.singer.lines import split_lines
+from tapgate.singer.messages import split_lines
 from tapgate.sources.base import Reading, Request
 from tapgate.sources.singer.merging import Merger, Part
 from tapgate.sources.singer.reader import MessageReader
