@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tapgate.formats.avro.batches import read_avro, write_avro
+from tapgate.formats.avro.container import read_avro, write_avro
 from tapgate.schema import types as t
 from tapgate.schema.arrow import arrow_fields
 from tapgate.schema.avro.to_avro import avro_name, avro_schema, original_name

@@ -8,10 +8,9 @@ from hypothesis import strategies as st
 
 from fuzz.effort import examples, usual_stack
 from fuzz.mutations import damaged
-from tapgate.formats.csv.columns import typed_parts
+from tapgate.formats.csv.columns import text_parts, typed_parts
 from tapgate.formats.csv.file import CsvFile
 from tapgate.formats.csv.layout import CsvOptions
-from tapgate.formats.csv.stretches import text_parts
 from tapgate.formats.text import Row, RowColumns, TextFile, UnreadableFile
 
 NAMES = ["id", "Name", "name", "", " ", "on day", "column_2", "1", "é", "\ufeff", "a\0", "a\nb"]

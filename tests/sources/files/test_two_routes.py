@@ -6,7 +6,7 @@ import random
 from support.files_project import FilesProject
 from support.seeds import seeds
 from tapgate.formats.arrow_records import json_rows
-from tapgate.formats.csv import stretches as csv_stretches
+from tapgate.formats.csv import columns as csv_stretches
 from tapgate.formats.csv.columns import typed_parts
 from tapgate.formats.csv.file import CsvFile
 from tapgate.formats.csv.layout import CsvOptions

@@ -19,7 +19,7 @@ from tapgate.destinations.bigquery.columns import (
     kind_of,
 )
 from tapgate.destinations.json_columns import JsonWriter
-from tapgate.formats.avro.batches import write_avro
+from tapgate.formats.avro.container import write_avro
 from tapgate.schema import types as t
 
 _AVRO: dict[str, Any] = {

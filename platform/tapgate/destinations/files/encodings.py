@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 from msgspec.structs import replace
 
 from tapgate.core.errors import DestinationError
-from tapgate.formats.avro.batches import read_avro, write_avro
+from tapgate.formats.avro.container import read_avro, write_avro
 from tapgate.schema import types as t
 from tapgate.schema.arrow import arrow_schema, arrow_type, conform, grouped
 from tapgate.schema.avro.to_avro import avro_schema

@@ -1,28 +1,62 @@
-"""An Avro container file as columns. Arrow brings the codecs for which fastavro would need more packages."""
+"""Avro container files, to and from Arrow."""
 
 import bz2
 import io
 import json
 import lzma
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from decimal import Decimal
 from functools import partial
+from itertools import islice
 from typing import IO, Any
 
 import fastavro
 import pyarrow as pa
 
 from tapgate.formats.arrow_records import json_schema_of, json_value, json_values
-from tapgate.formats.avro.columns import TIMES, arrow_columns, holds_json
 from tapgate.formats.text import RowColumns, UnreadableFile
+from tapgate.schema.avro.to_avro import avro_name
 from tapgate.schema.values import dump_json
 
 _MAGIC = b"Obj\x01"
 _SYNC_BYTES = 16
 _BATCH_ROWS = 16_384
 _BATCH_BYTES = 8 * 2**20
+
+
+_PLAIN = {
+    "null": pa.string(),
+    "boolean": pa.bool_(),
+    "int": pa.int64(),
+    "long": pa.int64(),
+    "float": pa.float64(),
+    "double": pa.float64(),
+    "string": pa.string(),
+    "enum": pa.string(),
+    "bytes": pa.binary(),
+    "fixed": pa.binary(),
+    "map": pa.json_(),
+}
+TIMES = {
+    ("int", "date"): pa.date32(),
+    ("int", "time-millis"): pa.time32("ms"),
+    ("long", "time-micros"): pa.time64("us"),
+    **{
+        ("long", f"{local}timestamp-{name}"): pa.timestamp(unit, "UTC")
+        for local in ("", "local-")
+        for name, unit in (("millis", "ms"), ("micros", "us"), ("nanos", "ns"))
+    },
+}
+_MOST_DIGITS = 76
+
+
+_ROWS_A_BATCH = 4096
+_BLOCK_BYTES = 256 * 1024  # a block ends with the row that passes this
+
+
+# An Avro container file as columns. Arrow brings the codecs for which fastavro would need more packages.
 
 
 class AvroFile:
@@ -168,3 +202,91 @@ def _reading() -> Iterator[None]:
         message = "it cannot be read as Avro ({}). Copy or write the file again"
         kind = type(error).__name__
         raise UnreadableFile(message.format(str(error) or kind), message.format(kind)) from None
+
+
+# The Arrow types that hold an Avro file's records.
+
+
+def arrow_columns(schema: Any) -> pa.Schema:
+    """Give the columns of an Avro schema. Maps, recursion and unions of several types are JSON."""
+    row = _type(schema, "", {})
+    if not (isinstance(schema, dict) and pa.types.is_struct(row)):
+        raise UnreadableFile("its schema is not a record with fields. Write its values as fields of one record")
+    return pa.schema(row)
+
+
+def holds_json(type_: pa.DataType) -> bool:
+    return isinstance(type_, pa.JsonType) or any(holds_json(type_.field(n).type) for n in range(type_.num_fields))
+
+
+def _type(schema: Any, namespace: str, named: dict[str, pa.DataType]) -> pa.DataType:
+    if isinstance(schema, str):
+        # A record is not yet named while its own fields are read.
+        return _PLAIN[schema] if schema in _PLAIN else named.get(_full_name(schema, namespace), pa.json_())
+    if isinstance(schema, list):
+        branches = [_type(branch, namespace, named) for branch in schema if branch != "null"]
+        return branches[0] if len(branches) == 1 else pa.json_()
+    kind = schema["type"]
+    if kind not in ("record", "error", "enum", "fixed"):
+        return _unnamed(schema, namespace, named)
+    name = _full_name(schema["name"], schema.get("namespace", namespace))
+    inner = name.rpartition(".")[0]
+    if kind in ("enum", "fixed"):
+        named[name] = _unnamed(schema, inner, named)
+    else:
+        fields = [(field["name"], _type(field["type"], inner, named)) for field in schema["fields"]]
+        named[name] = pa.struct(fields) if fields else pa.json_()
+    return named[name]
+
+
+def _unnamed(schema: dict[str, Any], namespace: str, named: dict[str, pa.DataType]) -> pa.DataType:
+    kind, logical = schema["type"], schema.get("logicalType", "")
+    if kind == "array":
+        return pa.list_(_type(schema["items"], namespace, named))
+    if kind == "map":
+        _type(schema["values"], namespace, named)  # it may name a type that a later field uses
+    if logical == "decimal" and kind in ("bytes", "fixed"):
+        digits, scale = schema["precision"], schema.get("scale", 0)
+        if digits > _MOST_DIGITS:
+            return pa.json_()
+        return pa.decimal128(digits, scale) if digits <= 38 else pa.decimal256(digits, scale)
+    return TIMES[kind, logical] if (kind, logical) in TIMES else _type(kind, namespace, named)
+
+
+def _full_name(name: str, namespace: str | None) -> str:
+    return name if "." in name or not namespace else f"{namespace}.{name}"
+
+
+# Arrow batches to an Avro container file and back, one batch in memory at once.
+
+
+def write_avro(file: IO[bytes], schema: dict[str, Any], batches: Iterable[pa.RecordBatch]) -> None:
+    """Write the batches under `schema`, the `avro_schema` of their columns."""
+
+    def records() -> Iterator[dict[str, Any]]:
+        for batch in batches:
+            rows = batch.to_struct_array()
+            rows = rows.view(_as_in_avro(rows.type, raw_times=True))
+            for start in range(0, len(rows), _ROWS_A_BATCH):
+                yield from rows.slice(start, _ROWS_A_BATCH).to_pylist()
+
+    fastavro.writer(file, schema, records(), codec="deflate", codec_compression_level=1, sync_interval=_BLOCK_BYTES)
+
+
+def read_avro(file: IO[bytes], schema: pa.Schema) -> Iterator[pa.RecordBatch]:
+    """Read batches in which fields that the file lacks are null, and those that `schema` lacks are left out."""
+    row, records = pa.struct(schema), fastavro.reader(file)
+    stored = _as_in_avro(row, raw_times=False)
+    while some := list(islice(records, _ROWS_A_BATCH)):
+        yield pa.RecordBatch.from_struct_array(pa.array(some, stored).view(row))
+
+
+def _as_in_avro(type_: pa.DataType, raw_times: bool) -> pa.DataType:
+    """Give a type for the same bytes under Avro's names. Times as plain numbers spare a Python object each."""
+    if pa.types.is_struct(type_):
+        return pa.struct((avro_name(field.name), _as_in_avro(field.type, raw_times)) for field in type_)
+    if pa.types.is_list(type_):
+        return pa.list_(_as_in_avro(type_.value_type, raw_times))
+    if raw_times and pa.types.is_temporal(type_):
+        return pa.int32() if type_.bit_width == 32 else pa.int64()
+    return type_

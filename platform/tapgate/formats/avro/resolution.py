@@ -1,13 +1,16 @@
 """Avro's schema resolution for documents: decided once for two descriptions, then applied to each value."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from copy import deepcopy
+from dataclasses import replace
+from datetime import UTC, date, datetime, timedelta
+from decimal import Decimal
 from typing import Any
 
-from tapgate.formats.avro.leaves import branch_name, from_xml_text, leaf_converter
 from tapgate.schema import types as t
-from tapgate.schema.avro.scalars import Converter, Misfit, Note
-from tapgate.schema.avro.to_avro import field_name, original_name
+from tapgate.schema.avro.scalars import EPOCH_DAY, Converter, Misfit, Note, converter, misfit
+from tapgate.schema.avro.to_avro import avro_name, field_name, original_name
 from tapgate.schema.description import (
     CONTENT,
     NO_DEFAULT,
@@ -20,8 +23,8 @@ from tapgate.schema.description import (
     Shape,
     type_name,
 )
-from tapgate.schema.promotions import obstacle
 from tapgate.schema.values import excerpt, is_unicode
+from tapgate.schema.xsd.scalars import text_reader
 
 _Plans = dict[str, list[tuple[str, Converter]]]  # for each name in a document, the fields that it fills
 
@@ -277,3 +280,120 @@ def _from_any_xml(target: Array, convert: Converter) -> Converter:
         return convert(value if type(value) is list else [value])
 
     return listed
+
+
+# Converters for the leaves of a read schema, to what fastavro writes or to what it would read back.
+
+
+def leaf_converter(source: Leaf | None, target: Leaf, notes: list[Note], for_writing: bool) -> Converter:
+    if target.symbols:
+        return _symbol(target, notes)
+    convert = converter(source, target, notes)
+    if for_writing or not (as_object := _as_object(target)):
+        return convert
+    return lambda value: as_object(convert(value))
+
+
+def from_xml_text(target: Leaf, convert: Converter, notes: list[Note]) -> Converter:
+    """Read XML text that has no XSD as what the read schema says it is."""
+    read = str if target.encoding or isinstance(target.type, t.Json) else text_reader(replace(target, spelling=""))
+
+    def typed(value: Any) -> Any:
+        if isinstance(target.type, t.Json):
+            return convert(value)
+        if type(value) is dict and CONTENT in value:
+            notes.extend(Note("left out", None, [name]) for name in value if name != CONTENT)
+            value = value[CONTENT]
+        if type(value) is not str:
+            raise misfit(value, target)
+        try:
+            return convert(read(value.strip() if target.symbols else value))
+        except ValueError as error:
+            raise Misfit(str(error)) from None
+
+    return typed
+
+
+def branch_name(shape: Shape) -> str:
+    """Name a union's branch as fastavro does, which spares it from trying each."""
+    if isinstance(shape, RecordShape):
+        return f"{shape.namespace}.{shape.name}" if shape.namespace else shape.name
+    if not isinstance(shape, Leaf):
+        return type_name(shape)
+    stored = {t.Numeric: "bytes", t.Json: "string", t.Date: "int", t.Timestamp: "long"}
+    stored[t.Time] = "int" if shape.millis else "long"
+    return shape.name or stored.get(type(shape.type)) or type_name(shape)
+
+
+def _symbol(target: Leaf, notes: list[Note]) -> Converter:
+    known: dict[str, str] = {}
+
+    def convert(value: Any) -> str:
+        if type(value) is not str:
+            raise misfit(value, target)
+        if symbol := known.get(value) or symbol_in(target, value):
+            known[value] = symbol
+            return symbol
+        if not target.fallback:
+            raise Misfit(f"{excerpt(value)} is not one of {excerpt(target.symbols)}")
+        notes.append(Note("symbol", value))
+        return target.fallback
+
+    return convert
+
+
+def _as_object(leaf: Leaf) -> Callable[[Any], Any] | None:
+    epoch = datetime(1970, 1, 1, tzinfo=None if leaf.local else UTC)
+    unit = timedelta(microseconds=1000 if leaf.millis else 1)
+    match leaf.type:
+        case t.Numeric(scale=scale):
+            return lambda data: Decimal(f"{int.from_bytes(data, 'big', signed=True)}e-{scale}")
+        case t.Date():
+            return lambda days: date.fromordinal(days + EPOCH_DAY)
+        case t.Time():
+            return lambda count: (epoch + count * unit).time()
+        case t.Timestamp():
+            return lambda count: epoch + count * unit
+    return None
+
+
+# Which leaves may be read as which.
+
+
+def symbol_in(target: Leaf, symbol: str) -> str | None:
+    return next((spelling for spelling in (avro_name(symbol), symbol) if spelling in target.symbols), None)
+
+
+def obstacle(source: Leaf, target: Leaf) -> str | None:
+    """Say why the values of `source` cannot be read as `target`."""
+    if target.symbols and source.type == t.Text() and not source.encoding:
+        lacking = [symbol for symbol in source.symbols if not symbol_in(target, symbol)]
+        if target.fallback or (source.symbols and not lacking):
+            return None
+        what = f"the symbol `{lacking[0]}`" if lacking else "a symbol for every string"
+        return f"the enum lacks {what}, and has no default"
+    if _promotes(source, target):
+        return None
+    stated = Leaf(source.digits) if source.digits else source
+    return f"{type_name(stated)} cannot be read as {type_name(target)}"
+
+
+def _promotes(source: Leaf, target: Leaf) -> bool:
+    match source.digits or source.type, target.type:
+        case _, t.Json():
+            return True
+        case t.Integer(), t.Integer():
+            return source.narrow or not target.narrow
+        case t.Numeric(precision=precision, scale=0), t.Integer():
+            return precision <= (9 if target.narrow else 18)
+        case t.Numeric() as given, t.Numeric() as wanted:
+            return wanted.precision >= given.precision and wanted.scale >= given.scale
+        case t.Double(), t.Double() if source.binary_float:
+            return source.narrow or not target.narrow
+        case t.Integer() | t.Numeric() | t.Double(), t.Double() | t.Numeric():
+            return not source.binary_float  # each value is then checked on its own
+        case t.Text(), t.Text():
+            return not target.symbols and bool(target.encoding or not source.encoding)
+        case t.Date() | t.Time() | t.Timestamp(), t.Text():
+            return not target.symbols and not target.encoding
+    return type(source.type) is type(target.type)

@@ -1,17 +1,17 @@
 """Finds a CSV file's dialect, its header and where its rows begin and end. What stays in doubt is refused."""
 
+import math
 import re
-from collections import deque
-from collections.abc import Collection, Iterator
+from collections import Counter, deque
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
 
 from tapgate.formats.csv import header as csv_header
-from tapgate.formats.csv.quotes import possible_quotings, quotes_are_text
+from tapgate.formats.csv.cells import number_readings
 from tapgate.formats.csv.rows import Dialect, Quoting, split_rows
-from tapgate.formats.csv.totals import is_totals
 from tapgate.formats.spellings import FieldNames, loose_name
-from tapgate.formats.text import Row, TextFile, UnreadableFile
+from tapgate.formats.text import BadRow, Row, TextFile, UnreadableFile
 
 _DELIMITERS = ",;\t|"
 _BLANKS = f"{_DELIMITERS} \r\n"
@@ -21,6 +21,13 @@ _EXCEL_HINT = re.compile(r'"?sep=(.)"?[,;\s]*', re.IGNORECASE)
 _UNDERLINE = re.compile(r"(?=.*(?:--|==))[-=+: ]+")
 _ROW_COUNT = re.compile(r"\([0-9]+ rows?(?: affected)?\)\s*")  # as psql and sqlcmd end their output
 _NAME_THE_HEADER = "Set the stream's `header_line`, or its `column_names` if the file has no header"
+
+
+_TOTAL = re.compile(
+    r"(?:grand |sub)?(?:total[est]?|totaal|sum|summe|suma|gesamt(?:summe|ergebnis)?|razem|итого|合[计計])\b:?", re.I
+)
+_AROUND_AN_AMOUNT = " \u00a0$€£¥%"
+_ROUNDING = 0.005
 
 
 @dataclass(frozen=True)
@@ -245,3 +252,94 @@ def _layout(reading: _Reading, known: Collection[str], options: CsvOptions, last
     if all(len(cells) > len(header) and not "".join(cells[len(header) :]).strip() for cells in data):
         widths.update(map(len, data))
     return CsvLayout(reading.dialect, reading.header, names, named_width, frozenset(widths), first_line, last_line)
+
+
+# Tells how a CSV file uses quotes.
+
+
+def possible_quotings(lines: list[str], delimiter: str) -> Iterator[Quoting]:
+    """Give each kind that these lines show a sign of, the likeliest first."""
+    mark = re.escape(delimiter)
+    if any(re.fullmatch(rf"'[^']*'(?:{mark} ?'[^']*')+\s*", line) for line in lines[:1]):
+        yield "single"
+    yield "double"
+    if delimiter != "\\" and any('\\"' in line or f"\\{delimiter}" in line for line in lines):
+        yield "backslash"
+    if any(re.match(rf'"(?:""|[^"]*{mark}(?! ))', line) for line in lines):
+        yield "rows"
+
+
+def quotes_are_text(file: TextFile, dialect: Dialect, width: int) -> bool:
+    """Tell from the whole file whether its writer never quotes, as many that write tabs or bars do.
+
+    Raises `UnreadableFile` where some rows say so and others deny it.
+    """
+    delimiter = dialect.delimiter
+    if delimiter in ",; " or width == 1 or not any('"' in line for line in file.lines()):
+        return False
+    quotes_cells = has_loose_quote = False
+    swallowing_line = None
+    for row, text in split_rows(file.lines(), dialect):
+        if '"' not in text:
+            continue
+        lines_are_rows = all(line.count(delimiter) == width - 1 for line in re.split(r"[\r\n]+", text))
+        if isinstance(row, BadRow):
+            has_loose_quote |= lines_are_rows
+        elif row.last_line > row.line and lines_are_rows:
+            swallowing_line = swallowing_line or row.line
+        elif not lines_are_rows or any('"' in cell and cell not in text for cell in row.record):
+            quotes_cells = True  # around a delimiter, a line break or a doubled quote
+    if swallowing_line and quotes_cells:
+        raise UnreadableFile(
+            f"a quote at line {swallowing_line} may be text, or may begin a cell of several lines. "
+            "Set the stream's `quoting` to none or double"
+        )
+    return not quotes_cells and (has_loose_quote or swallowing_line is not None)
+
+
+# Tells a row of totals from a row of data, by its label and by adding up the rows above it.
+
+
+def is_totals(row: Row, first_rows: list[Row], above: Iterable[Row]) -> bool:
+    """Tell a row such as `Total,,12.50`. `above` has every row before it, and is read only if it may be one."""
+    first_rows = [other for other in first_rows if other.line < row.line]
+    amounts = _amounts(row)
+    label = next(cell.strip() for cell in row.record if cell.strip())
+    always_filled = [all(_cell(other, at) for other in first_rows) for at in range(len(row.record))]
+    has_gaps = any(filled and not _cell(row, at) for at, filled in enumerate(always_filled))
+    if not amounts or not first_rows:
+        return False
+    if _TOTAL.match(label):
+        if any(label in other.record for other in first_rows):
+            return False
+        is_among_numbers = all(number_readings(_cell(other, 0)) for other in first_rows) and label == _cell(row, 0)
+        if not _TOTAL.fullmatch(label):
+            return _adds_up(amounts, above)
+        return has_gaps or is_among_numbers or _adds_up(amounts, above, or_more=True)
+    has_only_amounts = {at for at, _ in amounts} == {at for at, cell in enumerate(row.record) if cell.strip()}
+    lacks_first = always_filled[0] and not _cell(row, 0)
+    return has_only_amounts and lacks_first and len(first_rows) > 1 and _adds_up(amounts, above)
+
+
+def _adds_up(amounts: dict[tuple[int, str], float], above: Iterable[Row], or_more: bool = False) -> bool:
+    """Tell whether an amount is its column's sum. `or_more` allows for a report that lists only its top rows."""
+    sums: Counter[tuple[int, str]] = Counter()
+    for row in above:
+        if not any(_TOTAL.fullmatch(cell.strip()) for cell in row.record):  # a subtotal
+            sums.update(_amounts(row))
+    if or_more and all(amount >= sums[key] for key, amount in amounts.items()):
+        return True
+    return any(amount and math.isclose(amount, sums[key], rel_tol=_ROUNDING) for key, amount in amounts.items())
+
+
+def _amounts(row: Row) -> dict[tuple[int, str], float]:
+    """Give the row's numbers, by position and decimal mark."""
+    return {
+        (position, mark): float(number)
+        for position, cell in enumerate(row.record)
+        for mark, number in number_readings(cell.strip(_AROUND_AN_AMOUNT)).items()
+    }
+
+
+def _cell(row: Row, position: int) -> str:
+    return row.record[position].strip() if position < len(row.record) else ""

@@ -6,9 +6,9 @@ from contextlib import nullcontext, suppress
 from itertools import islice
 from typing import Any
 
+from tapgate.formats.csv.columns import text_parts
 from tapgate.formats.csv.file import CsvFile
 from tapgate.formats.csv.layout import CsvOptions
-from tapgate.formats.csv.stretches import text_parts
 from tapgate.formats.spellings import FieldNames
 from tapgate.formats.text import BadRow, Row, RowColumns, TextFile, UnreadableFile
 from tapgate.schema.values import is_unicode, parse_json
