@@ -8,7 +8,7 @@ import yaml
 
 from tapgate.cli.dagster_home import NO_CAPTURE, ensure_dagster_home
 from tapgate.core.errors import ConfigError, TapgateError
-from tapgate.processes.redaction import Redactor
+from tapgate.processes.log import Redactor
 from tapgate.project.catalog_cache import replace_file
 from tapgate.project.config.document import read_document
 from tapgate.project.config.workers import Workers

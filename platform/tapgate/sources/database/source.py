@@ -11,7 +11,7 @@ from pathlib import Path
 from tapgate.core.errors import ConfigError, SourceError
 from tapgate.core.report import Observer
 from tapgate.core.settings import LoadSettings
-from tapgate.processes.redaction import Redactor
+from tapgate.processes.log import Redactor
 from tapgate.singer.catalog import Catalog
 from tapgate.singer.selection import Selection
 from tapgate.sources.base import Reading, Request

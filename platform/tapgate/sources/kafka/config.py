@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Literal
 
 from tapgate.core.errors import ConfigError
-from tapgate.processes.redaction import Redactor
+from tapgate.processes.log import Redactor
 
 Format = Literal["avro", "bare_avro", "json_schema", "json", "text"]
 Side = Literal["key", "value"]
