@@ -14,8 +14,8 @@ from pyarrow import types
 
 from tapgate.contracts.casts import cast_column, compact_json, distinct_values, holds_byte, spelling_of, spread
 from tapgate.contracts.expectations import Expectations, UndecidableError, meets_number_limit, meets_text_limit
-from tapgate.contracts.fitting import EXACT_IN_A_DOUBLE, Finding, Fitter, fitter_for
 from tapgate.contracts.paths import without
+from tapgate.contracts.record_fit import EXACT_IN_A_DOUBLE, Finding, Fitter, fitter_for
 from tapgate.contracts.records import RecordCheck
 from tapgate.contracts.rules import Broken, is_ours
 from tapgate.core.bad_records import dotted

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
-from tapgate.contracts.fitting import Finding, Fitter, Found, row_fitter
 from tapgate.contracts.paths import refused_texts, with_null, without
+from tapgate.contracts.record_fit import Finding, Fitter, Found, row_fitter
 from tapgate.contracts.shape import Shape
 from tapgate.contracts.validators import Validator
 from tapgate.contracts.wide_rows import RowLimit

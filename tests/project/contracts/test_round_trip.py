@@ -12,7 +12,7 @@ from support.seeds import seeds
 from support.streams import AWKWARD, Generator
 from support.warehouse import PUBLIC, Warehouse
 from tapgate.contracts.drift import StreamOutline, compare
-from tapgate.contracts.fitting import Found, row_fitter
+from tapgate.contracts.record_fit import Found, row_fitter
 from tapgate.contracts.rules import Rules
 from tapgate.core.settings import LoadSettings
 from tapgate.project.config.document import parse_document
