@@ -11,8 +11,8 @@ from tapgate.core.load import SEQUENCE
 from tapgate.core.settings import Kind
 from tapgate.schema.field_names import normalised
 from tapgate.schema.values import dump_json, parse_json
+from tapgate.transforms.lineage import FieldRule
 from tapgate.transforms.records import Transformer
-from tapgate.transforms.rules import FieldRule
 
 _REMOVED = "its details were removed when a field was hidden"
 _PLACE = re.compile(r'[^"]*?\d(?=: )')  # a file's line or a message's offset, which comes before the cause

@@ -11,8 +11,7 @@ from tapgate.schema.scalars import MISFIT, read_timestamp, spelt_time
 from tapgate.schema.values import parse_json
 from tapgate.singer import messages
 from tapgate.sources.base import Decoder
-from tapgate.transforms.batches import transform_record
-from tapgate.transforms.records import Transformer
+from tapgate.transforms.records import Transformer, transform_record
 
 
 class Kept(NamedTuple):

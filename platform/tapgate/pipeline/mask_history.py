@@ -16,8 +16,8 @@ from tapgate.pipeline.staging import Staging
 from tapgate.pipeline.stored_values import StoredColumn, all_tables_of, columns_of
 from tapgate.pipeline.table_names import starts_anew
 from tapgate.schema.field_names import FieldSet
+from tapgate.transforms.lineage import FieldRule, rules_of
 from tapgate.transforms.masks import could_leave
-from tapgate.transforms.rules import FieldRule, rules_of
 
 _MOST_LISTED = 10
 

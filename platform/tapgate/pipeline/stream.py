@@ -21,9 +21,8 @@ from tapgate.formats.batches import records_of
 from tapgate.pipeline.routing import partition
 from tapgate.pipeline.table import TableLoader
 from tapgate.schema.values import dump_json
-from tapgate.transforms.batches import transform_batch
 from tapgate.transforms.masks import fingerprint
-from tapgate.transforms.records import Transformer
+from tapgate.transforms.records import Transformer, transform_batch
 from tapgate.transforms.routes import Route
 from tapgate.transforms.schemas import hashes_of_keys, transformed_keys
 

@@ -27,10 +27,9 @@ from tapgate.pipeline.table import RoutedTable, TableLoader
 from tapgate.pipeline.table_names import TableNames, chosen_table, routed_home, starts_anew
 from tapgate.schema.evolve import walk
 from tapgate.schema.field_names import FieldSet
-from tapgate.transforms.checks import check_hiding, check_route_is_loaded
 from tapgate.transforms.lineage import names_to_meet
 from tapgate.transforms.routes import Route, import_router
-from tapgate.transforms.schemas import transformed_keys
+from tapgate.transforms.schemas import check_hiding, check_route_is_loaded, transformed_keys
 
 _MOST_REMEMBERED = 10_000
 

@@ -29,8 +29,8 @@ from tapgate.schema.names import Naming
 from tapgate.singer.messages import bookmarks_of, without_bookmarks
 from tapgate.singer.selection import Selection
 from tapgate.sources.base import Reader, Request
-from tapgate.transforms.checks import check_routes, check_transforms
 from tapgate.transforms.logs import LogFilter
+from tapgate.transforms.schemas import check_routes, check_transforms
 
 
 def sync_source(

@@ -1,4 +1,4 @@
-"""A stream's transforms and exclusions, applied to one record. Every route comes through here."""
+"""A stream's transforms and exclusions, applied to records and to batches."""
 
 import re
 from collections import Counter
@@ -8,12 +8,21 @@ from dataclasses import replace
 from functools import cache, cached_property, lru_cache
 from typing import Any, NamedTuple
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
 from tapgate.core.errors import ConfigError
-from tapgate.core.settings import MAX_DEPTH, Condition, Kind, Transform
+from tapgate.core.events import ChangeBatch, Record
+from tapgate.core.settings import HEADER, MAX_DEPTH, Condition, Kind, Transform
+from tapgate.formats.arrow_records import json_values
+from tapgate.formats.batches import codes_of, field_names, records_of
+from tapgate.formats.tokens import Fields, first_bytes, is_tokens, split_records
 from tapgate.schema.field_names import FieldSet, is_within, normalised, steps_along
 from tapgate.schema.scalars import MISFIT, exact
 from tapgate.schema.types import FieldPath
 from tapgate.schema.values import Number, dump_json, is_deeper, parse_json
+from tapgate.singer.messages import SOURCE_FILE
 from tapgate.transforms.lineage import earlier_names
 from tapgate.transforms.masks import mask_for, text_of
 from tapgate.transforms.watch import FieldWatch
@@ -22,6 +31,12 @@ JsonObject = dict[str, Any]
 _Change = Callable[[JsonObject, str, Mapping[str, Any]], None]  # given an object, a name in it and the metadata
 _CACHED = 2**12
 _MAY_BE_OBJECT = re.compile(r'[\s"\[]*\{')  # as text: whole, cut, encoded twice or as Python prints it
+
+
+_OPENING_BRACKETS = np.frombuffer(b"[{", np.uint8)
+
+
+# A stream's transforms and exclusions, applied to one record. Every route comes through here.
 
 
 @cache
@@ -222,3 +237,76 @@ def _equal(one: Any, other: Any) -> bool:
     if type(one) in (int, Number) and type(other) in (int, Number):
         return exact(one) == exact(other)
     return text_of(one) == text_of(other)
+
+
+# Transforms on a batch. The columns that they do not touch stay as they are, and are never parsed.
+
+
+def transform_batch(batch: ChangeBatch, transformer: Transformer) -> ChangeBatch:
+    needed = transformer.touched(tuple(batch.columns))
+    wanted = {*needed.read, *(name for name in needed.if_nested if _may_nest(batch.columns[name]))}
+    touched = [name for name in batch.columns if name in wanted]
+    if touched or transformer.transforms:
+        changed = split_records(_transformed(batch, touched, transformer))
+    else:
+        changed = Fields({}, {})
+        _watch_names(batch, transformer)
+    gone = {*touched, *needed.dropped} - changed.columns.keys()
+    columns = {name: column for name, column in {**batch.columns, **changed.columns}.items() if name not in gone}
+    present = {name: mask for name, mask in batch.present.items() if name in columns and name not in changed.columns}
+    return replace(batch, columns=columns, present=present | changed.present)
+
+
+def transform_record(record: Record, transformer: Transformer) -> Record:
+    return replace(record, record=transformer(record.record, _metadata(record)))
+
+
+def _transformed(batch: ChangeBatch, touched: list[str], transformer: Transformer) -> Iterator[dict[str, Any]]:
+    name_sets, places = field_names(batch)
+    files = _file_starts(batch)
+    records = records_of(batch if transformer.reads_metadata else replace(batch, meta={}), touched)
+    for row, (record, place) in enumerate(zip(records, places.tolist(), strict=True)):
+        if transformer.watch and row in files:
+            transformer.watch.enter_file(files[row])
+        yield transformer(record.record, _metadata(record) if transformer.reads_metadata else {}, name_sets[place])
+
+
+def _watch_names(batch: ChangeBatch, transformer: Transformer) -> None:
+    """Show the watch only the records that differ from the one before, as it learns nothing from the others."""
+    if not transformer.watch:
+        return
+    name_sets, places = field_names(batch)
+    files = _file_starts(batch)
+    for row in sorted({*_starts_of_runs(places), *files}):
+        if row in files:
+            transformer.watch.enter_file(files[row])
+        transformer.watch.see_record(name_sets[places[row]], {})
+
+
+def _file_starts(batch: ChangeBatch) -> dict[int, Any]:
+    """Give each file's name by its first row."""
+    if SOURCE_FILE not in batch.columns:
+        return {}
+    column = batch.columns[SOURCE_FILE]
+    rows = _starts_of_runs(codes_of(column))
+    return {row: file for row, file in zip(rows, json_values(column.take(rows)), strict=True) if file is not None}
+
+
+def _starts_of_runs(codes: np.ndarray) -> list[int]:
+    rows: list[int] = np.flatnonzero(np.diff(codes, prepend=-1)).tolist()
+    return rows
+
+
+def _may_nest(column: pa.Array) -> bool:
+    if is_tokens(column):
+        return bool(np.isin(first_bytes(pc.ascii_ltrim_whitespace(column.storage)), _OPENING_BRACKETS).any())
+    return bool(pa.types.is_nested(column.type))
+
+
+def _metadata(record: Record) -> dict[str, Any]:
+    """Give what SET can take `from` a record."""
+    found = {"stream": record.stream, "version": record.version, "time_extracted": record.time_extracted}
+    if not record.message:
+        return found
+    headers = record.message.get("headers") or {}
+    return record.message | {HEADER + name: value for name, value in headers.items()} | found
