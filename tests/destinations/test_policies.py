@@ -13,7 +13,7 @@ from destinations.test_commits import refresh
 from destinations.test_postgres import SECRET, new_user, point
 from support.destinations.bigquery_wire import Wire, refused
 from support.destinations.faults import failing_at_the_end, losing_the_answer
-from tapgate.destinations.snowflake.policies import policies_in
+from tapgate.destinations.snowflake.catalog import policies_in
 from tapgate.destinations.sql.session import Policy
 
 TYPES = {"i": '{"type":"integer"}', "s": '{"type":["string","null"]}'}

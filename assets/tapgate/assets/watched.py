@@ -14,7 +14,7 @@ import msgspec
 from tapgate.core.report import Observer
 from tapgate.core.stored import StoredSource
 from tapgate.destinations.base import Destination
-from tapgate.destinations.metered import Marks, Metered
+from tapgate.destinations.sql.destination import Marks, Metered
 from tapgate.project.source import Source
 
 T = TypeVar("T")

@@ -10,8 +10,7 @@ from tapgate.core.report import Observer
 from tapgate.destinations import open_destination
 from tapgate.destinations.address import Address
 from tapgate.destinations.base import Destination
-from tapgate.destinations.singer_target.destination import SingerTarget
-from tapgate.destinations.singer_target.program import Target
+from tapgate.destinations.singer_target.destination import SingerTarget, Target
 from tapgate.project.config.environment import Environment
 from tapgate.project.config.file import ProgramOptions
 

@@ -15,8 +15,8 @@ from support.destinations.backend import Backend
 from support.harness import free_port, lacking, wait_until
 from tapgate.destinations.address import Address
 from tapgate.destinations.bigquery import destination as product
-from tapgate.destinations.bigquery.login import BigQueryLogin
-from tapgate.destinations.bigquery.session import BigQuerySession
+from tapgate.destinations.bigquery.destination import BigQuerySession
+from tapgate.destinations.bigquery.service import BigQueryLogin
 
 PACKAGES = ("local-bigquery==0.3.2", "duckdb==1.5.5", "sqlglot==30.41.0")
 CAPABILITIES = product.BigQuery.capabilities

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from support.destinations.backend import Backend
 from support.destinations.fake_snowflake import fake_snowflake
 from tapgate.destinations.snowflake import destination as product
-from tapgate.destinations.snowflake.session import SnowflakeSession
+from tapgate.destinations.snowflake.destination import SnowflakeSession
 
 CAPABILITIES = product.Snowflake.capabilities
 

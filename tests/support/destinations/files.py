@@ -12,7 +12,7 @@ from support.destinations.backend import Backend
 from tapgate.core.layout import layout_of
 from tapgate.destinations.files.folder import Folder
 from tapgate.destinations.scratch import listed, quote
-from tapgate.destinations.sql.ddl import shapes_of
+from tapgate.destinations.sql.commit import shapes_of
 from tapgate.schema.arrow import arrow_schema, conform
 from tapgate.schema.avro.to_avro import original_name
 

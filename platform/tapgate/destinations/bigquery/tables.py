@@ -1,9 +1,9 @@
 """Making, growing and replacing tables."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
-from google.api_core.exceptions import PreconditionFailed
+from google.api_core.exceptions import Forbidden, PreconditionFailed
 from google.cloud import bigquery
 
 from tapgate.core.errors import DestinationError, TransientError
@@ -19,10 +19,8 @@ from tapgate.destinations.bigquery.columns import (
     relaxed,
     united,
 )
-from tapgate.destinations.bigquery.errors import refusal
 from tapgate.destinations.bigquery.jobs import BigQueryJob, Send, digest, query_job
-from tapgate.destinations.bigquery.policies import column_policies, table_policies
-from tapgate.destinations.bigquery.service import ONCE, Service
+from tapgate.destinations.bigquery.service import ONCE, Service, refusal
 from tapgate.destinations.sql import policies
 from tapgate.destinations.sql.session import TARGET, Policy, TableShape
 
@@ -174,3 +172,39 @@ def _partitioning(table: bigquery.Table) -> Partitioning:
     if by_time := table.time_partitioning:
         return Partitioning(by_time.field, by_time.type_.lower(), clusters)
     return Partitioning(table.range_partitioning.field if table.range_partitioning else None, None, clusters)
+
+
+# A table's row access policies and tags, and the policies and tags of its columns.
+
+
+def table_policies(service: Service, table: bigquery.Table) -> list[Policy]:
+    """List those of the table as a whole."""
+    policies = [Policy(f"the tag {key}") for key in table.resource_tags or {}]
+    with service.calling() as client:
+        try:
+            # The client has no method for this request. One page holds the most that a table may have.
+            listed = client._connection.api_request(  # type: ignore[no-untyped-call]
+                "GET", f"{table.path}/rowAccessPolicies", {"pageSize": 1000}, timeout=ONCE["timeout"]
+            )
+        except Forbidden as error:
+            if not any(detail.get("reason") == "accessDenied" for detail in error.errors):
+                raise
+            # With the table in its name, as that of another table is not known to be the same.
+            unknown = (
+                f"unknown row access policies (the account lacks bigquery.rowAccessPolicies.list on {table.table_id})"
+            )
+            return [*policies, Policy(unknown)]
+    names = [policy["rowAccessPolicyReference"]["policyId"] for policy in listed.get("rowAccessPolicies", [])]
+    return policies + [Policy(f"the row access policy {name}") for name in names]
+
+
+def column_policies(columns: Sequence[Column], parent: str = "") -> Iterator[Policy]:
+    for column in columns:
+        path = parent + column["name"].lower()
+        for tag in column.get("policyTags", {}).get("names", []):
+            yield Policy(f"the policy tag {tag}", path)
+        for policy in column.get("dataPolicies") or column.get("dataPolicyList", {}).get("dataPolicies", []):
+            yield Policy(f"the data policy {policy['name']}", path)
+        for tag in column.get("dataGovernanceTagsInfo", {}).get("dataGovernanceTags", {}):
+            yield Policy(f"the tag {tag}", path)
+        yield from column_policies(column.get("fields", []), f"{path}.")

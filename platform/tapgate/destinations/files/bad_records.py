@@ -9,10 +9,10 @@ import pyarrow.compute as pc
 
 from tapgate.core.bad_records import BAD_RECORD_ROW, BAD_RECORDS_SCHEMA, BadRecordCount, BadRecordFilter
 from tapgate.core.load import NO_ROWS, VERSION, Load, Rows
-from tapgate.destinations.bad_records import KEPT_COLUMNS, kept_after, streams_superseded
 from tapgate.destinations.duckdb.session import DuckDBSession
 from tapgate.destinations.files.folder import Folder
 from tapgate.destinations.files.own_tables import BAD_RECORDS
+from tapgate.destinations.own_tables import KEPT_COLUMNS, kept_after, streams_superseded
 from tapgate.destinations.sql.statements import OpStatements
 from tapgate.schema.arrow import arrow_schema
 

@@ -18,13 +18,12 @@ from tapgate.core.load import SEQUENCE, Load, Rows, Tally, Written
 from tapgate.core.stored import StoredSource
 from tapgate.core.user_input import with_home
 from tapgate.destinations.address import Address
-from tapgate.destinations.bad_records import bad_rows, kept_of
 from tapgate.destinations.base import OTHER_RUN
 from tapgate.destinations.files import bad_records, current_rows, own_tables
 from tapgate.destinations.files.encodings import FORMATS
-from tapgate.destinations.files.folder import Folder, locked
-from tapgate.destinations.files.manifest import SourceEntry
+from tapgate.destinations.files.folder import Folder, SourceEntry, locked
 from tapgate.destinations.files.table_writer import FileTableWriter
+from tapgate.destinations.own_tables import bad_rows, kept_of
 from tapgate.destinations.scratch import scratch_database
 from tapgate.schema.names import Naming
 

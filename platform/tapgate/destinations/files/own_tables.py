@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from tapgate.core.bad_records import BAD_RECORD_ROW
 from tapgate.core.load import Load, Tally
-from tapgate.destinations import loads
+from tapgate.destinations import own_tables
 from tapgate.destinations.files.encodings import read_file
 from tapgate.destinations.files.folder import Folder
 from tapgate.schema import types as t
@@ -75,24 +75,24 @@ class OwnTable:
 
 
 BAD_RECORDS = OwnTable("_tapgate_bad_records", BAD_RECORD_ROW.fields)
-LOADS = OwnTable("_tapgate_loads", loads.FIELDS)
+LOADS = OwnTable("_tapgate_loads", own_tables.FIELDS)
 NOTES = OwnTable(
     "_tapgate_notes", t.named_fields(source=t.Text(), topic=t.Text(), noted_at=t.Timestamp(), note=t.Text())
 )
 
 
 def add_load(folder: Folder, load: Load, tallies: dict[str, Tally]) -> None:
-    LOADS.append_row(folder, *loads.row(load, tallies))
+    LOADS.append_row(folder, *own_tables.row(load, tallies))
 
 
 def landed(folder: Folder, load: Load) -> dict[str, Tally] | None:
     rows = LOADS.newest_first(folder, pc.field("load_id") == load.id)
-    return next((loads.tallies_in(row["streams"]) for row in rows), None)
+    return next((own_tables.tallies_in(row["streams"]) for row in rows), None)
 
 
 def last_run(folder: Folder, source: str, stream: str) -> list[Tally]:
     rows = LOADS.newest_first(folder, pc.field("source") == source)
-    return loads.last_run(((row["run_id"], row["streams"]) for row in rows), stream)
+    return own_tables.last_run(((row["run_id"], row["streams"]) for row in rows), stream)
 
 
 def add_note(folder: Folder, source: str, topic: str, text: str) -> None:

@@ -11,13 +11,12 @@ from tapgate.core.stored import STREAM
 from tapgate.core.table_ops import RowFilter
 from tapgate.destinations.changes import TableChanges
 from tapgate.destinations.duckdb.session import DuckDBSession
-from tapgate.destinations.files import bad_records, change_log
-from tapgate.destinations.files.folder import Folder
-from tapgate.destinations.files.manifest import TableFiles
-from tapgate.destinations.files.required import holding_null, required_fields
+from tapgate.destinations.files import bad_records, current_rows
+from tapgate.destinations.files.folder import Folder, TableFiles
 from tapgate.destinations.scratch import Scratch, literal
 from tapgate.destinations.sql.statements import OpStatements
 from tapgate.schema import types as t
+from tapgate.schema.evolve import walk
 
 
 class FileTableWriter:
@@ -124,7 +123,7 @@ class FileTableWriter:
         part, before, changes = self._part, self._part.layout_before, self.changes
         if changes.count or not self._entry.files or not before or before.columns != part.layout.columns:
             is_whole = part.is_swapped or part.rekeys
-            self._add(self._stamped(changes.inserts().batches() if is_whole else change_log.as_entries(changes)))
+            self._add(self._stamped(changes.inserts().batches() if is_whole else current_rows.as_entries(changes)))
         for child in part.layout.children:
             rows = part.child_rows.get(child.name, NO_ROWS)
             is_known = self._folder.manifest.tables[child.name].files and before and child in before.children
@@ -142,11 +141,11 @@ class FileTableWriter:
             for batch in filter(len, batches):
                 self._note_versions(batch[VERSION])
                 if entry.change_log:
-                    batch = change_log.numbered(batch, entry.last_offset)
+                    batch = current_rows.numbered(batch, entry.last_offset)
                     entry.last_offset += len(batch)
                 yield batch
 
-        fields = (*self._fields, *change_log.LOG_COLUMNS) if entry.change_log else self._fields
+        fields = (*self._fields, *current_rows.LOG_COLUMNS) if entry.change_log else self._fields
         self._folder.add_file(self._name, fields, noted(), self._required)
 
     def _note_versions(self, versions: pa.Array) -> None:
@@ -158,17 +157,17 @@ class FileTableWriter:
             entry.least_version = None if least is None else min(least, entry.least_version)
 
     def _current(self) -> str:
-        return change_log.current_rows(self._scratch, self._folder, self._part.table)
+        return current_rows.current_rows(self._scratch, self._folder, self._part.table)
 
     def _rewrite(self, rows: str, as_log: bool) -> None:
         folder, scratch = self._folder, self._scratch
         folder.empty(self._name)
         self._entry.change_log = as_log
-        self._add(change_log.in_order(scratch, rows))
+        self._add(current_rows.in_order(scratch, rows))
         for child in self._part.layout.children:
             if not folder.manifest.tables[child.name].files:
                 continue
-            children = change_log.current_children(scratch, folder, child, rows)
+            children = current_rows.current_children(scratch, folder, child, rows)
             if self._load.revised:
                 # A replayed record brings its children again, under the same number.
                 links = pa.chunked_array((batch[child.link] for batch in self._part.rows.batches()), pa.int64())
@@ -176,6 +175,43 @@ class FileTableWriter:
                 stale = f"{LOAD_ID} <> ? AND {SEQUENCE} IN (FROM replayed)"
                 scratch.execute(f"DELETE FROM {children} WHERE {stale}", [self._load.id])
             folder.empty(child.name)
-            batches = change_log.in_order(scratch, children, child.positions)
+            batches = current_rows.in_order(scratch, children, child.positions)
             folder.add_file(child.name, (*child.columns, *OUR_COLUMNS), batches)
         scratch.execute(f"DROP TABLE {rows}")
+
+
+# The fields that Avro files declare without null. Paths start with a column's name, and go on by source names.
+
+
+def required_fields(part: TableLoad) -> set[t.FieldPath]:
+    table = part.table
+    sources = {*table.required, *((key,) for key in table.keys or () if table.keys_required)}
+    found = {dotted: path for path, dotted, field in walk(table.row) if field.variant is None and path in sources}
+    return {
+        (place.column.name, *path[len(place.path) :])
+        for dotted, path in found.items()
+        for place in part.layout.places
+        if dotted.split(".")[: len(place.path)] == list(place.path)
+    }
+
+
+def holding_null(part: TableLoad, paths: set[t.FieldPath]) -> set[t.FieldPath]:
+    """Find the paths that a variant, a trim, a partial row or a broken rule has left null in the load."""
+    found: set[t.FieldPath] = set()
+    if not paths:
+        return found
+    for batch in part.rows.batches():
+        for field in part.layout.columns:
+            found.update(_nulls(batch[field.name], field.type, (field.name,), paths))
+    return found
+
+
+def _nulls(values: pa.Array, type_: t.Type, path: t.FieldPath, paths: set[t.FieldPath]) -> Iterator[t.FieldPath]:
+    if path in paths and values.null_count:
+        yield path
+    while isinstance(type_, t.List):
+        values, type_ = pc.list_flatten(values), type_.item
+    if isinstance(type_, t.Struct):
+        present = values.drop_null()
+        for source, field in type_.base_fields().items():
+            yield from _nulls(present.field(field.name), field.type, (*path, source), paths)

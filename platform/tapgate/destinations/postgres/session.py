@@ -1,6 +1,7 @@
 """Postgres's names, DDL, staging and transaction."""
 
 import hashlib
+import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 from itertools import count
 from typing import Any
@@ -8,6 +9,7 @@ from uuid import uuid4
 
 import psycopg
 import pyarrow as pa
+import pyarrow.compute as pc
 from msgspec.structs import replace
 from psycopg.sql import Literal
 
@@ -15,8 +17,6 @@ from tapgate.core.capabilities import POSTGRES_ROW_BYTES, is_long, may_overflow
 from tapgate.core.errors import DestinationError
 from tapgate.core.load import Rows
 from tapgate.destinations.json_columns import quoted_numbers, with_text_keys
-from tapgate.destinations.postgres import nul
-from tapgate.destinations.postgres.columns import holds, postgres_type
 from tapgate.destinations.postgres.copy import copy_in, copy_out
 from tapgate.destinations.sql.own_tables import BAD_RECORDS
 from tapgate.destinations.sql.session import STAGED, TARGET, Insert, Policy, SqlSession, Step, TableShape, Value
@@ -48,6 +48,22 @@ UNION ALL SELECT 'a security label of ' || provider, attname::text, true FROM pg
 UNION ALL SELECT 'grants', NULL, false FROM pg_class WHERE oid = $1::regclass
     AND (relacl IS NOT NULL OR EXISTS (SELECT FROM pg_attribute WHERE attrelid = $1::regclass AND attacl IS NOT NULL))
 """
+
+
+_WIDEST_VARCHAR = 10_485_760
+_TYPES = {
+    t.Integer: "bigint",
+    t.Double: "double precision",
+    t.Boolean: "boolean",
+    t.Text: "text",
+    t.Date: "date",
+    t.Time: "time without time zone",
+    t.Timestamp: "timestamp with time zone",
+}
+
+
+_ESCAPE = "\ufdd0"  # a noncharacter, which Unicode sets aside for such use
+_NUL = f"{_ESCAPE}␀"
 
 
 class PostgresSession(SqlSession):
@@ -86,7 +102,7 @@ class PostgresSession(SqlSession):
             return super().run(step)
         given = rows = step.rows
         if step.table == BAD_RECORDS:
-            rows = Rows(given.schema, given.count, lambda: map(nul.batch_escaped, given.batches()))
+            rows = Rows(given.schema, given.count, lambda: map(batch_escaped, given.batches()))
         fields = with_text_keys(step.fields, self._keys_of(step.table))
         return self._copy(self.table(step.table), fields, rows, step.table)
 
@@ -102,7 +118,7 @@ class PostgresSession(SqlSession):
         sql, values = self.bound(sql, lambda number, _: f"${number}")
         cursor = self._connection.execute(sql, [_storable(value) for value in values] or None)
         rows = cursor.fetchall() if cursor.description else []
-        return [tuple(nul.restored(value) if type(value) is str else value for value in row) for row in rows]
+        return [tuple(restored(value) if type(value) is str else value for value in row) for row in rows]
 
     def read(self, name: str, fields: Sequence[t.Field], clauses: str = "") -> Iterator[pa.RecordBatch]:
         # COPY takes no parameters.
@@ -112,7 +128,7 @@ class PostgresSession(SqlSession):
         )
         try:
             for batch in copy_out(self._connection, query, fields):
-                yield nul.batch_restored(batch) if name == BAD_RECORDS else batch
+                yield batch_restored(batch) if name == BAD_RECORDS else batch
         except ValueError:
             raise DestinationError(
                 f"The table {self.dataset}.{name} holds a value that is not of the type that Tapgate gave its column. "
@@ -262,4 +278,66 @@ class PostgresSession(SqlSession):
 
 
 def _storable(value: Value) -> Value:
-    return nul.escaped(value) if isinstance(value, str) else value
+    return escaped(value) if isinstance(value, str) else value
+
+
+# Column types, spelt as Postgres's `format_type` spells them.
+
+
+def postgres_type(type_: t.Type) -> str:
+    match type_:
+        case t.Numeric():
+            return f"numeric({type_.precision},{type_.scale})"
+        case t.Text(width=int(width)) if width <= _WIDEST_VARCHAR:
+            return f"character varying({max(1, width)})"
+    return _TYPES.get(type(type_), "jsonb")
+
+
+def holds(column: str, other: str) -> bool:
+    """Tell whether a column of the first type takes the bytes of every value of the second, and keeps it as it is."""
+    if column in ("text", "character varying"):
+        return other == "text" or other.startswith("character varying")
+    if column == "numeric":
+        return other.startswith("numeric")
+    if column.replace("(6) with", " with") == other:
+        return True
+    if column.partition("(")[0] != other.partition("(")[0] or not ("(" in column and "(" in other):
+        return False
+    (size, scale), (other_size, other_scale) = _modifiers(column), _modifiers(other)
+    return scale >= other_scale and size - scale >= other_size - other_scale and "[" not in column
+
+
+def _modifiers(spelt: str) -> tuple[int, int]:
+    size, scale, *_ = *map(int, re.findall("-?[0-9]+", spelt)), 0, 0
+    return size, scale
+
+
+# NUL in Tapgate's own tables: in a stream's name, or in a bad record's text. Postgres takes none, so it is escaped.
+
+
+def escaped(text: str) -> str:
+    return text.replace(_ESCAPE, 2 * _ESCAPE).replace("\0", _NUL)
+
+
+def restored(text: str) -> str:
+    return re.sub(f"{_ESCAPE}[{_ESCAPE}␀]", lambda found: "\0" if found[0] == _NUL else _ESCAPE, text)
+
+
+def batch_escaped(batch: pa.RecordBatch) -> pa.RecordBatch:
+    columns = [
+        pc.replace_substring(pc.replace_substring(values, _ESCAPE, 2 * _ESCAPE), "\0", _NUL)
+        if values.type == pa.string()
+        else values
+        for values in batch.columns
+    ]
+    return pa.record_batch(columns, schema=batch.schema)
+
+
+def batch_restored(batch: pa.RecordBatch) -> pa.RecordBatch:
+    columns = [
+        pa.array([text and restored(text) for text in values.to_pylist()], pa.string())
+        if values.type == pa.string() and pc.any(pc.match_substring(values, _ESCAPE)).as_py()
+        else values
+        for values in batch.columns
+    ]
+    return pa.record_batch(columns, schema=batch.schema)

@@ -1,18 +1,26 @@
 """What a schema holds now."""
 
+import re
 from collections.abc import Collection
 from typing import Any
 
-from tapgate.destinations.snowflake.columns import LiveColumn
+from tapgate.destinations.snowflake.columns import LiveColumn, literal, ours, quoted, upper
 from tapgate.destinations.snowflake.connection import SnowflakeConnection
-from tapgate.destinations.snowflake.names import literal, ours, quoted, upper
-from tapgate.destinations.snowflake.policies import policies_in
 from tapgate.destinations.sql.session import Policy
 
 _FACTS = (
     "data_type, character_maximum_length, character_octet_length, numeric_precision, numeric_scale, "
     "datetime_precision, collation_name, is_nullable = 'YES'"
 )
+
+
+ROW_POLICY = "the row access policy"
+
+_QUOTED = r'"(?:[^"]|"")*"'
+_QUOTED_OR_TEXT = re.compile(rf"({_QUOTED})|'(?:[^'\\]|\\.|'')*'", re.DOTALL)
+_COLUMN = re.compile(rf"\s+({_QUOTED}|\S+)")
+_POLICY = re.compile(rf"\bWITH ((?:[A-Z]+ )+?)POLICY ((?:{_QUOTED}|[^\s,;])+)")
+_TAGS = re.compile(r"\bWITH TAG \(([^)]*)\)")
 
 
 class SnowflakeCatalog:
@@ -85,3 +93,25 @@ class SnowflakeCatalog:
 
     def _select(self, sql: str) -> list[tuple[Any, ...]]:
         return self._connection.rows(sql, [self._schema])
+
+
+# A table's policies and tags, from its DDL.
+#
+# POLICY_REFERENCES shows a policy only to a role with a right on it. GET_DDL shows it to any, as `#unknown_policy`.
+
+
+def policies_in(ddl: str) -> list[Policy]:
+    """Read them from the DDL, which has each column on a line of its own and the table's clauses after them."""
+    found = []
+    are_columns = True
+    for line in _QUOTED_OR_TEXT.sub(r"\1", ddl).splitlines():  # without comments, which may say anything
+        are_columns = are_columns and not line.startswith(")")
+        start = _COLUMN.match(line) if are_columns else None
+        column = None
+        if start:
+            stored = start[1].strip('"')
+            column = ours(stored) or stored
+        found += [Policy(f"the {kind.lower()}policy {name}", column) for kind, name in _POLICY.findall(line)]
+        for tags in _TAGS.findall(line):  # a tag may carry a masking policy
+            found += [Policy(f"the tag {tag.strip(' =')}", column) for tag in tags.split(",")]
+    return found

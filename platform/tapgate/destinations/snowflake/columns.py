@@ -1,4 +1,4 @@
-"""Column types: those that Tapgate declares, and what it makes of those that it finds."""
+"""Snowflake's names and column types."""
 
 from typing import NamedTuple
 
@@ -7,6 +7,7 @@ import pyarrow as pa
 from tapgate.destinations.json_columns import column_from_json, is_json
 from tapgate.schema import types as t
 from tapgate.schema.arrow import arrow_type
+from tapgate.schema.names import Naming
 
 TEXT_WIDTH = 134_217_728  # the most; a bare VARCHAR is an eighth of it
 TEXT = f"VARCHAR({TEXT_WIDTH})"
@@ -25,6 +26,12 @@ _PLAIN: dict[type, tuple[str, tuple[str, ...]]] = {
     t.Timestamp: ("TIMESTAMP_LTZ(6)", ("TIMESTAMP_LTZ", "TIMESTAMP_TZ")),
 }
 _NESTED = (VARIANT, (VARIANT,))
+
+
+NAMING = Naming(reserved=frozenset(f"current_{what}" for what in ("date", "role", "time", "timestamp", "user")))
+
+
+# Column types: those that Tapgate declares, and what it makes of those that it finds.
 
 
 def column_type(type_: t.Type, is_iceberg: bool = False) -> str:
@@ -88,3 +95,28 @@ def as_declared(values: pa.Array, type_: t.Type) -> pa.Array:
     elif isinstance(type_, t.Numeric) and pa.types.is_integer(values.type):
         values = values.cast(pa.decimal128(t.MAX_PRECISION, 0))
     return values.cast(arrow_type(type_))
+
+
+# Tapgate's lower-case names as Snowflake's upper-case ones.
+
+
+def upper(name: str) -> str:
+    """Upper-case a name. A letter whose capital also stands for another (SS for ß) stays, so no two names meet."""
+    if name.isascii():
+        return name.upper()
+    return "".join(char.upper() if char.upper().lower() == char else char for char in name)
+
+
+def ours(stored: str) -> str | None:
+    """Give Tapgate's name, or None for one that it would not give, such as a quoted one in lower case."""
+    name = "".join(map(str.lower, stored))  # by letter, or a last Σ would become ς
+    return name if upper(name) == stored else None
+
+
+def quoted(stored: str) -> str:
+    return '"' + stored.replace('"', '""') + '"'
+
+
+def literal(text: str) -> str:
+    """Quote text for the options of DDL and PUT, which take no bound values."""
+    return "'" + text.replace("\\", "\\\\").replace("'", "''") + "'"

@@ -15,9 +15,8 @@ import pyarrow.parquet as pq
 from tapgate.core.errors import DestinationError
 from tapgate.core.load import Rows
 from tapgate.destinations.json_columns import JsonWriter, is_json
-from tapgate.destinations.snowflake.columns import NO_COLLATION, TEXT, column_type
+from tapgate.destinations.snowflake.columns import NO_COLLATION, TEXT, column_type, literal, quoted, upper
 from tapgate.destinations.snowflake.connection import SnowflakeConnection
-from tapgate.destinations.snowflake.names import literal, quoted, upper
 from tapgate.processes.private_folder import private_folder
 from tapgate.schema import types as t
 from tapgate.schema.arrow import arrow_schema, conform, grouped

@@ -1,24 +1,24 @@
 """Making tables, and bringing live ones to the shape that a load needs."""
 
+import re
 from collections.abc import Iterator, Sequence
 
 import pyarrow.compute as pc
 
 from tapgate.core.errors import DestinationError
 from tapgate.core.load import LOAD_ID, Rows, new_load_id
-from tapgate.destinations.snowflake import iceberg
-from tapgate.destinations.snowflake.account import Account
-from tapgate.destinations.snowflake.catalog import SnowflakeCatalog
-from tapgate.destinations.snowflake.columns import TEXT, TEXT_WIDTH, LiveColumn, column_type
-from tapgate.destinations.snowflake.connection import SnowflakeConnection
-from tapgate.destinations.snowflake.names import quoted, upper
-from tapgate.destinations.snowflake.policies import ROW_POLICY
+from tapgate.destinations.snowflake.catalog import ROW_POLICY, SnowflakeCatalog
+from tapgate.destinations.snowflake.columns import TEXT, TEXT_WIDTH, LiveColumn, column_type, literal, quoted, upper
+from tapgate.destinations.snowflake.connection import Account, SnowflakeConnection
 from tapgate.destinations.sql import policies
 from tapgate.destinations.sql.own_tables import COLUMNS as OWN_TABLES
 from tapgate.destinations.sql.session import Policy, TableShape
 from tapgate.schema import types as t
 
 _REBUILD = "rebuild the table with --full-refresh"
+
+
+_MERGE_ON_READ = "ICEBERG_MERGE_ON_READ_BEHAVIOR"
 
 
 class SnowflakeTables:
@@ -38,7 +38,7 @@ class SnowflakeTables:
         name = shape.part.table.name if shape.part else shape.name  # that of a shadow's table
         is_iceberg = self._account.is_iceberg and name not in OWN_TABLES
         columns = ", ".join(_definition(field, is_iceberg) + shape.constraint(field) for field in shape.fields)
-        options = f" {iceberg.table_options(self._account.external_volume, self._dataset, name)}" if is_iceberg else ""
+        options = f" {table_options(self._account.external_volume, self._dataset, name)}" if is_iceberg else ""
         table = self._catalog.table(shape.name)
         if if_missing:
             table = f"IF NOT EXISTS {table}"
@@ -87,7 +87,7 @@ class SnowflakeTables:
         if is_iceberg != self._account.is_iceberg:
             kind = "iceberg" if is_iceberg else "native"
             return f"is in the {kind} format", f"set `table_format: {kind}`, or {_REBUILD}"
-        if is_iceberg and (breach := iceberg.breach(self._catalog, shape.name)):
+        if is_iceberg and (breach := breach(self._catalog, shape.name)):
             return breach[0], f"run {breach[1]}" if breach[1] else _REBUILD
         for name, column in self._catalog.columns(shape.name).items():
             if column.collation and name in shape.keys:
@@ -147,3 +147,34 @@ def _kind(is_iceberg: bool) -> str:
 
 def _definition(field: t.Field, is_iceberg: bool) -> str:
     return f"{quoted(upper(field.name))} {column_type(field.type, is_iceberg)}"
+
+
+# The one kind of Iceberg table that Tapgate writes: managed by Snowflake, version 3, copy-on-write.
+
+
+def table_options(volume: str | None, dataset: str, table: str) -> str:
+    """Give the options of a new table. Without a volume, that of the schema, database or account holds."""
+    options = ["CATALOG = 'SNOWFLAKE'"]
+    if volume:
+        options.append(f"EXTERNAL_VOLUME = {literal(volume)}")
+    if volume and volume.upper() != "SNOWFLAKE_MANAGED":  # which chooses its own paths
+        path = "/".join(re.sub(r"[^\w-]", "_", part) for part in (dataset, table))
+        options.append(f"BASE_LOCATION = {literal(path)}")
+    return " ".join([*options, "ICEBERG_VERSION = 3", f"{_MERGE_ON_READ} = 'DISABLED'"])
+
+
+def breach(catalog: SnowflakeCatalog, table: str) -> tuple[str, str | None] | None:
+    """Say what keeps an Iceberg table from being written, with the statement that mends it if there is one."""
+    if (catalog.iceberg_catalog(table) or "").upper() != "SNOWFLAKE":
+        return "is in an Iceberg catalog other than Snowflake's", None
+    parameters = catalog.iceberg_parameters(table)
+    if str(parameters.get("ICEBERG_VERSION", {}).get("value")) != "3":
+        return "is not of Iceberg version 3", None
+    for name, column in catalog.columns(table).items():
+        if column.kind == "TEXT" and column.width != TEXT_WIDTH:
+            return f"has the column {upper(name)} as {column}, and Iceberg text must be {TEXT}", None
+    setting = parameters.get(_MERGE_ON_READ, {})
+    if [str(setting.get(part)).upper() for part in ("value", "level")] != ["DISABLED", "TABLE"]:
+        mending = f"ALTER ICEBERG TABLE {catalog.table(table)} SET {_MERGE_ON_READ} = 'DISABLED'"
+        return "does not turn merge-on-read off", mending
+    return None

@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from tapgate.core.bad_records import BAD_RECORD_ROW, BadRecordCount, BadRecordFilter
 from tapgate.core.load import SEQUENCE, Load, Rows
-from tapgate.destinations.bad_records import KEPT_COLUMNS
+from tapgate.destinations.own_tables import KEPT_COLUMNS
 from tapgate.destinations.sql.own_tables import BAD_RECORDS
 from tapgate.destinations.sql.session import STAGED, Insert, SqlSession, Step
 from tapgate.schema import types as t

@@ -1,16 +1,132 @@
 """One try at committing a load."""
 
+import hashlib
 import time
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tapgate.core.bad_records import BadRecordFilter
 from tapgate.core.errors import DestinationError
-from tapgate.core.load import Load, Written
-from tapgate.destinations.bad_records import bad_rows, kept_after, kept_of, streams_superseded
+from tapgate.core.layout import ChildLayout, layout_of
+from tapgate.core.load import DELETED_AT, LOAD_ID, OUR_COLUMNS, SEQUENCE, Load, Rows, TableLoad, Written
+from tapgate.core.stored import STREAM, Table
 from tapgate.destinations.base import OTHER_RUN
-from tapgate.destinations.sql import bad_records, own_tables
-from tapgate.destinations.sql.ddl import TableShaper, landed_shadows, put_in_place
-from tapgate.destinations.sql.session import SqlSession, Step
-from tapgate.destinations.sql.table_writer import SqlTableWriter
+from tapgate.destinations.changes import TableChanges
+from tapgate.destinations.own_tables import bad_rows, kept_after, kept_of, streams_superseded
+from tapgate.destinations.sql import bad_records, own_tables, policies
+from tapgate.destinations.sql.own_tables import BAD_RECORDS, Entry
+from tapgate.destinations.sql.session import STAGED, TARGET, Check, SqlSession, Step, TableShape, insert_of
+from tapgate.destinations.sql.statements import MergeStatements, OpStatements
+from tapgate.schema import types as t
+
+# Giving a load's tables their shape before its rows go in.
+#
+# Where DDL cannot join the transaction, a commit that fails must leave nothing to repair. So a new table is claimed
+# before it is made, and a rebuilt one is filled as a shadow, which takes its place once the commit has landed. A table
+# with policies is never replaced, as its successor would lack them: it is rebuilt in place.
+
+
+def shapes_of(table: Table, part: TableLoad | None = None) -> dict[str, TableShape]:
+    """Give the shapes of the table and its child tables, by name."""
+    layout, keys = layout_of(table), tuple(table.key_columns)
+    not_null = frozenset(keys if table.keys_required else ())
+    shapes = [TableShape(table.name, (*layout.columns, *OUR_COLUMNS), keys, not_null, part)]
+    shapes += [TableShape(child.name, (*child.columns, *OUR_COLUMNS)) for child in layout.children]
+    return {shape.name: shape for shape in shapes}
+
+
+def shadow_of(name: str, load_id: str | None) -> str:
+    return f"_tapgate_new_{hashlib.sha256(f'{load_id} {name}'.encode()).hexdigest()[:20]}"
+
+
+def landed_shadows(entries: Iterable[Entry], live: Collection[str]) -> dict[str, str]:
+    """Find, by table, the shadow that holds its committed rows and has yet to take its place."""
+    return {entry.name: shadow for entry in entries if (shadow := shadow_of(entry.name, entry.load_id)) in live}
+
+
+def put_in_place(session: SqlSession, shadows: dict[str, str]) -> None:
+    """Copy shadows over their tables. Unlike DROP and RENAME, that harms nothing if a second run does it too."""
+    for name, shadow in shadows.items():
+        policies.check_shadow(session, name, shadow)
+        session.copy_over(name, shadow)
+        session.drop_table(shadow)
+
+
+class TableShaper:
+    def __init__(self, session: SqlSession, load: Load, live: Collection[str], entries: Sequence[Entry]) -> None:
+        self.shadows: dict[str, str] = {}
+        self.fresh: set[str] = set()  # tables, or their shadows, that are empty for sure
+        self._session = session
+        self._load = load
+        self._live = live
+        self._own = {entry.name for entry in entries if entry.source == load.source}
+        self._unwanted: list[str] = []
+
+    def shape(self) -> None:
+        session, load = self._session, self._load
+        plans = [
+            (part, shapes_of(part.table, part), shapes_of(part.before) if part.before else {}) for part in load.tables
+        ]
+        new = {name: part.table.stream for part, shapes, before in plans for name in shapes if name not in before}
+        if foreign := [name for name in new if name in self._live and name not in self._own]:
+            raise DestinationError(
+                f"Someone else made the table {session.dataset}.{foreign[0]} during this run, so the load was not "
+                "stored. Give the stream another `table`, or the source another dataset."
+            )
+        changes = []  # all are planned first, so that a refusal comes before any
+        for part, shapes, before in plans:
+            self._unwanted += [name for name in before if name not in shapes and name in self._live]
+            changes += [self._plan(part, shape, before.get(name)) for name, shape in shapes.items()]
+        for name in self._unwanted:
+            policies.check_drop(session, name)
+        if new and not session.ddl_in_transaction:
+            session.commit([*own_tables.guard(session, load), own_tables.claim(session, load.source, new)])
+        for change in changes:
+            change()
+
+    def _plan(self, part: TableLoad, shape: TableShape, before: TableShape | None) -> Callable[[], None]:
+        session = self._session
+        if shape.name not in self._live:
+            return partial(self._create, shape)
+        # A table whose shape stays is only emptied, and so keeps its grants, indexes and views.
+        if before and (not part.evolve.rebuild or (_is_alike(before, shape) and session.can_keep(shape))):
+            policies.check_alteration(session, shape, before)
+            return partial(session.alter_table, shape, before)
+        found = session.policies(shape.name)
+        if not found:
+            return partial(self._create, shape)
+        policies.check_rebuild(session, shape, before, found)
+        if session.ddl_in_transaction:
+            self.fresh.add(shape.name)
+        return partial(session.rebuild_in_place, shape, before or shape)
+
+    def _create(self, shape: TableShape) -> None:
+        session, name = self._session, shape.name
+        self.fresh.add(name)
+        if name in self._live and session.ddl_in_transaction:
+            session.drop_table(name)
+        elif name in self._live:
+            self.shadows[name] = shadow = shadow_of(name, self._load.id)
+            session.drop_table(shadow)  # of an earlier try
+            shape = TableShape(shadow, shape.fields, shape.keys, shape.not_null, shape.part)
+        session.create_table(shape)
+
+    def drop_unwanted(self) -> None:
+        """Drop the child tables that a rebuilt table no longer has."""
+        for name in self._unwanted:
+            self._session.drop_table(name)
+
+
+def _is_alike(old: TableShape, new: TableShape) -> bool:
+    columns = ({field.name: field.type for field in shape.fields} for shape in (old, new))
+    return next(columns) == next(columns) and (old.keys, old.not_null) == (new.keys, new.not_null)
+
+
+# One try at committing a load.
 
 
 class CommitAttempt:
@@ -74,3 +190,98 @@ class CommitAttempt:
             for part, size in zip(parts, found, strict=True)
             for rows in part.streams
         }
+
+
+# One table's operations as the steps of a transaction.
+
+
+class SqlTableWriter:
+    """`kept` are the table's kept bad records, those of this load included. Without a `shaper`, the rows are stored
+    elsewhere, and only the bad records change."""
+
+    def __init__(
+        self, session: SqlSession, load: Load, part: TableLoad, kept: pa.Table, shaper: TableShaper | None
+    ) -> None:
+        self._session = session
+        self._load = load
+        self._part = part
+        self._holds_rows = shaper is not None
+        self._shadows = shaper.shadows if shaper else {}
+        self._name = self._shadows.get(part.table.name, part.table.name)
+        self._table = session.table(self._name)
+        self._is_fresh = shaper is None or part.table.name in shaper.fresh
+        self._changes = TableChanges(part, load.run_sequence, self._rows_to_rekey())
+        self._statements = OpStatements(session, load, part, self._changes, kept)
+        self.written = self._changes.written.copy()  # by stream; final once the steps are read
+
+    def steps(self) -> Iterator[Step]:
+        session, part = self._session, self._part
+        if self._holds_rows:
+            yield from self._swap()
+            yield from self._store()
+            yield from self._statements.for_rows(self._name)
+            for child in part.layout.children:
+                yield from self._follow_parent(child)
+        which = BadRecordFilter(streams=[stream.stream for stream in part.streams], statuses=["kept"])
+        where = bad_records.matching(session, self._load.source, which)
+        if part.is_routed:
+            where += f" AND table_name = {session.bind(part.table.name)}"
+        yield from self._statements.for_kept(BAD_RECORDS, where)
+
+    def _rows_to_rekey(self) -> Iterator[pa.RecordBatch]:
+        part = self._part
+        if not part.rekeys or part.is_swapped or self._is_fresh:
+            return
+        for batch in self._session.read(self._name, (*part.layout.columns, *OUR_COLUMNS)):
+            if part.swapped_streams:
+                batch = batch.filter(pc.invert(pc.is_in(batch[STREAM], pa.array(part.swapped_streams))))
+            yield batch
+
+    def _swap(self) -> Iterator[str]:
+        part = self._part
+        if self._is_fresh:
+            return
+        if part.is_swapped or part.rekeys:
+            yield f"DELETE FROM {self._table} WHERE TRUE"
+        elif part.swapped_streams:
+            streams = ", ".join(map(self._session.bind, part.swapped_streams))
+            yield f"DELETE FROM {self._table} WHERE {STREAM} IN ({streams})"
+
+    def _store(self) -> Iterator[Step]:
+        session, load, part, changes = self._session, self._load, self._part, self._changes
+        if not changes.count:
+            return
+        count = changes.count - changes.removals
+        if part.merge and not (self._is_fresh or part.is_swapped or part.rekeys):
+            merger = MergeStatements(session, self._name, load, part, changes)
+            yield from merger.steps()
+            self.written.subtract(merger.overwritten)
+        elif count:
+            yield insert_of(self._name, part.layout.columns, changes.inserts(), load.id)
+        # Replayed and rekeyed rows keep their old numbers. For the rest, the bound saves a scan.
+        since = "" if load.revised or part.rekeys else f" AND {SEQUENCE} >= {load.run_sequence:d}"
+        yield Check(
+            f"SELECT count(*) FROM {self._table} WHERE {LOAD_ID} = {session.bind(load.id)}{since}",
+            count,
+            f"The table {part.table.name} did not come to hold the load's {count:,} rows, "
+            "so the load was not stored. Look for a trigger, a policy or rows added by hand; if none, report it.",
+        )
+
+    def _follow_parent(self, child: ChildLayout) -> Iterator[Step]:
+        """Write a child table. Its rows live as long as a parent's link holds their record's number."""
+        session, part, load = self._session, self._part, self._load
+        name = self._shadows.get(child.name, child.name)
+        table, link = session.table(name), f"{STAGED}.{session.quote(child.link)}"
+        if load.revised and part.rows.count:
+            numbers = pa.table({SEQUENCE: pa.chunked_array(batch[child.link] for batch in part.rows.batches())})
+            staged = session.stage([t.Field(SEQUENCE, t.Integer(), SEQUENCE)], Rows.of(numbers))
+            yield f"DELETE FROM {table} WHERE {SEQUENCE} IN (SELECT {STAGED}.{SEQUENCE} FROM {staged} AS {STAGED})"
+        if (rows := part.child_rows.get(child.name)) and rows.count:
+            yield insert_of(name, child.columns, rows, load.id)
+        if part.removes or (part.merge and self._changes.count):
+            parents, is_parent = f"{self._table} AS {STAGED}", f"{link} = {TARGET}.{SEQUENCE}"
+            yield f"DELETE FROM {table} AS {TARGET} WHERE NOT EXISTS (SELECT 1 FROM {parents} WHERE {is_parent})"
+            yield (
+                f"UPDATE {table} AS {TARGET} SET {DELETED_AT} = {STAGED}.{DELETED_AT} FROM {parents} "
+                f"WHERE {is_parent} AND {STAGED}.{DELETED_AT} IS DISTINCT FROM {TARGET}.{DELETED_AT}"
+            )

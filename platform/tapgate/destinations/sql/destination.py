@@ -2,10 +2,10 @@
 
 import tempfile
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from datetime import datetime
-from typing import TypeVar
+from typing import NamedTuple, Protocol, TypeVar, runtime_checkable
 
 import msgspec
 import pyarrow as pa
@@ -16,19 +16,21 @@ from tapgate.core.errors import DestinationError
 from tapgate.core.load import SEQUENCE, Load, Tally, Written, new_load_id
 from tapgate.core.stored import StoredSource, Table
 from tapgate.destinations.address import Address
-from tapgate.destinations.bad_records import bad_rows
 from tapgate.destinations.base import chosen_columns
+from tapgate.destinations.own_tables import bad_rows
 from tapgate.destinations.retry import retried
 from tapgate.destinations.sql import bad_records, own_tables
-from tapgate.destinations.sql.commit import CommitAttempt
-from tapgate.destinations.sql.ddl import landed_shadows, shapes_of
-from tapgate.destinations.sql.own_tables import BAD_RECORDS, LOADS, NOTES, TABLES, Entry, checked_tables
+from tapgate.destinations.sql.commit import CommitAttempt, landed_shadows, shapes_of
+from tapgate.destinations.sql.own_tables import BAD_RECORDS, LOADS, NOTES, STATE, TABLES, Entry, checked_tables
 from tapgate.destinations.sql.session import SqlSession
 from tapgate.schema import types as t
 from tapgate.schema.arrow import arrow_schema
 from tapgate.schema.names import Naming
 
 T = TypeVar("T")
+
+
+MARKED_TABLES = (STATE, LOADS, NOTES)
 
 
 class SqlDestination(ABC):
@@ -174,3 +176,27 @@ def _fields_of(name: str, entries: Collection[Entry]) -> Sequence[t.Field]:
         if text and (shape := shapes_of(msgspec.json.decode(text, type=Table)).get(name)):
             return shape.fields
     raise DestinationError(f"Tapgate has loaded no table {name} here. Sync its stream first.")
+
+
+# A warehouse that bills each query, and can tell without one whether Tapgate's tables have changed.
+
+
+class Marks(NamedTuple):
+    """Texts that differ after any change to the dataset's states, and to its notes."""
+
+    state: str
+    notes: str
+
+    @classmethod
+    def of(cls, metadata: Mapping[str, object]) -> "Marks":
+        """Take the metadata of those tables that exist. A commit adds a row to `LOADS`, and a note one to `NOTES`."""
+        return cls(f"{metadata.get(STATE)} {metadata.get(LOADS)}", f"{metadata.get(NOTES)}")
+
+
+@runtime_checkable
+class Metered(Protocol):
+    marks_seconds: float  # how long a sensor goes without asking for them, unless a run is going or has ended
+
+    def marks(self) -> Marks:
+        """Ask the warehouse's metadata, which runs no query."""
+        ...

@@ -10,7 +10,7 @@ import msgspec
 from tapgate.core.bad_records import BAD_RECORD_ROW
 from tapgate.core.load import SEQUENCE, Load, Tally
 from tapgate.core.stored import FORMAT_VERSION, SourceFacts, StoredSource, Table
-from tapgate.destinations import loads
+from tapgate.destinations import own_tables
 from tapgate.destinations.base import OTHER_RUN, check_format
 from tapgate.destinations.sql.session import Check, SqlSession, Step, TableShape, Value
 from tapgate.schema import types as t
@@ -37,7 +37,7 @@ COLUMNS = {
         load_id=_TEXT,
     ),
     TABLES: t.named_fields(source=_TEXT, stream=_TEXT, table_name=_TEXT, definition=_TEXT, load_id=_TEXT),
-    LOADS: loads.FIELDS,
+    LOADS: own_tables.FIELDS,
     BAD_RECORDS: BAD_RECORD_ROW.fields,
     NOTES: t.named_fields(source=_TEXT, topic=_TEXT, ordinal=_INTEGER, noted_at=_TIME, note=_TEXT),
 }
@@ -171,12 +171,12 @@ def register(session: SqlSession, load: Load) -> Iterator[Step]:
 
 
 def add_load(session: SqlSession, load: Load, tallies: dict[str, Tally]) -> str:
-    return _insert(session, LOADS, loads.row(load, tallies))
+    return _insert(session, LOADS, own_tables.row(load, tallies))
 
 
 def landed(session: SqlSession, load: Load) -> dict[str, Tally] | None:
     found = session.query(f"SELECT streams FROM {session.table(LOADS)} WHERE load_id = {session.bind(load.id)}")
-    return loads.tallies_in(found[0][0]) if found else None
+    return own_tables.tallies_in(found[0][0]) if found else None
 
 
 def last_run(session: SqlSession, source: str, stream: str) -> list[Tally]:
@@ -188,7 +188,7 @@ def last_run(session: SqlSession, source: str, stream: str) -> list[Tally]:
             if len(page) < _LOADS_A_PAGE:
                 return
 
-    return loads.last_run(newest_first(), stream)
+    return own_tables.last_run(newest_first(), stream)
 
 
 def add_note(session: SqlSession, source: str, topic: str, text: str) -> str:

@@ -1,17 +1,24 @@
-"""The operations that have a `RowFilter`, as SQL. Files run the same statements in a scratch database."""
+"""A table's operations as SQL statements."""
 
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import pyarrow as pa
 
-from tapgate.core.load import DELETED_AT, SEQUENCE, VERSION, Load, Rows, TableLoad
+from tapgate.core.load import DELETED_AT, LOAD_ID, SEQUENCE, VERSION, Load, Rows, TableLoad
 from tapgate.core.stored import STREAM, SyncedRange
 from tapgate.core.table_ops import DeleteWhere, KeptKeys, RowFilter, UpdateKept, UpdateWhere
-from tapgate.destinations.changes import TableChanges
+from tapgate.destinations.changes import CHANGE, CHANGE_FIELD, REMOVE, TableChanges
 from tapgate.destinations.sql import bad_records
-from tapgate.destinations.sql.session import STAGED, TARGET, SqlSession, Value
+from tapgate.destinations.sql.session import STAGED, TARGET, SqlSession, Step, Value, insert_of
 from tapgate.schema import types as t
 from tapgate.schema.arrow import arrow_schema
+
+_CHANGE = f"{STAGED}.{CHANGE}"
+_IS_ROW = f"coalesce({_CHANGE}, '') <> '{REMOVE}'"
+
+
+# The operations that have a `RowFilter`, as SQL. Files run the same statements in a scratch database.
 
 
 class OpStatements:
@@ -99,3 +106,121 @@ class OpStatements:
             return None
         staged = self._session.stage_for(name, keys, Rows.of(found))
         return f"EXISTS (SELECT 1 FROM {staged} AS {STAGED} WHERE {self._session.same_key(keys)})"
+
+
+# The statements that apply one change for each key to a table that has rows.
+
+
+class MergeStatements:
+    """A warehouse that prefers MERGE gets all changes staged at once. Any other gets the keys and the patches staged,
+    and the whole rows, which are most of the bytes, go straight into the table."""
+
+    def __init__(self, session: SqlSession, name: str, load: Load, part: TableLoad, changes: TableChanges) -> None:
+        self.overwritten = Counter[str]()  # by stream, the rows of this run that a change meets; final after `steps`
+        self._session = session
+        self._name = name
+        self._load = load
+        self._part = part
+        self._changes = changes
+        self._target = f"{session.table(name)} AS {TARGET}"
+        self._same_key = session.same_key(changes.keys)
+        self._columns = f"{session.listed(changes.fields)}, {LOAD_ID}"
+        self._values = f"{session.listed(changes.fields, STAGED)}, {session.bind(load.id)}"
+        fields = changes.fields
+        if not session.prefers_merge:
+            fields = tuple(field for field in fields if field in changes.keys or field.name == SEQUENCE)
+        if not changes.is_plain:
+            fields = (*fields, CHANGE_FIELD)
+        self._staged = self._stage(fields, changes.rows(fields))
+
+    def steps(self) -> Iterator[Step]:
+        matched_rows, matched_changes, matched_patches = self._count_matches()
+        if matched_rows > matched_changes:
+            yield self._drop_repeats()
+        if self._session.prefers_merge and matched_rows:
+            yield from self._merge()
+        elif self._session.prefers_merge:
+            yield self._insert(self._staged, "TRUE" if self._changes.is_plain else _IS_ROW)
+        elif matched_rows:
+            yield from self._delete_and_insert(matched_changes, matched_patches)
+        else:
+            yield insert_of(self._name, self._part.layout.columns, self._changes.inserts(), self._load.id)
+
+    def _stage(self, fields: Sequence[t.Field], rows: Rows) -> str:
+        return f"{self._session.stage_for(self._name, fields, rows)} AS {STAGED}"
+
+    def _count_matches(self) -> tuple[int, int, int]:
+        """Count the stored rows that a change meets, the changes that meet one, and the patches among those."""
+        is_routed, stream = self._part.is_routed, f"{TARGET}.{STREAM}"
+        is_patch = f"{_CHANGE} <> '{REMOVE}'" if self._changes.patches else "FALSE"
+        found = self._session.query(
+            f"SELECT count(*), count(DISTINCT {STAGED}.{SEQUENCE}), "
+            f"count(DISTINCT CASE WHEN {is_patch} THEN {STAGED}.{SEQUENCE} END), "
+            f"count(CASE WHEN {TARGET}.{SEQUENCE} >= {self._load.run_sequence:d} THEN 1 END)"
+            f"{f', {stream}' if is_routed else ''} FROM {self._target} JOIN {self._staged} ON {self._same_key}"
+            f"{f' GROUP BY {stream}' if is_routed else ''}"
+        )
+        for row in found:
+            self.overwritten[row[4] if is_routed else self._part.streams[0].stream] = row[3]
+        return sum(row[0] for row in found), sum(row[1] for row in found), sum(row[2] for row in found)
+
+    def _drop_repeats(self) -> str:
+        """Delete all but the last of the rows that a key got while its table was appended to."""
+        key = f"{STAGED}.{SEQUENCE}"  # one change for each key; not every warehouse partitions by a double
+        ranked = (
+            f"SELECT {TARGET}.{SEQUENCE}, row_number() OVER (PARTITION BY {key} ORDER BY {TARGET}.{SEQUENCE} DESC) "
+            f"AS _tapgate_rank FROM {self._target} JOIN {self._staged} ON {self._same_key}"
+        )
+        earlier = f"SELECT {SEQUENCE} FROM ({ranked}) AS _tapgate_ranked WHERE _tapgate_rank > 1"
+        return f"DELETE FROM {self._session.table(self._name)} WHERE {SEQUENCE} IN ({earlier})"
+
+    def _merge(self) -> Iterator[str]:
+        session, changes = self._session, self._changes
+        # MERGE keeps a value that a patch lacks by writing it back, which a masking policy would change.
+        masked = {policy.column for policy in session.policies(self._name)} if changes.patches else set()
+        apart = [field for field in changes.fields if field.name in masked and field not in changes.keys]
+        removal = f"WHEN MATCHED AND {_CHANGE} = '{REMOVE}' THEN DELETE " if changes.removals else ""
+        yield (
+            f"MERGE INTO {self._target} USING {self._staged} ON {self._same_key} {removal}"
+            f"WHEN MATCHED THEN UPDATE SET {self._assignments(f for f in changes.fields if f not in apart)} "
+            f"WHEN NOT MATCHED{f' AND {_IS_ROW}' if changes.removals else ''} "
+            f"THEN INSERT ({self._columns}) VALUES ({self._values})"
+        )
+        for field in apart:
+            column = session.quote(field.name)
+            is_set = f"{self._same_key} AND NOT coalesce({self._is_unset(field)}, FALSE)"
+            yield f"UPDATE {self._target} SET {column} = {STAGED}.{column} FROM {self._staged} WHERE {is_set}"
+
+    def _delete_and_insert(self, matched_changes: int, matched_patches: int) -> Iterator[Step]:
+        changes = self._changes
+        if matched_patches < matched_changes:
+            is_no_patch = f" AND coalesce({_CHANGE}, '{REMOVE}') = '{REMOVE}'" if changes.patches else ""
+            yield f"DELETE FROM {self._target} USING {self._staged} WHERE {self._same_key}{is_no_patch}"
+        if matched_patches:
+            patches = self._stage((*changes.fields, CHANGE_FIELD), changes.patch_rows())
+            assignments = self._assignments(field for field in changes.fields if changes.is_patched(field.name))
+            yield f"UPDATE {self._target} SET {assignments} FROM {patches} WHERE {self._same_key}"
+            if matched_patches < changes.patches:
+                yield self._insert(patches, f"NOT EXISTS (SELECT 1 FROM {self._target} WHERE {self._same_key})")
+        if (rows := changes.inserts(with_patches=not matched_patches)).count:
+            yield insert_of(self._name, self._part.layout.columns, rows, self._load.id)
+
+    def _insert(self, staged: str, condition: str) -> str:
+        rows = f"SELECT {self._values} FROM {staged} WHERE {condition}"
+        return f"INSERT INTO {self._session.table(self._name)} ({self._columns}) {rows}"
+
+    def _is_unset(self, field: t.Field) -> str:
+        if not self._changes.is_spared(field.name):
+            return "FALSE"
+        return f"substr({_CHANGE}, {self._part.layout.set_by[field.name] + 1}, 1) = '0'"
+
+    def _assignments(self, fields: Iterable[t.Field]) -> str:
+        assignments = [f"{LOAD_ID} = {self._session.bind(self._load.id)}"]
+        for field in fields:
+            column = self._session.quote(field.name)
+            value = f"{STAGED}.{column}"
+            if self._changes.is_spared(field.name):
+                value = f"CASE WHEN {self._is_unset(field)} THEN {TARGET}.{column} ELSE {value} END"
+            if field not in self._changes.keys:
+                assignments.append(f"{column} = {value}")
+        return ", ".join(assignments)

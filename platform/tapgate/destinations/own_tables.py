@@ -1,17 +1,29 @@
-"""A load's bad records as they are stored, and the kept ones that its writes may supersede."""
+"""The rows of Tapgate's own tables that are the same in every destination: bad records and loads."""
 
 from collections.abc import Iterable, Iterator
+from datetime import datetime
+from itertools import takewhile
 
+import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from tapgate.core.bad_records import BAD_RECORDS_SCHEMA
-from tapgate.core.load import NO_ROWS, SEQUENCE, VERSION, Load, Rows, TableLoad
+from tapgate.core.load import NO_ROWS, SEQUENCE, VERSION, Load, Rows, TableLoad, Tally
 from tapgate.core.table_ops import Merge, UpdateKept
+from tapgate.schema import types as t
 from tapgate.schema.arrow import TIMESTAMP, conform
 
 KEPT_COLUMNS = ("id", "stream", "table_name", "key", VERSION, SEQUENCE)
 _KEPT_SCHEMA = pa.schema(BAD_RECORDS_SCHEMA.field(name) for name in KEPT_COLUMNS)
+
+
+FIELDS = t.named_fields(
+    load_id=t.Text(), run_id=t.Text(), source=t.Text(), revision=t.Integer(), loaded_at=t.Timestamp(), streams=t.Text()
+)
+
+
+# A load's bad records as they are stored, and the kept ones that its writes may supersede.
 
 
 def bad_rows(load: Load) -> Rows:
@@ -53,3 +65,22 @@ def kept_of(part: TableLoad, kept: pa.Table) -> pa.Table:
     """Pick the kept records that were meant for that table."""
     is_its = pc.is_in(kept["stream"], pa.array([rows.stream for rows in part.streams]))
     return kept.filter(pc.and_(is_its, pc.equal(kept["table_name"], part.table.name)) if part.is_routed else is_its)
+
+
+# The table of loads, which is the same in every destination.
+
+
+def row(load: Load, tallies: dict[str, Tally]) -> tuple[str, str, str, int, datetime, str]:
+    return load.id, load.run_id, load.source, load.revision + 1, load.time, msgspec.json.encode(tallies).decode()
+
+
+def tallies_in(streams: str) -> dict[str, Tally]:
+    return msgspec.json.decode(streams, type=dict[str, Tally])
+
+
+def last_run(newest_first: Iterable[tuple[str, str]], stream: str) -> list[Tally]:
+    """Collect the stream's tallies from each load's `run_id` and `streams`, reading no further than its last run."""
+    loads = ((run, tallies_in(streams).get(stream)) for run, streams in newest_first)
+    run_id, last = next(((run, tally) for run, tally in loads if tally), ("", None))
+    earlier = (tally for _, tally in takewhile(lambda load: load[0] == run_id, loads))
+    return [tally for tally in (last, *earlier) if tally][::-1]
