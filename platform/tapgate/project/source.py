@@ -33,8 +33,8 @@ from tapgate.schema.values import dump_json
 from tapgate.singer.catalog import Catalog
 from tapgate.singer.selection import Selection, SelectionError, select
 from tapgate.sources.base import Decoder, LogKeeper, Reader
-from tapgate.sources.database.bookmarks import log_positions
 from tapgate.sources.database.source import Database, kind_of, with_default_replication
+from tapgate.sources.database.stream import log_positions
 from tapgate.sources.files.source import FilesSource
 from tapgate.sources.kafka.source import Kafka
 from tapgate.sources.singer import SplitTap, Tap

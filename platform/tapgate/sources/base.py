@@ -1,5 +1,6 @@
 """What a source must supply."""
 
+import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -9,7 +10,7 @@ from typing import Protocol, runtime_checkable
 from tapgate.core.events import Event, Record, StreamSchema
 from tapgate.core.report import Observer
 from tapgate.core.scopes import Range
-from tapgate.core.settings import LoadSettings
+from tapgate.core.settings import CheckpointSettings, LoadSettings
 from tapgate.core.stored import Table
 from tapgate.singer.catalog import Catalog
 from tapgate.singer.selection import Selection
@@ -85,3 +86,22 @@ class Decoder(Protocol):
     def decode_again(self, stream: str, text: str) -> tuple[StreamSchema, Record] | None:
         """Give a kept text's schema and record, or None where it still cannot be read."""
         ...
+
+
+# When a source that gathers records should send them with a checkpoint.
+
+
+class CheckpointClock:
+    """Counts as the run does, so that a checkpoint comes where the run would commit."""
+
+    def __init__(self, every: CheckpointSettings) -> None:
+        self._every = every
+        self._records, self._time = 0, time.monotonic()
+
+    def is_due(self, records: int) -> bool:
+        """Take the number of records so far. A yes starts the count again."""
+        now = time.monotonic()
+        if records - self._records < self._every.rows and now - self._time < self._every.seconds:
+            return False
+        self._records, self._time = records, now
+        return True

@@ -11,8 +11,8 @@ from support.harness import is_running
 from tapgate.core.errors import ConfigError, SourceError
 from tapgate.core.report import Observer
 from tapgate.project.project import read_project
-from tapgate.sources.singer import merging
-from tapgate.sources.singer.shares import Shares, deal
+from tapgate.sources.singer import split
+from tapgate.sources.singer.split import Shares, deal
 
 TAP = shlex.join([sys.executable, "-S", str(Path(__file__).parents[2] / "support" / "split_tap.py")])
 SCHEMA = {"type": "object", "properties": {"id": {"type": "integer"}}}
@@ -83,10 +83,10 @@ def test_a_failure_stops_all_and_stores_no_record_past_its_own_bookmark(project,
 
 
 def test_no_state_goes_out_while_a_process_is_ahead_of_its_own(project, monkeypatch):
-    monkeypatch.setattr(merging, "HELD_BYTES", 100)
+    monkeypatch.setattr(split, "HELD_BYTES", 100)
     source = source_of(project, {"a": [], "b": []})
     selection = source.select(source.known_catalog())
-    merger = merging.Merger(Shares(selection, [["a"], ["b"]], None, "here"), 2)
+    merger = split.Merger(Shares(selection, [["a"], ["b"]], None, "here"), 2)
 
     def passed_on(process, *messages):
         lines = [f"{json.dumps(message)}\n".encode() for message in messages]

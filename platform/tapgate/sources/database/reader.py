@@ -15,7 +15,7 @@ from tapgate.core.scopes import Range, Version
 from tapgate.schema.arrow import TIMESTAMP
 from tapgate.schema.values import dump_json
 from tapgate.sources.base import Request
-from tapgate.sources.database import bounds
+from tapgate.sources.database import stream as bounds
 from tapgate.sources.database.base import (
     Boundary,
     DatabaseSession,
@@ -27,10 +27,17 @@ from tapgate.sources.database.base import (
     Truncation,
     UnreadableTableError,
 )
-from tapgate.sources.database.bookmarks import Bookmark, is_logged, log_positions, read_bookmarks
 from tapgate.sources.database.changes import BatchLimits
 from tapgate.sources.database.discovery import table_of
-from tapgate.sources.database.stream import TableStream, check_hidden_columns, with_checked_keys
+from tapgate.sources.database.stream import (
+    Bookmark,
+    TableStream,
+    check_hidden_columns,
+    is_logged,
+    log_positions,
+    read_bookmarks,
+    with_checked_keys,
+)
 
 Events = Generator[Event, None, None]
 

@@ -16,9 +16,9 @@ from tapgate.singer.catalog import Catalog
 from tapgate.singer.selection import Selection
 from tapgate.sources.base import Reading, Request
 from tapgate.sources.database.base import DatabaseSession
-from tapgate.sources.database.bookmarks import log_positions
 from tapgate.sources.database.discovery import catalog_of
 from tapgate.sources.database.reader import DatabaseReading
+from tapgate.sources.database.stream import log_positions
 
 # By URL scheme, the package that reads it. Its extra has the same name.
 _KINDS = {"postgresql": "postgres", "postgres": "postgres", "mysql": "mysql", "mariadb": "mysql"}

@@ -14,11 +14,10 @@ from tapgate.schema.names import Naming
 from tapgate.schema.scalars import variant_for
 from tapgate.schema.values import dump_json, parse_json
 from tapgate.singer.catalog import Catalog, CatalogStream, standard_metadata
-from tapgate.sources.kafka.cluster import Cluster
-from tapgate.sources.kafka.failures import SamplingFailures
-from tapgate.sources.kafka.fetch import Fetch, spans_from
-from tapgate.sources.kafka.forms import Undecodable, plain_properties, row_type
-from tapgate.sources.kafka.rows import Forms, Row, RowDecoder
+from tapgate.sources.kafka.cluster import Cluster, Fetch, spans_from
+from tapgate.sources.kafka.decoders import Forms, Row, RowDecoder
+from tapgate.sources.kafka.positions import SamplingFailures
+from tapgate.sources.kafka.values import Undecodable, plain_properties, row_type
 
 SAMPLED_OFFSETS = 100  # of each partition
 

@@ -18,10 +18,9 @@ from tapgate.sources.base import Reading, Request
 from tapgate.sources.kafka.config import KafkaConfig
 
 if TYPE_CHECKING:
-    from tapgate.sources.kafka.batcher import MessageBatcher
-    from tapgate.sources.kafka.cluster import Cluster
-    from tapgate.sources.kafka.lag import TopicLag
-    from tapgate.sources.kafka.rows import RowDecoder
+    from tapgate.sources.kafka.cluster import Cluster, TopicLag
+    from tapgate.sources.kafka.decoders import RowDecoder
+    from tapgate.sources.kafka.run import MessageBatcher
 
 _LOG = ("debug", "log_level")
 _LAG_TIMEOUT_SECONDS = 8  # for each of four steps, in a sensor's tick of a minute
@@ -79,7 +78,7 @@ class Kafka:
         """Measure the lag of those streams, or of all."""
         impatient = replace(self.config, timeout_seconds=min(self.config.timeout_seconds, _LAG_TIMEOUT_SECONDS))
         with self._cluster(impatient) as cluster:
-            from tapgate.sources.kafka.lag import lag_of
+            from tapgate.sources.kafka.cluster import lag_of
 
             if streams is None:
                 streams = {self.config.stream_of(topic) or topic for topic in cluster.topics()}
@@ -88,8 +87,7 @@ class Kafka:
     @cached_property
     def _rows(self) -> "RowDecoder":
         self._check_installed()
-        from tapgate.sources.kafka.decoders import decoders
-        from tapgate.sources.kafka.rows import RowDecoder
+        from tapgate.sources.kafka.decoders import RowDecoder, decoders
 
         return RowDecoder(decoders(self.config, self.folder))
 
@@ -98,7 +96,7 @@ class Kafka:
         return self._batcher(self.last_catalog(), self.settings)
 
     def _batcher(self, catalog: Catalog | None, settings: LoadSettings) -> "MessageBatcher":
-        from tapgate.sources.kafka.batcher import MessageBatcher
+        from tapgate.sources.kafka.run import MessageBatcher
 
         keys = {id: stream.keys for id, stream in catalog.streams.items()} if catalog else {}
         return MessageBatcher(self._rows, keys, settings)

@@ -36,7 +36,7 @@ from tapgate.formats.tokens import ABSENT, ObjectSplitter, as_lines, can_match, 
 from tapgate.schema.values import dump_json, excerpt, spell_json
 from tapgate.singer import messages
 from tapgate.singer.messages import LongLine, OpenEnd, split_lines
-from tapgate.sources.checkpoints import CheckpointClock
+from tapgate.sources.base import CheckpointClock
 
 _PACK_RECORDS = 128  # few enough that they are still in the processor's cache
 _MOST_UNREADABLE = 1000

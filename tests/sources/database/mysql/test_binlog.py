@@ -9,7 +9,7 @@ from support.databases.replica import Replica
 from support.harness import wait_until
 from tapgate.sources.database.mysql import snapshot
 from tapgate.sources.database.mysql.binlog import log, transactions
-from tapgate.sources.database.mysql.binlog.statements import statement_of
+from tapgate.sources.database.mysql.binlog.transactions import statement_of
 
 
 def status(shop):

@@ -8,7 +8,8 @@ from support.harness import free_port, lacking
 from support.servers.mariadb import PASSWORD, mariadb_server
 from tapgate.core.scopes import parse_range
 from tapgate.sources.database.base import TableName
-from tapgate.sources.database.mysql import snapshot, wire
+from tapgate.sources.database.mysql import connection as wire
+from tapgate.sources.database.mysql import snapshot
 from tapgate.sources.database.mysql.session import connect
 
 

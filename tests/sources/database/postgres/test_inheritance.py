@@ -5,7 +5,7 @@ import pytest
 from tapgate.core.errors import ConfigError, SourceError
 from tapgate.core.report import Observer
 from tapgate.core.scopes import Range
-from tapgate.sources.database.postgres import snapshot
+from tapgate.sources.database.postgres import connection
 
 FAMILY = """
     create table t (id int primary key, n int);
@@ -94,7 +94,7 @@ def test_keys_of_a_catalog_from_before_the_first_child_lose_no_row(db, replica):
 def test_a_child_rewritten_as_the_snapshot_begins_is_not_read_as_empty(db, replica, monkeypatch):
     db.execute(FAMILY)
     replica.configure(select=["public-t"])
-    rows, rewrites = snapshot.PgConnection.rows, ["alter table child alter extra type int using 1"]
+    rows, rewrites = connection.PgConnection.rows, ["alter table child alter extra type int using 1"]
 
     def racing(link, query, *values):
         if query.startswith("SELECT FROM") and rewrites:
@@ -102,7 +102,7 @@ def test_a_child_rewritten_as_the_snapshot_begins_is_not_read_as_empty(db, repli
             db.execute(rewrites.pop())
         return rows(link, query, *values)
 
-    monkeypatch.setattr(snapshot.PgConnection, "rows", racing)
+    monkeypatch.setattr(connection.PgConnection, "rows", racing)
     replica.sync()
     assert not rewrites
     assert_equal(db, replica)

@@ -8,7 +8,7 @@ from support.servers.postgres import PASSWORD
 from tapgate.core.errors import ConfigError, DestinationError, SourceError
 from tapgate.core.report import Observer
 from tapgate.core.scopes import parse_range
-from tapgate.sources.database.postgres import snapshot
+from tapgate.sources.database.postgres import connection
 from tapgate.sources.database.postgres.connection import parameters_of
 
 
@@ -77,14 +77,14 @@ def test_an_excluded_column_is_never_read(db, replica):
 def test_a_table_rewritten_as_the_snapshot_begins_is_not_read_as_empty(db, replica, monkeypatch, replication):
     db.execute("create table a (id int); create table b (id int primary key, v int); insert into b values (1, 2)")
     replica.configure(streams={"public-b": {"replication": replication}})
-    rows, rewrites = snapshot.PgConnection.rows, ["alter table b alter v type bigint"]
+    rows, rewrites = connection.PgConnection.rows, ["alter table b alter v type bigint"]
 
     def racing(link, query, *values):
         if query.startswith('SELECT FROM "public"."b"') and rewrites:
             db.execute(rewrites.pop())
         return rows(link, query, *values)
 
-    monkeypatch.setattr(snapshot.PgConnection, "rows", racing)
+    monkeypatch.setattr(connection.PgConnection, "rows", racing)
     replica.sync()
     assert (replica.live("public_b"), rewrites) == ([(1, 2)], [])
 

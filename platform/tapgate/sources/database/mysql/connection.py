@@ -1,16 +1,22 @@
 """A connection whose settings cannot change a value, and whose failures name the next step."""
 
+import socket
+import ssl
+import struct
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
+from urllib.parse import unquote, urlsplit
 
+import numpy as np
 import pyarrow as pa
 import pymysql
+from pymysql.constants import COMMAND, CR
 
-from tapgate.core.errors import SourceError
-from tapgate.sources.database.mysql import wire
-from tapgate.sources.database.mysql.login import MySqlLogin
+from tapgate.core.errors import ConfigError, SourceError
+from tapgate.sources.database.changes import NULL, Cells, join_messages, numbers_at
 
 _DAY = 86_400
 _ENDS_THE_SNAPSHOT = (1205, 1213, 2013)  # a lock timeout, a deadlock and a lost connection
@@ -31,6 +37,83 @@ _ADVICE = {
     (2026, 3159): "Check the ssl- parameters in the URL against the server's TLS settings.",
     (1053, 1317, 1927, 2006, 2013): "Check the server and its port, and sync again: nothing is lost.",
 }
+
+
+_UNREADABLE = (
+    "The MySQL URL cannot be read. Write it as mysql://user:password@host:3306/database, and percent-encode any of "
+    "@ / ? # % [ ] in the password."
+)
+_FILES = ("ssl-ca", "ssl-cert", "ssl-key")
+_MODES = ("disabled", "preferred", "required", "verify_ca", "verify_identity")
+
+
+_CONTINUED = 0xFFFFFF  # a packet of this size goes on in the next
+_NULL, _TWO_BYTES, _THREE_BYTES, _EIGHT_BYTES = 251, 252, 253, 254
+_WIDTHS = {_TWO_BYTES: 2, _THREE_BYTES: 3, _EIGHT_BYTES: 8}
+_BATCH_ROWS = 50_000
+_BATCH_BYTES = 8 << 20
+_READ_BYTES = 2**20
+_STOP_AT_END, _WITH_ANNOTATIONS = 1, 2
+
+
+# From a URL to the driver's arguments.
+
+
+@dataclass(frozen=True)
+class MySqlLogin:
+    host: str
+    port: int
+    user: str
+    database: str  # "" for all that the user can see
+    password: str = field(repr=False)
+    tls: dict[str, Any]
+
+    @property
+    def label(self) -> str:
+        return f"mysql://{self.host}:{self.port}/{self.database}"
+
+
+def login_of(url: str) -> MySqlLogin:
+    """Parse the URL. No error quotes it: a part of it that is out of place may be the password."""
+    try:
+        parts = urlsplit(url)
+        port = parts.port or 3306
+    except ValueError:
+        raise ConfigError(_UNREADABLE) from None
+    if not (parts.hostname and parts.username) or "@" in parts.path + parts.query or "#" in url:
+        raise ConfigError(_UNREADABLE)
+    pairs = (pair.partition("=") for pair in parts.query.split("&") if pair)
+    tls = _tls({name: unquote(value) for name, _, value in pairs})
+    user, database, password = (unquote(part or "") for part in (parts.username, parts.path[1:], parts.password))
+    return MySqlLogin(parts.hostname, port, user, database, password, tls)
+
+
+def _tls(given: dict[str, str]) -> dict[str, Any]:
+    """Give the driver's TLS options. The parameters and their defaults are those of the `mysql` client."""
+    mode = given.pop("ssl-mode", "verify_ca" if "ssl-ca" in given else "required" if given else "preferred").lower()
+    if given.keys() - set(_FILES):
+        raise ConfigError(f"A MySQL URL takes only the parameters ssl-mode, {', '.join(_FILES)}. Remove the others.")
+    if mode not in _MODES:
+        raise ConfigError(f"The ssl-mode of the MySQL URL is unknown. Use one of {', '.join(_MODES)}.")
+    if mode in ("disabled", "preferred"):
+        if given:
+            raise ConfigError(f"The MySQL URL has certificates, which ssl-mode={mode} would ignore. Remove ssl-mode.")
+        return {"ssl_disabled": mode == "disabled"}
+    try:
+        context = ssl.create_default_context(cafile=given.get("ssl-ca"))
+        if "ssl-cert" in given:
+            context.load_cert_chain(given["ssl-cert"], given.get("ssl-key"), password="")
+    except OSError as error:
+        raise ConfigError(
+            f"The files of the MySQL URL ({', '.join(given)}) cannot be read: {error}. Name PEM files, by full path."
+        ) from None
+    context.verify_flags &= ~ssl.VERIFY_X509_STRICT  # the certificates that MySQL makes for itself would fail
+    context.check_hostname = mode == "verify_identity"
+    context.verify_mode = ssl.CERT_NONE if mode == "required" else ssl.CERT_REQUIRED
+    return {"ssl": context}
+
+
+# A connection whose settings cannot change a value, and whose failures name the next step.
 
 
 class ServerError(SourceError):
@@ -67,7 +150,7 @@ class MySqlConnection:
                 init_command=_SETTINGS,
                 **login.tls,
             )
-        wire.prepare_for_long_reads(self._driver)
+        prepare_for_long_reads(self._driver)
         [(version, self._id)] = self.rows("SELECT VERSION(), CONNECTION_ID()")
         self.is_mariadb = "mariadb" in version.lower()
         self.rows(f"SET SESSION {'max_statement_time' if self.is_mariadb else 'max_execution_time'} = 0")
@@ -114,7 +197,7 @@ class MySqlConnection:
     def batches(self, sql: str) -> Generator[list[pa.Array]]:
         try:
             with self._explained():
-                yield from wire.batches(self._driver, sql)
+                yield from batches(self._driver, sql)
         except ServerError:
             raise
         except BaseException:
@@ -129,7 +212,7 @@ class MySqlConnection:
             "@mariadb_slave_capability = 4"  # or MariaDB rewrites the events that old replicas do not know
         )
         with self._explained():
-            yield from wire.binlog_packets(self._driver, file, offset, self.is_mariadb)
+            yield from binlog_packets(self._driver, file, offset, self.is_mariadb)
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
@@ -140,3 +223,107 @@ class MySqlConnection:
             if explained.code in _ENDS_THE_SNAPSHOT and hasattr(self, "_driver"):
                 self.close()
             raise explained from None
+
+
+# The protocol below PyMySQL's cursors, which cost a Python object a cell. Nothing else uses PyMySQL's internals.
+
+
+class PacketReader:
+    """Reads a packet from front to back."""
+
+    def __init__(self, data: bytes, at: int = 0) -> None:
+        self.data, self.at = data, at
+
+    def __bool__(self) -> bool:
+        return self.at < len(self.data)
+
+    def take(self, count: int) -> bytes:
+        self.at += count
+        return self.data[self.at - count : self.at]
+
+    def integer(self, width: int) -> int:
+        return int.from_bytes(self.take(width), "little")
+
+    def packed(self) -> int:
+        first = self.integer(1)
+        return self.integer(_WIDTHS[first]) if first in _WIDTHS else first
+
+    def counted(self) -> bytes:
+        return self.take(self.packed())
+
+    def rest(self) -> bytes:
+        return self.take(len(self.data) - self.at)
+
+
+def prepare_for_long_reads(connection: Any) -> None:
+    """Read in large pieces. A query may take any time, so after the greeting only a peer that has gone ends a wait."""
+    connection._rfile.close()
+    connection._rfile = connection._sock.makefile("rb", _READ_BYTES)
+    connection._read_timeout = None
+    for name, value in (("TCP_KEEPIDLE", 60), ("TCP_KEEPINTVL", 10), ("TCP_KEEPCNT", 6)):
+        if hasattr(socket, name):
+            connection._sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+
+
+def batches(connection: Any, sql: str) -> Iterator[list[pa.Array]]:
+    """Give the result as columns of cells, each the bytes that the server sent."""
+    connection._execute_command(COMMAND.COM_QUERY, sql)
+    width = len(list(_packets(connection))) - 1  # their number, then one for each column
+    rows: list[bytes] = []
+    size = 0
+    for row in _packets(connection):
+        rows.append(row)
+        size += len(row)
+        if size >= _BATCH_BYTES or len(rows) >= _BATCH_ROWS:
+            yield _columns(rows, width)
+            rows, size = [], 0
+    if rows:
+        yield _columns(rows, width)
+
+
+def binlog_packets(connection: Any, file: str, offset: int, is_mariadb: bool) -> Iterator[bytes]:
+    """Read the binlog as server 0, like mysqlbinlog: any other id would disconnect the replica that has it."""
+    flags = _STOP_AT_END | (_WITH_ANNOTATIONS if is_mariadb else 0)
+    connection._execute_command(COMMAND.COM_BINLOG_DUMP, struct.pack("<IHI", offset, flags, 0) + file.encode())
+    return _packets(connection)
+
+
+def _packets(connection: Any) -> Iterator[bytes]:
+    """Give the packets up to the next end marker."""
+    read = connection._rfile.read
+    parts: list[bytes] = []
+    try:
+        while True:
+            head = read(4)
+            size = int.from_bytes(head, "little") & _CONTINUED
+            packet = read(size)
+            if len(head) < 4 or len(packet) < size:
+                raise ConnectionResetError("the server closed it")
+            if parts or size == _CONTINUED:
+                parts.append(packet)
+                if size == _CONTINUED:
+                    continue
+                packet, parts = b"".join(parts), []
+            if packet[0] == 0xFF:
+                pymysql.err.raise_mysql_exception(packet)
+            if packet[0] == 0xFE and len(packet) < 9:
+                return
+            yield packet
+    except OSError as error:
+        raise pymysql.OperationalError(CR.CR_SERVER_LOST, f"Lost the connection: {error}") from None
+
+
+def _columns(rows: list[bytes], width: int) -> list[pa.Array]:
+    """Step through all the rows at once, a column at a time."""
+    data, places, _ = join_messages(rows)
+    columns = []
+    for _ in range(width):
+        firsts, places = numbers_at(data, places, "u1").astype(np.int64), places + 1
+        sizes = np.where(firsts == _NULL, NULL, firsts)
+        for marker, length in _WIDTHS.items():
+            long = np.flatnonzero(firsts == marker)
+            sizes[long] = numbers_at(data, places[long], "<i8") & 256 ** min(length, 4) - 1
+            places[long] += length
+        columns.append(Cells(places, sizes).cut_from(data))
+        places = places + np.maximum(sizes, 0)
+    return columns

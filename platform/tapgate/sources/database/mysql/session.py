@@ -19,10 +19,9 @@ from tapgate.sources.database.base import (
     SourceTable,
     TableName,
 )
-from tapgate.sources.database.mysql import values
+from tapgate.sources.database.mysql import tables as values
 from tapgate.sources.database.mysql.binlog.log import Binlog
-from tapgate.sources.database.mysql.connection import MySqlConnection, quoted
-from tapgate.sources.database.mysql.login import login_of
+from tapgate.sources.database.mysql.connection import MySqlConnection, login_of, quoted
 from tapgate.sources.database.mysql.snapshot import begin_snapshot
 from tapgate.sources.database.mysql.tables import read_tables
 

@@ -4,7 +4,7 @@ import os
 import re
 import selectors
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Collection, Generator, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from selectors import EVENT_READ, BaseSelector
@@ -16,6 +16,7 @@ from psycopg.conninfo import conninfo_to_dict
 from psycopg.pq.abc import PGconn, PGresult
 
 from tapgate.core.errors import ConfigError, SourceError
+from tapgate.sources.database.base import TableName, UnreadableTableError
 
 SAVEPOINT = "tapgate"
 _UNREADABLE = (
@@ -46,6 +47,16 @@ _ADVICE = {
     "permission denied": "Grant the user USAGE on the schema and SELECT on the table.",
     "refused|timeout expired|resolve|translate host": "Check the host and port, and that the server is running.",
 }
+
+
+ATTEMPTS = 5
+# pg_class is as the snapshot sees it, and the function tells how things are now.
+_REWRITTEN = """
+    WITH RECURSIVE tree (oid) AS (
+        SELECT unnest($1::text[])::regclass::oid UNION SELECT inhrelid FROM pg_inherits JOIN tree ON inhparent = oid
+    )
+    SELECT oid FROM tree JOIN pg_class USING (oid) WHERE relfilenode <> pg_relation_filenode(oid)
+"""
 
 
 def parameters_of(url: str) -> dict[str, Any]:
@@ -248,3 +259,31 @@ class PgConnection:
         if driver.info.server_version >= 170000:
             driver.execute("SET transaction_timeout = 0")
         return driver
+
+
+# A transaction in which all tables are read as of one moment.
+
+
+def begin_snapshot(connection: PgConnection, tables: Collection[TableName], exported: str | None = None) -> bool:
+    """Return false where a table was truncated or rewritten before it was locked: the snapshot would see it empty."""
+    names = [quoted(*table) for table in tables]
+    connection.rows("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
+    if exported:
+        connection.rows(f"SET TRANSACTION SNAPSHOT {connection.literal(exported)}")
+    connection.rows(f"SAVEPOINT {SAVEPOINT}")
+    for table, name in zip(tables, names, strict=True):
+        try:
+            connection.rows(f"SELECT FROM {name} LIMIT 0")  # LOCK would refuse some views, and need more rights
+        except SourceError as error:
+            raise UnreadableTableError(str(error), table) from None
+    if connection.rows(_REWRITTEN, names):
+        connection.roll_back()
+        return False
+    connection.rows(f"SAVEPOINT {SAVEPOINT}")  # going back to this one keeps the locks
+    return True
+
+
+def no_snapshot(connection: PgConnection) -> SourceError:
+    return SourceError(
+        f"Tables of {connection.label} were truncated or rewritten each time a snapshot began. Run again."
+    )

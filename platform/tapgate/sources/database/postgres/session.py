@@ -17,9 +17,15 @@ from tapgate.sources.database.base import (
     SourceTable,
     TableName,
 )
-from tapgate.sources.database.postgres.connection import PgConnection, parameters_of, quoted
+from tapgate.sources.database.postgres.connection import (
+    ATTEMPTS,
+    PgConnection,
+    begin_snapshot,
+    no_snapshot,
+    parameters_of,
+    quoted,
+)
 from tapgate.sources.database.postgres.log import PgLog
-from tapgate.sources.database.postgres.snapshot import ATTEMPTS, begin_snapshot, no_snapshot
 from tapgate.sources.database.postgres.tables import as_pg_table, read_tables
 
 _BATCH_BYTES = 8 * 2**20

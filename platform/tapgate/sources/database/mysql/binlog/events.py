@@ -10,9 +10,7 @@ import pyarrow as pa
 
 from tapgate.core.errors import SourceError
 from tapgate.sources.database.changes import RUN_BYTES
-from tapgate.sources.database.mysql.connection import MySqlConnection
-from tapgate.sources.database.mysql.login import MySqlLogin
-from tapgate.sources.database.mysql.wire import PacketReader
+from tapgate.sources.database.mysql.connection import MySqlConnection, MySqlLogin, PacketReader
 
 QUERY, ROTATE, FORMAT, XID, LOAD_QUERY, TABLE_MAP, INCIDENT, XA_PREPARE = 2, 4, 15, 16, 18, 19, 26, 38
 ROW_RUN = -1  # ours: the row events between two events of other types

@@ -11,16 +11,16 @@ from tapgate.sources.database.changes import BatchLimits
 from tapgate.sources.database.mysql.binlog.cells import UnreadableBinlogError
 from tapgate.sources.database.mysql.binlog.decoder import REFRESH, BinlogDecoder
 from tapgate.sources.database.mysql.binlog.events import FIRST_OFFSET, LAST_OFFSET, BinlogOffset
-from tapgate.sources.database.mysql.binlog.position import (
+from tapgate.sources.database.mysql.binlog.transactions import TransactionReader
+from tapgate.sources.database.mysql.connection import MySqlConnection
+from tapgate.sources.database.mysql.snapshot import (
+    begin_placed_snapshot,
     check_logging,
     check_schemas,
     end_of_log,
     log_files,
     origin_of,
 )
-from tapgate.sources.database.mysql.binlog.transactions import TransactionReader
-from tapgate.sources.database.mysql.connection import MySqlConnection
-from tapgate.sources.database.mysql.snapshot import begin_placed_snapshot
 from tapgate.sources.database.mysql.tables import definition_of
 
 
