@@ -1,7 +1,7 @@
 """Turning what the streams have sealed into the tables of a load."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -9,15 +9,22 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec.structs import replace
 
-from tapgate.core.errors import SourceError
-from tapgate.core.load import PRESENT, Rows, StreamRows, TableLoad, staged_schema
+from tapgate.core.capabilities import Capabilities
+from tapgate.core.errors import ConfigError, SourceError
+from tapgate.core.layout import layout_of
+from tapgate.core.load import OUR_COLUMNS, PRESENT, Rows, StreamRows, TableLoad, staged_schema
 from tapgate.core.scopes import WholeStream
+from tapgate.core.settings import StreamSettings
 from tapgate.core.stored import STREAM, Activation, SyncedRange, Table, as_member, as_stored, with_shape_of
-from tapgate.pipeline.partitions import partitioning
+from tapgate.core.table_ops import Partitioning
 from tapgate.pipeline.planner import CompletedScope, StagedTable, WriteMode, table_load
 from tapgate.pipeline.staging import Pending, Staging
 from tapgate.pipeline.stream import Status
 from tapgate.pipeline.table import RoutedTable, TableLoader
+from tapgate.schema import types as t
+from tapgate.schema.evolve import walk
+
+_CLUSTERED = (t.Integer, t.Numeric, t.Boolean, t.Text, t.Date, t.Timestamp)
 
 
 @dataclass(frozen=True)
@@ -138,3 +145,38 @@ def _rows(parts: Sequence[Part], table: Table, staging: Staging) -> Rows:
                 yield batch.set_column(schema.names.index(STREAM), STREAM, pa.repeat(stream, len(batch)))
 
     return Rows(schema, sum(part.count for part in parts), batches)
+
+
+# From `partition_by` and `cluster_by` to the columns of a table.
+
+
+def partitioning(
+    table: Table, settings: StreamSettings, capabilities: Capabilities, warn: Callable[[str], None]
+) -> Partitioning | None:
+    """Find the columns that the settings name. Return None where nothing is asked for."""
+    by = settings.partition_by
+    if not (by or settings.cluster_by):
+        return None
+    if not capabilities.partitions:
+        warn("`partition_by` and `cluster_by` mean nothing to this destination, and are ignored")
+        return None
+    sources = {column: ".".join(path) for path, column, field in walk(table.row) if field.variant is None}
+    columns = {sources.get(".".join(place.path)): place.column for place in layout_of(table).places}
+    columns |= {column.name: column for column in OUR_COLUMNS}
+
+    def column(setting: str, field: str, kinds: tuple[type[t.Type], ...], off: str) -> str:
+        found = columns.get(field)
+        if found and isinstance(found.type, kinds):
+            return found.name
+        cause = f"is {t.describe(found.type)}" if found else f"is no column of {table.name}"
+        choices = ", ".join(name for name, choice in columns.items() if name and isinstance(choice.type, kinds))
+        raise ConfigError(
+            f"Stream {table.stream!r}: `{setting}` cannot take {field}, which {cause}. Give it a type that serves "
+            f"under `columns`, set `{setting}: {off}` on the stream, or choose from: {choices}."
+        )
+
+    clusters = tuple(column("cluster_by", field, _CLUSTERED, "[]") for field in settings.cluster_by)
+    if not by:
+        return Partitioning(clusters=clusters)
+    kinds = (t.Timestamp,) if by.unit == "hour" else (t.Timestamp, t.Date)
+    return Partitioning(column("partition_by", by.field, kinds, "none"), by.unit, clusters)

@@ -1,10 +1,14 @@
 """From what was staged for a table to the operations that a commit carries out. It reads and writes nothing."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
-from tapgate.core.layout import layout_of
-from tapgate.core.load import VERSION, Rows, StreamRows, TableLoad
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tapgate.core.layout import ChildLayout, ColumnPath, TableLayout, layout_of
+from tapgate.core.load import PRESENT, SEQUENCE, STAGED_COLUMNS, VERSION, Rows, StreamRows, TableLoad, staged_schema
 from tapgate.core.scopes import WholeStream
 from tapgate.core.stored import Activation, SyncedRange, Table
 from tapgate.core.table_ops import (
@@ -20,12 +24,15 @@ from tapgate.core.table_ops import (
     UpdateKept,
     UpdateWhere,
 )
-from tapgate.pipeline.unnesting import child_rows, parent_rows
+from tapgate.schema import types as t
 
 # A scope of `core/scopes.py` that a stream has read in full, with the sequence number at which that read began.
 CompletedScope = WholeStream | Activation | SyncedRange
 
 _SUPERSEDED = {"status": "superseded"}
+
+
+_OURS = [field.name for field in STAGED_COLUMNS]
 
 
 @dataclass(frozen=True)
@@ -103,3 +110,61 @@ def _activate(activation: Activation, own_rows: RowFilter, has_keys: bool, hard_
         yield UpdateWhere(version, replace(outdated, only_keys=KeptKeys(activation.since, activation.version)))
     yield DeleteWhere(outdated, soft=has_keys and not hard_deletes)
     yield UpdateKept(_SUPERSEDED, replace(outdated, of_earlier_runs=True))
+
+
+# Staged rows, which are nested, as the rows of flattened tables and child tables.
+
+
+def parent_rows(rows: Rows, layout: TableLayout) -> Rows:
+    return _converted(rows, layout.columns, partial(_parent_columns, layout), rows.count)
+
+
+def child_rows(rows: Rows, child: ChildLayout) -> Rows:
+    count = sum(len(_items(batch.to_struct_array(), child)[0]) for batch in rows.batches())
+    return _converted(rows, child.columns, partial(_child_columns, child), count)
+
+
+def _converted(
+    rows: Rows, columns: tuple[t.Field, ...], convert: Callable[[pa.StructArray], list[pa.Array]], count: int
+) -> Rows:
+    schema = staged_schema(t.Struct(columns))
+    return Rows(
+        schema,
+        count,
+        lambda: (
+            pa.RecordBatch.from_arrays(convert(batch.to_struct_array()), schema=schema) for batch in rows.batches()
+        ),
+    )
+
+
+def _at(structs: pa.StructArray, path: ColumnPath) -> pa.Array:
+    return pc.struct_field(structs, list(path))
+
+
+def _parent_columns(layout: TableLayout, rows: pa.StructArray) -> list[pa.Array]:
+    links = (pc.if_else(_at(rows, link.path).is_valid(), rows.field(SEQUENCE), None) for link in layout.links)
+    return [*(_at(rows, place.path) for place in layout.places), *links, *map(rows.field, (*_OURS, PRESENT))]
+
+
+def _child_columns(child: ChildLayout, rows: pa.StructArray) -> list[pa.Array]:
+    items, parents, positions = _items(rows, child)
+    return [
+        *(_at(rows, key.path).take(parents) for key in child.keys),
+        *positions,
+        *(_at(items, place.path) for place in child.places),
+        *(rows.field(name).take(parents) for name in _OURS),
+        pa.nulls(len(items), pa.string()),
+    ]
+
+
+def _items(rows: pa.StructArray, child: ChildLayout) -> tuple[pa.StructArray, pa.Array, list[pa.Array]]:
+    """Give the items of the innermost list, the row of each, and its position in each list on the way."""
+    items, carried = rows, [pa.arange(0, len(rows))]
+    for path in child.lists:
+        lists = _at(items, path)
+        given = lists.is_valid()
+        lists = lists.filter(given)
+        items, owners = pc.list_flatten(lists), pc.list_parent_indices(lists)
+        position = pc.subtract(pa.arange(0, len(items)), lists.offsets.take(owners))
+        carried = [*(column.filter(given).take(owners) for column in carried), position]
+    return items, carried[0], carried[1:]

@@ -24,7 +24,7 @@ from tapgate.pipeline.bookmarks import dump_state, parse_state, refuse_partial_r
 from tapgate.pipeline.plan import RunPlan, SelectedStreams
 from tapgate.pipeline.ranges import for_range
 from tapgate.pipeline.run import Run
-from tapgate.pipeline.table_names import starts_anew
+from tapgate.pipeline.stream_registry import starts_anew
 from tapgate.schema.names import Naming
 from tapgate.singer.messages import bookmarks_of, without_bookmarks
 from tapgate.singer.selection import Selection
