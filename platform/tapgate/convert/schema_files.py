@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,13 +12,14 @@ import fastavro
 import msgspec
 from fastavro.schema import SchemaParseException, UnknownType
 
-from tapgate.convert.bigquery_schema import bigquery_schema
 from tapgate.core.encodings import NotText, decode, encoding_of
 from tapgate.core.errors import ConfigError
+from tapgate.destinations.bigquery.columns import Column, column_for
 from tapgate.formats.xml.records import XmlRecords
+from tapgate.schema import types as t
 from tapgate.schema.avro.from_avro import describe_avro
-from tapgate.schema.avro.to_avro import described_schema
-from tapgate.schema.description import NUMBERS, Numbers, Shape
+from tapgate.schema.avro.to_avro import described_schema, field_name
+from tapgate.schema.description import CONTENT, NUMBERS, Array, FieldShape, Leaf, Numbers, RecordShape, Shape
 from tapgate.schema.jsonschema.from_description import json_schema_of
 from tapgate.schema.jsonschema.nodes import Node, SchemaError, parse_schema
 from tapgate.schema.jsonschema.to_description import describe_json_schema
@@ -25,9 +27,60 @@ from tapgate.schema.markdown import markdown_table
 from tapgate.schema.values import dump_json, parse_json, printable
 
 StrPath = str | os.PathLike[str]
+_AVRO_TYPES = ("record", "enum", "fixed", "map", "error", "int", "long", "float", "double", "bytes")
+
+
+_MOST_COLUMNS = 100_000  # shared types can multiply a small schema
+_BIGNUMERIC_DIGITS = 38  # on each side of the point
+
+
+# A description as a BigQuery schema, with the BigQuery destination's types and the Avro schema's names.
+
+
+def bigquery_schema(shape: Shape) -> list[Column]:
+    shape = shape.item if isinstance(shape, Array) and isinstance(shape.item, RecordShape) else shape
+    root = shape if isinstance(shape, RecordShape) else RecordShape("", members=[FieldShape(CONTENT, shape)])
+    return list(_columns(root, (root,), (), count(1)))
+
+
+def _columns(
+    record: RecordShape, above: tuple[RecordShape, ...], path: t.FieldPath, made: Iterator[int]
+) -> Iterator[Column]:
+    taken: set[str] = set()
+    for member in record.members:
+        if next(made) > _MOST_COLUMNS:
+            raise SchemaError(f"it makes more than {_MOST_COLUMNS:,} columns")
+        names = (field_name(member.name) + (f"_{turn}" if turn > 1 else "") for turn in count(1))
+        name = next(name for name in names if name.lower() not in taken)  # BigQuery ignores case
+        taken.add(name.lower())
+        item = member.shape.item if isinstance(member.shape, Array) else member.shape
+        doc = member.doc or (item.doc if isinstance(item, RecordShape | Leaf) else None)
+        field = t.Field(member.name, _type(member.shape, above), name, description=doc)
+        column = column_for(field, () if member.optional else [(*path, name)], path)
+        if isinstance(item, RecordShape) and column["type"] == "RECORD":
+            column["fields"] = list(_columns(item, (*above, item), (*path, name), made))
+        elif isinstance(item, Leaf) and (item.encoding or item.local):
+            column["type"] = "BYTES" if item.encoding else "DATETIME"
+        yield column
+
+
+def _type(shape: Shape, above: tuple[RecordShape, ...]) -> t.Type:
+    match shape:
+        case Leaf(type=t.Numeric(precision=precision, scale=scale)):
+            return t.Text() if max(scale, precision - scale) > _BIGNUMERIC_DIGITS else shape.type
+        case Leaf():
+            return shape.type
+        case Array():
+            return t.List(_type(shape.item, above))
+        case RecordShape() if shape.members and shape not in above:
+            return t.Struct()
+    return t.Json()
+
+
+# Schema files: telling which language one is in, and converting it to another.
+
 
 _WRITERS = {"avro": described_schema, "json-schema": json_schema_of, "bigquery": bigquery_schema}
-_AVRO_TYPES = ("record", "enum", "fixed", "map", "error", "int", "long", "float", "double", "bytes")
 
 
 def convert_schema(
