@@ -7,8 +7,7 @@ import dagster as dg
 
 from tapgate.core.errors import ConfigError
 from tapgate.destinations import kind_of
-from tapgate.project.catalog_cache import CATALOG_ASSET
-from tapgate.project.source import Source
+from tapgate.project.source import CATALOG_ASSET, Source
 from tapgate.resources.markdown import markdown_text
 from tapgate.resources.metadata import DATASET, SOURCE, STREAM
 from tapgate.schema.names import Naming

@@ -10,7 +10,7 @@ from tapgate.assets.last_sync import last_sync
 from tapgate.assets.shared_catalog import runs_are_local
 from tapgate.assets.watched import WatchedDestination
 from tapgate.core.errors import ConfigError, TapgateError
-from tapgate.project.findings import pause_reason
+from tapgate.project.drift_review import pause_reason
 from tapgate.project.source import Source
 
 _DAILY = "0 0 * * *"

@@ -18,8 +18,7 @@ from tapgate.cli.targets import run_each, streams_by_source
 from tapgate.cli.text import counted, one_line, say, table
 from tapgate.core.errors import ConfigError, TapgateError
 from tapgate.project.config.options import parse_run_contract
-from tapgate.project.drift_review import Review
-from tapgate.project.findings import pause_reason, way_out
+from tapgate.project.drift_review import Review, pause_reason, way_out
 from tapgate.project.project import find_project
 from tapgate.project.source import Source
 from tapgate.singer.catalog import Catalog

@@ -9,10 +9,10 @@ import yaml
 from tapgate.cli.dagster_home import NO_CAPTURE, ensure_dagster_home
 from tapgate.core.errors import ConfigError, TapgateError
 from tapgate.processes.log import Redactor
-from tapgate.project.catalog_cache import replace_file
 from tapgate.project.config.document import read_document
 from tapgate.project.config.workers import Workers
 from tapgate.project.project import Project
+from tapgate.project.source import replace_file
 from tapgate.project.store import WORK_FOLDER
 
 # Dagster shows its configuration in the UI and sends it with each run, so that holds only these names.

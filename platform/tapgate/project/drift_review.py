@@ -1,18 +1,100 @@
 """Compare a discovered catalog with the last accepted one, and store what comes of it in the destination."""
 
+import glob
 import time
 import uuid
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from typing import Literal
 
-from tapgate.contracts.drift import compare, consequence
+import msgspec
+
+from tapgate.contracts.drift import StreamOutline, compare, consequence
+from tapgate.core.errors import DestinationError
+from tapgate.core.settings import LoadSettings, StreamSettings
 from tapgate.destinations.base import Destination
-from tapgate.project.findings import DriftChange, DriftFinding, Outcome, add_finding, last_finding
-from tapgate.project.outlines import outlines
 from tapgate.project.source import Source
-from tapgate.singer.catalog import Catalog
+from tapgate.singer.catalog import Catalog, CatalogStream
+from tapgate.singer.selection import SelectionError, select
+from tapgate.singer.selection_fields import find_field
 
 _ACCEPTED = "catalog"  # the topic of the notes that hold each accepted catalog
+
+
+_TOPIC = "drift"
+
+# `reported` and `sync` let the change pass; `accepted` and `reverted` end a pause.
+Outcome = Literal["reported", "sync", "paused", "accepted", "reverted"]
+
+
+# What discovery has found changed. It is stored in the destination as JSON, so field names never change.
+
+
+class DriftChange(msgspec.Struct, frozen=True):
+    stream: str
+    kind: str
+    text: str
+    consequence: str
+    breaking: bool
+    loses_key: bool
+
+
+class DriftFinding(msgspec.Struct, frozen=True):
+    id: str
+    at: float  # seconds since 1970
+    catalogs: tuple[str, str]  # the hashes of the accepted one and of the offered one
+    outcome: Outcome
+    changes: tuple[DriftChange, ...]
+
+    @property
+    def paused(self) -> bool:
+        return self.outcome == "paused"
+
+    def listed(self, most: int) -> list[str]:
+        """Return a line for each of the first changes."""
+        rest = len(self.changes) - most
+        lines = [f"{change.stream}: {change.text}" for change in self.changes[:most]]
+        return [*lines, f"and {rest:,} more"] if rest > 0 else lines
+
+    def pause_reason(self, source: str) -> str:
+        cause = "a key was lost" if any(change.loses_key for change in self.changes) else "`on_drift` is `pause`"
+        return f"{source} is paused: its schema changed, and {cause} ({'; '.join(self.listed(3))}). {way_out(source)}"
+
+
+def way_out(source: str) -> str:
+    return (
+        f"Scheduled runs skip until you accept the change: run `tapgate discover {source} --accept`, "
+        f"or launch the job {source}_discover with `accept: true`."
+    )
+
+
+def findings(destination: Destination, source: str, newest: int = 1) -> list[DriftFinding]:
+    """Read the stored findings, the newest first."""
+    try:
+        return [msgspec.json.decode(text, type=DriftFinding) for text in destination.notes(source, _TOPIC, newest)]
+    except msgspec.DecodeError as error:
+        raise DestinationError(
+            f"{destination.label}: the drift history of {source} cannot be read ({error}). "
+            "Upgrade Tapgate to the version that wrote it."
+        ) from None
+
+
+def last_finding(destination: Destination, source: str) -> DriftFinding | None:
+    return next(iter(findings(destination, source)), None)
+
+
+def add_finding(destination: Destination, source: str, finding: DriftFinding) -> None:
+    destination.add_note(source, _TOPIC, msgspec.json.encode(finding).decode())
+
+
+def pause_reason(destination: Destination, source: str) -> str | None:
+    finding = last_finding(destination, source)
+    return finding.pause_reason(source) if finding and finding.paused else None
+
+
+# Compare a discovered catalog with the last accepted one, and store what comes of it in the destination.
 
 
 @dataclass(frozen=True)
@@ -81,3 +163,42 @@ def _outcome(source: Source, changes: tuple[DriftChange, ...], accept: bool, was
         return "paused"
     is_additive = not any(change.breaking for change in changes)
     return "sync" if source.options.on_drift == "sync" and is_additive else "reported"
+
+
+# A catalog's selected streams, for comparing. A setting that no longer fits is left out, as that is drift too.
+
+
+def outlines(catalog: Catalog, patterns: Sequence[str] | None, settings: LoadSettings) -> dict[str, StreamOutline]:
+    return {id: _outline(catalog.streams[id], settings.of(id)) for id in _chosen(catalog, patterns)}
+
+
+def _chosen(catalog: Catalog, patterns: Sequence[str] | None) -> Collection[str]:
+    with suppress(SelectionError):
+        return select(catalog, patterns, LoadSettings()).streams.keys()
+    wanted = [pattern for pattern in patterns or () if not pattern.startswith("!")] or ["*"]
+    unwanted = [pattern[1:] for pattern in patterns or () if pattern.startswith("!")]
+    usable = [id for id, stream in catalog.streams.items() if stream.metadata().inclusion != "unsupported"]
+    return [id for id in usable if _matches(id, wanted) and not _matches(id, unwanted)]
+
+
+def _matches(id: str, patterns: Sequence[str]) -> bool:
+    return any(id == pattern or fnmatchcase(id, pattern) for pattern in patterns)
+
+
+def _outline(stream: CatalogStream, settings: StreamSettings) -> StreamOutline:
+    alone = Catalog({}, {stream.id: stream})
+    for tried in _ever_fewer(stream, settings):
+        with suppress(SelectionError):
+            chosen = select(alone, [glob.escape(stream.id)], LoadSettings(streams={stream.id: tried})).streams
+            found = chosen[stream.id]
+            return StreamOutline(found.schema, found.keys, found.replication_key, found.deselected)
+    return StreamOutline(stream.schema, stream.keys)
+
+
+def _ever_fewer(stream: CatalogStream, given: StreamSettings) -> Iterator[StreamSettings]:
+    fitting = tuple(dotted for dotted in given.exclude if find_field(stream.schema, dotted, exact=False).possible)
+    for exclude in (fitting, ()):
+        for keys in (given.keys, None):
+            settings = replace(given, exclude=exclude, keys=keys, write=None)
+            yield settings
+            yield replace(settings, replication=None, replication_key=None)

@@ -18,7 +18,7 @@ from tapgate.core.settings import LoadSettings
 from tapgate.project.config.document import parse_document
 from tapgate.project.contracts.drafts import Drafter
 from tapgate.project.contracts.file import parse_contract
-from tapgate.project.contracts.yaml_text import yaml_text
+from tapgate.project.contracts.freeze import yaml_text
 from tapgate.schema import types as t
 from tapgate.schema.evolve import sampled_row
 from tapgate.schema.jsonschema.from_row import row_schema

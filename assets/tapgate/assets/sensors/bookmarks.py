@@ -11,7 +11,7 @@ from tapgate.assets.sensors.ticks import Tick
 from tapgate.core.errors import ConfigError
 from tapgate.core.stored import streams_of
 from tapgate.pipeline.bookmarks import parse_state
-from tapgate.project.config.duration import spelt
+from tapgate.project.config.setting_types import spelt
 from tapgate.project.positions import digest, directions, positions
 from tapgate.schema.values import dump_json
 from tapgate.singer.messages import bookmarks_of

@@ -13,8 +13,8 @@ from tapgate.assets.last_sync import PATIENCE_SECONDS, last_sync
 from tapgate.assets.sensors.ticks import TICK_SECONDS, SensorCursor, Tick, evaluate
 from tapgate.assets.shared_catalog import fetch_catalog
 from tapgate.assets.streams import KnownStreams
-from tapgate.project.config.duration import spelt
-from tapgate.project.findings import DriftFinding, findings, way_out
+from tapgate.project.config.setting_types import spelt
+from tapgate.project.drift_review import DriftFinding, findings, way_out
 from tapgate.project.source import Source
 
 _FINDINGS_READ = 50

@@ -6,8 +6,8 @@ from tapgate.assets.jobs import sync_job_name
 from tapgate.assets.last_sync import last_sync
 from tapgate.assets.sensors.ticks import TICK_SECONDS, SensorCursor, Tick, evaluate
 from tapgate.core.errors import SourceError
-from tapgate.project.config.duration import spelt
-from tapgate.project.findings import pause_reason
+from tapgate.project.config.setting_types import spelt
+from tapgate.project.drift_review import pause_reason
 from tapgate.project.source import Source
 from tapgate.sources.kafka.source import Kafka
 

@@ -8,8 +8,8 @@ from tapgate.assets.last_sync import LastSync, last_sync
 from tapgate.assets.sensors.bookmarks import BookmarkWatch, SeenBookmark
 from tapgate.assets.sensors.log_lag import LogLagCursor, follow_lag
 from tapgate.assets.sensors.ticks import TICK_SECONDS, SensorCursor, Tick, evaluate
-from tapgate.project.config.duration import spelt
-from tapgate.project.findings import pause_reason
+from tapgate.project.config.setting_types import spelt
+from tapgate.project.drift_review import pause_reason
 from tapgate.project.source import Source
 
 _BACK_OFF_SECONDS = (60, 120, 240, 480, 960)

@@ -8,11 +8,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, model_validator
 
-from tapgate.project.config.duration import Interval, Window
-from tapgate.project.config.editor_forms import Form, each_set
-from tapgate.project.config.files_options import FilesOptions
-from tapgate.project.config.kafka_options import KafkaOptions
 from tapgate.project.config.options import Count, LoadOptions, Seconds
+from tapgate.project.config.setting_types import Form, Interval, Window, each_set
+from tapgate.project.config.source_options import FilesOptions, KafkaOptions
 from tapgate.project.config.validation import Section, Text, key_error, nearest
 from tapgate.schema.names import Naming
 

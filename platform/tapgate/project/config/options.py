@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterable
 from dataclasses import replace
 from decimal import Decimal
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, PlainValidator, WithJsonSchema
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, PlainValidator, WithJsonSchema, model_validator
 
 from tapgate.core.errors import ConfigError
 from tapgate.core.settings import (
@@ -20,14 +20,13 @@ from tapgate.core.settings import (
     Nesting,
     PartitionBy,
     Replication,
+    Rule,
     StreamSettings,
     Write,
 )
 from tapgate.processes.user_code import OBJECT_NAME
 from tapgate.project.config.document import Document
-from tapgate.project.config.duration import Lookback, Window
-from tapgate.project.config.editor_forms import Form, ShortForms, in_any_case, matching, takes
-from tapgate.project.config.route_options import RouteOptions
+from tapgate.project.config.setting_types import Form, Lookback, ShortForms, Window, in_any_case, matching, takes
 from tapgate.project.config.transform_options import TransformOptions
 from tapgate.project.config.validation import Section, Text, key_error, nearest, validate
 from tapgate.schema.types import NAMED_TYPES, OTHER_SPELLINGS, parse_type
@@ -35,6 +34,89 @@ from tapgate.schema.values import Number
 from tapgate.transforms.lineage import joined
 
 _DLT_MODES = {"discard_value": Mode.TRIM, "discard_row": Mode.DISCARD, "freeze": Mode.RAISE}
+
+
+_MODES = {"enum": [*(mode.value for mode in Mode), *_DLT_MODES]}
+_NONE = {"enum": ["none", None]}
+_FUNCTION = matching(r"[^\s:]+:[^\s:]+")
+
+Count = Annotated[int, Field(gt=0)]
+Seconds = Annotated[float, Field(gt=0), BeforeValidator(lambda n: float(n.text) if isinstance(n, Number) else n)]
+_ColumnType = Annotated[
+    str,
+    AfterValidator(parse_type),
+    takes(
+        {"enum": list(NAMED_TYPES)},
+        in_any_case([*NAMED_TYPES, *OTHER_SPELLINGS]),
+        in_any_case(["decimal", "numeric"], r" *\( *[0-9]+ *(, *[0-9]+ *)?\)"),
+    ),
+]
+_Replication = Annotated[
+    Annotated[Replication, BeforeValidator(lambda given: str(given).lower())] | None,
+    takes({"enum": list(get_args(Replication))}, in_any_case(get_args(Replication))),
+]
+
+
+_FIELD = re.compile(r"\{([^{}]+)\}")
+
+
+# The `route` setting as users write it.
+
+
+class RuleOptions(Section):
+    match: Text | None = Field(
+        default=None, description="A regular expression on the stream's whole name. Default: every stream."
+    )
+    table: Text | None = Field(
+        default=None,
+        description="The table's name, in which `\\1` is a group of `match` and `{field}` a field's value.",
+    )
+    python: Text | None = Field(
+        default=None, description="In place of `table`: a router of your own, as `module:object`."
+    )
+
+    @model_validator(mode="after")
+    def _gives_a_table(self) -> Self:
+        if (self.table is None) == (self.python is None):
+            raise key_error("table" if self.table else "match", "needs either `table` or `python`, and not both.")
+        if self.python and not OBJECT_NAME.fullmatch(self.python):
+            raise key_error("python", 'must be "module:object", such as "routers:by_kind" for routers.py.')
+        try:
+            pattern = re.compile(self.match or "")
+        except (re.error, RecursionError, OverflowError) as error:
+            raise key_error("match", f"is not a regular expression: {error}. Correct it.") from None
+        if any(field != field.strip() for field in _FIELD.findall(self.table or "")):
+            raise key_error("table", "has a space inside a field's braces. Write a field as {kind}.")
+        for text in _FIELD.split(self.table or "")[::2]:
+            if "{" in text or "}" in text:
+                raise key_error("table", "has a brace with no field in it. Write a field as {kind}.")
+            if not text.isprintable():
+                raise key_error("table", r"holds a control character. Put \1 in single quotes.")
+            try:
+                pattern.sub(text, "")
+            except (re.error, IndexError) as error:
+                raise key_error("table", f"does not fit `match`: {error}. Correct one of them.") from None
+        return self
+
+    def resolved(self) -> Rule:
+        pieces = tuple(_FIELD.split(self.table)) if self.table else ()
+        return Rule(re.compile(self.match) if self.match else None, pieces, self.python)
+
+
+def _listed(given: Any) -> Any:
+    if given == "none":
+        return []
+    if isinstance(given, str):
+        raise ValueError("must be a rule such as {table: NAME}, a list of rules, or `none`")
+    return [given] if isinstance(given, dict) else given
+
+
+RouteOptions = Annotated[
+    list[RuleOptions], BeforeValidator(_listed), ShortForms(lambda rules: [{"enum": ["none"]}, rules["items"]])
+]
+
+
+# Loading settings as users write them, and how they resolve.
 
 
 def _mode(given: Any) -> Mode:
@@ -90,12 +172,6 @@ def _offer_data_type(schema: Form) -> None:
     schema["properties"]["data_type"] = {"description": "dlt's name for `types`.", **_MODES}
 
 
-_MODES = {"enum": [*(mode.value for mode in Mode), *_DLT_MODES]}
-_NONE = {"enum": ["none", None]}
-_FUNCTION = matching(r"[^\s:]+:[^\s:]+")
-
-Count = Annotated[int, Field(gt=0)]
-Seconds = Annotated[float, Field(gt=0), BeforeValidator(lambda n: float(n.text) if isinstance(n, Number) else n)]
 ModeName = Annotated[Mode, PlainValidator(_mode), WithJsonSchema(_MODES)]
 _MaxBad = Annotated[
     Any,
@@ -105,21 +181,8 @@ _MaxBad = Annotated[
 _Validators = Annotated[
     Any, PlainValidator(_validators), takes(_NONE, _FUNCTION, {"type": "array", "items": _FUNCTION})
 ]
-_ColumnType = Annotated[
-    str,
-    AfterValidator(parse_type),
-    takes(
-        {"enum": list(NAMED_TYPES)},
-        in_any_case([*NAMED_TYPES, *OTHER_SPELLINGS]),
-        in_any_case(["decimal", "numeric"], r" *\( *[0-9]+ *(, *[0-9]+ *)?\)"),
-    ),
-]
 _Partitioning = Annotated[
     Any, PlainValidator(_partitioning), WithJsonSchema({"type": ["string", "null"], "minLength": 1})
-]
-_Replication = Annotated[
-    Annotated[Replication, BeforeValidator(lambda given: str(given).lower())] | None,
-    takes({"enum": list(get_args(Replication))}, in_any_case(get_args(Replication))),
 ]
 
 

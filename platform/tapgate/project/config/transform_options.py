@@ -8,8 +8,8 @@ from pydantic import Field, PlainValidator, model_validator
 
 from tapgate.core.errors import ConfigError
 from tapgate.core.settings import METADATA, Condition, Kind, LoadSettings, StreamSettings, Transform, metadata_name
-from tapgate.project.config.editor_forms import TEXT, in_any_case, matching, takes
 from tapgate.project.config.environment import Environment
+from tapgate.project.config.setting_types import TEXT, in_any_case, matching, takes
 from tapgate.project.config.validation import Section, Text, as_written, key_error, nearest
 
 _COUNTED = {"HASH-SKIP-FIRST": Kind.HASH, "MASK-STRING-SKIP-ENDS": Kind.MASK_STRING}

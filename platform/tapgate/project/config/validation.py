@@ -9,7 +9,7 @@ from pydantic_core import ErrorDetails, PydanticCustomError
 from tapgate.core.errors import ConfigError
 from tapgate.core.user_input import did_you_mean
 from tapgate.project.config.document import Document
-from tapgate.project.config.editor_forms import TEXT
+from tapgate.project.config.setting_types import TEXT
 from tapgate.schema.values import Number, printable
 
 _EXPECTED = {

@@ -7,7 +7,7 @@ from tapgate.core.errors import ConfigError
 from tapgate.core.report import Observer
 from tapgate.core.stored import is_routed_id
 from tapgate.project.contracts.file import contract_path, find_contract
-from tapgate.project.outlines import outlines
+from tapgate.project.drift_review import outlines
 from tapgate.project.source import Source
 from tapgate.singer.catalog import Catalog
 from tapgate.transforms.routes import Route

@@ -1,4 +1,4 @@
-"""The `kafka` of a source."""
+"""The `files` and the `kafka` of a source, as users write them."""
 
 import re
 from collections.abc import Callable
@@ -9,16 +9,97 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema, model_validator
 
 from tapgate.core.user_input import with_home
+from tapgate.formats.csv.rows import Quoting
 from tapgate.processes.user_code import OBJECT_NAME
-from tapgate.project.config.duration import Interval
-from tapgate.project.config.editor_forms import TEXT, ShortForms, takes
 from tapgate.project.config.environment import Environment
 from tapgate.project.config.options import Count, Seconds
+from tapgate.project.config.setting_types import TEXT, Interval, ShortForms, takes
 from tapgate.project.config.validation import Section, Text, as_written, key_error
+from tapgate.sources.files.config import FileFormat
+from tapgate.sources.files.source import WrittenStream
 from tapgate.sources.kafka.config import FIXED_CLIENT_SETTINGS, FRAMED, Format, KafkaConfig, RegistryConfig, Side
+
+_Schema = Annotated[Any, WithJsonSchema({"type": ["object", "string", "null"]})]
+
 
 _SET_ELSEWHERE = {"bootstrap.servers": "brokers", "metadata.broker.list": "brokers", "group.id": "group"}
 _SIDES: tuple[Side, ...] = ("key", "value")
+
+
+_Brokers = Annotated[
+    Text,
+    BeforeValidator(lambda given: ",".join(map(str, given)) if type(given) is list else given),
+    takes(TEXT, {"type": "array", "items": TEXT, "minItems": 1}),
+]
+
+
+# The `files` of a source.
+
+
+class FileOptions(Section):
+    """The keys of a stream of the files tap. What they must hold beyond their type is checked with those."""
+
+    path: Text = Field(description="A file or a glob.")
+    keys: list[Text] | None = Field(default=None, description="The key fields.")
+    schema_: _Schema = Field(
+        default=None,
+        alias="schema",
+        description="A JSON Schema, inline or as a path, or the path of a `.xsd` file. Default: the file's own, "
+        "else inferred.",
+    )
+    format: FileFormat | None = Field(
+        default=None,
+        description="`csv`, `json`, `jsonl`, `xml`, `avro` or `parquet`. Default: `xml` with an XSD, else by "
+        "extension.",
+    )
+    record_path: Text | None = Field(
+        default=None,
+        description="JSON and XML: where the records are, such as `data.items`. Default: the top of the document.",
+    )
+    encoding: Text | None = Field(
+        default=None,
+        description="CSV and JSON: the text encoding, such as `windows-1252`. A byte order mark overrides it. "
+        "Default: UTF-8.",
+    )
+    delimiter: Text | None = Field(default=None, description="CSV: one character. Default: detected.")
+    header_line: int | None = Field(default=None, description="CSV: the header's line, from 1. Default: detected.")
+    column_names: list[Text] | None = Field(
+        default=None,
+        description="CSV: the columns of a file without a header. With `header_line`, they replace that line. "
+        "Default: the header's.",
+    )
+    data_line: int | None = Field(
+        default=None, description="CSV: the line of the first row, from 1. Default: the line after the header."
+    )
+    footer_lines: int | None = Field(
+        default=None,
+        description="CSV: how many lines at the end to leave out, not counting blank ones. Default: none, and a row"
+        " of totals is refused.",
+    )
+    quoting: Quoting | None = Field(
+        default=None,
+        description='CSV: `double` or `single` quotes, `backslash` for `\\"` inside quotes, `rows` where each row is'
+        " quoted whole, or `none`. Default: detected.",
+    )
+    decimal_mark: Literal[".", ","] | None = Field(default=None, description='CSV: `"."` or `","`. Default: detected.')
+    date_order: Literal["dmy", "mdy"] | None = Field(
+        default=None, description="CSV: `dmy` or `mdy`. Default: detected."
+    )
+
+
+FilesOptions = Annotated[dict[Text, FileOptions], Field(min_length=1)]
+
+
+def stream_settings(files: FilesOptions, environment: Environment, where: Callable[..., str]) -> list[WrittenStream]:
+    streams = []
+    for name, options in files.items():
+        settings = {key.removesuffix("_"): value for key, value in options if value is not None}
+        settings["path"] = environment.fill(options.path, where("files", name, "path"))
+        streams.append(WrittenStream(name, settings, where("files", name)))
+    return streams
+
+
+# The `kafka` of a source.
 
 
 def _client_value(given: Any) -> Any:
@@ -95,11 +176,6 @@ class LagOptions(Section):
         return self
 
 
-_Brokers = Annotated[
-    Text,
-    BeforeValidator(lambda given: ",".join(map(str, given)) if type(given) is list else given),
-    takes(TEXT, {"type": "array", "items": TEXT, "minItems": 1}),
-]
 _ClientValue = Annotated[str, BeforeValidator(_client_value), WithJsonSchema({"type": ["string", "number", "boolean"]})]
 _Registry = Annotated[RegistryOptions, ShortForms(lambda _: [{"type": "string", "minLength": 1}])]
 

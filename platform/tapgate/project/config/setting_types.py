@@ -1,15 +1,63 @@
-"""Lengths of time as users write them, such as `90m`."""
+"""Types of settings that take more than one form, and their JSON Schema for editors."""
 
 import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from datetime import timedelta
+from string import ascii_lowercase
 from typing import Annotated, Any
 
-from pydantic import PlainValidator
-
-from tapgate.project.config.editor_forms import matching, takes
+from pydantic import GetJsonSchemaHandler, PlainValidator, WithJsonSchema
+from pydantic_core import CoreSchema
 
 _UNITS = {"d": 86_400, "h": 3_600, "m": 60, "s": 1}
 _FORM = "a whole number with s, m, h or d, such as 90m"
+
+
+Form = dict[str, Any]
+
+_EITHER_CASE = str.maketrans({"-": "[-_]"} | {letter: f"[{letter.upper()}{letter}]" for letter in ascii_lowercase})
+
+
+TEXT: Form = {"type": ["string", "number"], "minLength": 1}
+
+
+# JSON Schema for settings whose validators take more than their type says. Only editors read it.
+
+
+def takes(*forms: Form) -> WithJsonSchema:
+    """Give all the forms of a setting, in place of its type's."""
+    return WithJsonSchema({"anyOf": list(forms)})
+
+
+@dataclass(frozen=True)
+class ShortForms:
+    """Add forms to that of a setting's type, which the function is given."""
+
+    forms: Callable[[Form], list[Form]]
+
+    def __get_pydantic_json_schema__(self, schema: CoreSchema, handler: GetJsonSchemaHandler) -> Form:
+        full = handler(schema)
+        return {"anyOf": [*self.forms(full), full]}
+
+
+def matching(pattern: str) -> Form:
+    return {"type": "string", "pattern": f"^({pattern})$"}
+
+
+def in_any_case(words: Iterable[str], after: str = "") -> Form:
+    """Match the words letter by letter, as a JSON Schema pattern takes no flags."""
+    return matching(f"({'|'.join(words).lower().translate(_EITHER_CASE)}){after}")
+
+
+def each_set(*keys: str) -> list[Any]:
+    """List the conditions that a key is set, for `anyOf` or `oneOf`."""
+    return [{"required": [key], "properties": {key: {"not": {"type": "null"}}}} for key in keys]
+
+
+# Lengths of time as users write them, such as `90m`.
+
+
 _TIME = matching("[0-9]{1,6} ?[smhd]")
 
 
