@@ -18,7 +18,7 @@ from tapgate.core.settings import LoadSettings, StreamSettings
 from tapgate.destinations import open_destination
 from tapgate.destinations.address import Address
 from tapgate.pipeline.frames import load_arrow
-from tapgate.resources.frames import as_arrow
+from tapgate.resources.io_managers import as_arrow
 
 TIME_TYPES = {"ship_on": pa.date32(), "created_at": pa.timestamp("us", "UTC"), "updated_at": pa.timestamp("us", "UTC")}
 SUMS = "select count(*), sum(id), sum(customer_id), sum(length(note)) from raw.orders"

@@ -17,7 +17,7 @@ from tapgate.core.errors import ConfigError, TapgateError
 from tapgate.core.report import Observer
 from tapgate.project.drift_review import Review, review_catalog, stored_review
 from tapgate.project.source import Source
-from tapgate.resources.markdown import markdown_text
+from tapgate.resources.reports import markdown_text
 from tapgate.singer.catalog import Catalog
 
 PAUSE_REASON = "pause_reason"

@@ -18,7 +18,7 @@ from tapgate.assets.sensors.state import state_sensor
 from tapgate.assets.streams import KnownStreams
 from tapgate.project.project import PROJECT_FILE, Project, read_project
 from tapgate.project.source import Source
-from tapgate.resources.io_manager import io_manager_for
+from tapgate.resources.io_managers import io_manager_for
 
 
 def load_definitions(path: str | os.PathLike[str], *, translation: Translation | None = None) -> dg.Definitions:

@@ -13,9 +13,9 @@ from tapgate.core.errors import ContractError, DestinationError
 from tapgate.core.report import RunReport, StreamReport
 from tapgate.destinations.base import Destination
 from tapgate.project.source import Source
-from tapgate.resources.findings import Findings, count_kept
-from tapgate.resources.io_manager import Receipt
-from tapgate.resources.metadata import counts, load_metadata, table_metadata
+from tapgate.resources.contract_check import Findings, count_kept
+from tapgate.resources.io_managers import Receipt
+from tapgate.resources.reports import counts, load_metadata, table_metadata
 
 
 def load_events(

@@ -11,7 +11,7 @@ from tapgate.assets.keys import catalog_key
 from tapgate.assets.run_outcome import RunOutcome
 from tapgate.assets.streams import KnownStreams, known_streams, stream_assets, sync_op, sync_op_name
 from tapgate.project.source import Source
-from tapgate.resources.io_manager import io_manager_for
+from tapgate.resources.io_managers import io_manager_for
 
 # One step does all the work, so a process of its own would only add start-up time.
 _EXECUTOR = dg.in_process_executor

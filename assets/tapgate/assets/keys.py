@@ -8,8 +8,7 @@ import dagster as dg
 from tapgate.core.errors import ConfigError
 from tapgate.destinations import kind_of
 from tapgate.project.source import CATALOG_ASSET, Source
-from tapgate.resources.markdown import markdown_text
-from tapgate.resources.metadata import DATASET, SOURCE, STREAM
+from tapgate.resources.reports import DATASET, SOURCE, STREAM, markdown_text
 from tapgate.schema.names import Naming
 
 Translation = Callable[[dg.AssetSpec], dg.AssetSpec]

@@ -20,9 +20,9 @@ from tapgate.project.bad_record_filter import parse_since, with_stream_ids
 from tapgate.project.config.options import parse_run_contract
 from tapgate.project.config.validation import nearest
 from tapgate.project.source import Source
-from tapgate.resources.io_manager import io_manager_for, store_of
-from tapgate.resources.metadata import table_metadata
-from tapgate.resources.verdict import CONTRACT
+from tapgate.resources.contract_check import CONTRACT
+from tapgate.resources.io_managers import io_manager_for, store_of
+from tapgate.resources.reports import table_metadata
 
 
 class ReplayConfig(dg.Config):

@@ -9,8 +9,7 @@ import dagster as dg
 from tapgate.core.errors import TapgateError
 from tapgate.core.report import Observer, RunReport
 from tapgate.project.drift_review import Review
-from tapgate.resources.failure import fail
-from tapgate.resources.run_log import RunLog
+from tapgate.resources.run_log import RunLog, fail
 from tapgate.singer.catalog import Catalog
 
 

@@ -20,9 +20,9 @@ from tapgate.core.scopes import parse_range
 from tapgate.destinations.base import Destination
 from tapgate.project.config.options import parse_run_contract
 from tapgate.project.source import Source
-from tapgate.resources.failure import fail
-from tapgate.resources.io_manager import store_of
-from tapgate.resources.markdown import markdown_text
+from tapgate.resources.io_managers import store_of
+from tapgate.resources.reports import markdown_text
+from tapgate.resources.run_log import fail
 from tapgate.schema.description import RecordShape
 from tapgate.schema.jsonschema.nodes import SchemaError, parse_schema
 from tapgate.schema.jsonschema.to_description import describe_json_schema

@@ -11,7 +11,7 @@ import dagster as dg
 from tapgate.assets.definitions import awaited_streams, project_definitions
 from tapgate.cli.ui import OWN_DEFINITIONS, PROJECT_VARIABLE
 from tapgate.project.project import Project, read_project
-from tapgate.resources.metadata import SOURCE
+from tapgate.resources.reports import SOURCE
 
 
 def _own_definitions(file: Path) -> dg.Definitions:

@@ -1,6 +1,133 @@
-"""The IO manager of each kind of destination. They differ only in name and in what Dagster's UI says of them."""
+"""The IO managers: what they share, and one for each kind of destination."""
 
-from tapgate.resources.io_manager import DestinationIOManager
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import dagster as dg
+import pyarrow as pa
+
+from tapgate.core.errors import ConfigError, ContractError
+from tapgate.core.settings import LoadSettings, StreamSettings
+from tapgate.pipeline.frames import load_arrow
+from tapgate.pipeline.stored import read_stream
+from tapgate.project.config.document import Document
+from tapgate.project.config.options import SharedOptions
+from tapgate.project.config.validation import validate
+from tapgate.project.store import Store
+from tapgate.resources import reports
+from tapgate.resources.contract_check import CONTRACT, Findings, contract_verdict
+from tapgate.resources.run_log import RunLog, expected_failures
+
+_DEFAULT_DATASET = "public"
+
+
+# What the IO managers of all destinations share.
+
+
+@dataclass(frozen=True)
+class Receipt:
+    """What a stream's asset outputs: its rows are committed already, with the other streams' and the state."""
+
+    destination: str
+
+
+@dataclass(frozen=True)
+class AssetTable:
+    dataset: str
+    source: str
+    stream: str
+
+
+class DestinationIOManager(dg.IOManager):
+    """Hands tables to assets as pandas or Arrow, by annotation, and loads what assets return under a contract."""
+
+    def __init__(self, url: str) -> None:
+        self._store = Store(url, Path.cwd(), type(self).__name__)
+
+    def handle_output(self, context: dg.OutputContext, obj: object) -> None:
+        if isinstance(obj, Receipt):
+            context.add_output_metadata({"destination": obj.destination})
+            return
+        with expected_failures(), RunLog(context.log) as observer:
+            table = _table_of(context, context)
+            where = f"Asset {context.asset_key.to_user_string()}"
+            rows = as_arrow(obj, where)
+            settings = _settings(context.definition_metadata.get("tapgate"), where)
+            destination = self._store.open(table.dataset, observer)
+            report = load_arrow(rows, destination, table.source, table.stream, settings, observer)
+            if isinstance(report.error, ContractError) and (loaded := report.streams.get(table.stream)):
+                _fail_check(context, Findings(loaded, destination.dataset, failure=loaded.failure or str(report.error)))
+            if report.error:
+                raise report.error
+            loaded = report.streams[table.stream]
+            if loaded.bad:
+                observer.warning(f"{loaded.bad:,} rows broke the contract: see {table.dataset}._tapgate_bad_records.")
+        context.add_output_metadata(
+            {**reports.load_metadata(loaded, destination.dataset), "destination": destination.label}
+        )
+
+    def load_input(self, context: dg.InputContext) -> Any:
+        assert context.upstream_output is not None
+        with expected_failures(), RunLog(context.log) as observer:
+            table = _table_of(context, context.upstream_output)
+            columns = (context.definition_metadata or {}).get("columns")
+            rows = read_stream(self._store.open(table.dataset, observer), table.source, table.stream, columns)
+            return as_annotated(rows, context.dagster_type.typing_type, f"Input {context.name}")
+
+
+def io_manager_for(store: Store) -> DestinationIOManager:
+    """Make an IO manager of no kind in particular, since a URL in a variable is not known until a run starts."""
+    manager = DestinationIOManager(store.url)
+    manager._store = store
+    return manager
+
+
+def store_of(manager: DestinationIOManager) -> Store:
+    return manager._store
+
+
+def asset_table(key: dg.AssetKey, given: Mapping[str, Any]) -> AssetTable:
+    """Name an asset's table. `given` is the asset's definition metadata."""
+    if reports.STREAM in given:
+        return AssetTable(given[reports.DATASET], given[reports.SOURCE], given[reports.STREAM])
+    *prefix, table = key.path
+    # Each asset is a source of its own, so that assets running side by side never contend for one state.
+    return AssetTable(prefix[-1] if prefix else _DEFAULT_DATASET, f"asset:{key.to_user_string()}", table)
+
+
+def _table_of(context: dg.InputContext | dg.OutputContext, output: dg.OutputContext) -> AssetTable:
+    if not context.has_asset_key:
+        raise ConfigError(f"Output {output.name} is not an asset, so it has no table. Give it another IO manager.")
+    if context.has_asset_partitions:
+        raise ConfigError(
+            f"Asset {context.asset_key.to_user_string()} is partitioned, and each partition would replace the others. "
+            "Give it another IO manager."
+        )
+    return asset_table(context.asset_key, output.definition_metadata or {})
+
+
+def _fail_check(context: dg.OutputContext, findings: Findings) -> None:
+    """Record the failed check in this step.
+
+    The step is about to fail, so the check's own step will not run. `log_event` takes no evaluation.
+    """
+    evaluation = contract_verdict(findings).evaluation(dg.AssetCheckKey(context.asset_key, CONTRACT))
+    try:
+        step = context.step_context
+    except dg.DagsterInvariantViolationError:  # called outside a run
+        return
+    dg.DagsterEvent.asset_check_evaluation(step, evaluation)
+
+
+def _settings(given: Any, where: str) -> LoadSettings:
+    options = validate(SharedOptions, Document(f"{where}, metadata `tapgate`", getattr(given, "value", given)))
+    return LoadSettings(defaults=options.over(StreamSettings(write="replace")))
+
+
+# The IO manager of each kind of destination. They differ only in name and in what Dagster's UI says of them.
 
 
 class DuckDBIOManager(DestinationIOManager):
@@ -48,3 +175,36 @@ class FilesIOManager(DestinationIOManager):
     else in `public`. The asset's `metadata={"tapgate": {...}}` gives loading settings; `write` is `replace` unless set
     there. Of a merged table, an input gets the current rows, not the change log.
     """
+
+
+# Between Arrow and what assets take and return. pandas is imported only when asked for, as it is slow to load.
+
+
+def as_annotated(table: pa.Table, annotation: Any, where: str) -> Any:
+    if annotation is pa.Table:
+        return table
+    import pandas as pd
+
+    if annotation not in (pd.DataFrame, Any):
+        raise ConfigError(f"{where} is annotated {annotation}. Annotate it as pandas.DataFrame or pyarrow.Table.")
+    # NumPy types would turn integers beside a null into floats, in lists and structs too.
+    return table.to_pandas(types_mapper=pd.ArrowDtype)
+
+
+def as_arrow(value: object, where: str) -> pa.Table:
+    if isinstance(value, pa.Table):
+        return value
+    pandas = sys.modules.get("pandas")
+    if pandas is None or not isinstance(value, pandas.DataFrame):
+        raise ConfigError(f"{where} returned {type(value).__name__}. Return a pandas.DataFrame or a pyarrow.Table.")
+    # An index is data unless it only numbers the rows, or repeats columns.
+    index = value.index
+    is_data = any(name not in value.columns for name in index.names) if any(index.names) else index.dtype.kind != "i"
+    try:
+        frame = value.reset_index() if is_data and (len(index) or any(index.names)) else value
+        return pa.Table.from_pandas(frame.rename(columns=str), preserve_index=False)
+    except (pa.ArrowException, ValueError, OverflowError) as error:
+        cause = "; ".join(map(str, error.args))
+        raise ConfigError(
+            f"{where} returned a DataFrame that Arrow cannot hold: {cause}. Give each column one type and its own name."
+        ) from None

@@ -1,16 +1,23 @@
-"""Carry what a run says into Dagster's log."""
+"""Carry what a run says, and why it failed, into Dagster's log."""
 
 import logging
 import threading
 import time
-from collections.abc import Mapping
-from typing import Self
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import NoReturn, Self
 
+import dagster as dg
+
+from tapgate.core.errors import ConfigError, ContractError, TapgateError
 from tapgate.core.report import Observer
 
 _FLUSH_SECONDS = 0.5
 _PROGRESS_SECONDS = 15
 _EVENT_CHARACTERS = 40_000  # Dagster's UI cuts longer ones
+
+
+# Carry what a run says into Dagster's log.
 
 
 class RunLog(Observer):
@@ -67,3 +74,23 @@ class RunLog(Observer):
     def _flush_often(self) -> None:
         while not self._closed.wait(_FLUSH_SECONDS):
             self._flush()
+
+
+# Expected failures, as Dagster should show them.
+
+
+def fail(error: TapgateError) -> NoReturn:
+    """Fail the step with the message, and without the trace of where the engine raised it."""
+    failure = dg.Failure(str(error), allow_retries=not isinstance(error, ConfigError | ContractError))
+    try:
+        raise failure from None
+    finally:
+        failure.__context__ = None  # Dagster would print it even when suppressed
+
+
+@contextmanager
+def expected_failures() -> Iterator[None]:
+    try:
+        yield
+    except TapgateError as error:
+        fail(error)

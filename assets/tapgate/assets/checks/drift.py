@@ -8,7 +8,7 @@ from typing import Any
 import dagster as dg
 
 from tapgate.project.drift_review import DriftFinding, Review, way_out
-from tapgate.resources.markdown import code, code_cell, markdown_text, table
+from tapgate.resources.reports import code, code_cell, markdown_text, table
 
 SCHEMA_DRIFT = "schema_drift"
 

@@ -7,11 +7,9 @@ import dagster as dg
 from tapgate.assets.checks.streams import DESCRIPTIONS, NEVER_LOADED
 from tapgate.core.errors import ConfigError
 from tapgate.pipeline.stored import stored_report
-from tapgate.resources.failure import expected_failures
-from tapgate.resources.findings import stored_findings
-from tapgate.resources.io_manager import DestinationIOManager, asset_table, store_of
-from tapgate.resources.run_log import RunLog
-from tapgate.resources.verdict import CONTRACT, contract_verdict
+from tapgate.resources.contract_check import CONTRACT, contract_verdict, stored_findings
+from tapgate.resources.io_managers import DestinationIOManager, asset_table, store_of
+from tapgate.resources.run_log import RunLog, expected_failures
 
 
 def contract_check(asset: dg.AssetsDefinition) -> dg.AssetChecksDefinition:

@@ -10,9 +10,8 @@ from tapgate.core.report import StreamReport
 from tapgate.destinations.base import Destination
 from tapgate.pipeline.stored import stored_report
 from tapgate.project.source import Source
-from tapgate.resources.findings import Findings, stored_findings
-from tapgate.resources.metadata import counts
-from tapgate.resources.verdict import CONTRACT, CheckVerdict, contract_verdict
+from tapgate.resources.contract_check import CONTRACT, CheckVerdict, Findings, contract_verdict, stored_findings
+from tapgate.resources.reports import counts
 
 ROW_COUNTS = "row_counts"
 

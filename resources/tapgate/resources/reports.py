@@ -1,14 +1,18 @@
 """Reports as Dagster metadata."""
 
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import dagster as dg
 
 from tapgate.core.report import StreamReport
-from tapgate.resources.markdown import markdown_text
+from tapgate.schema.markdown import code, code_cell, markdown_text
 
 # Set on a stream's asset, so that the IO manager finds its table.
 SOURCE, STREAM, DATASET = "tapgate/source", "tapgate/stream", "tapgate/dataset"
+
+
+__all__ = ["code", "code_cell", "markdown_text", "table"]
 
 
 def counts(report: StreamReport) -> dict[str, int]:
@@ -60,3 +64,10 @@ def _listed(heading: str, lines: list[str]) -> dg.TableMetadataValue | None:
     return dg.MetadataValue.table(
         [dg.TableRecord({heading: line}) for line in lines], dg.TableSchema([dg.TableColumn(heading)])
     )
+
+
+# Markdown for Dagster's metadata, in which names and values from a source stay text.
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in (headings, ["---"] * len(headings), *rows))
