@@ -1,6 +1,6 @@
 """A Tapgate project as Dagster definitions."""
 
-from tapgate.assets.checks.own_assets import contract_check
+from tapgate.assets.checks.streams import contract_check
 from tapgate.assets.component import TapgateComponent
 from tapgate.assets.definitions import load_definitions
 

@@ -8,8 +8,7 @@ from pydantic import Field
 
 from tapgate.assets.checks.drift import drift_result, drift_spec, not_compared
 from tapgate.assets.dagster_compat import CheckError
-from tapgate.assets.downstream import downstream_assets
-from tapgate.assets.keys import catalog_key, catalog_spec, customized
+from tapgate.assets.keys import catalog_key, catalog_spec, customized, downstream_assets
 from tapgate.assets.run_outcome import RunOutcome
 from tapgate.assets.shared_catalog import sharing_catalog
 from tapgate.assets.watched import WatchedDestination

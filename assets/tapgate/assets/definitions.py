@@ -5,17 +5,18 @@ from dataclasses import replace
 from pathlib import Path
 
 import dagster as dg
+import msgspec
 
+from tapgate.assets.dagster_compat import DefinitionsLoadContext, DefinitionsLoadType
 from tapgate.assets.jobs import source_definitions
-from tapgate.assets.keys import Translation, with_translation
-from tapgate.assets.reconstruction import streams_to_define
+from tapgate.assets.keys import Translation, stream_keys, with_translation
 from tapgate.assets.replay import replay_job
 from tapgate.assets.run_outcome import RunOutcome
 from tapgate.assets.schedule import source_schedule
 from tapgate.assets.sensors.drift import drift_sensor
 from tapgate.assets.sensors.lag import lag_sensor
 from tapgate.assets.sensors.state import state_sensor
-from tapgate.assets.streams import KnownStreams
+from tapgate.assets.streams import KnownStreams, known_streams
 from tapgate.project.project import PROJECT_FILE, Project, read_project
 from tapgate.project.source import Source
 from tapgate.resources.io_managers import io_manager_for
@@ -73,3 +74,31 @@ def awaited_streams(project: Project, definitions: dg.Definitions) -> list[dg.As
         for key in sorted(missing)
         if len(key.path) == 2 and (source := project.sources.get(key.path[0]))
     ]
+
+
+# A run builds the assets that it was launched with, though its machine has another catalog or none.
+
+
+class _Outline(msgspec.Struct):
+    """What decides the steps and keys. It is stored with each run, so it has no schemas."""
+
+    names: dict[str, str]
+    selected: list[str]
+
+
+def streams_to_define(source: Source) -> KnownStreams:
+    """Return the known streams or, in a run's process, those that the run was launched with.
+
+    The code location notes its streams as reconstruction metadata, which Dagster hands to each run's process.
+    """
+    context, key = DefinitionsLoadContext.get(), f"tapgate/{source.name}"
+    known = known_streams(source)
+    outline = _Outline(source.asset_names.of(known.keys), list(known.selected))
+    if context.load_type == DefinitionsLoadType.RECONSTRUCTION and key in context.reconstruction_metadata:
+        launched = msgspec.json.decode(context.reconstruction_metadata[key], type=_Outline)
+        if launched != outline:
+            source.asset_names.adopt(launched.names)
+            known = KnownStreams(stream_keys(source, launched.names), dict.fromkeys(launched.selected))
+            outline = launched
+    context.add_to_pending_reconstruction_metadata(key, msgspec.json.encode(outline).decode())
+    return known

@@ -1,6 +1,6 @@
 """Asset keys and specs of a source, as the user's `translation` leaves them."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field, fields
 
 import dagster as dg
@@ -108,3 +108,25 @@ def _translated(source: Source, spec: dg.AssetSpec) -> dg.AssetSpec:
             "Return an AssetSpec, such as `spec.replace_attributes(...)`."
         )
     return result
+
+
+# The assets that depend on a source's streams.
+
+
+def downstream_assets(
+    repository: dg.RepositoryDefinition, source: Source, streams: Collection[str]
+) -> dict[str, list[str]]:
+    """Return the assets that depend on each stream, however far down.
+
+    A stream may have left the graph and still be another asset's dependency.
+    """
+    graph = repository.asset_graph
+    found = {}
+    for stream, key in stream_keys(source, streams).items():
+        below: set[dg.AssetKey] = set()
+        level = {key} if graph.has(key) else set()
+        while level:
+            level = {child for parent in level for child in graph.get(parent).child_keys} - below
+            below |= level
+        found[stream] = sorted(asset.to_user_string() for asset in below)
+    return found

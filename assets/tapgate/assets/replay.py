@@ -7,11 +7,10 @@ import dagster as dg
 from pydantic import Field
 
 from tapgate.assets.checks.streams import stored_verdicts
-from tapgate.assets.events import routed_events
 from tapgate.assets.keys import stream_keys
 from tapgate.assets.run_outcome import RunOutcome
 from tapgate.assets.shared_catalog import sharing_catalog
-from tapgate.assets.streams import known_streams
+from tapgate.assets.streams import known_streams, routed_events
 from tapgate.core.bad_records import Action, BadRecordFilter, Reason
 from tapgate.core.errors import ConfigError
 from tapgate.core.report import ReplayReport, StreamReplay

@@ -1,7 +1,9 @@
 """The assets `<source>/<stream>`, all fed by one tap process."""
 
-from collections.abc import Collection, Generator, Iterator, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Collection, Generator, Iterable, Iterator, Mapping
 from collections.abc import Set as AbstractSet
+from contextlib import suppress
 from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
@@ -9,19 +11,19 @@ from typing import Any
 import dagster as dg
 from pydantic import Field
 
-from tapgate.assets.checks.streams import check_specs, stored_verdicts
-from tapgate.assets.events import check_events, load_events, routed_events
-from tapgate.assets.keys import customized, stream_keys, stream_specs
+from tapgate.assets.checks.streams import check_specs, run_verdicts, stored_verdicts
+from tapgate.assets.keys import customized, routed_key, stream_keys, stream_specs
 from tapgate.assets.run_outcome import RunOutcome
 from tapgate.assets.shared_catalog import sharing_catalog
-from tapgate.core.errors import ConfigError, ContractError
-from tapgate.core.report import Observer
+from tapgate.core.errors import ConfigError, ContractError, DestinationError
+from tapgate.core.report import Observer, RunReport, StreamReport
 from tapgate.core.scopes import parse_range
 from tapgate.destinations.base import Destination
 from tapgate.project.config.options import parse_run_contract
 from tapgate.project.source import Source
-from tapgate.resources.io_managers import store_of
-from tapgate.resources.reports import markdown_text
+from tapgate.resources.contract_check import Findings, count_kept
+from tapgate.resources.io_managers import Receipt, store_of
+from tapgate.resources.reports import counts, load_metadata, markdown_text, table_metadata
 from tapgate.resources.run_log import fail
 from tapgate.schema.description import RecordShape
 from tapgate.schema.jsonschema.nodes import SchemaError, parse_schema
@@ -192,3 +194,77 @@ class _Step:
     def _destination(self, observer: Observer) -> Destination:
         io_manager = getattr(self.context.resources, self.source.destination_name)
         return store_of(io_manager).open(self.source.dataset, observer)
+
+
+# A run's report as Dagster events.
+
+
+def load_events(
+    report: RunReport, destination: Destination, keys: Mapping[str, dg.AssetKey], outputs: Collection[dg.AssetKey]
+) -> Iterator[Any]:
+    """Streams among `outputs` are the step's own. One that did not finish only shows what it has stored."""
+    for stream, key in keys.items():
+        if (loaded := report.streams.get(stream)) is None:
+            continue
+        metadata = load_metadata(loaded, destination.dataset)
+        if not loaded.finished:
+            if loaded.read and not loaded.failure:
+                yield dg.AssetObservation(key, "Committed before the run failed.", metadata)
+        elif key in outputs:
+            yield dg.MaterializeResult(asset_key=key, metadata=metadata, value=Receipt(destination.label))
+        else:
+            yield dg.AssetMaterialization(key, metadata={**metadata, "destination": destination.label})
+
+
+def routed_events(
+    source: Source, reports: Iterable[StreamReport], destination: Destination
+) -> Iterator[dg.AssetMaterialization]:
+    """One for each routed table that was loaded, however many streams it holds."""
+    by_table: dict[str, list[StreamReport]] = defaultdict(list)
+    for part in (part for report in reports for part in report.routed):
+        by_table[part.table or ""].append(part)
+    for table, parts in by_table.items():
+        totals = sum((Counter(counts(part)) for part in parts), Counter[str]())
+        metadata = {
+            **table_metadata(parts[-1], destination.dataset),
+            **{name: totals[name] for name in ("read", "written", "superseded", "kept_aside")},
+            "streams": ", ".join(part.stream for part in parts),
+            "destination": destination.label,
+        }
+        yield dg.AssetMaterialization(routed_key(source, table), "A routed table.", metadata)
+
+
+def check_events(
+    report: RunReport,
+    destination: Destination,
+    keys: Mapping[str, dg.AssetKey],
+    outputs: Collection[dg.AssetKey],
+    checks: Collection[dg.AssetCheckKey],
+) -> Iterator[Any]:
+    by_contract = isinstance(report.error, ContractError)
+    blamed = any(loaded.failure for loaded in report.streams.values())
+    run_failure = str(report.error) if by_contract and not blamed else None
+    kept = None
+    if not isinstance(report.error, DestinationError):
+        with suppress(DestinationError):  # the load is committed, and its checks stand without this count
+            kept = count_kept(destination, report.source)
+    for stream, loaded in report.streams.items():
+        if not (loaded.finished or loaded.read or (by_contract and not blamed)):
+            continue
+        key = keys[stream]
+        # Stray lines and the run's failure belong to no stream, so each shows them.
+        findings = Findings(
+            loaded,
+            destination.dataset,
+            report.source,
+            report.unreadable_lines,
+            loaded.failure or run_failure,
+            still_kept=None if kept is None else kept[stream],
+            stopped=bool(loaded.error and loaded.failure),
+        )
+        for name, verdict in run_verdicts(findings).items():
+            check = dg.AssetCheckKey(key, name)
+            if check in checks:
+                yield verdict.result(check)
+            elif key not in outputs:
+                yield verdict.evaluation(check)

@@ -8,7 +8,7 @@ import pytest
 
 from support.harness import ID_AND_AMOUNT, is_running, stream, wait_until
 from support.sensors import at, observed, store
-from tapgate.project.positions import directions, positions
+from tapgate.assets.sensors.bookmarks import directions, positions
 from tapgate.schema.values import parse_json
 
 DAY = 86_400

@@ -1,4 +1,4 @@
-"""The `contract` and `row_counts` checks of a stream."""
+"""The `contract` and `row_counts` checks of a stream, and the `contract` check for a user's own asset."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
@@ -11,7 +11,9 @@ from tapgate.destinations.base import Destination
 from tapgate.pipeline.stored import stored_report
 from tapgate.project.source import Source
 from tapgate.resources.contract_check import CONTRACT, CheckVerdict, Findings, contract_verdict, stored_findings
+from tapgate.resources.io_managers import DestinationIOManager, asset_table, store_of
 from tapgate.resources.reports import counts
+from tapgate.resources.run_log import RunLog, expected_failures
 
 ROW_COUNTS = "row_counts"
 
@@ -20,6 +22,9 @@ DESCRIPTIONS = {
     ROW_COUNTS: "Records read = written (counted in the destination) + superseded + kept aside.",
 }
 NEVER_LOADED = CheckVerdict(False, dg.AssetCheckSeverity.WARN, "Nothing is stored to check. Materialize the asset.", {})
+
+
+# The `contract` and `row_counts` checks of a stream.
 
 
 def check_specs(key: dg.AssetKey) -> Iterator[dg.AssetCheckSpec]:
@@ -65,3 +70,40 @@ def _row_counts(report: StreamReport) -> CheckVerdict:
     description = f"{report.read:,} read {'=' if report.balanced else 'is not'} {parts}."
     metadata = counts(report) | ({} if report.table_rows is None else {"table_rows": report.table_rows})
     return CheckVerdict(report.balanced, dg.AssetCheckSeverity.ERROR, description, metadata)
+
+
+# The `contract` check for a user's own asset.
+
+
+def contract_check(asset: dg.AssetsDefinition) -> dg.AssetChecksDefinition:
+    """Define the blocking check `contract` on each asset of `asset`, whose IO manager must be one of Tapgate's."""
+    if not isinstance(asset, dg.AssetsDefinition) or not asset.keys:
+        raise ConfigError(f"contract_check: was given {type(asset).__name__}. Give it what `@dg.asset` returns.")
+    managers = {key: asset.get_io_manager_key_for_asset_key(key) for key in sorted(asset.keys)}
+
+    @dg.multi_asset_check(
+        name=f"{min(managers).to_python_identifier()}_{CONTRACT}_check",
+        specs=[
+            dg.AssetCheckSpec(CONTRACT, asset=key, description=DESCRIPTIONS[CONTRACT], blocking=True)
+            for key in managers
+        ],
+        required_resource_keys=set(managers.values()),
+        can_subset=True,
+    )
+    def check(context: dg.AssetCheckExecutionContext) -> Iterator[dg.AssetCheckResult]:
+        for check in sorted(context.selected_asset_check_keys):
+            key = check.asset_key
+            with expected_failures(), RunLog(context.log) as observer:
+                manager = getattr(context.resources, managers[key])
+                if not isinstance(manager, DestinationIOManager):
+                    raise ConfigError(
+                        f"Asset {key.to_user_string()}: its IO manager `{managers[key]}` is not Tapgate's, so no "
+                        "contract applies. Set `io_manager_key` to a destination's name."
+                    )
+                table = asset_table(key, asset.metadata_by_key.get(key, {}))
+                destination = store_of(manager).open(table.dataset, observer)
+                last = stored_report(destination, table.source, table.stream)
+                findings = stored_findings(destination, table.source, table.stream, last)
+            yield (contract_verdict(findings) if findings else NEVER_LOADED).result(check)
+
+    return check

@@ -6,9 +6,8 @@ from itertools import takewhile
 import dagster as dg
 
 from tapgate.assets.checks.drift import headline, some
-from tapgate.assets.downstream import downstream_assets
 from tapgate.assets.jobs import discover_asset_job, discover_job_name, sync_asset_job, sync_job_name
-from tapgate.assets.keys import catalog_key
+from tapgate.assets.keys import catalog_key, downstream_assets
 from tapgate.assets.last_sync import PATIENCE_SECONDS, last_sync
 from tapgate.assets.sensors.ticks import TICK_SECONDS, SensorCursor, Tick, evaluate
 from tapgate.assets.shared_catalog import fetch_catalog

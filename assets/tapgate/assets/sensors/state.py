@@ -1,18 +1,58 @@
 """The sensor `<source>_state`."""
 
+from typing import Any
+
 import dagster as dg
 import msgspec
 
 from tapgate.assets.jobs import sync_job_name
+from tapgate.assets.keys import catalog_key
 from tapgate.assets.last_sync import LastSync, last_sync
 from tapgate.assets.sensors.bookmarks import BookmarkWatch, SeenBookmark
-from tapgate.assets.sensors.log_lag import LogLagCursor, follow_lag
 from tapgate.assets.sensors.ticks import TICK_SECONDS, SensorCursor, Tick, evaluate
+from tapgate.core.errors import ConfigError, SourceError
 from tapgate.project.config.setting_types import spelt
 from tapgate.project.drift_review import pause_reason
 from tapgate.project.source import Source
 
 _BACK_OFF_SECONDS = (60, 120, 240, 480, 960)
+
+
+_MEGABYTE = 2**20
+_FIRST_ALARM = 1024 * _MEGABYTE
+
+
+# Follow how much log a database keeps for a source.
+
+
+class LogLagCursor(msgspec.Struct, omit_defaults=True):
+    observed: int | None = None
+    alarm: int = _FIRST_ALARM  # doubles each time it is told
+
+
+def follow_lag(tick: Tick[Any], seen: LogLagCursor, state: str | None) -> None:
+    source = tick.source
+    try:
+        lag = source.log_lag(tick.watched.destination, state)
+    except (ConfigError, SourceError) as error:  # an interrupted sync must still be resumed
+        tick.remarks.append(str(error))
+        return
+    if lag is None:
+        return
+    told = f"The replication slot of {source.name} keeps {lag / _MEGABYTE:,.1f} MB of log on its server."
+    tick.remarks.append(told)
+    # Every tick has another figure, and an event for each would bury the others.
+    if seen.observed is None or abs(lag - seen.observed) > max(16 * _MEGABYTE, seen.observed // 4):
+        seen.observed = lag
+        tick.observations.append(dg.AssetObservation(catalog_key(source), told, {"slot_lag_bytes": lag}))
+    if lag >= seen.alarm:
+        seen.alarm = 2 * lag
+        tick.tell(f"{told} Sync it before that disk fills, or drop the slot with `tapgate state reset {source.name}`.")
+    elif lag < _FIRST_ALARM:
+        seen.alarm = _FIRST_ALARM
+
+
+# The sensor `<source>_state`.
 
 
 class _ResumeAttempts(msgspec.Struct):
