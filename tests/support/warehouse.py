@@ -12,7 +12,7 @@ from textwrap import dedent
 import duckdb
 import pyarrow as pa
 
-from tapgate.cli.summary import summary
+from tapgate.cli.terminal import summary
 from tapgate.core.bad_records import BadRecordFilter
 from tapgate.core.errors import TapgateError
 from tapgate.core.events import MESSAGE, SCHEMA_ID, ChangeBatch

@@ -5,8 +5,7 @@ import sys
 from collections import Counter
 from collections.abc import Iterable
 
-from tapgate.cli.progress import watching
-from tapgate.cli.text import counted, one_line, say
+from tapgate.cli.terminal import counted, one_line, say, watching
 from tapgate.core.errors import ContractError
 from tapgate.project.config.options import parse_run_contract
 from tapgate.project.contracts.diff import diff_contract

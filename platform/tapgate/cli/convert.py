@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from tapgate.cli.text import counted, lines, one_line, say
+from tapgate.cli.terminal import counted, lines, one_line, say
 
 
 def print_schema(**options: Any) -> None:

@@ -3,10 +3,8 @@
 from collections.abc import Sequence
 from functools import partial
 
-from tapgate.cli.progress import watching
-from tapgate.cli.summary import dry_run_summary
 from tapgate.cli.targets import run_each, streams_by_source
-from tapgate.cli.text import say
+from tapgate.cli.terminal import dry_run_summary, say, watching
 from tapgate.core.scopes import Range
 from tapgate.project.config.options import ContractOptions, parse_run_contract
 from tapgate.project.project import find_project

@@ -6,7 +6,7 @@ from importlib.resources import files as package_files
 from pathlib import Path
 
 from tapgate.cli import dagster_home
-from tapgate.cli.text import say
+from tapgate.cli.terminal import say
 from tapgate.core.errors import ConfigError
 
 _GITIGNORE = """\

@@ -9,7 +9,7 @@ from rich.live import Live
 from rich.spinner import Spinner
 from rich.text import Text
 
-from tapgate.cli.text import counted, lines, one_line, table
+from tapgate.cli.terminal import counted, lines, one_line, table
 from tapgate.core.report import Observer
 
 _STREAMS_SHOWN = 8

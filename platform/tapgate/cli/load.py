@@ -4,9 +4,7 @@ import os
 import sys
 from pathlib import Path
 
-from tapgate.cli.progress import watching
-from tapgate.cli.summary import summary
-from tapgate.cli.text import say, show_error
+from tapgate.cli.terminal import say, show_error, summary, watching
 from tapgate.core.errors import ConfigError
 from tapgate.destinations import open_destination
 from tapgate.destinations.address import Address

@@ -4,18 +4,147 @@ import gc
 import os
 import signal
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
 import click
 
-from tapgate.cli import bad_record_commands, contract_commands
 from tapgate.cli.start_up import importing
-from tapgate.cli.text import show_error
+from tapgate.cli.terminal import show_error
 from tapgate.core.errors import TapgateError
 
 _FILE = click.Path(path_type=Path)
 _INTERRUPTED = 130  # the shell's exit code for Ctrl-C
+
+
+_ROOT = click.option("--root", metavar="ELEMENT", help="The XML element that is a record.  [default: the root]")
+_RECORD_PATH = click.option(
+    "--record-path", metavar="A/B", help="The way to the repeated element or JSON array that holds the records."
+)
+_NUMBERS = click.option(
+    "--numbers",
+    type=click.Choice(["float", "double", "decimal"]),
+    default="float",
+    show_default=True,
+    help="The type of JSON numbers with limits. `decimal` also keeps every xs:decimal exact.",
+)
+
+
+# Spelt out, since the model's module imports Arrow and `--help` need not wait for that.
+REASONS = ("tables", "columns", "types", "rules", "key", "malformed", "unloadable", "limit")
+ACTIONS = ("trimmed", "discarded", "raised")
+STATUSES = ("kept", "replayed", "superseded")
+
+_SHARED = [
+    click.argument("source", required=False),
+    click.option("--stream", "streams", metavar="NAME", multiple=True, help="Only of this stream."),
+    click.option("--field", "fields", metavar="PATH", multiple=True, help="Only where this dotted field decided."),
+    click.option("--reason", "reasons", type=click.Choice(REASONS), multiple=True, help="Only for this reason."),
+    click.option("--action", "actions", type=click.Choice(ACTIONS), multiple=True, help="Only with this action."),
+    click.option("--id", "ids", metavar="ID", multiple=True, help="Only this bad record."),
+    click.option("--load-id", "load_ids", metavar="ID", multiple=True, help="Only of this load."),
+    click.option("--since", metavar="TIME", help="Only from this time on, such as 2025-03-01 (UTC) or 12h."),
+    click.option("--to", metavar="URL", help="Without a project: the destination, as given to `tapgate load`."),
+    click.option("--dataset", metavar="NAME", help="Without a project: the dataset."),
+    click.option("--config", metavar="FILE", type=click.Path(path_type=Path), help="Without a project: the config."),
+]
+
+
+# The arguments of `tapgate bad-records`.
+
+
+def _shared(command: Callable[..., None]) -> Callable[..., None]:
+    for parameter in reversed(_SHARED):
+        command = parameter(command)
+    return command
+
+
+@click.group("bad-records")
+def bad_records() -> None:
+    """List the records that a contract refused, or load them again."""
+
+
+@bad_records.command("list")
+@_shared
+@click.option("--status", "statuses", type=click.Choice([*STATUSES, "all"]), multiple=True, help="[default: kept]")
+@click.option("--limit", metavar="N", type=click.IntRange(1, 2**62), help="Only the newest.  [default: 50 in a table]")
+@click.option("--format", "form", type=click.Choice(["table", "json", "csv"]), default="table", show_default=True)
+def list_(statuses: tuple[str, ...], limit: int | None, form: str, **shared: Any) -> None:
+    """Show bad records, oldest first.
+
+    JSON and CSV have every column, the record included. A filter given twice takes either value.
+    """
+    with importing():
+        from tapgate.cli.bad_records import list_bad_records, scope_of
+
+    list_bad_records(scope_of(statuses=() if "all" in statuses else statuses or ("kept",), **shared), limit, form)
+
+
+@bad_records.command()
+@_shared
+@click.option("--contract", metavar="MODE|KEY=VALUE", multiple=True, help="Override the contract for this replay.")
+@click.option("--dry-run", is_flag=True, help="Report what would happen, and commit nothing.")
+def replay(contract: tuple[str, ...], dry_run: bool, **shared: Any) -> None:
+    """Send kept records through today's contract.
+
+    Each loads at most once, and never over newer data. The source is not read again.
+    """
+    with importing():
+        from tapgate.cli.bad_records import replay_bad_records, scope_of
+
+    overrides = ",".join(contract)
+    replay_bad_records(scope_of(contract=overrides, **shared), overrides, dry_run)
+
+
+# The arguments of `tapgate contract`.
+
+
+@click.group()
+def contract() -> None:
+    """Write a source's contract file, or compare it with the source."""
+
+
+@contract.command()
+@click.argument("source")
+@click.option(
+    "--from",
+    "origin",
+    metavar="catalog|FILE",
+    help="A fresh catalog, or a sample of events as JSON.  [default: the stored schema, else the catalog]",
+)
+@click.option("--stream", metavar="STREAM", help="The stream that the sample's records belong to.")
+@click.option(
+    "--contract",
+    "modes",
+    metavar="MODE|KEY=VALUE",
+    multiple=True,
+    help="The modes, as in `freeze-and-raise` or `columns=freeze-and-trim`.  [default: freeze-and-discard]",
+)
+@click.option("--stdout", is_flag=True, help="Print the contract and write no file.")
+@click.option("--force", is_flag=True, help="Replace an existing file, and lose its edits.")
+def freeze(
+    source: str, origin: str | None, stream: str | None, modes: tuple[str, ...], stdout: bool, force: bool
+) -> None:
+    """Write contracts/SOURCE.yaml, which every later run enforces."""
+    from tapgate.cli.contract import freeze_source
+
+    freeze_source(source, origin, stream, modes, stdout, force)
+
+
+@contract.command()
+@click.argument("source")
+def diff(source: str) -> None:
+    """Compare the contract file with what the source offers now.
+
+    Exits 3 on a breaking change. Needs no destination.
+    """
+    from tapgate.cli.contract import diff_source
+
+    sys.exit(diff_source(source))
+
+
+# The command line.
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -29,8 +158,8 @@ def tapgate() -> None:
     """
 
 
-tapgate.add_command(contract_commands.contract)
-tapgate.add_command(bad_record_commands.bad_records)
+tapgate.add_command(contract)
+tapgate.add_command(bad_records)
 
 
 @tapgate.command()
@@ -134,19 +263,6 @@ def target_tapgate(config: Path) -> None:
         from tapgate.cli.load import load_stdin
 
     sys.exit(load_stdin(None, None, None, config))
-
-
-_ROOT = click.option("--root", metavar="ELEMENT", help="The XML element that is a record.  [default: the root]")
-_RECORD_PATH = click.option(
-    "--record-path", metavar="A/B", help="The way to the repeated element or JSON array that holds the records."
-)
-_NUMBERS = click.option(
-    "--numbers",
-    type=click.Choice(["float", "double", "decimal"]),
-    default="float",
-    show_default=True,
-    help="The type of JSON numbers with limits. `decimal` also keeps every xs:decimal exact.",
-)
 
 
 @tapgate.command()

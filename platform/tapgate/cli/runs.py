@@ -12,10 +12,9 @@ from tapgate.assets.jobs import discovery_job, discovery_run_config, sync_job, s
 from tapgate.assets.keys import stream_keys
 from tapgate.assets.schedule import source_schedule
 from tapgate.assets.shared_catalog import fetch_catalog
-from tapgate.cli.recorded import JobRequest, execute, open_instance
-from tapgate.cli.summary import summary
+from tapgate.cli.recorded_run import JobRequest, execute, open_instance
 from tapgate.cli.targets import run_each, streams_by_source
-from tapgate.cli.text import counted, one_line, say, table
+from tapgate.cli.terminal import counted, one_line, say, summary, table
 from tapgate.core.errors import ConfigError, TapgateError
 from tapgate.project.config.options import parse_run_contract
 from tapgate.project.drift_review import Review, pause_reason, way_out

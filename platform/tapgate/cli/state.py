@@ -5,9 +5,8 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
-from tapgate.cli.progress import watching
 from tapgate.cli.targets import streams_by_source
-from tapgate.cli.text import say
+from tapgate.cli.terminal import say, watching
 from tapgate.core.encodings import NotText, decode
 from tapgate.core.errors import ConfigError, TapgateError
 from tapgate.pipeline.stored import read_state, reset_state, set_state

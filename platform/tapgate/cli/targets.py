@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 
-from tapgate.cli.text import say, show_error
+from tapgate.cli.terminal import say, show_error
 from tapgate.core.errors import TapgateError
 from tapgate.project.project import Project
 

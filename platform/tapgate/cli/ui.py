@@ -13,7 +13,7 @@ from collections.abc import Iterable
 from contextlib import closing, suppress
 from pathlib import Path
 
-from tapgate.cli.text import say
+from tapgate.cli.terminal import say
 from tapgate.cli.worker_home import dagster_environment
 from tapgate.core.errors import ConfigError, TapgateError
 from tapgate.project.project import Project, find_project, read_project

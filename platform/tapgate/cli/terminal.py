@@ -1,11 +1,18 @@
-"""The report that ends a sync or a load."""
+"""What commands write to the terminal."""
 
 import shlex
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import sys
+import unicodedata
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from itertools import islice
+from typing import TextIO
 
-from tapgate.cli.text import counted, one_line, paragraphs, section, table
-from tapgate.core.report import RunReport, StreamReport
+from tapgate.core.errors import TapgateError
+from tapgate.core.report import Observer, RunReport, StreamReport
+
+_UNSEEN = {"Cc", "Cf", "Cs", "Zl", "Zp"}
+
 
 _CHANGES_SHOWN = 10
 _SAMPLES_SHOWN = 30
@@ -21,6 +28,82 @@ _COUNTS: list[tuple[str, Callable[[StreamReport], int], bool]] = [
     ("kept aside", lambda stream: stream.kept_aside, True),
     ("schema changes", lambda stream: len(stream.changes), True),
 ]
+
+
+# Plain text for the terminal. Names and values come from sources, so none may act as an escape sequence.
+
+
+def one_line(text: str) -> str:
+    """Return the text with control characters spelt as escapes."""
+    if text.isprintable():
+        return text
+    return "".join(ascii(char)[1:-1] if unicodedata.category(char) in _UNSEEN else char for char in text)
+
+
+def lines(text: str) -> str:
+    return "\n".join(one_line(line) for line in text.replace("\t", "    ").split("\n"))
+
+
+def say(text: str, file: TextIO | None = None) -> None:
+    file = file or sys.stdout
+    encoding = file.encoding or "utf-8"
+    print(lines(text).encode(encoding, "backslashreplace").decode(encoding), file=file, flush=True)
+
+
+def show_error(error: TapgateError) -> None:
+    say(f"Error: {error}", sys.stderr)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def table(rows: Sequence[Sequence[str]], left: Collection[int] = (0,)) -> list[str]:
+    """Align rows as lines. Columns are right-aligned but for those numbered in `left`."""
+    cells = [[one_line(cell) for cell in row] for row in rows]
+    widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
+
+    def padded(index: int, cell: str) -> str:
+        padding = " " * (widths[index] - _width(cell))
+        return cell + padding if index in left else padding + cell
+
+    return ["  ".join(padded(*numbered_cell) for numbered_cell in enumerate(row)).rstrip() for row in cells]
+
+
+def section(heading: str, body: Sequence[str]) -> list[str]:
+    """Indent the body under a heading. An empty body gives no lines."""
+    return [heading, *(f"  {one_line(line)}" for line in body)] if body else []
+
+
+def paragraphs(sections: Sequence[Sequence[str]]) -> str:
+    return "\n\n".join("\n".join(section_lines) for section_lines in sections if section_lines)
+
+
+def _width(text: str) -> int:
+    return sum(2 if unicodedata.east_asian_width(char) in "WF" else not unicodedata.combining(char) for char in text)
+
+
+# What a command shows on stderr while it runs.
+
+
+class Warnings(Observer):
+    def warning(self, message: str) -> None:
+        say(f"Warning: {message}", sys.stderr)
+
+
+@contextmanager
+def watching(title: str) -> Iterator[Observer]:
+    """Yield an observer that prints warnings and, on a terminal, live counts."""
+    if not sys.stderr.isatty():
+        yield Warnings()
+        return
+    from tapgate.cli.live import LiveProgress
+
+    with LiveProgress(title) as progress:
+        yield progress
+
+
+# The report that ends a sync or a load.
 
 
 def summary(report: RunReport, label: str, dataset: str, in_project: bool = True) -> str:

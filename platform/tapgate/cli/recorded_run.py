@@ -13,7 +13,7 @@ import dagster as dg
 from tapgate.assets.dagster_compat import KeptOpenEventLog
 from tapgate.assets.run_outcome import RunOutcome
 from tapgate.cli.dagster_home import NO_CAPTURE
-from tapgate.cli.progress import watching
+from tapgate.cli.terminal import watching
 from tapgate.cli.ui import LOCATION, REPOSITORY
 from tapgate.cli.worker_home import dagster_environment
 from tapgate.core.errors import TapgateError
