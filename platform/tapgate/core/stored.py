@@ -82,7 +82,7 @@ class Table(msgspec.Struct, frozen=True, omit_defaults=True):
     removed_until: int = 0  # a record with a lower sequence number may be of a key that was removed since
     ranges: tuple[SyncedRange, ...] = ()  # since its last swap
     fixed: bool = False  # its stream came by a route to this table alone, so a route by record leaves it be
-    members: dict[str, Member] = {}  # of a routed table, by stream; see `routed.py`
+    members: dict[str, Member] = {}  # of a routed table, by stream
 
     @property
     def key_columns(self) -> list[str]:

@@ -18,7 +18,7 @@ from pathlib import Path
 from tapgate.destinations.duckdb.session import DuckDBSession
 from tapgate.core.report import Observer
 from tapgate.project.project import read_project
-from tapgate.sources.kafka import batcher, cluster
+from tapgate.sources.kafka import cluster, run
 
 def fatal(step):
     def wrapped(*arguments, **options):
@@ -35,7 +35,7 @@ def count():
 
 cluster._BATCH_MESSAGES = 20
 steps = [(DuckDBSession, "stage"), (DuckDBSession, "commit"), (cluster.Cluster, "commit")]
-steps.append((batcher.MessageBatcher, "add"))
+steps.append((run.MessageBatcher, "add"))
 for owner, name in steps:
     setattr(owner, name, fatal(getattr(owner, name)))
 source = read_project(Path("tapgate.yaml")).source("raw")

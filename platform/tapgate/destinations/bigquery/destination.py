@@ -134,7 +134,7 @@ class BigQuerySession(SqlSession):
         sql = f"SELECT {self.listed(fields, TARGET)} FROM {self.table(name)} AS {TARGET} {clauses}"
         is_plain = not any(is_json(field.type) for field in fields)
         columns = list(map(column_for, fields)) if is_plain else self._tables.columns(name)
-        return batches(self._service.rows(*self._for_client(sql)), fields, columns)
+        return _result_batches(self._service.rows(*self._for_client(sql)), fields, columns)
 
     def create_dataset(self) -> None:
         self._service.create_dataset()
@@ -224,7 +224,7 @@ def _type_of(value: Value) -> str:
 # The client's rows as Arrow.
 
 
-def batches(
+def _result_batches(
     rows: Iterator[tuple[Any, ...]], fields: Sequence[t.Field], columns: Sequence[Column]
 ) -> Iterator[pa.RecordBatch]:
     schema, stored = arrow_schema(fields), by_name(columns)

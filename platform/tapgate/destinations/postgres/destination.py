@@ -102,7 +102,7 @@ class Postgres(SqlDestination):
                 if connection.info.transaction_status is psycopg.pq.TransactionStatus.INTRANS:
                     connection.rollback()  # or the server would log a lost client
             except psycopg.Error as error:
-                raise working(error, self.label, wait_seconds is not None) from None
+                raise _statement_error(error, self.label, wait_seconds is not None) from None
 
     def _connection(self) -> psycopg.Connection:
         try:
@@ -114,7 +114,7 @@ class Postgres(SqlDestination):
                 cursor_factory=psycopg.RawCursor,
             )
         except psycopg.Error as error:
-            raise connecting(error, self.label, self._has_connected) from None
+            raise _connection_error(error, self.label, self._has_connected) from None
         except UnicodeError:
             raise DestinationError(f"The host of {self.label} is not a valid name. Correct the URL.") from None
         self._has_connected = True
@@ -162,7 +162,7 @@ def label_of(parameters: dict[str, str]) -> str:
 # The driver's errors as ours, each with its next step.
 
 
-def connecting(error: psycopg.Error, label: str, has_connected: bool) -> DestinationError:
+def _connection_error(error: psycopg.Error, label: str, has_connected: bool) -> DestinationError:
     """Explain a failed login. A server that has never answered is likely misspelt, so it is not tried again."""
     text = str(error)
     cause = re.split(r"(?:failed|FATAL): +", text.partition("\n")[0])[-1].rstrip(".")
@@ -176,7 +176,7 @@ def connecting(error: psycopg.Error, label: str, has_connected: bool) -> Destina
     return kind(f"{start} Check the host and port, and that the server is running.")
 
 
-def working(error: psycopg.Error, label: str, in_a_hurry: bool) -> DestinationError:
+def _statement_error(error: psycopg.Error, label: str, in_a_hurry: bool) -> DestinationError:
     code, found = error.sqlstate or "", error.diag
     cause = (found.message_primary or str(error).partition("\n")[0]).rstrip(".")
     if code == "55P03" and in_a_hurry:

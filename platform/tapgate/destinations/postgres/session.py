@@ -102,7 +102,7 @@ class PostgresSession(SqlSession):
             return super().run(step)
         given = rows = step.rows
         if step.table == BAD_RECORDS:
-            rows = Rows(given.schema, given.count, lambda: map(batch_escaped, given.batches()))
+            rows = Rows(given.schema, given.count, lambda: map(_escape_nul_in_batch, given.batches()))
         fields = with_text_keys(step.fields, self._keys_of(step.table))
         return self._copy(self.table(step.table), fields, rows, step.table)
 
@@ -118,7 +118,7 @@ class PostgresSession(SqlSession):
         sql, values = self.bound(sql, lambda number, _: f"${number}")
         cursor = self._connection.execute(sql, [_storable(value) for value in values] or None)
         rows = cursor.fetchall() if cursor.description else []
-        return [tuple(restored(value) if type(value) is str else value for value in row) for row in rows]
+        return [tuple(_restore_nul(value) if type(value) is str else value for value in row) for row in rows]
 
     def read(self, name: str, fields: Sequence[t.Field], clauses: str = "") -> Iterator[pa.RecordBatch]:
         # COPY takes no parameters.
@@ -128,7 +128,7 @@ class PostgresSession(SqlSession):
         )
         try:
             for batch in copy_out(self._connection, query, fields):
-                yield batch_restored(batch) if name == BAD_RECORDS else batch
+                yield _restore_nul_in_batch(batch) if name == BAD_RECORDS else batch
         except ValueError:
             raise DestinationError(
                 f"The table {self.dataset}.{name} holds a value that is not of the type that Tapgate gave its column. "
@@ -278,7 +278,7 @@ class PostgresSession(SqlSession):
 
 
 def _storable(value: Value) -> Value:
-    return escaped(value) if isinstance(value, str) else value
+    return _escape_nul(value) if isinstance(value, str) else value
 
 
 # Column types, spelt as Postgres's `format_type` spells them.
@@ -315,15 +315,15 @@ def _modifiers(spelt: str) -> tuple[int, int]:
 # NUL in Tapgate's own tables: in a stream's name, or in a bad record's text. Postgres takes none, so it is escaped.
 
 
-def escaped(text: str) -> str:
+def _escape_nul(text: str) -> str:
     return text.replace(_ESCAPE, 2 * _ESCAPE).replace("\0", _NUL)
 
 
-def restored(text: str) -> str:
+def _restore_nul(text: str) -> str:
     return re.sub(f"{_ESCAPE}[{_ESCAPE}␀]", lambda found: "\0" if found[0] == _NUL else _ESCAPE, text)
 
 
-def batch_escaped(batch: pa.RecordBatch) -> pa.RecordBatch:
+def _escape_nul_in_batch(batch: pa.RecordBatch) -> pa.RecordBatch:
     columns = [
         pc.replace_substring(pc.replace_substring(values, _ESCAPE, 2 * _ESCAPE), "\0", _NUL)
         if values.type == pa.string()
@@ -333,9 +333,9 @@ def batch_escaped(batch: pa.RecordBatch) -> pa.RecordBatch:
     return pa.record_batch(columns, schema=batch.schema)
 
 
-def batch_restored(batch: pa.RecordBatch) -> pa.RecordBatch:
+def _restore_nul_in_batch(batch: pa.RecordBatch) -> pa.RecordBatch:
     columns = [
-        pa.array([text and restored(text) for text in values.to_pylist()], pa.string())
+        pa.array([text and _restore_nul(text) for text in values.to_pylist()], pa.string())
         if values.type == pa.string() and pc.any(pc.match_substring(values, _ESCAPE)).as_py()
         else values
         for values in batch.columns

@@ -87,7 +87,7 @@ class SnowflakeTables:
         if is_iceberg != self._account.is_iceberg:
             kind = "iceberg" if is_iceberg else "native"
             return f"is in the {kind} format", f"set `table_format: {kind}`, or {_REBUILD}"
-        if is_iceberg and (breach := breach(self._catalog, shape.name)):
+        if is_iceberg and (breach := iceberg_breach(self._catalog, shape.name)):
             return breach[0], f"run {breach[1]}" if breach[1] else _REBUILD
         for name, column in self._catalog.columns(shape.name).items():
             if column.collation and name in shape.keys:
@@ -163,7 +163,7 @@ def table_options(volume: str | None, dataset: str, table: str) -> str:
     return " ".join([*options, "ICEBERG_VERSION = 3", f"{_MERGE_ON_READ} = 'DISABLED'"])
 
 
-def breach(catalog: SnowflakeCatalog, table: str) -> tuple[str, str | None] | None:
+def iceberg_breach(catalog: SnowflakeCatalog, table: str) -> tuple[str, str | None] | None:
     """Say what keeps an Iceberg table from being written, with the statement that mends it if there is one."""
     if (catalog.iceberg_catalog(table) or "").upper() != "SNOWFLAKE":
         return "is in an Iceberg catalog other than Snowflake's", None

@@ -118,9 +118,9 @@ class Resolver:
         def convert(value: Any) -> Any:
             """Take the first branch that changes nothing, or else the first that fits."""
             mark, changed = len(self.notes), []
-            for branch, converter in options:
+            for branch, convert_branch in options:
                 with suppress(Misfit):
-                    result = (branch, converter(value)) if self._for_writing else converter(value)
+                    result = (branch, convert_branch(value)) if self._for_writing else convert_branch(value)
                     if len(self.notes) == mark:
                         return result
                     changed.append((result, self.notes[mark:]))

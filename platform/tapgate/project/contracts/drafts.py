@@ -1,10 +1,11 @@
 """The tables of a contract file to be, from what is stored, from the catalog or from a sample."""
 
+import dataclasses
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -42,7 +43,7 @@ _FORMS = "A sample is JSON Lines or a JSON array, of records or of Singer messag
 
 @dataclass
 class SampledStream:
-    records: list[dict[str, Any]] = field(default_factory=list)
+    records: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     schema: StreamSchema | None = None  # the last one
 
 

@@ -15,7 +15,6 @@ from tapgate.core.scopes import Range, Version
 from tapgate.schema.arrow import TIMESTAMP
 from tapgate.schema.values import dump_json
 from tapgate.sources.base import Request
-from tapgate.sources.database import stream as bounds
 from tapgate.sources.database.base import (
     Boundary,
     DatabaseSession,
@@ -33,8 +32,10 @@ from tapgate.sources.database.stream import (
     Bookmark,
     TableStream,
     check_hidden_columns,
+    increment,
     is_logged,
     log_positions,
+    of_range,
     read_bookmarks,
     with_checked_keys,
 )
@@ -145,7 +146,7 @@ class DatabaseReading:
             return
         self._session.snapshot(self._names(ids))
         for stream in self._streams(ids).values():
-            where = bounds.of_range(stream, within)
+            where = of_range(stream, within)
             mark = self._marks.get(stream.id, {})
             yield from self._rows(with_checked_keys(self._session, stream, mark, where), where, mark.get("version"))
 
@@ -219,7 +220,7 @@ class DatabaseReading:
         before, where = self._marks.get(stream.id, {}), None
         mark: Bookmark = {"replication": stream.selected.replication}
         if stream.selected.replication == "incremental":
-            where, earned = bounds.increment(self._session, stream, before, self._observer.warning)
+            where, earned = increment(self._session, stream, before, self._observer.warning)
             mark |= earned
         elif stream.selected.replication == "log_based":
             mark |= {**position, **stream.outline()}

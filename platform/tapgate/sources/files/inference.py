@@ -1,9 +1,10 @@
 """Infers a stream's schema from a sample. A field gets a type only if every sampled value has it without loss."""
 
+import dataclasses
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
@@ -52,8 +53,8 @@ _WHOLE_KINDS = {"integer", "long integer"}
 class Kinds:
     """Of one field, over all the files of a sample."""
 
-    found: set[str] = field(default_factory=set)
-    spellings: dict[float, str] = field(default_factory=dict)  # of the numbers in its cells
+    found: set[str] = dataclasses.field(default_factory=set)
+    spellings: dict[float, str] = dataclasses.field(default_factory=dict)  # of the numbers in its cells
     doubt: str | None = None  # the setting that would settle some file's cells
     is_settled: bool = False  # another file has shown what such cells are
     has_twins: bool = False  # two cells, such as 1.1 and 1.10, are one number

@@ -197,7 +197,7 @@ class MySqlConnection:
     def batches(self, sql: str) -> Generator[list[pa.Array]]:
         try:
             with self._explained():
-                yield from batches(self._driver, sql)
+                yield from _result_batches(self._driver, sql)
         except ServerError:
             raise
         except BaseException:
@@ -265,7 +265,7 @@ def prepare_for_long_reads(connection: Any) -> None:
             connection._sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
 
 
-def batches(connection: Any, sql: str) -> Iterator[list[pa.Array]]:
+def _result_batches(connection: Any, sql: str) -> Iterator[list[pa.Array]]:
     """Give the result as columns of cells, each the bytes that the server sent."""
     connection._execute_command(COMMAND.COM_QUERY, sql)
     width = len(list(_packets(connection))) - 1  # their number, then one for each column

@@ -19,11 +19,19 @@ from tapgate.sources.database.base import (
     SourceTable,
     TableName,
 )
-from tapgate.sources.database.mysql import tables as values
 from tapgate.sources.database.mysql.binlog.log import Binlog
 from tapgate.sources.database.mysql.connection import MySqlConnection, login_of, quoted
 from tapgate.sources.database.mysql.snapshot import begin_snapshot
-from tapgate.sources.database.mysql.tables import read_tables
+from tapgate.sources.database.mysql.tables import (
+    BYTES,
+    FLOAT,
+    GEOMETRY,
+    JSON,
+    MOST_DIGITS,
+    MySqlType,
+    kind_of,
+    read_tables,
+)
 
 
 @contextmanager
@@ -56,7 +64,7 @@ class MySqlSession:
     def rows(
         self, table: SourceTable, columns: Sequence[SourceColumn], where: RowRange | None
     ) -> Generator[pa.RecordBatch]:
-        kinds = {column.name: values.kind_of(column.sql_type) for column in columns}
+        kinds = {column.name: kind_of(column.sql_type) for column in columns}
         selected = ", ".join(kind.selected.format(quoted(name)) for name, kind in kinds.items())
         with closing(self._connection.batches(self._select(selected, table, where))) as batches:
             for batch in batches:
@@ -71,8 +79,8 @@ class MySqlSession:
         return False
 
     def highest(self, table: SourceTable, column: SourceColumn, where: RowRange) -> str | None:
-        kind = values.kind_of(column.sql_type)
-        if kind in (values.BYTES, values.JSON, values.GEOMETRY):
+        kind = kind_of(column.sql_type)
+        if kind in (BYTES, JSON, GEOMETRY):
             raise ConfigError(
                 f"{table.name}: `{column.name}` ({column.sql_type}) cannot be a replication key. "
                 "Choose a column of numbers, times or text."
@@ -93,19 +101,19 @@ class MySqlSession:
         sql = f"SELECT {what} FROM {quoted(*table.name)}"
         if where is None:
             return sql
-        kind = values.kind_of(where.column.sql_type)
+        kind = kind_of(where.column.sql_type)
         test = where.sql(quoted(where.column.name), lambda end: self._connection.literal(_bound(kind, end)))
         if where.or_null and kind.schema.get("format") in ("date", "date-time"):
             test += f" OR {quoted(where.column.name)} = '0000-00-00'"  # stands for null, and is below every bookmark
         return f"{sql} WHERE {test}"
 
 
-def _bound(kind: values.MySqlType, end: str) -> object:
+def _bound(kind: MySqlType, end: str) -> object:
     """Give a bound its column's type. MySQL would compare text as a double, and the FLOAT 1.1 is not the double 1.1."""
     if not (kind.is_number and NUMBER_TEXT.fullmatch(end)):
         return end
-    if kind is values.FLOAT:
+    if kind is FLOAT:
         with suppress(OverflowError):
             return struct.unpack("<f", struct.pack("<f", float(end)))[0]
     number = Decimal(end)
-    return number if abs(number.adjusted()) < values.MOST_DIGITS else float(end)
+    return number if abs(number.adjusted()) < MOST_DIGITS else float(end)

@@ -84,26 +84,26 @@ def format_of(column: LoggedColumn, sql_type: str, charsets: Charsets) -> CellFo
     low, high = size & 0xFF, size >> 8
     if type_ in INTEGER_SIZES:
         size = INTEGER_SIZES[type_]
-        return CellFormat(bytes, size, read_column=partial(integers, size, "unsigned" not in sql_type))
+        return CellFormat(bytes, size, read_column=partial(_integer_column, size, "unsigned" not in sql_type))
     if type_ in (FLOAT, DOUBLE):
-        return CellFormat(bytes, size, read_column=partial(floats, size))
+        return CellFormat(bytes, size, read_column=partial(_float_column, size))
     if type_ == DECIMAL:
-        read = partial(decimals, low, high) if low <= MAX_PRECISION else None
-        return CellFormat(partial(decimal, low, high), decimal_size(low, high), read_column=read)
+        read = partial(_decimal_column, low, high) if low <= MAX_PRECISION else None
+        return CellFormat(partial(_decimal_text, low, high), decimal_size(low, high), read_column=read)
     if type_ == BIT:
         return CellFormat(lambda data: b"%d" % int.from_bytes(data), high + bool(low))
     if type_ == YEAR:
         return CellFormat(lambda data: b"%d" % (data[0] and 1900 + data[0]), 1)
     if type_ == DATE:
-        return CellFormat(date, 3, read_column=dates)
+        return CellFormat(_date_text, 3, read_column=_date_column)
     if type_ == DATETIME:
-        read = partial(datetimes, size)
-        return CellFormat(partial(datetime, size), 5 + (size + 1) // 2, read_column=read)
+        read = partial(_datetime_column, size)
+        return CellFormat(partial(_datetime_text, size), 5 + (size + 1) // 2, read_column=read)
     if type_ == TIMESTAMP:
-        read = partial(timestamps, size)
-        return CellFormat(partial(timestamp, size), 4 + (size + 1) // 2, read_column=read)
+        read = partial(_timestamp_column, size)
+        return CellFormat(partial(_timestamp_text, size), 4 + (size + 1) // 2, read_column=read)
     if type_ == TIME:
-        return CellFormat(partial(duration, size), 3 + (size + 1) // 2)
+        return CellFormat(partial(_duration_text, size), 3 + (size + 1) // 2)
     if type_ == JSON:
         return CellFormat(json_text, prefix=size)
     if type_ in (GEOMETRY, VECTOR):
@@ -166,19 +166,19 @@ _SPELLINGS: dict[tuple[str, int], Callable[[bytes], str]] = {
 # The commonest types of a row event, read a column at a time. Each gives None where a value needs its spelling.
 
 
-def integers(size: int, is_signed: bool, data: bytes, cells: Cells) -> pa.Array:
+def _integer_column(size: int, is_signed: bool, data: bytes, cells: Cells) -> pa.Array:
     spare_bits = 64 - 8 * size
     numbers = numbers_at(data, cells.starts, "<i8" if is_signed else "<u8") << spare_bits >> spare_bits
     return pa.array(numbers, mask=cells.sizes < 0)
 
 
-def floats(size: int, data: bytes, cells: Cells) -> pa.Array:
+def _float_column(size: int, data: bytes, cells: Cells) -> pa.Array:
     numbers = pa.array(numbers_at(data, cells.starts, f"<f{size}"), mask=cells.sizes < 0)
     doubles = tables.without_negative_zero(numbers.cast(pa.float64()))
     return tables.shortest_floats(doubles) if size == 4 else doubles
 
 
-def decimals(precision: int, scale: int, data: bytes, cells: Cells) -> pa.Array | None:
+def _decimal_column(precision: int, scale: int, data: bytes, cells: Cells) -> pa.Array | None:
     """Read those whose digits fit 64 bits. `packed.decimal` describes the layout."""
     places, has_value = cells.starts, cells.sizes >= 0
     is_negative = numbers_at(data, places, "u1") < 0x80
@@ -195,13 +195,13 @@ def decimals(precision: int, scale: int, data: bytes, cells: Cells) -> pa.Array 
     return only_where(has_value, pa.Array.from_buffers(pa.decimal128(precision, scale), len(numbers), [None, wide]))
 
 
-def dates(data: bytes, cells: Cells) -> pa.Array | None:
+def _date_column(data: bytes, cells: Cells) -> pa.Array | None:
     bits = numbers_at(data, cells.starts, "<i8") & 0xFFFFFF
     days = _days(bits >> 9, bits >> 5 & 15, bits & 31, cells)
     return None if days is None else pa.array(days.astype(np.int32), pa.date32(), mask=cells.sizes < 0)
 
 
-def datetimes(digits: int, data: bytes, cells: Cells) -> pa.Array | None:
+def _datetime_column(digits: int, data: bytes, cells: Cells) -> pa.Array | None:
     bits = _big_endian(data, cells.starts, 5) & (2**39 - 1)
     years, months = np.divmod(bits >> 22, 13)
     days = _days(years, months, bits >> 17 & 31, cells)
@@ -212,7 +212,7 @@ def datetimes(digits: int, data: bytes, cells: Cells) -> pa.Array | None:
     return pa.array(micros, pa.timestamp("us"), mask=cells.sizes < 0)
 
 
-def timestamps(digits: int, data: bytes, cells: Cells) -> pa.Array | None:
+def _timestamp_column(digits: int, data: bytes, cells: Cells) -> pa.Array | None:
     micros = _big_endian(data, cells.starts, 4) * 10**6 + _micros(digits, data, cells.starts + 4)
     if ((micros == 0) & (cells.sizes >= 0)).any():  # the zero date
         return None
@@ -249,7 +249,7 @@ def decimal_size(precision: int, scale: int) -> int:
     return sum(DIGIT_BYTES[digits] for digits in digit_groups(precision, scale))
 
 
-def decimal(precision: int, scale: int, data: bytes) -> bytes:
+def _decimal_text(precision: int, scale: int, data: bytes) -> bytes:
     """Read groups of nine digits, counted from the point. The top bit is flipped, and in a negative all are."""
     is_negative, left = data[0] < 0x80, 8 * len(data)
     bits = int.from_bytes(data) ^ (1 << left - 1) ^ ((1 << left) - 1 if is_negative else 0)
@@ -262,33 +262,33 @@ def decimal(precision: int, scale: int, data: bytes) -> bytes:
     return (b"-" if is_negative and number else b"") + (text[:-scale] + b"." + text[-scale:] if scale else text)
 
 
-def date(data: bytes) -> bytes:
+def _date_text(data: bytes) -> bytes:
     bits = int.from_bytes(data, "little")
     return b"%04d-%02d-%02d" % (bits >> 9, bits >> 5 & 15, bits & 31)
 
 
-def datetime(digits: int, data: bytes) -> bytes:
-    return day_and_clock(int.from_bytes(data[:5]) - (1 << 39)) + _fraction(digits, int.from_bytes(data[5:]))
+def _datetime_text(digits: int, data: bytes) -> bytes:
+    return _day_and_clock_text(int.from_bytes(data[:5]) - (1 << 39)) + _fraction(digits, int.from_bytes(data[5:]))
 
 
-def timestamp(digits: int, data: bytes) -> bytes:
+def _timestamp_text(digits: int, data: bytes) -> bytes:
     seconds, part = int.from_bytes(data[:4]), int.from_bytes(data[4:])
     fields = time.gmtime(seconds)[:6] if seconds or part else (0,) * 6
     return b"%04d-%02d-%02d %02d:%02d:%02d" % fields + _fraction(digits, part)
 
 
-def duration(digits: int, data: bytes) -> bytes:
+def _duration_text(digits: int, data: bytes) -> bytes:
     """Spell a TIME. The fraction shares the sign, so the whole is one number."""
     signed = int.from_bytes(data) - (1 << 8 * len(data) - 1)
     bits, part = divmod(abs(signed), 1 << 8 * (len(data) - 3))
-    return (b"-" if signed < 0 else b"") + clock(bits) + _fraction(digits, part)
+    return (b"-" if signed < 0 else b"") + _clock_text(bits) + _fraction(digits, part)
 
 
-def day_and_clock(bits: int) -> bytes:
-    return b"%04d-%02d-%02d " % (*divmod(bits >> 22, 13), bits >> 17 & 31) + clock(bits & 0x1FFFF)
+def _day_and_clock_text(bits: int) -> bytes:
+    return b"%04d-%02d-%02d " % (*divmod(bits >> 22, 13), bits >> 17 & 31) + _clock_text(bits & 0x1FFFF)
 
 
-def clock(bits: int) -> bytes:
+def _clock_text(bits: int) -> bytes:
     return b"%02d:%02d:%02d" % (bits >> 12, bits >> 6 & 63, bits & 63)
 
 
@@ -364,10 +364,10 @@ def _double(value: float) -> str:
 
 def _sql_value(type_: int, data: bytes) -> str:
     if type_ == _DECIMAL:
-        return decimal(data[0], data[1], data[2 : 2 + decimal_size(data[0], data[1])]).decode()
+        return _decimal_text(data[0], data[1], data[2 : 2 + decimal_size(data[0], data[1])]).decode()
     if type_ not in (_TIMESTAMP, _DATE, _TIME, _DATETIME):
         return _json_string(b"base64:type%d:" % type_ + base64.encodebytes(data).rstrip())
     signed = int.from_bytes(data, "little", signed=True)
     bits, micros = divmod(abs(signed), 1 << 24)
-    text = (b"-" if signed < 0 else b"") + clock(bits) if type_ == _TIME else day_and_clock(bits)
+    text = (b"-" if signed < 0 else b"") + _clock_text(bits) if type_ == _TIME else _day_and_clock_text(bits)
     return _json_string(text[:10] if type_ == _DATE else text + b".%06d" % micros)
