@@ -62,6 +62,93 @@ def tapgate() -> None:
     """
 
 
+@tapgate.group()
+def contract() -> None:
+    """Write a source's contract file, or compare it with the source."""
+
+
+@contract.command()
+@click.argument("source")
+@click.option(
+    "--from",
+    "origin",
+    metavar="catalog|FILE",
+    help="A fresh catalog, or a sample of events as JSON.  [default: the stored schema, else the catalog]",
+)
+@click.option("--stream", metavar="STREAM", help="The stream that the sample's records belong to.")
+@click.option(
+    "--contract",
+    "modes",
+    metavar="MODE|KEY=VALUE",
+    multiple=True,
+    help="The modes, as in `freeze-and-raise` or `columns=freeze-and-trim`.  [default: freeze-and-discard]",
+)
+@click.option("--stdout", is_flag=True, help="Print the contract and write no file.")
+@click.option("--force", is_flag=True, help="Replace an existing file, and lose its edits.")
+def freeze(
+    source: str, origin: str | None, stream: str | None, modes: tuple[str, ...], stdout: bool, force: bool
+) -> None:
+    """Write contracts/SOURCE.yaml, which every later run enforces."""
+    from tapgate.cli.contract import freeze_source
+
+    freeze_source(source, origin, stream, modes, stdout, force)
+
+
+@contract.command()
+@click.argument("source")
+def diff(source: str) -> None:
+    """Compare the contract file with what the source offers now.
+
+    Exits 3 on a breaking change. Needs no destination.
+    """
+    from tapgate.cli.contract import diff_source
+
+    sys.exit(diff_source(source))
+
+
+def _shared(command: Callable[..., None]) -> Callable[..., None]:
+    for parameter in reversed(_SHARED):
+        command = parameter(command)
+    return command
+
+
+@tapgate.group("bad-records")
+def bad_records() -> None:
+    """List the records that a contract refused, or load them again."""
+
+
+@bad_records.command("list")
+@_shared
+@click.option("--status", "statuses", type=click.Choice([*STATUSES, "all"]), multiple=True, help="[default: kept]")
+@click.option("--limit", metavar="N", type=click.IntRange(1, 2**62), help="Only the newest.  [default: 50 in a table]")
+@click.option("--format", "form", type=click.Choice(["table", "json", "csv"]), default="table", show_default=True)
+def list_(statuses: tuple[str, ...], limit: int | None, form: str, **shared: Any) -> None:
+    """Show bad records, oldest first.
+
+    JSON and CSV have every column, the record included. A filter given twice takes either value.
+    """
+    with importing():
+        from tapgate.cli.bad_records import list_bad_records, scope_of
+
+    list_bad_records(scope_of(statuses=() if "all" in statuses else statuses or ("kept",), **shared), limit, form)
+
+
+@bad_records.command()
+@_shared
+@click.option("--contract", metavar="MODE|KEY=VALUE", multiple=True, help="Override the contract for this replay.")
+@click.option("--dry-run", is_flag=True, help="Report what would happen, and commit nothing.")
+def replay(contract: tuple[str, ...], dry_run: bool, **shared: Any) -> None:
+    """Send kept records through today's contract.
+
+    Each loads at most once, and never over newer data. The source is not read again.
+    """
+    with importing():
+        from tapgate.cli.bad_records import replay_bad_records, scope_of
+
+    overrides = ",".join(contract)
+    replay_bad_records(scope_of(contract=overrides, **shared), overrides, dry_run)
+
+
 @tapgate.command()
 @click.argument("folder", metavar="DIR", type=_FILE)
 @click.option("--demo", is_flag=True, help="Write a small shop that runs at once, with no network or server.")
@@ -225,93 +312,6 @@ def state_reset(targets: tuple[str, ...]) -> None:
     from tapgate.cli.state import reset
 
     reset(targets)
-
-
-def _shared(command: Callable[..., None]) -> Callable[..., None]:
-    for parameter in reversed(_SHARED):
-        command = parameter(command)
-    return command
-
-
-@tapgate.group("bad-records")
-def bad_records() -> None:
-    """List the records that a contract refused, or load them again."""
-
-
-@bad_records.command("list")
-@_shared
-@click.option("--status", "statuses", type=click.Choice([*STATUSES, "all"]), multiple=True, help="[default: kept]")
-@click.option("--limit", metavar="N", type=click.IntRange(1, 2**62), help="Only the newest.  [default: 50 in a table]")
-@click.option("--format", "form", type=click.Choice(["table", "json", "csv"]), default="table", show_default=True)
-def list_(statuses: tuple[str, ...], limit: int | None, form: str, **shared: Any) -> None:
-    """Show bad records, oldest first.
-
-    JSON and CSV have every column, the record included. A filter given twice takes either value.
-    """
-    with importing():
-        from tapgate.cli.bad_records import list_bad_records, scope_of
-
-    list_bad_records(scope_of(statuses=() if "all" in statuses else statuses or ("kept",), **shared), limit, form)
-
-
-@bad_records.command()
-@_shared
-@click.option("--contract", metavar="MODE|KEY=VALUE", multiple=True, help="Override the contract for this replay.")
-@click.option("--dry-run", is_flag=True, help="Report what would happen, and commit nothing.")
-def replay(contract: tuple[str, ...], dry_run: bool, **shared: Any) -> None:
-    """Send kept records through today's contract.
-
-    Each loads at most once, and never over newer data. The source is not read again.
-    """
-    with importing():
-        from tapgate.cli.bad_records import replay_bad_records, scope_of
-
-    overrides = ",".join(contract)
-    replay_bad_records(scope_of(contract=overrides, **shared), overrides, dry_run)
-
-
-@tapgate.group()
-def contract() -> None:
-    """Write a source's contract file, or compare it with the source."""
-
-
-@contract.command()
-@click.argument("source")
-@click.option(
-    "--from",
-    "origin",
-    metavar="catalog|FILE",
-    help="A fresh catalog, or a sample of events as JSON.  [default: the stored schema, else the catalog]",
-)
-@click.option("--stream", metavar="STREAM", help="The stream that the sample's records belong to.")
-@click.option(
-    "--contract",
-    "modes",
-    metavar="MODE|KEY=VALUE",
-    multiple=True,
-    help="The modes, as in `freeze-and-raise` or `columns=freeze-and-trim`.  [default: freeze-and-discard]",
-)
-@click.option("--stdout", is_flag=True, help="Print the contract and write no file.")
-@click.option("--force", is_flag=True, help="Replace an existing file, and lose its edits.")
-def freeze(
-    source: str, origin: str | None, stream: str | None, modes: tuple[str, ...], stdout: bool, force: bool
-) -> None:
-    """Write contracts/SOURCE.yaml, which every later run enforces."""
-    from tapgate.cli.contract import freeze_source
-
-    freeze_source(source, origin, stream, modes, stdout, force)
-
-
-@contract.command()
-@click.argument("source")
-def diff(source: str) -> None:
-    """Compare the contract file with what the source offers now.
-
-    Exits 3 on a breaking change. Needs no destination.
-    """
-    from tapgate.cli.contract import diff_source
-
-    sys.exit(diff_source(source))
 
 
 def main() -> NoReturn:
