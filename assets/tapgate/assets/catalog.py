@@ -8,16 +8,15 @@ from pydantic import Field
 
 from tapgate.assets.checks.drift import drift_result, drift_spec, not_compared
 from tapgate.assets.dagster_compat import CheckError
-from tapgate.assets.downstream import downstream_assets
-from tapgate.assets.keys import catalog_key, catalog_spec, customized
+from tapgate.assets.keys import catalog_key, catalog_spec, customized, downstream_assets
 from tapgate.assets.run_outcome import RunOutcome
 from tapgate.assets.shared_catalog import sharing_catalog
 from tapgate.assets.watched import WatchedDestination
 from tapgate.core.errors import ConfigError, TapgateError
-from tapgate.core.observer import Observer
+from tapgate.core.report import Observer
 from tapgate.project.drift_review import Review, review_catalog, stored_review
 from tapgate.project.source import Source
-from tapgate.resources.markdown import markdown_text
+from tapgate.resources.reports import markdown_text
 from tapgate.singer.catalog import Catalog
 
 PAUSE_REASON = "pause_reason"

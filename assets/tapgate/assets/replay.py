@@ -7,11 +7,10 @@ import dagster as dg
 from pydantic import Field
 
 from tapgate.assets.checks.streams import stored_verdicts
-from tapgate.assets.events import routed_events
 from tapgate.assets.keys import stream_keys
 from tapgate.assets.run_outcome import RunOutcome
 from tapgate.assets.shared_catalog import sharing_catalog
-from tapgate.assets.streams import known_streams
+from tapgate.assets.streams import known_streams, routed_events
 from tapgate.core.bad_records import Action, BadRecordFilter, Reason
 from tapgate.core.errors import ConfigError
 from tapgate.core.report import ReplayReport, StreamReplay
@@ -20,9 +19,9 @@ from tapgate.project.bad_record_filter import parse_since, with_stream_ids
 from tapgate.project.config.options import parse_run_contract
 from tapgate.project.config.validation import nearest
 from tapgate.project.source import Source
-from tapgate.resources.io_manager import io_manager_for, store_of
-from tapgate.resources.metadata import table_metadata
-from tapgate.resources.verdict import CONTRACT
+from tapgate.resources.contract_check import CONTRACT
+from tapgate.resources.io_managers import io_manager_for, store_of
+from tapgate.resources.reports import table_metadata
 
 
 class ReplayConfig(dg.Config):

@@ -9,8 +9,8 @@ from rich.live import Live
 from rich.spinner import Spinner
 from rich.text import Text
 
-from tapgate.cli.text import counted, lines, one_line, table
-from tapgate.core.observer import Observer
+from tapgate.cli.terminal import counted, lines, one_line, table
+from tapgate.core.report import Observer
 
 _STREAMS_SHOWN = 8
 

@@ -12,14 +12,12 @@ from tapgate.assets.jobs import discovery_job, discovery_run_config, sync_job, s
 from tapgate.assets.keys import stream_keys
 from tapgate.assets.schedule import source_schedule
 from tapgate.assets.shared_catalog import fetch_catalog
-from tapgate.cli.recorded import Request, execute, open_instance
-from tapgate.cli.summary import summary
+from tapgate.cli.recorded_run import JobRequest, execute, open_instance
 from tapgate.cli.targets import run_each, streams_by_source
-from tapgate.cli.text import counted, one_line, say, table
+from tapgate.cli.terminal import counted, one_line, say, summary, table
 from tapgate.core.errors import ConfigError, TapgateError
 from tapgate.project.config.options import parse_run_contract
-from tapgate.project.drift_review import Review
-from tapgate.project.findings import pause_reason, way_out
+from tapgate.project.drift_review import Review, pause_reason, way_out
 from tapgate.project.project import find_project
 from tapgate.project.source import Source
 from tapgate.singer.catalog import Catalog
@@ -48,7 +46,7 @@ def sync_sources(targets: Sequence[str], contract: Sequence[str], full_refresh: 
 
 
 def _discover(instance: dg.DagsterInstance, source: Source, accept: bool = False) -> Catalog:
-    request = Request(
+    request = JobRequest(
         f"Discovering {source.name}", partial(discovery_job, source), discovery_run_config(source, accept)
     )
     run_outcome = execute(instance, request)
@@ -115,7 +113,7 @@ def _sync(
     if unselected := [stream for stream in streams if stream not in selected]:
         raise ConfigError(f"{source.where('select')}: leaves out {', '.join(unselected)}. Select it, to sync it.")
     keys = stream_keys(source, catalog.streams)
-    request = Request(
+    request = JobRequest(
         title=f"Syncing {source.name}",
         job=partial(sync_job, source),
         config=sync_run_config(source, contract, full_refresh, within),

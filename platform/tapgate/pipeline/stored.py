@@ -9,15 +9,14 @@ from msgspec.structs import replace
 from tapgate.core.errors import DestinationError
 from tapgate.core.load import Load, StreamRows, TableLoad
 from tapgate.core.report import StreamReport
-from tapgate.core.routed import BY_RECORD, STREAM, share_id, tables_of
 from tapgate.core.settings import Contract, Mode
-from tapgate.core.stored import StoredSource, Table
+from tapgate.core.stored import BY_RECORD, STREAM, StoredSource, Table, share_id, tables_of
 from tapgate.destinations.base import Destination
 from tapgate.pipeline.bookmarks import dump_state, parse_state, refuse_partial_run
 from tapgate.pipeline.planner import plan_version_reset
 from tapgate.pipeline.reports import add_to_report, describe_table
 from tapgate.schema.values import dump_json
-from tapgate.singer.state import bookmarks_of, without_bookmarks
+from tapgate.singer.messages import bookmarks_of, without_bookmarks
 
 
 def read_state(destination: Destination, source: str) -> str | None:

@@ -15,24 +15,22 @@ from filelock import FileLock, Timeout
 from tapgate.contracts.context import StreamPlan
 from tapgate.core.bad_records import BadRecordFilter
 from tapgate.core.errors import ConfigError
-from tapgate.core.observer import Observer
-from tapgate.core.ranges import Range
-from tapgate.core.report import RunReport
-from tapgate.core.routed import streams_of, tables_of
+from tapgate.core.report import Observer, RunReport
+from tapgate.core.scopes import Range
 from tapgate.core.settings import LoadSettings
-from tapgate.core.stored import StoredSource
+from tapgate.core.stored import StoredSource, streams_of, tables_of
 from tapgate.destinations.base import Destination
 from tapgate.pipeline.bookmarks import dump_state, parse_state, refuse_partial_run
 from tapgate.pipeline.plan import RunPlan, SelectedStreams
 from tapgate.pipeline.ranges import for_range
 from tapgate.pipeline.run import Run
-from tapgate.pipeline.table_names import starts_anew
+from tapgate.pipeline.stream_registry import starts_anew
 from tapgate.schema.names import Naming
+from tapgate.singer.messages import bookmarks_of, without_bookmarks
 from tapgate.singer.selection import Selection
-from tapgate.singer.state import bookmarks_of, without_bookmarks
 from tapgate.sources.base import Reader, Request
-from tapgate.transforms.checks import check_routes, check_transforms
 from tapgate.transforms.logs import LogFilter
+from tapgate.transforms.schemas import check_routes, check_transforms
 
 
 def sync_source(

@@ -6,12 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from tapgate.core.errors import ConfigError
-from tapgate.core.observer import Observer
+from tapgate.core.report import Observer
 from tapgate.destinations import open_destination
 from tapgate.destinations.address import Address
 from tapgate.destinations.base import Destination
-from tapgate.destinations.singer_target.destination import SingerTarget
-from tapgate.destinations.singer_target.program import Target
+from tapgate.destinations.singer_target.destination import SingerTarget, Target
 from tapgate.project.config.environment import Environment
 from tapgate.project.config.file import ProgramOptions
 

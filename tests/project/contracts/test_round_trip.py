@@ -12,15 +12,15 @@ from support.seeds import seeds
 from support.streams import AWKWARD, Generator
 from support.warehouse import PUBLIC, Warehouse
 from tapgate.contracts.drift import StreamOutline, compare
-from tapgate.contracts.fitting import Found, row_fitter
+from tapgate.contracts.record_fit import Found, row_fitter
 from tapgate.contracts.rules import Rules
 from tapgate.core.settings import LoadSettings
 from tapgate.project.config.document import parse_document
 from tapgate.project.contracts.drafts import Drafter
 from tapgate.project.contracts.file import parse_contract
-from tapgate.project.contracts.yaml_text import yaml_text
+from tapgate.project.contracts.freeze import yaml_text
 from tapgate.schema import types as t
-from tapgate.schema.from_values import sampled_row
+from tapgate.schema.evolve import sampled_row
 from tapgate.schema.jsonschema.from_row import row_schema
 from tapgate.schema.jsonschema.nodes import SchemaError, parse_schema
 from tapgate.schema.jsonschema.to_row import TypeChoices, declared_row

@@ -9,16 +9,16 @@ from functools import cached_property
 from pathlib import Path
 
 from tapgate.core.errors import ConfigError, SourceError
-from tapgate.core.observer import Observer
+from tapgate.core.report import Observer
 from tapgate.core.settings import LoadSettings
-from tapgate.processes.redaction import Redactor
+from tapgate.processes.log import Redactor
 from tapgate.singer.catalog import Catalog
 from tapgate.singer.selection import Selection
 from tapgate.sources.base import Reading, Request
 from tapgate.sources.database.base import DatabaseSession
-from tapgate.sources.database.bookmarks import log_positions
 from tapgate.sources.database.discovery import catalog_of
 from tapgate.sources.database.reader import DatabaseReading
+from tapgate.sources.database.stream import log_positions
 
 # By URL scheme, the package that reads it. Its extra has the same name.
 _KINDS = {"postgresql": "postgres", "postgres": "postgres", "mysql": "mysql", "mariadb": "mysql"}

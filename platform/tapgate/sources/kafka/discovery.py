@@ -7,19 +7,17 @@ from typing import Any
 
 from tapgate.core.errors import SourceError
 from tapgate.core.load import DELETED_AT
-from tapgate.core.observer import Observer
+from tapgate.core.report import Observer
 from tapgate.schema import types as t
 from tapgate.schema.evolve import Growth, union
 from tapgate.schema.names import Naming
 from tapgate.schema.scalars import variant_for
 from tapgate.schema.values import dump_json, parse_json
-from tapgate.singer.catalog import Catalog, CatalogStream
-from tapgate.singer.metadata import standard_metadata
-from tapgate.sources.kafka.cluster import Cluster
-from tapgate.sources.kafka.failures import SamplingFailures
-from tapgate.sources.kafka.fetch import Fetch, spans_from
-from tapgate.sources.kafka.forms import Undecodable, plain_properties, row_type
-from tapgate.sources.kafka.rows import Forms, Row, RowDecoder
+from tapgate.singer.catalog import Catalog, CatalogStream, standard_metadata
+from tapgate.sources.kafka.cluster import Cluster, Fetch, spans_from
+from tapgate.sources.kafka.decoders import Forms, Row, RowDecoder
+from tapgate.sources.kafka.positions import SamplingFailures
+from tapgate.sources.kafka.values import Undecodable, plain_properties, row_type
 
 SAMPLED_OFFSETS = 100  # of each partition
 

@@ -27,7 +27,7 @@ from tapgate.core.events import (
     StreamSchema,
     Unreadable,
 )
-from tapgate.core.observer import Observer
+from tapgate.core.report import Observer
 from tapgate.core.scopes import Version
 from tapgate.core.settings import LoadSettings
 from tapgate.formats.batch_files import batch_blocks, local_path
@@ -35,8 +35,8 @@ from tapgate.formats.batches import BATCH_BYTES, MOST_NAMES
 from tapgate.formats.tokens import ABSENT, ObjectSplitter, as_lines, can_match, spelt_fields, token_column
 from tapgate.schema.values import dump_json, excerpt, spell_json
 from tapgate.singer import messages
-from tapgate.singer.lines import LongLine, OpenEnd, split_lines
-from tapgate.sources.checkpoints import CheckpointClock
+from tapgate.singer.messages import LongLine, OpenEnd, split_lines
+from tapgate.sources.base import CheckpointClock
 
 _PACK_RECORDS = 128  # few enough that they are still in the processor's cache
 _MOST_UNREADABLE = 1000
