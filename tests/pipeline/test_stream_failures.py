@@ -79,7 +79,9 @@ def test_streams_that_share_a_state_fail_together(source, warehouse, later, caus
 
 @pytest.mark.parametrize("parent", ["a", "b"])
 def test_a_parent_and_its_child_fail_together(source, warehouse, parent):
-    source.entries = [entry(stream, **({} if stream == parent else {"parent-tap-stream-id": parent})) for stream in "ab"]
+    source.entries = [
+        entry(stream, **({} if stream == parent else {"parent-tap-stream-id": parent})) for stream in "ab"
+    ]
     report = source.sync(REKEYED, sends("b", 2), state(a=9, b=2))
     assert ids(warehouse) == [[1], [1]] and "are parent and child" in str(report.error)
 

@@ -85,7 +85,7 @@ class ColumnFitter:
             if name not in fields:
                 flags.add(REFERRED, has_value(column))
             elif column.null_count < count:
-                stored |= self._fit_field(struct, fields[name], _plain(column), of_field, level, flags)
+                stored |= self._fit_field(struct, fields[name], column, of_field, level, flags)
         for name in expected.required():
             is_missing = ~present.get(name, np.zeros(count, bool)) & ~is_delete
             for flag in self._flags_of([Broken((*expected.path, name), "required", "")]):
@@ -190,10 +190,10 @@ class ColumnFitter:
         if is_tokens(column):
             is_array = first_bytes(column.storage) == ord("[")
             lengths, items = split_arrays(column.storage.filter(is_array))
-        elif types.is_list(column.type) or types.is_large_list(column.type) or types.is_fixed_size_list(column.type):
+        elif types.is_list(column.type):
             is_array = has_value(column)
             arrays = column.filter(is_array)
-            lengths, items = pc.list_value_length(arrays).to_numpy(), _plain(arrays.flatten())
+            lengths, items = pc.list_value_length(arrays).to_numpy(), arrays.flatten()
         else:
             raise UndecidableError
         values, flags = self._prove(items, type_.item, expected.of_items(), level + 1)
@@ -244,15 +244,6 @@ class ColumnFitter:
         if self._capabilities.nul:
             return values
         return only_where(~as_mask(pc.match_substring(values, r"\u0000")), values)
-
-
-def _plain(column: pa.Array) -> pa.Array:
-    """Give Arrow's other layouts of the same values as the usual one."""
-    if types.is_dictionary(column.type):
-        column = column.dictionary_decode()
-    return (
-        column.cast(pa.string()) if types.is_large_string(column.type) or types.is_string_view(column.type) else column
-    )
 
 
 def _null_at(rows: Any, count: int) -> pa.Array | None:

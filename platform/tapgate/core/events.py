@@ -44,8 +44,9 @@ class StreamSchema:
 class ChangeBatch:
     """Records of one stream as columns. A record with a value in `_sdc_deleted_at` deletes its key.
 
-    A column has any Arrow type, and may have another in each batch. One of type `pa.json_()` holds valid JSON as it
-    was spelt, since only the contract may decide whether "12" is a number. A missing field is null in its column.
+    A column has an Arrow type as `plain_columns` leaves it, and may have another in each batch. One of type
+    `pa.json_()` holds valid JSON as it was spelt, since only the contract may decide whether "12" is a number.
+    A missing field is null in its column.
     """
 
     stream: str

@@ -3,6 +3,7 @@
 import base64
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from datetime import date, time, timedelta
 from decimal import Decimal
 from typing import Any
@@ -27,13 +28,33 @@ def refuse_repeated_names(schema: pa.Schema) -> None:
         raise ValueError(f"two columns are named {next(name for name in names if names.count(name) > 1)!r}")
 
 
-def with_valid_json(batch: pa.RecordBatch) -> pa.RecordBatch:
-    """Make text of whatever a user's JSON columns hold that is not JSON."""
-    for place, field in enumerate(batch.schema):
-        if isinstance(field.type, pa.JsonType):
-            tokens = [None if value is None else spell_json(value) for value in json_values(batch.column(place))]
-            batch = batch.set_column(place, field.name, pa.array(tokens, pa.json_()))
-    return batch
+def plain_columns(data: pa.Table | pa.RecordBatch) -> pa.RecordBatch:
+    """Give a user's data in the usual layouts, which the check reads by column. Any other becomes JSON tokens."""
+    return (
+        pa.record_batch([_plain_column(column) for column in data.columns], data.schema.names) if data.columns else data
+    )
+
+
+def _plain_column(column: pa.Array | pa.ChunkedArray) -> pa.Array:
+    with suppress(pa.ArrowException):
+        plain = column.cast(_plain_type(column.type))
+        plain.validate(full=True)
+        return plain.combine_chunks() if isinstance(plain, pa.ChunkedArray) else plain
+    return pa.array([None if value is None else spell_json(value) for value in json_values(column)], pa.json_())
+
+
+def _plain_type(type_: pa.DataType) -> pa.DataType:
+    if types.is_dictionary(type_):
+        return _plain_type(type_.value_type)
+    if types.is_large_string(type_) or types.is_string_view(type_):
+        return pa.string()
+    if _is_list(type_):
+        return pa.list_(_plain_type(type_.value_type))
+    if types.is_struct(type_) and len(set(type_.names)) == type_.num_fields > 0:
+        return pa.struct((field.name, _plain_type(field.type)) for field in type_)
+    if types.is_primitive(type_) or types.is_string(type_) or types.is_decimal128(type_):
+        return type_
+    raise pa.ArrowNotImplementedError
 
 
 def json_records(data: pa.Table | pa.RecordBatch) -> Iterator[list[bytes]]:

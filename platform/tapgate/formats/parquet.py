@@ -7,7 +7,7 @@ from typing import IO, Any
 import pyarrow as pa
 import pyarrow.parquet
 
-from tapgate.formats.arrow_records import json_schema_of, json_values, with_valid_json
+from tapgate.formats.arrow_records import json_schema_of, json_values, plain_columns
 from tapgate.formats.text import RowColumns, UnreadableFile
 
 _BATCH_ROWS = 32_768
@@ -38,7 +38,7 @@ class ParquetFile:
         with _reading():
             for batch in self._file.iter_batches(_BATCH_ROWS, use_threads=False):
                 checked = pa.record_batch(list(map(_checked, batch.columns)), batch.schema.names)
-                yield RowColumns.numbered(number, with_valid_json(checked))
+                yield RowColumns.numbered(number, plain_columns(checked))
                 number += len(batch)
 
 

@@ -54,7 +54,11 @@ class Bookkeeper:
         state = latest.value if latest else self.committed
         old = bookmarks_of(self.committed) or {}
         marks = {name: mark for name, mark in (bookmarks_of(state) or {}).items() if mark}
-        moved = {self._owner(name) for name, mark in marks.items() if mark != old.get(name) and not self._is_known_other(name)}
+        moved = {
+            self._owner(name)
+            for name, mark in marks.items()
+            if mark != old.get(name) and not self._is_known_other(name)
+        }
         if self.is_opaque(latest) or None in moved or _beside_bookmarks(state) != _beside_bookmarks(self.committed):
             return f"{_TOGETHER} they share one state, which is not kept by stream (under `bookmarks`)."
 

@@ -9,7 +9,7 @@ from tapgate.core.events import ChangeBatch, Event, StreamSchema
 from tapgate.core.report import Observer, RunReport
 from tapgate.core.settings import LoadSettings
 from tapgate.destinations.base import Destination
-from tapgate.formats.arrow_records import json_schema_of, refuse_repeated_names, with_valid_json
+from tapgate.formats.arrow_records import json_schema_of, plain_columns, refuse_repeated_names
 from tapgate.formats.batches import BATCH_BYTES
 from tapgate.pipeline.plan import RunPlan
 from tapgate.pipeline.run import Run
@@ -28,7 +28,6 @@ def _events(table: pa.Table, stream: str) -> Iterator[Event]:
         refuse_repeated_names(table.schema)
         rows_a_batch = max(1, BATCH_BYTES * len(table) // max(1, table.nbytes))
         for start in range(0, len(table), rows_a_batch):
-            for batch in table.slice(start, rows_a_batch).combine_chunks().to_batches():
-                yield ChangeBatch.of(stream, with_valid_json(batch))
+            yield ChangeBatch.of(stream, plain_columns(table.slice(start, rows_a_batch)))
     except (ValueError, OverflowError, pa.ArrowException) as error:
         raise SourceError(f"The data for {stream} cannot be loaded: {error}. Change that column.") from None

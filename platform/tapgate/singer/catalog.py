@@ -260,6 +260,22 @@ class Catalog:
                 aliases[name] = (*aliases.get(name, ()), id)
         return aliases
 
+    @cached_property
+    def parents(self) -> dict[str, str]:
+        """Give the parent of each stream that the catalog declares a child."""
+        named = {id: stream.metadata().values.get("parent-tap-stream-id") for id, stream in self.streams.items()}
+        return {id: parent for id, parent in named.items() if isinstance(parent, str) and parent in self.streams}
+
+    def are_related(self, one: str, other: str) -> bool:
+        """Tell whether either stream descends from the other."""
+        return one in self._ancestors(other) or other in self._ancestors(one)
+
+    def _ancestors(self, id: str) -> list[str]:
+        found: list[str] = []
+        while id in self.parents and (id := self.parents[id]) not in found:
+            found.append(id)
+        return found
+
     def to_json(self) -> str:
         return dump_json(self.document)
 

@@ -33,7 +33,6 @@ _BLOCK_BYTES = 2**17
 Part = list[bytes] | LongLine | OpenEnd
 
 
-_PARENT = "parent-tap-stream-id"
 _NOT_A_POSITION = ("bookmarks", "currently_syncing")
 
 
@@ -57,10 +56,7 @@ def _bound_together(selection: Selection) -> Iterator[Collection[str]]:
     catalog = selection.catalog
     yield [id for id, stream in selection.streams.items() if stream.replication == "log_based"]
     yield from catalog.aliases().values()  # a bookmark under such a name may be any one's
-    for id, stream in catalog.streams.items():
-        parent = stream.metadata().values.get(_PARENT)
-        if isinstance(parent, str) and parent in catalog.streams:
-            yield id, parent
+    yield from catalog.parents.items()
 
 
 class Shares:
