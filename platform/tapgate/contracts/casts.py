@@ -4,7 +4,6 @@ Each cast takes only the spellings that Arrow is sure to read as `schema.scalars
 """
 
 from collections.abc import Callable
-from contextlib import suppress
 from typing import NamedTuple
 
 import msgspec
@@ -17,7 +16,8 @@ from tapgate.formats.arrow_records import json_values
 from tapgate.formats.tokens import (
     as_lines,
     as_tokens,
-    first_bytes,
+    bytes_at,
+    holds_byte,
     in_chunks,
     is_tokens,
     joined,
@@ -59,7 +59,7 @@ def spelling_of(column: pa.Array) -> Spelt:
     nothing = pa.nulls(len(column), pa.string())
     if is_tokens(column):
         tokens = column.storage
-        is_text = first_bytes(tokens) == ord('"')
+        is_text = bytes_at(tokens, 0) == ord('"')
         if not is_text.any():
             return Spelt(tokens, nothing)
         return Spelt(only_where(~is_text, tokens), _unquoted(only_where(is_text, tokens)))
@@ -79,17 +79,13 @@ def _unquoted(tokens: pa.Array) -> pa.Array:
     return pc.replace_with_mask(texts, pa.array(is_escaped), pa.array(unescaped, pa.string()))
 
 
-def holds_byte(texts: pa.Array, char: str) -> bool:
-    """Tell quickly whether any of the texts may hold an ASCII character."""
-    data = texts.buffers()[2]
-    return data is not None and bool((np.frombuffer(data, np.uint8) == ord(char)).any())
-
-
 def cast_column(column: pa.Array, spelt: Spelt, type_: t.Type, cast: bool) -> pa.Array:
     """Give the column as that type. `cast` is the stream's setting, which lets text be read as a number."""
     if (typed := _cast_typed(column, type_)) is not None:
         return typed
     bare, text = spelt
+    if isinstance(type_, t.Timestamp | t.Date) and (times := _cast_all_times(text, type_)) is not None:
+        return times
     if types.is_integer(column.type) or (types.is_decimal(column.type) and not isinstance(type_, t.Text)):
         bare = column.cast(pa.string())
     result = pa.nulls(len(column), arrow_type(type_))
@@ -119,7 +115,7 @@ def _spellings(
 
     def numbers_and_booleans(tokens: pa.Array) -> pa.Array:
         starts = np.concatenate([_NUMBER_STARTS, _BOOLEAN_STARTS]) if cast else _NUMBER_STARTS
-        return only_where(np.isin(first_bytes(tokens), starts), pc.ascii_rtrim_whitespace(tokens))
+        return only_where(np.isin(bytes_at(tokens, 0), starts), pc.ascii_rtrim_whitespace(tokens))
 
     match type_:
         case t.Timestamp():
@@ -167,12 +163,30 @@ def _cast_typed(column: pa.Array, type_: t.Type) -> pa.Array | None:
             fits = types.is_boolean(given)
         case _:
             fits = isinstance(type_, t.Time) and types.is_time(given)
-    with suppress(pa.ArrowInvalid):
-        if fits:
-            return column.cast(arrow_type(type_))
-        if isinstance(type_, t.Integer) and is_tokens(column):  # JSON has no other spelling that Arrow would take
-            return column.storage.cast(pa.int64())
-    return None
+    if isinstance(type_, t.Integer) and is_tokens(column):  # JSON has no other spelling that Arrow would take
+        return _try_cast(column.storage, pa.int64())
+    return _try_cast(column, arrow_type(type_)) if fits else None
+
+
+def _try_cast(column: pa.Array, type_: pa.DataType) -> pa.Array | None:
+    try:
+        column[:16].cast(type_)  # Arrow words an error for every value that it refuses
+        return column.cast(type_)
+    except pa.ArrowInvalid:
+        return None
+
+
+def _cast_all_times(text: pa.Array, type_: t.Timestamp | t.Date) -> pa.Array | None:
+    """Give None unless Arrow reads every text, which is quicker to try than to match a pattern."""
+    if (times := _try_cast(text, arrow_type(type_))) is None:
+        return None
+    if isinstance(type_, t.Date):
+        return _within_our_years(times, _as_numbers(times, pa.int32()), _MICROS_A_DAY)
+    # Arrow also takes an hour without minutes, a point without digits, and the year 0.
+    has_minutes = bytes_at(text, 13) == ord(":")
+    has_digits = (bytes_at(text, 19) != ord(".")) | (bytes_at(text, 20) - ord("0") < 10)
+    ticks = _as_numbers(times, pa.int64())
+    return only_where(has_minutes & has_digits & (ticks > FIRST_MICROS + _MICROS_A_DAY) & (ticks <= LAST_MICROS), times)
 
 
 def _as_numbers(column: pa.Array, width: pa.DataType) -> np.ndarray:
@@ -192,7 +206,8 @@ def compact_json(column: pa.Array, levels: int) -> pa.Array:
     brackets = pc.add(pc.count_substring(tokens, "{"), pc.count_substring(tokens, "["))
     is_shallow = as_mask(pc.less_equal(brackets, levels))
     lines = []
-    for texts in in_chunks(tokens.filter(is_shallow)):
+    for chunk in in_chunks(tokens.filter(is_shallow)):
+        texts = chunk.split(b"\n")
         values: list[object] = []
         rest = iter(texts)
         while len(values) < len(texts):
@@ -218,6 +233,13 @@ def distinct_values(column: pa.Array, rows: Mask) -> tuple[list[object], np.ndar
 
 def read_metadata(column: pa.Array, type_: t.Type) -> tuple[pa.Array, Mask]:
     """Read a version or a time that no contract covers. Give null for an empty text, and mark what is no such value."""
+    if (
+        is_tokens(column)
+        and len(column) > 1
+        and pc.all(pc.equal(column.storage, column.storage[0]), skip_nulls=False).as_py()
+    ):
+        value, is_misfit = read_metadata(column[:1], type_)  # most taps give one to many records
+        return pa.repeat(value[0], len(column)), is_misfit.repeat(len(column))
     values = cast_column(column, spelling_of(column), type_, cast=True)
     doubtful, misfits = has_value(column) & ~has_value(values), np.zeros(len(column), bool)
     if doubtful.any():

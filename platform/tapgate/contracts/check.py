@@ -24,7 +24,7 @@ from tapgate.schema.arrow import TIMESTAMP, Mask, as_mask, has_value, only_where
 
 _FEWEST_VERDICTS = 16
 _MOST_VERDICTS = 8192  # held at once
-_ROWS_FOR_A_VERDICT = 50  # so many are fitted by column in the time that one verdict takes
+_ROWS_FOR_A_VERDICT = 100  # so many are fitted by column in the time that one verdict takes
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import types
 
-from tapgate.contracts.casts import cast_column, compact_json, distinct_values, holds_byte, spelling_of, spread
+from tapgate.contracts.casts import cast_column, compact_json, distinct_values, spelling_of, spread
 from tapgate.contracts.expectations import Expectations, UndecidableError, meets_number_limit, meets_text_limit
 from tapgate.contracts.paths import without
 from tapgate.contracts.record_fit import EXACT_IN_A_DOUBLE, Finding, Fitter, fitter_for
@@ -21,7 +21,7 @@ from tapgate.contracts.rules import Broken, is_ours
 from tapgate.core.bad_records import dotted
 from tapgate.core.report import Breach
 from tapgate.core.settings import Mode
-from tapgate.formats.tokens import Fields, ObjectSplitter, first_bytes, in_chunks, is_tokens, split_arrays
+from tapgate.formats.tokens import Fields, ObjectSplitter, bytes_at, holds_byte, is_tokens, split_arrays
 from tapgate.schema import types as t
 from tapgate.schema.arrow import Mask, arrow_fields, arrow_type, as_mask, has_value, only_where, patched
 
@@ -151,53 +151,60 @@ class ColumnFitter:
         try:
             if not isinstance(type_, t.Struct | t.List):
                 return self._prove_scalars(column, type_, expected, level), Flags()
-            if level >= self._records.limits.depth or expected.declares_another_type(type_):
-                raise UndecidableError
             if isinstance(type_, t.Struct):
-                return self._prove_objects(column, type_, expected.flattened("object"), level)
-            return self._prove_arrays(column, type_, expected.flattened("array"), level)
+                return self._prove_objects(column, type_, self._inside(type_, expected, level), level)
+            return self._prove_arrays(column, type_, self._inside(type_, expected, level), level)
         except UndecidableError:
             return pa.nulls(len(column), arrow_type(type_)), Flags()
+
+    def _inside(self, type_: t.Struct | t.List, expected: Expectations, level: int) -> Expectations:
+        """Give the rules of an object or an array, where its parts can be proved one by one."""
+        if level >= self._records.limits.depth or expected.declares_another_type(type_):
+            raise UndecidableError
+        if isinstance(type_, t.List):
+            return expected.flattened("array")
+        inside = expected.flattened("object")
+        inside.limits()
+        return inside
 
     def _prove_objects(
         self, column: pa.Array, struct: t.Struct, expected: Expectations, level: int
     ) -> tuple[pa.Array, Flags]:
-        expected.limits()
         refused: list[int] = []
         if is_tokens(column):
-            is_object = first_bytes(column.storage) == ord("{")
+            is_object = bytes_at(column.storage, 0) == ord("{")
             splitter = ObjectSplitter(struct.base_fields())
-            for texts in in_chunks(column.storage.filter(is_object)):
-                first = splitter.count
-                refused += [first + row for row in splitter.add(texts, len(struct.fields) + _MOST_UNKNOWN_NAMES)]
+            refused = splitter.add_column(column.storage.filter(is_object), len(struct.fields) + _MOST_UNKNOWN_NAMES)
             given = splitter.take().fields()
         elif types.is_struct(column.type):
             is_object = has_value(column)
             given = Fields(dict(zip(column.type.names, column.filter(is_object).flatten(), strict=True)), {})
         else:
             raise UndecidableError
-        count = int(is_object.sum())
+        objects, flags = self._fit_objects(struct, given, int(is_object.sum()), expected, level, refused)
+        return spread(objects, is_object), flags.of_parents(np.flatnonzero(is_object), len(column))
+
+    def _fit_objects(
+        self, struct: t.Struct, given: Fields, count: int, expected: Expectations, level: int, refused: list[int]
+    ) -> tuple[pa.Array, Flags]:
         stored, flags = self.fit_fields(struct, given, count, expected, level + 1, np.zeros(count, bool))
         fields = arrow_fields(struct)
         children = [stored[field.name] if field.name in stored else pa.nulls(count, field.type) for field in fields]
-        objects = pa.StructArray.from_arrays(children, fields=fields, mask=_null_at(refused, count))
-        return spread(objects, is_object), flags.of_parents(np.flatnonzero(is_object), len(column))
+        return pa.StructArray.from_arrays(children, fields=fields, mask=_null_at(refused, count)), flags
 
     def _prove_arrays(
         self, column: pa.Array, type_: t.List, expected: Expectations, level: int
     ) -> tuple[pa.Array, Flags]:
         limits = expected.limits("minItems", "maxItems")
         if is_tokens(column):
-            is_array = first_bytes(column.storage) == ord("[")
-            lengths, items = split_arrays(column.storage.filter(is_array))
+            is_array = bytes_at(column.storage, 0) == ord("[")
         elif types.is_list(column.type):
             is_array = has_value(column)
-            arrays = column.filter(is_array)
-            lengths, items = pc.list_value_length(arrays).to_numpy(), arrays.flatten()
         else:
             raise UndecidableError
-        values, flags = self._prove(items, type_.item, expected.of_items(), level + 1)
-        is_unproved = ~has_value(values) & (has_value(items) | (not self._capabilities.null_items))
+        lengths, values, flags, is_unproved = self._prove_items(
+            column.filter(is_array), type_.item, expected.of_items(), level + 1
+        )
         parents = np.repeat(np.arange(len(lengths)), lengths)
         doubtful = [parents[is_unproved]]
         for keyword, limit in limits:
@@ -205,6 +212,23 @@ class ColumnFitter:
         offsets = pa.array(np.concatenate([[0], np.cumsum(lengths)]), pa.int32())
         lists = pa.ListArray.from_arrays(offsets, values, mask=_null_at(np.concatenate(doubtful), len(lengths)))
         return spread(lists, is_array), flags.of_parents(np.flatnonzero(is_array)[parents], len(column))
+
+    def _prove_items(
+        self, arrays: pa.Array, item: t.Type, expected: Expectations, level: int
+    ) -> tuple[np.ndarray, pa.Array, Flags, Mask]:
+        """Give the arrays' lengths, and of all their items the stored values, the flags and which are doubtful."""
+        if not is_tokens(arrays):
+            lengths, items = pc.list_value_length(arrays).to_numpy(), arrays.flatten()
+        else:
+            if isinstance(item, t.Struct):  # objects with known fields need only one pass
+                splitter, inside = ObjectSplitter(item.base_fields()), self._inside(item, expected, level)
+                if (found := splitter.add_arrays(arrays.storage)) is not None:
+                    count = splitter.count
+                    values, flags = self._fit_objects(item, splitter.take().fields(), count, inside, level, [])
+                    return found, values, flags, np.zeros(count, bool)
+            lengths, items = split_arrays(arrays.storage)
+        values, flags = self._prove(items, item, expected, level)
+        return lengths, values, flags, ~has_value(values) & (has_value(items) | (not self._capabilities.null_items))
 
     def _prove_scalars(self, column: pa.Array, type_: t.Type, expected: Expectations, level: int) -> pa.Array:
         if isinstance(type_, t.Json):

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec.structs import astuple
 
-from tapgate.schema.arrow import Mask, only_where
+from tapgate.schema.arrow import Mask, has_value, only_where
 from tapgate.schema.values import is_unicode, parse_json, spell_json
 
 Text = bytes | msgspec.Raw  # valid JSON on one line
@@ -24,7 +24,7 @@ _AT_ONCE = 256  # so few that they stay in the processor's cache
 
 as_lines = msgspec.json.Encoder().encode_lines
 _decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
-_decode_items = msgspec.json.Decoder(list[msgspec.Raw]).decode
+_decode_arrays = msgspec.json.Decoder(list[msgspec.Raw]).decode_lines
 
 
 def can_match(name: str) -> bool:
@@ -45,17 +45,16 @@ def is_tokens(column: pa.Array) -> bool:
     return isinstance(column.type, pa.JsonType)
 
 
-def first_bytes(texts: pa.Array) -> np.ndarray:
-    """Give each text's first byte, and 0 for a null or an empty one."""
+def bytes_at(texts: pa.Array, place: int) -> np.ndarray:
+    """Give one byte of each text, and 0 for a null or a shorter one."""
     _, offset_buffer, data = texts.buffers()
     if not len(texts) or not data or not data.size:
         return np.zeros(len(texts), np.uint8)
     offsets = np.frombuffer(offset_buffer, np.int32, len(texts) + 1, texts.offset * 4)
-    has_bytes = offsets[1:] > offsets[:-1]
-    if texts.null_count:
-        has_bytes &= texts.is_valid().to_numpy(zero_copy_only=False)
-    firsts: np.ndarray = np.frombuffer(data, np.uint8).take(offsets[:-1], mode="clip") * has_bytes
-    return firsts
+    places = offsets[:-1] + place
+    has_byte = (places < offsets[1:]) & has_value(texts)
+    found: np.ndarray = np.frombuffer(data, np.uint8).take(places, mode="clip") * has_byte
+    return found
 
 
 class _Lines:
@@ -120,6 +119,7 @@ class ObjectSplitter:
             gc=False,
         )
         self._decode = msgspec.json.Decoder(self.struct).decode
+        self._decode_lines = msgspec.json.Decoder(self.struct).decode_lines
         self._misses = 0
 
     def add(self, objects: Sequence[Text], most_names: int | None = None) -> list[int]:
@@ -142,6 +142,30 @@ class ObjectSplitter:
                     self.add_fields(fields)
                     place += 1
         return refused
+
+    def add_column(self, objects: pa.Array, most_names: int) -> list[int]:
+        """As `add`, for a column of objects. Return the refused ones' places among all that is gathered."""
+        refused = []
+        for lines in in_chunks(objects):
+            try:
+                self.add_decoded(self._decode_lines(lines))
+            except ValueError:
+                first = self.count
+                refused += [first + place for place in self.add(lines.split(b"\n"), most_names)]
+        return refused
+
+    def add_arrays(self, arrays: pa.Array) -> np.ndarray | None:
+        """Add the items of a column of arrays, and give their lengths. Give None at one that `struct` does not take."""
+        decode_lines = msgspec.json.Decoder(list[self.struct]).decode_lines  # type: ignore[name-defined]
+        lengths: list[int] = []
+        for lines in in_chunks(arrays):
+            try:
+                decoded = decode_lines(lines)
+            except ValueError:
+                return None
+            lengths += map(len, decoded)
+            self.add_decoded(list(chain.from_iterable(decoded)))
+        return np.array(lengths, np.int32)
 
     def add_decoded(self, structs: Sequence[Any]) -> None:
         """Add objects that were all decoded into one `struct`."""
@@ -225,23 +249,29 @@ def split_arrays(texts: pa.Array) -> tuple[np.ndarray, pa.Array]:
     """Give the length of each JSON array, and the tokens of all their items."""
     lengths: list[int] = []
     lines = []
-    for some in in_chunks(texts):
+    for chunk in in_chunks(texts):
         try:
-            arrays = list(map(_decode_items, some))
+            arrays = _decode_arrays(chunk)
         except ValueError:
-            arrays = [[msgspec.Raw(spell_json(item)) for item in parse_json(text.decode())] for text in some]
+            parsed = map(parse_json, chunk.decode().split("\n"))
+            arrays = [[msgspec.Raw(spell_json(item)) for item in items] for items in parsed]
         lengths += map(len, arrays)
         lines.append(as_lines(chain.from_iterable(arrays)))
     return np.array(lengths, np.int32), token_column(b"".join(lines))
 
 
-def in_chunks(texts: pa.Array) -> Iterator[list[bytes]]:
-    """Yield JSON texts that are not null as bytes, each on one line."""
-    for start in range(0, len(texts), 4 * _AT_ONCE):
-        some = texts[start : start + 4 * _AT_ONCE]
-        lines = joined(some, "\n").split(b"\n")
-        # JSON has a bare newline only between its tokens.
-        yield lines if len(lines) == len(some) else joined(pc.replace_substring(some, "\n", " "), "\n").split(b"\n")
+def in_chunks(texts: pa.Array) -> Iterator[bytes]:
+    """Yield JSON texts that are not null, some at a time and one to a line."""
+    if holds_byte(texts, "\n"):  # JSON has a bare newline only between its tokens
+        texts = pc.replace_substring(texts, "\n", " ")
+    ends = np.append(np.arange(0, len(texts), _AT_ONCE), len(texts)).astype(np.int32)
+    yield from pc.binary_join(pa.ListArray.from_arrays(ends, texts), "\n").view(pa.binary()).to_pylist()
+
+
+def holds_byte(texts: pa.Array, char: str) -> bool:
+    """Tell quickly whether any of the texts may hold an ASCII character."""
+    data = texts.buffers()[2]
+    return data is not None and bool((np.frombuffer(data, np.uint8) == ord(char)).any())
 
 
 def joined(texts: pa.Array, separator: str) -> bytes:

@@ -17,7 +17,7 @@ from tapgate.core.events import ChangeBatch, Record
 from tapgate.core.settings import HEADER, MAX_DEPTH, Condition, Kind, Transform
 from tapgate.formats.arrow_records import json_values
 from tapgate.formats.batches import codes_of, field_names, records_of
-from tapgate.formats.tokens import Fields, first_bytes, is_tokens, split_records
+from tapgate.formats.tokens import Fields, bytes_at, is_tokens, split_records
 from tapgate.schema.field_names import FieldSet, is_within, normalised, steps_along
 from tapgate.schema.scalars import MISFIT, exact
 from tapgate.schema.types import FieldPath
@@ -299,7 +299,7 @@ def _starts_of_runs(codes: np.ndarray) -> list[int]:
 
 def _may_nest(column: pa.Array) -> bool:
     if is_tokens(column):
-        return bool(np.isin(first_bytes(pc.ascii_ltrim_whitespace(column.storage)), _OPENING_BRACKETS).any())
+        return bool(np.isin(bytes_at(pc.ascii_ltrim_whitespace(column.storage), 0), _OPENING_BRACKETS).any())
     return bool(pa.types.is_nested(column.type))
 
 

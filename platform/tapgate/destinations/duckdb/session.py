@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from tapgate.core.load import Rows
 from tapgate.destinations.scratch import duckdb_type
-from tapgate.destinations.sql.session import TARGET, SqlSession, Step, TableShape, Value
+from tapgate.destinations.sql.session import TARGET, Insert, SqlSession, Step, TableShape, Value
 from tapgate.schema import types as t
 from tapgate.schema.arrow import arrow_schema
 
@@ -81,6 +81,15 @@ class DuckDBSession(SqlSession):
         for step in steps:
             self.run(step)
         self.query("COMMIT")
+
+    def run(self, step: Step) -> None:
+        if not isinstance(step, Insert) or step.keeps_order or step.rows.count <= _ROW_GROUP:
+            super().run(step)
+            return
+        # To keep the order under a memory limit, DuckDB would write on one thread.
+        self.query("SET preserve_insertion_order = false")
+        super().run(step)
+        self.query("SET preserve_insertion_order = true")
 
     def _definition(self, field: t.Field) -> str:
         return f"{self.quote(field.name)} {duckdb_type(field.type)}"

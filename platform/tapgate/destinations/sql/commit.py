@@ -257,7 +257,7 @@ class SqlTableWriter:
             yield from merger.steps()
             self.written.subtract(merger.overwritten)
         elif count:
-            yield insert_of(self._name, part.layout.columns, changes.inserts(), load.id)
+            yield insert_of(self._name, part.layout.columns, changes.inserts(), load.id, keeps_order=not part.merge)
         # Replayed and rekeyed rows keep their old numbers. For the rest, the bound saves a scan.
         since = "" if load.revised or part.rekeys else f" AND {SEQUENCE} >= {load.run_sequence:d}"
         yield Check(
@@ -277,7 +277,7 @@ class SqlTableWriter:
             staged = session.stage([t.Field(SEQUENCE, t.Integer(), SEQUENCE)], Rows.of(numbers))
             yield f"DELETE FROM {table} WHERE {SEQUENCE} IN (SELECT {STAGED}.{SEQUENCE} FROM {staged} AS {STAGED})"
         if (rows := part.child_rows.get(child.name)) and rows.count:
-            yield insert_of(name, child.columns, rows, load.id)
+            yield insert_of(name, child.columns, rows, load.id, keeps_order=True)
         if part.removes or (part.merge and self._changes.count):
             parents, is_parent = f"{self._table} AS {STAGED}", f"{link} = {TARGET}.{SEQUENCE}"
             yield f"DELETE FROM {table} AS {TARGET} WHERE NOT EXISTS (SELECT 1 FROM {parents} WHERE {is_parent})"

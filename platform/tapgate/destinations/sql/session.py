@@ -45,12 +45,13 @@ class Insert:
     table: str
     fields: tuple[t.Field, ...]
     rows: Rows
+    keeps_order: bool = True
 
 
 Step = str | Check | Insert
 
 
-def insert_of(table: str, columns: Sequence[t.Field], rows: Rows, load_id: str) -> Insert:
+def insert_of(table: str, columns: Sequence[t.Field], rows: Rows, load_id: str, keeps_order: bool = False) -> Insert:
     """Make the step that adds a load's rows to a table of those columns and ours."""
     fields = (*columns, *OUR_COLUMNS)
     schema = arrow_schema(fields)
@@ -59,7 +60,7 @@ def insert_of(table: str, columns: Sequence[t.Field], rows: Rows, load_id: str) 
         for batch in rows.batches():
             yield conform(batch.append_column(LOAD_ID, pa.repeat(load_id, len(batch))), schema)
 
-    return Insert(table, fields, Rows(schema, rows.count, batches))
+    return Insert(table, fields, Rows(schema, rows.count, batches), keeps_order)
 
 
 @dataclass(frozen=True)

@@ -39,9 +39,10 @@ from tapgate.singer.messages import LongLine, OpenEnd, split_lines
 from tapgate.sources.base import CheckpointClock
 
 _PACK_RECORDS = 128  # few enough that they are still in the processor's cache
+_FEW_STREAMS = 4
 _MOST_UNREADABLE = 1000
 _MOST_UNKNOWN_TYPES = 20
-_LONGEST_HOLD_SECONDS = 1  # so that a slow tap shows its progress
+_LONGEST_HOLD_SECONDS = 2  # so that a slow tap shows its progress
 
 _record_of, _version_of, _time_of = map(operator.attrgetter, ("record", "version", "time_extracted"))
 
@@ -163,9 +164,14 @@ class MessageReader:
         for records in self._streams.values():
             if len(records.decoded) >= _PACK_RECORDS:
                 records.pack()
-        if self._bytes >= BATCH_BYTES * 4 // 3 or time.monotonic() - self._flushed_at >= _LONGEST_HOLD_SECONDS:
+        if self._bytes >= self._flush_bytes * 4 // 3 or time.monotonic() - self._flushed_at >= _LONGEST_HOLD_SECONDS:
             yield from self._flush()
         yield None
+
+    @property
+    def _flush_bytes(self) -> int:
+        """Gather more where many streams share it, as each batch has a cost of its own."""
+        return BATCH_BYTES * (2 if len(self._streams) > _FEW_STREAMS else 1)
 
     def _build_decoder(self) -> None:
         self._by_type = {records.message_type: records for records in self._streams.values()}
@@ -256,7 +262,7 @@ class MessageReader:
 
     def _add_state(self, line: bytes) -> Iterator[Event]:
         self._state = self._arrival, line
-        if self._clock.is_due(self._arrival) or self._bytes >= BATCH_BYTES:
+        if self._clock.is_due(self._arrival) or self._bytes >= self._flush_bytes:
             yield from self._flush()
 
     def _read_batch_files(self, batch: messages.Batch) -> Iterator[Event | None]:
