@@ -93,6 +93,16 @@ class Postgres:
         return name
 
     def own_decoding(self, folder: Path) -> Run:
+        """Decode inside the server, which is the floor."""
+        changes = (
+            f"select data from pg_logical_slot_peek_binary_changes('{self.new_slot(folder.name)}', null, null, "
+            "'proto_version', '1', 'publication_names', 'peers')"
+        )
+        copy = f"copy ({changes}) to '{os.devnull}' (format binary)"
+        return partial(timed, [self.server.program("psql"), "-X", "-d", self.url, "-c", copy], NO_INPUT, folder)
+
+    def pg_recvlogical(self, folder: Path) -> Run:
+        """Decode over the replication protocol, as every reader must."""
         slot = self.new_slot(folder.name)
 
         def run() -> Measure:
@@ -226,8 +236,10 @@ def readers_of(db: Engine, part: str, rows: int, class_path: str | None) -> dict
     readers: dict[str, Callable[[Path], Run]] = {}
     if isinstance(db, Postgres) and part != "large":
         readers["Postgres's own decoding"] = db.own_decoding
+    if isinstance(db, Postgres) and part == "usual":
+        readers["pg_recvlogical"] = db.pg_recvlogical
     readers[f"tapgate, {db.name}"] = partial(tapgate, db, "full_table" if part == "large" else "log_based")
-    if class_path and part != "large":
+    if class_path and part == "usual":
         readers[f"Debezium, {db.name}"] = partial(debezium, db, class_path, rows)
     return readers
 
