@@ -121,7 +121,10 @@ class Unreadable:
 
 @dataclass(frozen=True)
 class Complete:
-    """These were all the rows of that scope: once the stream ends well, its other stored rows there are deleted."""
+    """These were all the rows of that scope, so the rows that earlier runs stored there and that did not come go.
+
+    A `Range` or `Values` takes effect with the next checkpoint, and any other scope when the stream ends well.
+    """
 
     stream: str
     scope: Scope

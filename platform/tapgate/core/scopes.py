@@ -8,11 +8,12 @@ from tapgate.core.errors import ConfigError
 
 @dataclass(frozen=True)
 class Range:
-    """`--range`: the rows whose field is between two values, both included. An end that is None is open."""
+    """The rows whose field is between two values, both included. An end that is None is open."""
 
     field: str
     low: str | None
     high: str | None
+    or_null: bool = False
 
 
 def parse_range(text: str) -> Range | None:
@@ -39,4 +40,13 @@ class Version:
     number: int
 
 
-Scope = WholeStream | Version | Range
+@dataclass(frozen=True)
+class Values:
+    """The rows whose field has one of these values, such as the rows of one file."""
+
+    field: str
+    values: tuple[str, ...]
+
+
+FieldScope = Range | Values
+Scope = WholeStream | Version | FieldScope

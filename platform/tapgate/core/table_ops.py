@@ -5,8 +5,10 @@ They come in this order: `Evolve`, any `Swap`s, one `Append` or `Merge`, and the
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
-from tapgate.core.stored import Activation, SyncedRange
+from tapgate.core.stored import Activation
+from tapgate.schema.types import Field
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,18 @@ class KeptKeys:
 
 
 @dataclass(frozen=True)
+class ColumnScope:
+    """The rows whose column has one of `values`, or else lies between two ends. All are as the column stores them."""
+
+    column: Field
+    since: int  # only rows from before this sequence number, at which the scope was read
+    values: tuple[Any, ...] | None = None
+    low: Any = None
+    high: Any = None
+    or_null: bool = False
+
+
+@dataclass(frozen=True)
 class RowFilter:
     """The rows that meet every condition that is given."""
 
@@ -35,7 +49,8 @@ class RowFilter:
     of_earlier_runs: bool = False
     has_version: bool | None = None
     outdated_by: Activation | None = None  # they have a lower version, or none
-    stale_in: SyncedRange | None = None  # they lie in the range, and were written before it was read
+    stale_in: ColumnScope | None = None
+    ids: tuple[str, ...] | None = None  # of bad records
     only_keys: KeptKeys | None = None
     except_keys: KeptKeys | None = None
 

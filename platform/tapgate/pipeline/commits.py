@@ -99,7 +99,7 @@ class Committer:
             next_sequence,
             self._run_id,
             self._first_sequence,
-            table_loads(parts.values(), self._staging),
+            table_loads(parts.values(), self._staging, plan),
             self._staging.rows(bad, STAGED_BAD_RECORDS),
             reports.tallies(ready, plan.redact),
         )

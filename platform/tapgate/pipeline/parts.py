@@ -13,11 +13,13 @@ from tapgate.core.capabilities import Capabilities
 from tapgate.core.errors import ConfigError, SourceError
 from tapgate.core.layout import layout_of
 from tapgate.core.load import OUR_COLUMNS, PRESENT, Rows, StreamRows, TableLoad, staged_schema
-from tapgate.core.scopes import WholeStream
+from tapgate.core.scopes import FieldScope, WholeStream
 from tapgate.core.settings import StreamSettings
-from tapgate.core.stored import STREAM, Activation, SyncedRange, Table, as_member, as_stored, with_shape_of
+from tapgate.core.stored import STREAM, Activation, Table, as_member, as_stored, with_shape_of
 from tapgate.core.table_ops import Partitioning
+from tapgate.pipeline.plan import RunPlan
 from tapgate.pipeline.planner import CompletedScope, StagedTable, WriteMode, table_load
+from tapgate.pipeline.scopes import bad_records_in, column_scopes
 from tapgate.pipeline.staging import Pending, Staging
 from tapgate.pipeline.stream import Status
 from tapgate.pipeline.table import RoutedTable, TableLoader
@@ -36,7 +38,7 @@ class Part:
     sealed: Pending
     swap: Literal["rows", "table"] | None
     activation: Activation | None
-    range: SyncedRange | None
+    scopes: Sequence[FieldScope]
 
     @property
     def count(self) -> int:
@@ -77,16 +79,17 @@ def _part(loader: TableLoader, sequences: range) -> Part | None:
     within = loader.range if is_done else None
     ranges = () if swap else (*table.ranges, *filter(None, [within]))
     table = replace(table, removed_until=max(removals), ranges=ranges)
-    if loader.is_branch and table == stored and not (sealed.read or swap or activation):
+    scopes = [*sealed.completed, loader.plan.range] if within and loader.plan.range else sealed.completed
+    if loader.is_branch and table == stored and not (sealed.read or swap or activation or scopes):
         return None
-    return Part(loader, table, sealed, swap, activation, within)
+    return Part(loader, table, sealed, swap, activation, () if swap else scopes)
 
 
-def table_loads(parts: Iterable[Part], staging: Staging) -> list[TableLoad]:
+def table_loads(parts: Iterable[Part], staging: Staging, plan: RunPlan) -> list[TableLoad]:
     by_table: dict[str, list[Part]] = defaultdict(list)
     for part in parts:
         by_table[part.table.name].append(part)
-    return [_table_load(its_parts, staging) for its_parts in by_table.values()]
+    return [_table_load(its_parts, staging, plan) for its_parts in by_table.values()]
 
 
 def note_commit(parts: Iterable[Part], loads: Iterable[TableLoad]) -> None:
@@ -95,17 +98,22 @@ def note_commit(parts: Iterable[Part], loads: Iterable[TableLoad]) -> None:
         routed.stored, routed.keyed_from = stored[routed.name], None
 
 
-def _table_load(parts: Sequence[Part], staging: Staging) -> TableLoad:
+def _table_load(parts: Sequence[Part], staging: Staging, plan: RunPlan) -> TableLoad:
     first, loader = parts[0], parts[0].loader
     routed, settings = loader.routed, loader.plan.settings
     table = _united(routed, parts) if routed else first.table
     rows = _rows(parts, table, staging) if routed else staging.rows(first.sealed.rows, staged_schema(table.row))
     completed: list[tuple[str, CompletedScope]] = []
+    outdated: list[str] = []
     for part in parts:
-        scopes = (WholeStream() if part.swap else None, part.activation, part.range)
-        completed += [(part.loader.plan.id, scope) for scope in scopes if scope]
+        stream, stored = part.loader.stream, part.loader.stored
+        scopes: list[CompletedScope | None] = [WholeStream() if part.swap else None, part.activation]
+        if stored and stored.loaded:
+            scopes += column_scopes(part.scopes, part.table, stream.first_sequence)
+        completed += [(stream.id, scope) for scope in scopes if scope]
+        outdated += bad_records_in(part.scopes, part.table, stream.id, stream.first_sequence, plan)
     streams = [StreamRows(part.loader.id, part.loader.plan.id, part.count) for part in parts]
-    staged = StagedTable(rows, streams, completed, routed.keyed_from if routed else first.sealed.keyed_from)
+    staged = StagedTable(rows, streams, completed, routed.keyed_from if routed else first.sealed.keyed_from, outdated)
     mode = WriteMode(
         merges=settings.write != "append",
         hard_deletes=settings.deletes == "hard",

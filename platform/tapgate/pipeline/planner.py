@@ -10,9 +10,10 @@ import pyarrow.compute as pc
 from tapgate.core.layout import ChildLayout, ColumnPath, TableLayout, layout_of
 from tapgate.core.load import PRESENT, SEQUENCE, STAGED_COLUMNS, VERSION, Rows, StreamRows, TableLoad, staged_schema
 from tapgate.core.scopes import WholeStream
-from tapgate.core.stored import Activation, SyncedRange, Table
+from tapgate.core.stored import Activation, Table
 from tapgate.core.table_ops import (
     Append,
+    ColumnScope,
     DeleteWhere,
     Evolve,
     KeptKeys,
@@ -27,7 +28,7 @@ from tapgate.core.table_ops import (
 from tapgate.schema import types as t
 
 # A scope of `core/scopes.py` that a stream has read in full, with the sequence number at which that read began.
-CompletedScope = WholeStream | Activation | SyncedRange
+CompletedScope = WholeStream | Activation | ColumnScope
 
 _SUPERSEDED = {"status": "superseded"}
 
@@ -54,6 +55,7 @@ class StagedTable:
     streams: Sequence[StreamRows]
     completed: Sequence[tuple[str, CompletedScope]] = ()  # each with its stream
     keyed_from: int | None = None  # the sequence number at which an inferred table got its keys
+    outdated_records: Sequence[str] = ()  # the ids of earlier runs' bad records that lie in a completed scope
 
 
 def table_load(table: Table, before: Table | None, staged: StagedTable, mode: WriteMode) -> TableLoad:
@@ -79,9 +81,11 @@ def plan_writes(table: Table, staged: StagedTable, mode: WriteMode) -> list[Tabl
         match scope:
             case Activation():
                 ops += _activate(scope, own_rows, bool(table.key_columns), mode.hard_deletes)
-            case SyncedRange():
+            case ColumnScope():
                 stale = replace(own_rows, stale_in=scope, except_keys=KeptKeys(scope.since) if merges else None)
                 ops.append(DeleteWhere(stale, soft=merges and not mode.hard_deletes))
+    if staged.outdated_records:
+        ops.append(UpdateKept(_SUPERSEDED, RowFilter(ids=tuple(staged.outdated_records))))
     return ops
 
 

@@ -401,7 +401,7 @@ class _Replay:
             msgspec.structs.replace(stored.facts, routed_to=stored.facts.routed_to | homes),
             stored.next_sequence,
             run_sequence=stored.next_sequence,
-            tables=table_loads(parts.values(), self._staging),
+            tables=table_loads(parts.values(), self._staging, self._plan),
             revised=self._staging.rows(revised, BAD_RECORDS_SCHEMA),
         )
         commits = bool(revised) and not self._plan.dry_run

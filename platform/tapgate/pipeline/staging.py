@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from tapgate.core.load import Rows
 from tapgate.core.report import SAMPLES, Breach, Sample
+from tapgate.core.scopes import FieldScope
 from tapgate.core.spool import Spool
 from tapgate.core.stored import Table
 from tapgate.schema.arrow import conform
@@ -61,6 +62,7 @@ class Pending:
     samples: dict[Breach, list[Sample]] = field(default_factory=dict)
     has_deletes: bool = False
     keyed_from: int | None = None
+    completed: list[FieldScope] = field(default_factory=list)  # by the stored names of their fields
 
     def absorb(self, later: "Pending") -> None:
         self.table = later.table
@@ -71,5 +73,6 @@ class Pending:
         self.trimmed += later.trimmed
         self.breaches.update(later.breaches)
         add_samples(self.samples, later.samples)
+        self.completed += later.completed
         self.has_deletes |= later.has_deletes
         self.keyed_from = self.keyed_from or later.keyed_from

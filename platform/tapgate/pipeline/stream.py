@@ -15,10 +15,11 @@ from tapgate.core.errors import SourceError, TapgateError
 from tapgate.core.events import ARRIVAL, ChangeBatch, Record, StreamSchema
 from tapgate.core.load import DELETED_AT
 from tapgate.core.report import StreamReport
-from tapgate.core.scopes import Scope, Version
+from tapgate.core.scopes import Range, Scope, Values, Version
 from tapgate.core.settings import Mode
 from tapgate.formats.batches import records_of
 from tapgate.pipeline.routing import partition
+from tapgate.pipeline.scopes import as_transformed
 from tapgate.pipeline.table import TableLoader
 from tapgate.schema.values import dump_json
 from tapgate.transforms.masks import fingerprint
@@ -190,9 +191,13 @@ class StreamLoader:
             self.lost_a_key = _UNREAD
 
     def complete(self, scope: Scope) -> None:
-        """The run asked for a whole stream or a range itself, so the stream's good end completes those."""
-        if not isinstance(scope, Version):
-            return
+        if isinstance(scope, Version):
+            self._complete_version(scope)
+        elif isinstance(scope, Range | Values) and not self.restarts and self.plan.settings.write != "append":
+            for loader in self.loaders:
+                loader.complete_rows(as_transformed(scope, self.plan))
+
+    def _complete_version(self, scope: Version) -> None:
         if not self._versions or self._versions[-1] != scope.number:
             self._versions.append(scope.number)
         for loader in self.branches.values() if self.route.is_by_record else [self.main]:

@@ -22,8 +22,8 @@ from tapgate.core.stored import StoredSource, streams_of, tables_of
 from tapgate.destinations.base import Destination
 from tapgate.pipeline.bookmarks import dump_state, parse_state, refuse_partial_run
 from tapgate.pipeline.plan import RunPlan, SelectedStreams
-from tapgate.pipeline.ranges import for_range
 from tapgate.pipeline.run import Run
+from tapgate.pipeline.scopes import for_range
 from tapgate.pipeline.stream_registry import starts_anew
 from tapgate.schema.names import Naming
 from tapgate.singer.messages import bookmarks_of, without_bookmarks

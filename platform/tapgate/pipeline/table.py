@@ -21,9 +21,10 @@ from tapgate.core.errors import ConfigError
 from tapgate.core.events import ARRIVAL, ChangeBatch, StreamSchema
 from tapgate.core.load import DELETED_AT, EXTRACTED_AT, SEQUENCE, VERSION, staged_schema
 from tapgate.core.report import SAMPLES, Breach, Sample, StreamReport
+from tapgate.core.scopes import FieldScope
 from tapgate.core.stored import Activation, SyncedRange, Table, share_id
 from tapgate.formats.arrow_records import json_values
-from tapgate.pipeline.ranges import stored_range
+from tapgate.pipeline.scopes import column_scopes, stored_range
 from tapgate.pipeline.staging import Pending, Staging
 from tapgate.schema import types as t
 from tapgate.schema.arrow import TIMESTAMP, conform
@@ -178,6 +179,12 @@ class TableLoader:
             self._sent_pending_version = True
             if not table.pending or table.pending.version != version:
                 self.shape.table = replace(table, pending=Activation(version, self.stream.first_sequence))
+
+    def complete_rows(self, scope: FieldScope) -> None:
+        """Note that all rows of the scope have come. It commits with them."""
+        if self.stored and self.stored.loaded:
+            column_scopes([scope], self.shape.table, 0)  # raises now what would else fail the whole commit
+        self.open.completed.append(scope)
 
     @property
     def activates(self) -> bool:

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 import pyarrow as pa
 
 from tapgate.core.load import DELETED_AT, LOAD_ID, SEQUENCE, VERSION, Load, Rows, TableLoad
-from tapgate.core.stored import STREAM, SyncedRange
-from tapgate.core.table_ops import DeleteWhere, KeptKeys, RowFilter, UpdateKept, UpdateWhere
+from tapgate.core.stored import STREAM
+from tapgate.core.table_ops import ColumnScope, DeleteWhere, KeptKeys, RowFilter, UpdateKept, UpdateWhere
 from tapgate.destinations.changes import CHANGE, CHANGE_FIELD, REMOVE, TableChanges
 from tapgate.destinations.sql import bad_records
 from tapgate.destinations.sql.session import STAGED, TARGET, SqlSession, Step, Value, insert_of
@@ -84,21 +84,27 @@ class OpStatements:
             yield f"{TARGET}.{VERSION} IS {'NOT NULL' if where.has_version else 'NULL'}"
         if where.outdated_by:
             yield f"coalesce({TARGET}.{VERSION} < {where.outdated_by.version:d}, TRUE)"
+        if where.ids is not None:
+            yield bad_records.among(self._session, pa.chunked_array([where.ids], pa.string()))
         if where.stale_in:
-            yield from self._range_conditions(where.stale_in)
+            yield from self._scope_conditions(where.stale_in)
 
-    def _range_conditions(self, within: SyncedRange) -> Iterator[str]:
-        """Yield a range's conditions. The ends are staged, so that they have the column's type everywhere."""
-        session = self._session
-        column, low, high = within.ends(self._part.table.row)
-        fields = [t.Field(name, column.type, name) for name in ("low", "high")]
-        staged = session.stage(fields, Rows.of(pa.table([[low], [high]], schema=arrow_schema(fields))))
-        value = f"{TARGET}.{session.quote(column.name)}"
-        yield f"{TARGET}.{SEQUENCE} < {within.since:d}"
-        yield f"{value} IS NOT NULL"
-        for end, compare, field in zip((low, high), (">=", "<="), fields, strict=True):
+    def _scope_conditions(self, scope: ColumnScope) -> Iterator[str]:
+        value = f"{TARGET}.{self._session.quote(scope.column.name)}"
+        tests = [f"{value} IS NOT NULL"]
+        if scope.values is not None:
+            tests.append(f"{value} IN {self._staged_values(scope.column, scope.values)}")
+        for end, compare in ((scope.low, ">="), (scope.high, "<=")):
             if end is not None:
-                yield f"{value} {compare} (SELECT {session.listed([field], STAGED)} FROM {staged} AS {STAGED})"
+                tests.append(f"{value} {compare} {self._staged_values(scope.column, [end])}")
+        yield f"{TARGET}.{SEQUENCE} < {scope.since:d}"
+        yield f"({value} IS NULL OR ({' AND '.join(tests)}))" if scope.or_null else " AND ".join(tests)
+
+    def _staged_values(self, column: t.Field, values: Sequence[object]) -> str:
+        """Give a subquery of the values. Staged, they have the column's type in every warehouse."""
+        fields = [t.Field("value", column.type, "value")]
+        staged = self._session.stage(fields, Rows.of(pa.table([list(values)], schema=arrow_schema(fields))))
+        return f"(SELECT {self._session.listed(fields, STAGED)} FROM {staged} AS {STAGED})"
 
     def _has_kept_key(self, name: str, which: KeptKeys) -> str | None:
         keys, found = self._changes.keys, self._changes.kept_keys(self._kept, which)

@@ -3,9 +3,10 @@ import pytest
 from support.destinations.backend import backends_with
 from support.warehouse import messages
 from tapgate.contracts.context import StreamPlan
-from tapgate.core.scopes import parse_range
+from tapgate.core.events import Complete
+from tapgate.core.scopes import Range, Values, parse_range
 from tapgate.pipeline.plan import SelectedStreams
-from tapgate.pipeline.ranges import for_range
+from tapgate.pipeline.scopes import for_range
 
 
 def days(keys, *rows):
@@ -55,3 +56,21 @@ def test_a_range_that_fails_changes_no_row(dataset, text, config, words):
     dataset.load(days("[]", (1, 0)))
     assert words in str(sync_range(dataset, text, days("[]", (2, 1), (3, '"x"')), **config).error)
     assert dataset.rows("select id, n from t") == [[1, 0]]
+
+
+@pytest.mark.parametrize("dataset", backends_with("holds_rows"), indirect=True)
+@pytest.mark.parametrize(
+    ("scope", "live", "statuses"),
+    [
+        (Range("day", "2024-01-03", None), [[1, 0], [2, 0], [4, 1], [7, 0]], ["superseded", "kept"]),
+        (Range("day", "2024-01-04", None, or_null=True), [[1, 0], [2, 0], [4, 1]], ["kept", "superseded"]),
+        (Values("id", ("1", "3", "4")), [[2, 0], [4, 1], [5, 0], [7, 0]], ["superseded", "kept"]),
+    ],
+)
+def test_a_scope_that_a_source_completes_replaces_its_rows_and_bad_records(dataset, scope, live, statuses):
+    config = {"contract": {"types": "freeze-and-discard"}}
+    no_day = '\nRECORD t {"id":7,"n":0}\nRECORD t {"id":8,"n":"x"}'
+    dataset.load(days("[]", (1, 0), (2, 0), (3, '"x"'), (4, 0), (5, 0)) + no_day, **config)
+    assert not dataset.run([messages(days("[]", (4, 1))), Complete("t", scope)], **config).error
+    assert dataset.rows("select id, n from t order by id") == live
+    assert dataset.column("select status from bad order by _tapgate_sequence") == statuses
