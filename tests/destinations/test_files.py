@@ -87,13 +87,13 @@ def test_the_log_tells_whole_rows_patches_and_deletes_in_order(lake):
         (3, "patch", ["b"], 1, None, None),
         (4, "delete", None, 2, None, None),
     ]
-    assert lake.destination.read_table("t", ["b", "a"]).to_pylist() == [{"b": "x", "a": None}]
+    assert lake.destination.scan("t", ["b", "a"]).to_table().to_pylist() == [{"b": "x", "a": None}]
     assert lake.destination.count_rows("t") == 1
 
 
 @seeds(2)
 def test_tapgate_reads_back_what_duckdb_would_hold(lake, tmp_path, seed):
-    lake.backend.read_table = lambda destination, name: destination.read_table(name)
+    lake.backend.read_table = lambda destination, name: destination.scan(name).to_table()
     chance, reference = random.Random(seed), Warehouse(tmp_path / "reference")
     config = {"deletes": ["soft", "hard"][seed % 2], "missing_fields": ["keep", "keep", "clear", "clear"][seed % 4]}
     for version in (1, 1, 2):
@@ -172,7 +172,7 @@ def test_a_folder_that_cannot_be_used_says_why(lake):
         opened("file://./config.json").add_note("raw", "topic", "text")
     (folder / "t" / "0000000001.parquet").unlink()
     with pytest.raises(DestinationError, match=r"0000000001\.parquet, which cannot be read"):
-        lake.destination.read_table("t")
+        lake.destination.scan("t").to_table()
     manifest = folder / "_tapgate" / "manifest.json"
     for text, words in [('{"format_version": 2, "tables": 7}', "Upgrade Tapgate"), ("{", "is damaged")]:
         manifest.write_text(text)
@@ -189,7 +189,7 @@ def test_an_avro_file_cut_between_blocks_is_not_taken_for_whole(tmp_path):
     whole = file.read_bytes()
     file.write_bytes(whole[: whole.index(marker := whole[-16:]) + len(marker)])
     with pytest.raises(DestinationError, match="hold 0 rows, not 1"):
-        lake.destination.read_table("t")
+        lake.destination.scan("t").to_table()
 
 
 def test_required_fields_stay_so_in_avro_until_one_holds_null(tmp_path):

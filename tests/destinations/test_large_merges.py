@@ -50,7 +50,7 @@ def test_a_long_change_log_ends_as_if_applied_in_turn(tmp_path, hard_deletes):
         f"SELECT id, region, arg_max(a, {SEQUENCE}) AS a, arg_max(b, {SEQUENCE}) AS b, max({SEQUENCE}) AS {SEQUENCE} "
         f"FROM (FROM log QUALIFY {SEQUENCE} > coalesce({removal}, -1)) GROUP BY ALL ORDER BY {SEQUENCE}"
     ).to_arrow_table()
-    stored = destination.read_table("t", expected.column_names).sort_by(SEQUENCE)
+    stored = destination.scan("t", expected.column_names).to_table().sort_by(SEQUENCE)
     assert stored.equals(expected.cast(stored.schema))
 
 

@@ -41,7 +41,7 @@ def test_nothing_is_read_or_written(dataset):
             lambda: destination.keep_aside(load),
             lambda: destination.add_note("raw", "topic", "text"),
             lambda: destination.expire_bad_records("raw", datetime.now(UTC)),
-            lambda: destination.read_table("t"),
+            lambda: destination.scan("t").to_table(),
             lambda: destination.last_run("raw", "t"),
             lambda: list(destination.bad_records("raw", which)),
         ):

@@ -85,7 +85,7 @@ def test_types_and_values_as_plain_sql_reads_them_whatever_the_session_settings(
     assert texts == [tuple(column[3] for column in columns.values()), (None,) * len(columns)]
     assert ["t.j" in warning for warning in dataset.told.heard] == [True]
     for name, wanted in [("f", 0.1 + 0.2), ("s", record["s"]), ("j", f'[{2**70},"NaN","a, b"]')]:
-        assert dataset.destination.read_table("t", [name])[name].to_pylist() == [wanted, None]
+        assert dataset.destination.scan("t", [name]).to_table()[name].to_pylist() == [wanted, None]
     assert dataset.rows("select d, hour(m) from t limit 1") == [["0001-02-03", 1]]
 
     assert dataset.load('RECORD t {"w":"ab  "}', text_widths=True).exit == 0
@@ -112,7 +112,7 @@ def test_decimals_of_every_size_and_columns_with_gaps(dataset):
     run = "\n".join(f"RECORD t {dump_json(dict(zip(names, row, strict=True)))}" for row in rows)
     assert dataset.load(run, columns=dict(zip(names, kinds, strict=True))).exit == 0
     assert sql(dataset, f"select {', '.join(names)} from t order by _tapgate_sequence") == rows
-    assert [tuple(row.values()) for row in dataset.destination.read_table("t", names).to_pylist()] == rows
+    assert [tuple(row.values()) for row in dataset.destination.scan("t", names).to_table().to_pylist()] == rows
 
 
 def test_json_keys_compare_as_text_and_long_keys_are_indexed(dataset):

@@ -34,7 +34,7 @@ def opened(request, project):
 
 
 def rows(destination, table, columns):
-    found = destination.read_table(table, columns.split()).to_pylist()
+    found = destination.scan(table, columns.split()).to_table().to_pylist()
     return sorted((tuple(row.values()) for row in found), key=str)
 
 

@@ -1,6 +1,6 @@
 """A load: all that one commit stores."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import cached_property
@@ -11,6 +11,7 @@ import msgspec
 import pyarrow as pa
 
 from tapgate.core.layout import TableLayout, layout_of
+from tapgate.core.spool import Spool
 from tapgate.core.stored import Activation, SourceFacts, Table
 from tapgate.core.table_ops import DeleteWhere, Evolve, Merge, Swap, TableOp, UpdateWhere
 from tapgate.schema import types as t
@@ -24,6 +25,8 @@ DELETED_AT = "_sdc_deleted_at"
 # Staging only. Null for a whole row, else a 1 or 0 for each field of `Table.row` by position: whether the row sets it.
 # A shorter mask leaves the later fields unset. A variant is set with its base, whatever its own position holds.
 PRESENT = "_tapgate_present"
+
+_SPOOLED_IN_MEMORY = 64 * 2**20  # bytes
 
 STAGED_COLUMNS = (
     t.Field(EXTRACTED_AT, t.Timestamp(), EXTRACTED_AT),
@@ -54,6 +57,18 @@ class Rows:
     @staticmethod
     def of(table: pa.Table) -> "Rows":
         return Rows(table.schema, len(table), lambda: iter(table.to_batches()))
+
+    @staticmethod
+    def spooled(batches: Iterable[pa.RecordBatch], schema: pa.Schema) -> "Rows":
+        """Read the batches now, so that a slow reader of the rows holds no connection or lock."""
+        spool, count = Spool(_SPOOLED_IN_MEMORY), 0
+        for batch in batches:
+            spool.add(batch)
+            count += len(batch)
+        return Rows(schema, count, spool.__iter__)
+
+    def to_table(self) -> pa.Table:
+        return pa.Table.from_batches(self.batches(), self.schema)
 
     def __arrow_c_stream__(self, requested_schema: Any = None) -> Any:
         return pa.RecordBatchReader.from_batches(self.schema, self.batches()).__arrow_c_stream__(requested_schema)

@@ -9,7 +9,7 @@ import pyarrow as pa
 from tapgate.core.bad_records import BadRecordCount, BadRecordFilter
 from tapgate.core.capabilities import Capabilities
 from tapgate.core.errors import DestinationError
-from tapgate.core.load import Load, Tally, Written
+from tapgate.core.load import Load, Rows, Tally, Written
 from tapgate.core.stored import FORMAT_VERSION, StoredSource
 from tapgate.schema.names import Naming
 from tapgate.schema.types import Field
@@ -57,8 +57,8 @@ class Destination(Protocol):
         """List the stream's part in each load of the last run that committed any."""
         ...
 
-    def read_table(self, name: str, columns: Sequence[str] | None = None, after: int | None = None) -> pa.Table:
-        """Read a table. With `after`, read only the rows with a higher sequence number."""
+    def scan(self, name: str, columns: Sequence[str] | None = None, after: int | None = None) -> Rows:
+        """Read a table, in bounded memory. With `after`, read only the rows with a higher sequence number."""
         ...
 
     def count_rows(self, name: str) -> int: ...

@@ -258,7 +258,7 @@ class StoredColumn:
     def values_of(self, fields: FieldSet, destination: Destination, sequences: range) -> Iterator[Any]:
         """Yield those that are not null, from the rows with these sequence numbers."""
         name = self.field.name
-        rows = destination.read_table(self.table, [name, SEQUENCE, *([STREAM] if self.stream else [])])
+        rows = destination.scan(self.table, [name, SEQUENCE, *([STREAM] if self.stream else [])]).to_table()
         rows = rows.filter((pc.field(SEQUENCE) >= sequences.start) & (pc.field(SEQUENCE) < sequences.stop))
         if self.stream:
             rows = rows.filter(pc.field(STREAM) == self.stream)

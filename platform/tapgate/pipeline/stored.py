@@ -83,9 +83,9 @@ def read_rows_of(
 ) -> pa.Table:
     """Of a routed table, only those of the stream that sees it so."""
     if not is_routed:
-        return destination.read_table(table.name, columns, after)
+        return destination.scan(table.name, columns, after).to_table()
     added = [STREAM] if columns and STREAM not in columns else []
-    rows = destination.read_table(table.name, columns and [*columns, *added], after)
+    rows = destination.scan(table.name, columns and [*columns, *added], after).to_table()
     return rows.filter(pc.field(STREAM) == table.stream).drop_columns(added)
 
 

@@ -57,7 +57,7 @@ class Backend:
         pass
 
     def read_table(self, destination, name):
-        return destination.read_table(name)
+        return destination.scan(name).to_table()
 
 
 class Dataset(Warehouse):

@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 
 from tapgate.core.errors import DestinationError
 from tapgate.core.layout import ChildLayout, layout_of
-from tapgate.core.load import DELETED_AT, OUR_COLUMNS, SEQUENCE
+from tapgate.core.load import DELETED_AT, OUR_COLUMNS, SEQUENCE, Rows
 from tapgate.core.stored import Table
 from tapgate.destinations.base import chosen_columns
 from tapgate.destinations.changes import CHANGE, REMOVE, TableChanges
@@ -35,17 +35,17 @@ _ROWS_A_BATCH = 16_384
 # A table's current rows.
 
 
-def read_table(folder: Folder, name: str, columns: Sequence[str] | None, after: int | None) -> pa.Table:
+def scan(folder: Folder, name: str, columns: Sequence[str] | None, after: int | None) -> Rows:
     if name in _PUBLIC:
         rows = folder.rows(name, chosen_columns(name, _PUBLIC[name], columns))
-        return pa.Table.from_batches(rows.batches(), rows.schema)
+        return Rows.spooled(rows.batches(), rows.schema)
     table, child = _definition(folder, name)
     fields = chosen_columns(name, (*(child or layout_of(table)).columns, *OUR_COLUMNS), columns)
     batches = _current(folder, table, child, list(dict.fromkeys((*fields, _SEQUENCE))))
     if after is not None:
         batches = (batch.filter(pc.greater(batch[SEQUENCE], after)) for batch in batches)
     schema = arrow_schema(fields)
-    return pa.Table.from_batches((conform(batch, schema) for batch in batches), schema)
+    return Rows.spooled((conform(batch, schema) for batch in batches), schema)
 
 
 def count_rows(folder: Folder, name: str) -> int:

@@ -105,10 +105,10 @@ class FileDestination:
         with self._locked() as folder:
             return own_tables.last_run(folder, source, stream)
 
-    def read_table(self, name: str, columns: Sequence[str] | None = None, after: int | None = None) -> pa.Table:
+    def scan(self, name: str, columns: Sequence[str] | None = None, after: int | None = None) -> Rows:
         """Read a table, and of a change log the current rows."""
         with self._locked() as folder:
-            return current_rows.read_table(folder, name, columns, after)
+            return current_rows.scan(folder, name, columns, after)
 
     def count_rows(self, name: str) -> int:
         with self._locked() as folder:

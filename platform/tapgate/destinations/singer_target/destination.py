@@ -153,7 +153,7 @@ class SingerTarget:
             self._warned.add(text)
             self._observer.warning(text)
 
-    def read_table(self, name: str, columns: Sequence[str] | None = None, after: int | None = None) -> pa.Table:
+    def scan(self, name: str, columns: Sequence[str] | None = None, after: int | None = None) -> Rows:
         self._cannot_read(name)
 
     def count_rows(self, name: str) -> int:

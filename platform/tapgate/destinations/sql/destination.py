@@ -1,6 +1,5 @@
 """The destination that every SQL warehouse shares."""
 
-import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -13,7 +12,7 @@ import pyarrow as pa
 from tapgate.core.bad_records import BAD_RECORDS_SCHEMA, BadRecordCount, BadRecordFilter
 from tapgate.core.capabilities import Capabilities
 from tapgate.core.errors import DestinationError
-from tapgate.core.load import SEQUENCE, Load, Tally, Written, new_load_id
+from tapgate.core.load import SEQUENCE, Load, Rows, Tally, Written, new_load_id
 from tapgate.core.stored import StoredSource, Table
 from tapgate.destinations.address import Address
 from tapgate.destinations.base import chosen_columns
@@ -121,14 +120,14 @@ class SqlDestination(ABC):
     def last_run(self, source: str, stream: str) -> list[Tally]:
         return self._reading(LOADS, lambda session: own_tables.last_run(session, source, stream))
 
-    def read_table(self, name: str, columns: Sequence[str] | None = None, after: int | None = None) -> pa.Table:
-        def read(session: SqlSession) -> pa.Table:
+    def scan(self, name: str, columns: Sequence[str] | None = None, after: int | None = None) -> Rows:
+        def read(session: SqlSession) -> Rows:
             live = checked_tables(session)
             entries = own_tables.entries(session, None)
             fields = chosen_columns(name, _fields_of(name, entries), columns)
             stored = landed_shadows(entries, live).get(name, name)
             batches = session.read(stored, fields, "" if after is None else f"WHERE {SEQUENCE} > {after:d}")
-            return pa.Table.from_batches(batches, arrow_schema(fields))
+            return Rows.spooled(batches, arrow_schema(fields))
 
         return self._using(read)
 
@@ -136,21 +135,11 @@ class SqlDestination(ABC):
         return self._using(lambda session: session.number(f"SELECT count(*) FROM {session.table(name)}"))
 
     def bad_records(self, source: str, which: BadRecordFilter, newest: int | None = None) -> Iterator[pa.RecordBatch]:
-        # Through a file, so that a slow reader holds no connection or lock.
-        with tempfile.TemporaryFile(prefix="tapgate-") as file:
+        def read(session: SqlSession) -> Rows:
+            has_any = BAD_RECORDS in checked_tables(session)
+            return Rows.spooled(bad_records.read(session, source, which, newest) if has_any else (), BAD_RECORDS_SCHEMA)
 
-            def spool(session: SqlSession) -> None:
-                file.truncate(file.seek(0))
-                has_any = BAD_RECORDS in checked_tables(session)
-                with pa.ipc.new_stream(file, BAD_RECORDS_SCHEMA) as writer:
-                    if not has_any:
-                        return
-                    for batch in bad_records.read(session, source, which, newest):
-                        writer.write(batch)
-
-            self._using(spool)
-            file.seek(0)
-            yield from pa.ipc.open_stream(file)
+        return self._using(read).batches()
 
     def count_bad_records(self, source: str, which: BadRecordFilter) -> list[BadRecordCount]:
         return self._reading(BAD_RECORDS, lambda session: bad_records.count(session, source, which))
