@@ -4,12 +4,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Self
 
+import dagster as dg
 import sqlalchemy
 from dagster._check import CheckError
 from dagster._core.definitions.definitions_load_context import DefinitionsLoadContext, DefinitionsLoadType
 from dagster._core.definitions.unresolved_asset_job_definition import UnresolvedAssetJobDefinition
 from dagster._core.launcher import CheckRunHealthResult, WorkerStatus
 from dagster._core.launcher.sync_in_memory_run_launcher import SyncInMemoryRunLauncher
+from dagster._core.storage.asset_check_execution_record import AssetCheckExecutionRecordStatus
 from dagster._core.storage.event_log import SqliteEventLogStorage
 
 __all__ = [
@@ -21,9 +23,16 @@ __all__ = [
     "SyncInMemoryRunLauncher",
     "UnresolvedAssetJobDefinition",
     "WorkerStatus",
+    "last_evaluation",
 ]
 
 _BUSY_SECONDS = 60
+
+
+def last_evaluation(instance: dg.DagsterInstance, check: dg.AssetCheckKey) -> dg.AssetCheckEvaluation | None:
+    ended = {AssetCheckExecutionRecordStatus.SUCCEEDED, AssetCheckExecutionRecordStatus.FAILED}
+    records = instance.event_log_storage.get_asset_check_execution_history(check, limit=1, status=ended)
+    return records[0].evaluation if records else None
 
 
 class KeptOpenEventLog(SqliteEventLogStorage):

@@ -12,7 +12,7 @@ from tapgate.assets.jobs import source_definitions
 from tapgate.assets.keys import Translation, stream_keys, with_translation
 from tapgate.assets.replay import replay_job
 from tapgate.assets.run_outcome import RunOutcome
-from tapgate.assets.schedule import source_schedule
+from tapgate.assets.schedule import source_schedule, verify_schedule
 from tapgate.assets.sensors.drift import drift_sensor
 from tapgate.assets.sensors.lag import lag_sensor
 from tapgate.assets.sensors.state import state_sensor
@@ -43,11 +43,18 @@ def project_definitions(project: Project) -> dg.Definitions:
         *(source_definitions(source, streams, RunOutcome()) for source, streams in known),
         dg.Definitions(
             jobs=[replay_job(source, RunOutcome()) for source in project.sources.values()],
-            schedules=[source_schedule(source) for source in project.sources.values()],
+            schedules=[schedule for source, streams in known for schedule in _schedules(source, streams)],
             sensors=[sensor for source, streams in known for sensor in _sensors(source, streams)],
             resources={name: io_manager_for(store) for name, store in project.stores.items()},
         ),
     )
+
+
+def _schedules(source: Source, known: KnownStreams) -> list[dg.ScheduleDefinition]:
+    schedules = [source_schedule(source)]
+    if source.options.verify_every and known.selected and source.can_be_verified:
+        schedules.append(verify_schedule(source))
+    return schedules
 
 
 def _sensors(source: Source, known: KnownStreams) -> list[dg.SensorDefinition]:

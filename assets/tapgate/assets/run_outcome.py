@@ -8,6 +8,7 @@ import dagster as dg
 
 from tapgate.core.errors import TapgateError
 from tapgate.core.report import Observer, RunReport
+from tapgate.pipeline.verify.report import Verification
 from tapgate.project.drift_review import Review
 from tapgate.resources.run_log import RunLog, fail
 from tapgate.singer.catalog import Catalog
@@ -19,6 +20,7 @@ class RunOutcome:
     catalog: Catalog | None = None
     review: Review | None = None
     report: RunReport | None = None
+    verification: Verification | None = None
     error: TapgateError | None = None
 
     @contextmanager

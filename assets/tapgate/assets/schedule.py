@@ -1,11 +1,12 @@
 """The schedule of a source."""
 
 import time
+from collections.abc import Callable
 
 import dagster as dg
 
 from tapgate.assets.catalog import recorded_pause
-from tapgate.assets.jobs import sync_job_name
+from tapgate.assets.jobs import sync_job_name, verify_job_name
 from tapgate.assets.last_sync import last_sync
 from tapgate.assets.shared_catalog import runs_are_local
 from tapgate.assets.watched import WatchedDestination
@@ -19,7 +20,6 @@ _WAIT_SECONDS = 2
 
 def source_schedule(source: Source) -> dg.ScheduleDefinition:
     """Define the source's schedule. Without `schedule`, it is daily and off until switched on in the UI."""
-    cron = source.options.schedule
 
     def request_run(context: dg.ScheduleEvaluationContext) -> dg.RunRequest | dg.SkipReason:
         if source.is_syncing() or _is_syncing_elsewhere(context, source):
@@ -30,10 +30,26 @@ def source_schedule(source: Source) -> dg.ScheduleDefinition:
             reason = recorded_pause(context.instance, source)
         return dg.SkipReason(reason) if reason else dg.RunRequest()
 
+    return _cron_schedule(source, "schedule", f"{source.name}_schedule", sync_job_name(source), request_run)
+
+
+def verify_schedule(source: Source) -> dg.ScheduleDefinition:
+    return _cron_schedule(source, "verify_every", f"{source.name}_verify_schedule", verify_job_name(source))
+
+
+def _cron_schedule(
+    source: Source,
+    setting: str,
+    name: str,
+    job: str,
+    request_run: Callable[[dg.ScheduleEvaluationContext], dg.RunRequest | dg.SkipReason] | None = None,
+) -> dg.ScheduleDefinition:
+    """Define a schedule by the cron expression in that setting of the source."""
+    cron = getattr(source.options, setting)
     try:
         return dg.ScheduleDefinition(
-            name=f"{source.name}_schedule",
-            job_name=sync_job_name(source),
+            name=name,
+            job_name=job,
             cron_schedule=cron or _DAILY,
             execution_timezone="UTC",
             execution_fn=request_run,
@@ -42,7 +58,7 @@ def source_schedule(source: Source) -> dg.ScheduleDefinition:
     except dg.DagsterInvalidDefinitionError as error:
         if "cron" not in str(error):
             raise
-        place = source.where("schedule")
+        place = source.where(setting)
         raise ConfigError(f'{place}: is not a cron expression. Give five fields, as in "0 * * * *".') from None
 
 

@@ -58,7 +58,7 @@ def tapgate() -> None:
 
     Start with `tapgate init shop --demo`, then `tapgate sync` in that folder.
 
-    Exit codes: 0 done, 1 failed, 2 wrong usage or configuration, 3 stopped or failed by a contract.
+    Exit codes: 0 done, 1 failed, 2 wrong usage or configuration, 3 failed by a contract or a verification.
     """
 
 
@@ -208,6 +208,20 @@ def sync(
         from tapgate.cli.runs import sync_sources
 
     sys.exit(sync_sources(targets, contract, full_refresh, within or ""))
+
+
+@tapgate.command()
+@click.argument("targets", metavar="[SOURCE[/STREAM]]...", nargs=-1)
+@click.option("--repair", is_flag=True, help="Write the rows that differ, in one commit.")
+def verify(targets: tuple[str, ...], repair: bool) -> None:
+    """Compare sources with their tables, row by row.
+
+    Exits 0 when they are equal, and 3 when not. Commits nothing without --repair.
+    """
+    with importing():
+        from tapgate.cli.verify import verify_sources
+
+    sys.exit(verify_sources(targets, repair))
 
 
 @tapgate.command()

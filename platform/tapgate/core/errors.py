@@ -31,3 +31,9 @@ class ContractError(TapgateError):
     """A contract stopped the run, or failed it after the commit."""
 
     exit_code = 3
+
+
+class MismatchError(TapgateError):
+    """A verification found rows that are not the source's."""
+
+    exit_code = 3

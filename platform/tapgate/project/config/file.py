@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, model_validator
 
 from tapgate.project.config.options import Count, LoadOptions, Seconds
-from tapgate.project.config.setting_types import Form, Interval, Window, each_set
+from tapgate.project.config.setting_types import Cron, Form, Interval, Window, each_set
 from tapgate.project.config.source_options import FilesOptions, KafkaOptions
 from tapgate.project.config.validation import Section, Text, key_error, nearest
 from tapgate.schema.names import Naming
@@ -117,6 +117,11 @@ class SourceOptions(LoadOptions):
     )
     schedule: LiteralText | None = Field(
         default=None, description="A cron expression, in UTC; it runs while `tapgate ui` does."
+    )
+    verify_every: Cron = Field(
+        default=None,
+        description="When to compare the streams with their tables: a cron expression in UTC, or a time such as `6h`, "
+        "`1d` or `7d`. Default: `never`.",
     )
     discover_every: Interval = Field(
         default=timedelta(hours=1),

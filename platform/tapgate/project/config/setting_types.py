@@ -59,6 +59,7 @@ def each_set(*keys: str) -> list[Any]:
 
 
 _TIME = matching("[0-9]{1,6} ?[smhd]")
+_CRON = "@[a-z]+|[^ ]+( +[^ ]+){4}"
 
 
 def spelt(seconds: float) -> str:
@@ -92,6 +93,21 @@ def _lookback(given: Any) -> timedelta | int:
     return found
 
 
+def _cron(given: Any) -> str | None:
+    """Read a cron expression, or a time that one can stand for."""
+    if not (every := _duration(given)):
+        if given != "never" and not (isinstance(given, str) and re.fullmatch(_CRON, given)):
+            raise ValueError('must be `never`, a cron expression such as "0 3 * * *", or a time such as 6h or 1d')
+        return None if given == "never" else given
+    crons = {timedelta(minutes=step): f"*/{step} * * * *" for step in range(1, 60) if not 60 % step}
+    crons |= {timedelta(hours=step): f"0 */{step} * * *" for step in range(1, 24) if not 24 % step}
+    crons |= {timedelta(days=1): "0 0 * * *", timedelta(days=7): "0 0 * * 0"}
+    if every not in crons:
+        raise ValueError("must divide an hour or a day, or be 7d. For any other rhythm give a cron expression")
+    return crons[every]
+
+
+Cron = Annotated[str | None, PlainValidator(_cron), takes({"enum": ["never"]}, _TIME, matching(_CRON))]
 Lookback = Annotated[timedelta | int | None, PlainValidator(_lookback), takes({"type": "integer", "minimum": 1}, _TIME)]
 Interval = Annotated[timedelta | None, PlainValidator(_interval), takes({"enum": ["never"]}, _TIME)]
 Window = Annotated[timedelta | None, PlainValidator(_window), takes({"enum": ["none"]}, _TIME)]

@@ -1,0 +1,1 @@
+"""Comparing a source with its copy, and mending the rows that differ."""

@@ -1,0 +1,133 @@
+"""One stream's rows in one table, as the source gives them and as they are stored."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tapgate.core.capabilities import Capabilities
+from tapgate.core.layout import ColumnPlace
+from tapgate.core.load import NO_ROWS, OUR_COLUMNS, SEQUENCE, Load, Rows, TableLoad
+from tapgate.core.settings import StreamSettings
+from tapgate.core.stored import STREAM, as_seen_by
+from tapgate.core.table_ops import KeptKeys
+from tapgate.destinations.base import Destination
+from tapgate.destinations.changes import TableChanges
+from tapgate.destinations.own_tables import bad_rows, kept_after, kept_of
+from tapgate.pipeline.verify.comparison import Differences, unmatched
+from tapgate.pipeline.verify.report import SAMPLES, DifferingRow, Kind
+from tapgate.pipeline.verify.rows import Compared, Side, key_hashes
+from tapgate.schema import types as t
+from tapgate.schema.arrow import arrow_schema, conform, has_value
+from tapgate.schema.jsonschema.nodes import parse_schema
+from tapgate.schema.values import excerpt, parse_json
+from tapgate.sources.files.config import SOURCE_COLUMNS
+
+_OF_THE_READ = ("time_extracted", "version")  # a field that is SET from these differs from read to read
+_SHOWN_CHARACTERS = 200
+
+
+@dataclass(frozen=True)
+class TableRows:
+    """The rows of a table and of its child tables, in the columns that a sync would now leave them with."""
+
+    rows: Rows
+    children: Mapping[str, Rows]
+
+    @staticmethod
+    def stored(part: TableLoad, destination: Destination) -> "TableRows":
+        before = part.layout_before
+        known = {part.table.name, *(child.name for child in before.children)} if before else set()
+
+        def scan(name: str, columns: Sequence[t.Field]) -> Rows:
+            rows, schema = destination.scan(name) if name in known else NO_ROWS, arrow_schema((*columns, *OUR_COLUMNS))
+            return Rows(schema, rows.count, lambda: (conform(batch, schema) for batch in rows.batches()))
+
+        children = {child.name: scan(child.name, child.columns) for child in part.layout.children}
+        return TableRows(scan(part.table.name, part.layout.columns), children)
+
+
+class TableComparison:
+    def __init__(
+        self,
+        stream: str,
+        settings: StreamSettings,
+        part: TableLoad,
+        changes: TableChanges,
+        stored: TableRows,
+        capabilities: Capabilities,
+    ) -> None:
+        self.stream = stream
+        self.settings = settings
+        self.part = part
+        self.keys = changes.keys
+        # An appended table keeps earlier rows on purpose, so it need only hold the source's.
+        self.keeps_history = settings.write == "append"
+        own = stream if part.is_routed else None
+        self.expected = Side.live(changes.inserts(), part.child_rows, own)
+        self.stored = Side.live(stored.rows, stored.children, own)
+        self._changes = changes
+        self._capabilities = capabilities
+
+    @cached_property
+    def compared(self) -> Compared:
+        columns = [place.column for place in self.part.layout.places if self._is_compared(place)]
+        return Compared(columns, self.part.layout.children, self._capabilities.null_lists)
+
+    def _is_compared(self, place: ColumnPlace) -> bool:
+        source = next(field.source for field in self.part.table.row.fields if field.name == place.path[0])
+        if place.column in self.keys or source in SOURCE_COLUMNS:
+            return True
+        if source.startswith("_sdc_") or any(
+            transform.field == source and transform.origin in _OF_THE_READ for transform in self.settings.transforms
+        ):
+            return False
+        # A column outlives its field, and the source has nothing to say of its old values.
+        return source in self._declared or self.expected.where(lambda rows: has_value(rows[place.column.name])).any()
+
+    @cached_property
+    def _declared(self) -> set[str]:
+        table = as_seen_by(self.stream, self.part.table) if self.part.is_routed else self.part.table
+        parts = (part for text in table.rules[-1:] for part in parse_schema(parse_json(text)).root.parts())
+        return {name for part in parts for name in part.properties}
+
+    def differences(self, load: Load) -> Differences:
+        """Compare the two sides. A key whose record the contract refuses may keep its earlier row."""
+        expected, stored = self.expected, self.stored
+        if self.compared.names:
+            expected, stored = unmatched(expected, stored, self.compared)
+        if self.keeps_history:
+            return Differences(expected, stored.first(0), ())
+        found = Differences(expected, stored, self.keys)
+        if not (self.keys and stored.count):
+            return found
+        added = bad_rows(load)
+        discarded = Rows(added.schema, added.count, lambda: map(_discarded, added.batches()))
+        kept_keys = self._changes.kept_keys(kept_of(self.part, kept_after((), discarded)), KeptKeys(since=0))
+        return found.without_keys(key_hashes(iter(kept_keys.to_batches()), self.keys), self.keys)
+
+    def samples(self, found: Differences) -> Iterator[DifferingRow]:
+        sides: dict[Kind, Side] = {"missing": found.missing, "extra": found.extra}
+        for kind, side in sides.items():
+            for batch in side.first(SAMPLES).batches():
+                yield from (DifferingRow(kind, self._named(row, kind)) for row in batch.to_pylist())
+        for batch, columns in found.differing_columns(SAMPLES, self.compared):
+            yield DifferingRow("different", self._named(batch.to_pylist()[0], "different"), columns)
+
+    def _named(self, row: dict[str, Any], kind: Kind) -> str:
+        names = [column.name for column in self.keys or self.compared.columns if column.name != STREAM]
+        if not self.keys and kind == "extra" and self.settings.hides_values:
+            names = [SEQUENCE]  # the row may be from before a mask
+        return excerpt({name: _as_json(row[name]) for name in names}, _SHOWN_CHARACTERS)
+
+
+def _discarded(bad_records: pa.RecordBatch) -> pa.RecordBatch:
+    return bad_records.filter(pc.equal(bad_records["action"], "discarded"))
+
+
+def _as_json(value: Any) -> Any:
+    return str(value) if isinstance(value, float) and not np.isfinite(value) else value
