@@ -52,6 +52,7 @@ bench: compiled
 	.venv/bin/python benchmarks/run.py
 	.venv/bin/python benchmarks/run_sync.py
 	.venv/bin/python benchmarks/run_changes.py
+	.venv/bin/python benchmarks/run_verify.py
 
 reference: $(READY)
 	.venv/bin/python docs/generate.py

@@ -93,6 +93,21 @@ def _discover_and_list(instance: dg.DagsterInstance, source: Source, accept: boo
     say("\n".join(table(rows, left=range(4))))
 
 
+def source_catalog(instance: dg.DagsterInstance, source: Source) -> Catalog:
+    """Give the catalog, and discover it if no machine has."""
+    fetch_catalog(instance, source)
+    return source.known_catalog() or _discover(instance, source)
+
+
+def named_streams(source: Source, catalog: Catalog, names: Sequence[str] | None) -> list[str]:
+    """Give the ids of the streams that the user names, which must be selected."""
+    selected = source.select(catalog).streams
+    streams = list(dict.fromkeys(source.stream_id(name, catalog) for name in names or ()))
+    if unselected := [stream for stream in streams if stream not in selected]:
+        raise ConfigError(f"{source.where('select')}: leaves out {', '.join(unselected)}. Select it, to sync it.")
+    return streams
+
+
 def _sync(
     instance: dg.DagsterInstance,
     source: Source,
@@ -102,16 +117,9 @@ def _sync(
     within: str,
 ) -> None:
     destination = source.store.open(source.dataset)  # a bad URL should not wait for a tap to be installed
-    fetch_catalog(instance, source)
-    catalog = source.known_catalog()
-    if catalog is None:
-        catalog = _discover(instance, source)
-    else:
-        _warn_if_paused(source)
-    selected = source.select(catalog).streams
-    streams = list(dict.fromkeys(source.stream_id(name, catalog) for name in names or ()))
-    if unselected := [stream for stream in streams if stream not in selected]:
-        raise ConfigError(f"{source.where('select')}: leaves out {', '.join(unselected)}. Select it, to sync it.")
+    catalog = source_catalog(instance, source)
+    _warn_if_paused(source)
+    streams = named_streams(source, catalog, names)
     keys = stream_keys(source, catalog.streams)
     request = JobRequest(
         title=f"Syncing {source.name}",

@@ -104,6 +104,8 @@ class Committer:
             reports.tallies(ready, plan.redact),
         )
         counts = reports.rehearsed(load) if plan.dry_run else plan.destination.commit(load)
+        if plan.on_load:
+            plan.on_load(load)
 
         self._revision += 1
         self._facts.current = self._saved_facts = load.facts

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from tapgate.contracts.context import StreamPlan
+from tapgate.core.load import Load
 from tapgate.core.report import Observer
 from tapgate.core.settings import Limits, LoadSettings
 from tapgate.destinations.base import Destination
@@ -52,6 +53,7 @@ class RunPlan:
     folder: Path = Path()  # where validators are found, and the relative paths of a BATCH start
     redact: Callable[[str], str] = str
     dry_run: bool = False
+    on_load: Callable[[Load], None] | None = None  # hears of each load that a dry run would commit
 
     @property
     def limits(self) -> Limits:

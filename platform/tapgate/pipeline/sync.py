@@ -3,8 +3,8 @@
 import hashlib
 import re
 import socket
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from filelock import FileLock, Timeout
 from tapgate.contracts.context import StreamPlan
 from tapgate.core.bad_records import BadRecordFilter
 from tapgate.core.errors import ConfigError
+from tapgate.core.load import Load
 from tapgate.core.report import Observer, RunReport
 from tapgate.core.scopes import Range
 from tapgate.core.settings import LoadSettings
@@ -44,19 +45,21 @@ def sync_source(
     full_refresh: bool = False,
     dry_run: bool = False,
     within: Range | None = None,
+    on_load: Callable[[Load], None] | None = None,
 ) -> RunReport:
+    """Load the source. With `on_load`, the caller holds its lock, and gets the loads of a dry run."""
     log_based = tuple(id for id, stream in selection.streams.items() if stream.replication == "log_based")
     check_transforms(selection, settings)
     check_routes(selection, settings, observer.warning)
     selected_streams = _selected_streams(selection, settings, () if within else log_based, streams, full_refresh)
     if within:
         selected_streams = for_range(selected_streams, within, destination)
-    elif dry_run and any(id in selected_streams.plans for id in log_based):
+    elif dry_run and not on_load and any(id in selected_streams.plans for id in log_based):
         raise ConfigError(
             f"{source}: reading a change log can move its position, so --dry-run refuses {', '.join(log_based)}. "
             "Name only the other streams, as SOURCE/STREAM."
         )
-    with source_lock(reader.work_folder, source, observer):
+    with nullcontext() if on_load else source_lock(reader.work_folder, source, observer):
         stored = destination.read_source(source)
         state = parse_state(stored.state)
         if selected_streams.is_partial and bookmarks_of(state) is None:
@@ -71,6 +74,7 @@ def sync_source(
 
         facts = msgspec.structs.replace(stored.facts, log_based=log_based)
         plan = RunPlan(source, destination, settings, observer, selected_streams, reader.folder, reader.redact, dry_run)
+        plan = replace(plan, on_load=on_load)
         run = Run(plan, replace(stored, state=dump_state(state), facts=facts))
         request = Request(
             selection,

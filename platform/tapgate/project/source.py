@@ -21,6 +21,8 @@ from tapgate.pipeline.failures import combined
 from tapgate.pipeline.plan import RunPlan
 from tapgate.pipeline.replay import replay
 from tapgate.pipeline.sync import all_selected, is_syncing, owner_of, source_lock, sync_source
+from tapgate.pipeline.verify.report import Verification
+from tapgate.pipeline.verify.run import verify_source
 from tapgate.project.config.document import Document
 from tapgate.project.config.environment import Environment
 from tapgate.project.config.file import SourceOptions
@@ -273,6 +275,23 @@ class Source:
             )
             report.error = combined([*filter(None, [report.error]), gone], None)
         return report
+
+    @property
+    def can_be_verified(self) -> bool:
+        return not (self.options.kafka or self.store.target)
+
+    def check_can_be_verified(self) -> None:
+        if not self.can_be_verified:
+            cause = "a topic keeps no whole table" if self.options.kafka else "a Singer target gives no rows back"
+            raise ConfigError(f"{self.name} cannot be verified, as {cause}. Name another source.")
+
+    def verify(
+        self, destination: Destination, observer: Observer, streams: Collection[str] | None = None, repair: bool = False
+    ) -> Verification:
+        self.check_can_be_verified()
+        selection = self.select(self.known_catalog() or self.discover(observer))
+        settings = self._for_selection(self._settings_of_a_run(None), selection)
+        return verify_source(self.reader(), selection, destination, self.name, settings, observer, streams, repair)
 
     def replay(
         self,

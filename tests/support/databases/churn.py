@@ -6,9 +6,12 @@ import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from datetime import date, timedelta
 from decimal import Decimal
 from pathlib import Path
+
+import duckdb
 
 from support.harness import PATIENCE_SECONDS
 
@@ -42,6 +45,34 @@ def churn(replica, connection, schema, seed, rounds=6):
     for table in TABLES:
         cursor.execute(f"select {COLUMNS} from {table} order by id")
         assert replica.live(f"{schema}_{table}", COLUMNS) == list(cursor.fetchall()), table
+    _verify_while_busy(replica, _Writer(cursor, chance, truncates=False), schema)
+
+
+def _verify_while_busy(replica, writer, schema):
+    """Only the row that is spoilt here counts, though the source goes on changing."""
+    with duckdb.connect(replica.path / "warehouse.duckdb") as db:
+        db.execute(f"insert into db.{schema}_{TABLES[0]} (id) values (-1)")
+    for _ in range(20):
+        writer.transaction()
+    state, has_ended = replica.state(), threading.Event()
+
+    def write():
+        while not has_ended.wait(0.005):
+            writer.transaction()
+
+    with ThreadPoolExecutor(1) as thread:
+        writing = thread.submit(write)
+        try:
+            found = replica.verify(repair=True)
+        finally:
+            has_ended.set()
+        writing.result()
+    assert [found[f"{schema}-{table}"] for table in TABLES] == [(0, 1, 0), (0, 0, 0), (0, 0, 0)]
+    assert all(stream.changed for stream in replica.verification.streams.values())
+    assert replica.state() == state
+    replica.sync()
+    assert set(replica.verify().values()) == {(0, 0, 0)}
+    assert not any(stream.changed for stream in replica.verification.streams.values())
 
 
 def _run(folder, writer, steps, seconds):
@@ -63,12 +94,12 @@ def _run(folder, writer, steps, seconds):
 
 
 class _Writer:
-    def __init__(self, cursor, chance):
-        self._cursor, self._chance = cursor, chance
+    def __init__(self, cursor, chance, truncates=True):
+        self._cursor, self._chance, self._truncates = cursor, chance, truncates
 
     def transaction(self):
         chance, execute = self._chance, self._cursor.execute
-        if chance.random() < 0.004:
+        if chance.random() < 0.004 and self._truncates:
             execute(f"truncate table {chance.choice(TABLES)}")
         execute("begin")
         for _ in range(chance.randint(1, 6)):

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import duckdb
 
+from support.verifying import differences
 from tapgate.core.report import Observer
 from tapgate.pipeline.stored import read_state
 from tapgate.project.project import read_project
@@ -27,7 +28,7 @@ class Replica:
         self.told = Told()
 
     def configure(self, **settings):
-        source = {"database": {"url": self.url}, "discover_every": "never", **settings}
+        source = {"discover_every": "never", **settings} | ({"database": {"url": self.url}} if self.url else {})
         document = {"destinations": {"warehouse": {"url": "duckdb:///warehouse.duckdb"}}, "sources": {"db": source}}
         (self.path / "tapgate.yaml").write_text(json.dumps(document, indent=2))
 
@@ -46,6 +47,11 @@ class Replica:
         if report.error:
             raise report.error
         return report
+
+    def verify(self, **options):
+        """Give each stream's differences as (missing, extra, different), and raise any error."""
+        self.verification = self.source.verify(self.destination, self.told, **options)
+        return differences(self.verification)
 
     def follow(self, *tables, **settings):
         """Sync those tables of Postgres's schema `public`, and no others, as log-based streams."""

@@ -122,7 +122,9 @@ class Side:
             joins += f" LEFT JOIN ({sums}) AS {items}_sums ON {items}_sums.{SEQUENCE} = {link}"
             parts.append(f"concat({link} IS NULL, {items}_sums.items)")
         listed = ", ".join(f"hash({part})" for part in parts)
-        return f"SELECT {_POSITION} AS position, [{listed}] AS parts, hash({', '.join(parts)}) AS hash FROM {name}{joins}"
+        return (
+            f"SELECT {_POSITION} AS position, [{listed}] AS parts, hash({', '.join(parts)}) AS hash FROM {name}{joins}"
+        )
 
 
 def key_hashes(batches: Iterator[pa.RecordBatch], keys: Sequence[t.Field]) -> np.ndarray:

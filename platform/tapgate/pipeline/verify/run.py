@@ -16,7 +16,7 @@ from tapgate.core.stored import tables_of
 from tapgate.destinations.base import Destination
 from tapgate.destinations.changes import TableChanges
 from tapgate.pipeline.bookmarks import parse_state
-from tapgate.pipeline.sync import all_selected, rehearse_source, source_lock
+from tapgate.pipeline.sync import all_selected, source_lock, sync_source
 from tapgate.pipeline.verify import unsynced
 from tapgate.pipeline.verify.comparison import Differences
 from tapgate.pipeline.verify.repair import Repair, repair_of, table_load
@@ -91,6 +91,8 @@ class Verifier:
             raise DestinationError(f"Another run loaded {self._source} while it was being verified. Run again.")
 
     def _why_not(self, stream: str) -> TapgateError | None:
+        if stream not in self._selection.streams:
+            return ConfigError(f"Stream {stream!r} is no longer among the selected streams. Reload the definitions.")
         if tables_of(self._stored, stream) or self._destination.last_run(self._source, stream):
             return None
         return ConfigError(f"Stream {stream!r} has not been loaded yet. Sync it first.")
@@ -105,8 +107,17 @@ class Verifier:
         """Read those streams under their `own` settings, and give the one load that would be committed."""
         settings = replace(self._settings, streams={**self._settings.streams, **own}, checkpoint=_NO_CHECKPOINTS)
         loads: list[Load] = []
-        report = rehearse_source(
-            self._reader, selection, self._destination, self._source, settings, self._observer, streams, loads.append
+        reader, destination, observer = self._reader, self._destination, self._observer
+        report = sync_source(
+            reader,
+            selection,
+            destination,
+            self._source,
+            settings,
+            observer,
+            streams,
+            dry_run=True,
+            on_load=loads.append,
         )
         return report, loads[-1] if loads else None
 
@@ -170,7 +181,9 @@ class Verifier:
             report, load = self._rehearse(self._selection, own, logged)
             self._next_sync = list(load.tables) if load else []
             if report.error:
-                self._observer.warning(f"Rows that changed since the last sync may count as differences. {report.error}")
+                self._observer.warning(
+                    f"Rows that changed since the last sync may count as differences. {report.error}"
+                )
         return self._next_sync
 
     def repair(self) -> None:

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tapgate.contracts.context import StreamPlan
 from tapgate.core.errors import ConfigError
 from tapgate.core.load import TableLoad
 from tapgate.core.scopes import FieldScope, Range
@@ -66,7 +67,7 @@ def without_newer(found: Differences, table: TableComparison, key: str, bookmark
 
 def _resolved(scope: FieldScope, table: TableComparison) -> ColumnScope | None:
     with suppress(ConfigError):  # no column tells those rows, so they count as differences
-        return column_scopes([as_transformed(scope, table.stream, table.settings)], table.part.table, 0)[0]
+        return column_scopes([as_transformed(scope, StreamPlan(table.stream, table.settings))], table.part.table, 0)[0]
     return None
 
 
