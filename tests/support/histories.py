@@ -131,9 +131,8 @@ class PostgresHistory(_DatabaseHistory):
         self.run("alter table logged alter n type numeric(20, 2)")
 
     def rewrite(self):
-        ((type_,),) = self.rows(
-            "select format_type(atttypid, atttypmod) from pg_attribute where attrelid = 'logged'::regclass and attname = 'n'"
-        )
+        column = "pg_attribute where attrelid = 'logged'::regclass and attname = 'n'"
+        ((type_,),) = self.rows(f"select format_type(atttypid, atttypmod) from {column}")
         self.run(f"alter table logged alter n type {type_} using n + 1")
 
     def relabel(self):

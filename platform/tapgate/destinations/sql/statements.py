@@ -97,7 +97,7 @@ class OpStatements:
         for end, compare in ((scope.low, ">="), (scope.high, "<=")):
             if end is not None:
                 tests.append(f"{value} {compare} {self._staged_values(scope.column, [end])}")
-        yield f"{TARGET}.{SEQUENCE} < {scope.since:d}"
+        yield f"coalesce({TARGET}.{SEQUENCE}, 0) < {scope.since:d}"  # a row that was added by hand has none
         yield f"({value} IS NULL OR ({' AND '.join(tests)}))" if scope.or_null else " AND ".join(tests)
 
     def _staged_values(self, column: t.Field, values: Sequence[object]) -> str:

@@ -32,7 +32,7 @@ def _pair_off(expected: Side, stored: Side, compared: Compared, by_value: bool) 
         # Equal rows have equal sums, so only the few buckets with a difference need their rows paired.
         left = scratch.sql(
             """
-            WITH buckets AS (SELECT hash >> 48 AS bucket FROM prints GROUP BY ALL HAVING sum(hash::HUGEINT * side) <> 0),
+            WITH buckets AS (SELECT hash >> 48 FROM prints GROUP BY ALL HAVING sum(hash::HUGEINT * side) <> 0),
                 doubted AS (FROM prints WHERE hash >> 48 IN (FROM buckets)),
                 uneven AS (SELECT hash, sum(side) AS surplus FROM doubted GROUP BY ALL HAVING surplus <> 0)
             SELECT side, position FROM doubted JOIN uneven USING (hash) WHERE side = sign(surplus)
