@@ -95,7 +95,7 @@ def without_field_order(result):
     for table in result["tables"].values():
         table["columns"].sort()
     for row in result["tables"].get("_tapgate_tables", {}).get("rows", []):
-        row["definition"] = in_order(json.loads(row["definition"]))
+        row["definition"] = in_order(json.loads(row["definition"] or "null"))  # a child table has none
     for row in result["tables"].get("_tapgate_bad_records", {}).get("rows", []):
         row["violations"] = sorted(json.loads(row["violations"]), key=repr)
         if len(row["violations"]) > 1:
