@@ -10,7 +10,7 @@ import msgspec
 from tapgate.assets.dagster_compat import DefinitionsLoadContext, DefinitionsLoadType
 from tapgate.assets.jobs import source_definitions
 from tapgate.assets.keys import Translation, stream_keys, with_translation
-from tapgate.assets.replay import replay_job
+from tapgate.assets.replay import dismiss_job, replay_job
 from tapgate.assets.run_outcome import RunOutcome
 from tapgate.assets.schedule import source_schedule
 from tapgate.assets.sensors.drift import drift_sensor
@@ -42,7 +42,9 @@ def project_definitions(project: Project) -> dg.Definitions:
     return dg.Definitions.merge(
         *(source_definitions(source, streams, RunOutcome()) for source, streams in known),
         dg.Definitions(
-            jobs=[replay_job(source, RunOutcome()) for source in project.sources.values()],
+            jobs=[
+                job(source, RunOutcome()) for source in project.sources.values() for job in (replay_job, dismiss_job)
+            ],
             schedules=[source_schedule(source) for source in project.sources.values()],
             sensors=[sensor for source, streams in known for sensor in _sensors(source, streams)],
             resources={name: io_manager_for(store) for name, store in project.stores.items()},

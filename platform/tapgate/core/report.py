@@ -73,6 +73,15 @@ class StreamReport:
         return self.read == self.written + self.superseded + self.kept_aside + self.cancelled
 
 
+class StandingFailure(NamedTuple):
+    """A failure of a contract that still holds, as its bad records are still kept."""
+
+    stream: str  # empty for lines of no stream, which fail every stream
+    message: str
+    sequences: range  # of those records
+    is_stop: bool = False
+
+
 @dataclass
 class RunReport:
     source: str
@@ -81,6 +90,7 @@ class RunReport:
     load_ids: list[str] = field(default_factory=list)
     seconds: float = 0.0
     stopped: bool = False  # by `freeze-and-raise`: only the offending record was written
+    failures: list[StandingFailure] = field(default_factory=list)  # of this run and of earlier ones
     error: TapgateError | None = None
 
 

@@ -16,6 +16,7 @@ FORMAT_VERSION = 1
 
 STREAM = "_tapgate_stream"
 BY_RECORD = ""  # in `SourceFacts.routed_to`
+NO_STREAM = ""  # in `ContractHistory.failed`, for lines that belong to none
 _ID_PREFIX = "_tapgate_table:"
 _FIELD = t.Field("_tapgate_stream (routed)", t.Text(), STREAM)  # a source's own `_tapgate_stream` stays another field
 _COMMON = ("row", "keys", "keys_required", "required", "loaded", "unnesting")
@@ -107,11 +108,26 @@ class HiddenFields(msgspec.Struct, frozen=True, omit_defaults=True):
     rules: dict[str, HidingRule] = {}  # by masked field or `exclude` pattern
 
 
+class FailedRuns(msgspec.Struct, frozen=True):
+    """The sequence numbers from the first to the last run that failed a stream's contract."""
+
+    since: int
+    until: int
+    allowed: int  # the failure holds while more of their bad records are kept
+    cause: str
+
+
+class ContractHistory(msgspec.Struct, frozen=True, omit_defaults=True):
+    failed: dict[str, FailedRuns] = {}  # by stream
+    finished: dict[str, int] = {}  # by stream, the first sequence number of the last run that read it to its end
+
+
 class SourceFacts(msgspec.Struct, frozen=True, omit_defaults=True):
     settled: bool = False  # a run has succeeded, so frozen `tables` hold
     expected: tuple[str, ...] = ()  # selected then but not part of that run; their tables are not new
     log_based: tuple[str, ...] = ()
     unfinished: bool = False  # the last run committed at a checkpoint and did not reach its end
+    contracts: ContractHistory | None = None  # None in a dataset from before failures were remembered
     hidden: dict[str, HiddenFields] = {}  # by stream
     # Only in datasets from before `hidden`: by stream and field, the first sequence number that was masked.
     masks: dict[str, dict[str, int]] = {}

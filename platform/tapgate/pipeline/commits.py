@@ -13,6 +13,7 @@ from tapgate.core.report import Breach, RunReport, Sample
 from tapgate.core.stored import StoredSource
 from tapgate.pipeline import reports
 from tapgate.pipeline.bookmarks import BLOCKED, UNCHANGED, Bookkeeper, SourceState, dump_state
+from tapgate.pipeline.contract_failures import ContractFailures
 from tapgate.pipeline.facts import Facts, swapped_streams
 from tapgate.pipeline.hidden_fields import Objection
 from tapgate.pipeline.mask_history import MaskHistory
@@ -40,6 +41,7 @@ class Committer:
         self.acknowledge: Callable[[str], None] = lambda _: None
         self.state: SourceState | None = None  # the last one sealed
         self.swapped: set[str] = set()  # the streams whose rows the last commit replaced
+        self.failures = ContractFailures(plan, stored, staging)
         self._plan = plan
         self._run_id = new_load_id()
         self._registry = registry
@@ -91,11 +93,12 @@ class Committer:
         moves = state is not BLOCKED and state is not UNCHANGED
         parts = parts_of(ready, range(self._first_sequence, next_sequence))
         bad = [*self._sealed_lines, *(staged for loader in ready for staged in self._bad_records(loader))]
+        facts = self._facts.for_commit(is_final, ready, parts)
         load = Load(
             plan.source,
             self._revision,
             dump_state(state if moves else self._books.committed),
-            self._facts.for_commit(is_final, ready, parts),
+            self.failures.added_to(facts, streams, ready, swapped_streams(parts), self.unreadable_lines, next_sequence),
             next_sequence,
             self._run_id,
             self._first_sequence,
@@ -108,6 +111,7 @@ class Committer:
         self._revision += 1
         self._facts.current = self._saved_facts = load.facts
         self._committed_sequence = load.next_sequence
+        self.failures.note_commit(load)
         self._report.load_ids.append(load.id)
         self._report.unreadable_lines, self._sealed_lines = self.unreadable_lines, []
         self.swapped = swapped_streams(parts)

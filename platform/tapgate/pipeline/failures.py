@@ -40,9 +40,11 @@ def fail_rebuilds_together(
                 waiting.append(other)
 
 
-def judge_bad_records(plan: RunPlan, streams: Sequence[StreamLoader], unreadable_lines: int) -> ContractError | None:
+def judge_bad_records(
+    plan: RunPlan, streams: Sequence[StreamLoader], unreadable_lines: int, dismissed: Callable[[StreamLoader], int]
+) -> ContractError | None:
     """End each stream as done, or as having too many bad records. Return the run's error for the latter."""
-    past_limit = [cause for stream in streams if (cause := _past_max_bad(stream))]
+    past_limit = [cause for stream in streams if (cause := _past_max_bad(stream, dismissed))]
     lines, limit = unreadable_lines + sum(map(_read, streams)), plan.settings.defaults.contract.max_bad
     fails_all = bool(limit and limit.exceeded(unreadable_lines, lines))  # such a line may be any stream's
     if fails_all:
@@ -52,7 +54,7 @@ def judge_bad_records(plan: RunPlan, streams: Sequence[StreamLoader], unreadable
         stream.status = Status.TOO_MANY_BAD if fails_all or stream.report.failure else Status.DONE
     if not causes:
         return None
-    step = "the source or raise `max_bad`" if past_limit else "the source or its settings"
+    step = "the source or the contract" if past_limit else "the source or its settings"
     if plan.dry_run:
         return ContractError(f"{' '.join(causes)} A sync would fail. Mend {step}.")
     return ContractError(
@@ -61,10 +63,11 @@ def judge_bad_records(plan: RunPlan, streams: Sequence[StreamLoader], unreadable
     )
 
 
-def _past_max_bad(stream: StreamLoader) -> str | None:
+def _past_max_bad(stream: StreamLoader, dismissed: Callable[[StreamLoader], int]) -> str | None:
     report, read = stream.report, _read(stream)
     bad = sum(loader.report.bad + loader.sealed.kept_aside + loader.sealed.trimmed for loader in stream.loaders)
-    if (limit := report.contract.max_bad) and limit.exceeded(bad, read):
+    limit = report.contract.max_bad
+    if limit and limit.exceeded(bad, read) and limit.exceeded(bad - dismissed(stream), read):
         report.failure = f"Stream {stream.id!r}: {bad:,} of {read:,} records are bad, past `max_bad: {limit}`."
     return report.failure
 

@@ -72,7 +72,9 @@ class Run:
                 self._end(self._read())
             except TapgateError as error:
                 self._report.error = self._fit_to_show(error)
-        return self._finish_report()
+        report = self._finish_report()
+        self._commits.failures.conclude(report)
+        return report
 
     @property
     def _streams(self) -> list[StreamLoader]:
@@ -242,7 +244,8 @@ class Run:
             stream.warn_at_end()
         self._registry.warn_of_unused_columns()
         self._commits.seal(self._latest_state, streams)
-        error = failures.judge_bad_records(self._plan, streams, self._commits.unreadable_lines)
+        dismissed = self._commits.failures.count_dismissed_before
+        error = failures.judge_bad_records(self._plan, streams, self._commits.unreadable_lines, dismissed)
         cancelled = [stream for stream in streams if stream.status is Status.TOO_MANY_BAD and stream.is_held]
         shares_a_rebuild = any(loader.routed and loader.context.rebuild for s in cancelled for loader in s.loaders)
         if shares_a_rebuild or self._books.why_shared(self._latest_state, cancelled):
@@ -258,7 +261,8 @@ class Run:
         if days is None or self._plan.dry_run:
             return
         before = min(datetime.now(UTC) - timedelta(days=days), self._began)
-        if kept := self._plan.destination.expire_bad_records(self._plan.source, before):
+        needed = self._commits.failures.needed_records()
+        if kept := self._plan.destination.expire_bad_records(self._plan.source, before, needed):
             self._plan.warn(f"Bad records deleted past `retention_days: {days:g}` without being replayed: {kept:,}.")
 
     def _tell_progress(self) -> None:

@@ -101,7 +101,7 @@ def _incomplete(
     tables = {id: table for id in log_based for table in tables_of(stored, id)}
     if not tables:
         return set()
-    kept = destination.count_bad_records(source, BadRecordFilter(streams=list(tables), statuses=["kept"]))
+    kept = destination.count_bad_records(source, BadRecordFilter(streams=list(tables), statuses=["kept", "dismissed"]))
     found = {count.stream for count in kept if count.stream}
     for id, table in tables.items():
         # A range removes a row that has moved out of it, and the log then tells of the move as of any update.

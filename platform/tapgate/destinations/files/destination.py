@@ -128,9 +128,9 @@ class FileDestination:
         with self._locked() as folder:
             return bad_records.count(folder, source, which)
 
-    def expire_bad_records(self, source: str, before: datetime) -> int:
+    def expire_bad_records(self, source: str, before: datetime, sparing: Sequence[BadRecordFilter] = ()) -> int:
         with self._locked(write=True) as folder:
-            if removed := bad_records.expire(folder, source, before):
+            if removed := bad_records.expire(folder, source, before, sparing):
                 folder.commit()
             return removed["kept"]
 

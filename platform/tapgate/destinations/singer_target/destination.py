@@ -180,8 +180,8 @@ class SingerTarget:
     def count_bad_records(self, source: str, which: BadRecordFilter) -> list[BadRecordCount]:
         return self._companion.count_bad_records(source, which)
 
-    def expire_bad_records(self, source: str, before: datetime) -> int:
-        return self._companion.expire_bad_records(source, before)
+    def expire_bad_records(self, source: str, before: datetime, sparing: Sequence[BadRecordFilter] = ()) -> int:
+        return self._companion.expire_bad_records(source, before, sparing)
 
     def add_note(self, source: str, topic: str, text: str) -> None:
         self._companion.add_note(source, topic, text)
