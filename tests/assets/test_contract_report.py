@@ -129,3 +129,43 @@ def test_a_misspelt_filter_fails_the_replay(project, materialize, replay):
     materialize()
     for config, said in [({"reasons": ["type"]}, "`types`"), ({"streams": ["order"]}, "`orders`")]:
         assert f"Did you mean {said}" in replay(**config).failure_data_for_node("shop_bad_records").error.message
+
+
+def test_a_failed_check_blocks_and_keeps_its_samples_until_they_are_dismissed(project, materialize, instance):
+    @dg.asset(deps=[["shop", "orders"]])
+    def model() -> None:
+        pass
+
+    project.configure(contract={"types": "freeze-and-discard", "max_bad": 0})
+    project.script({"orders": stream(5, "forty"), "refunds": stream(1)})
+    assert contract(materialize()).description.count("forty") == 1
+    project.script({"orders": stream(5, "forty", 7), "refunds": stream(1)})
+    synced = materialize(None, model)
+    assert not synced.success and synced.is_node_untouched("model")
+    for result in (synced, materialize(CHECKS)):
+        assert (outcome(contract(result)), outcome(contract(result, "refunds"))) == ("ERROR", "PASS")
+        assert contract(result).description.count("forty") == 1
+        assert "`tapgate bad-records dismiss shop --stream orders`" in contract(result).description
+    assert project.amounts("shop.orders") == [5, 7]
+
+    dismissal = load_definitions(project.path).resolve_job_def("shop_dismiss").execute_in_process(instance=instance)
+    assert outcome(contract(dismissal)) == "PASS"
+    assert materialize(None, model).is_node_success("model")
+
+
+def test_a_tap_that_dies_does_not_turn_a_failed_check_green(project, materialize):
+    project.configure(contract={"types": "freeze-and-discard", "max_bad": 0})
+    project.script({"orders": stream("x")})
+    materialize()
+    project.script({"orders": stream("x", 6)}, exit=1)
+    assert outcome(contract(materialize())) == "ERROR"
+
+
+def test_dismissing_lines_of_no_stream_evaluates_every_streams_check(project, materialize):
+    project.configure(contract={"max_bad": 0})
+    for stdout in (["debug"], []):
+        project.script({"orders": stream(5), "refunds": stream(1)}, stdout=stdout)
+        result = materialize()
+        assert [outcome(contract(result, name)) for name in ("orders", "refunds")] == ["ERROR", "ERROR"]
+    result = load_definitions(project.path).resolve_job_def("shop_dismiss").execute_in_process()
+    assert [outcome(contract(result, name)) for name in ("orders", "refunds")] == ["PASS", "PASS"]

@@ -7,6 +7,7 @@ import pyarrow as pa
 import pytest
 
 from support.harness import stream
+from tapgate.assets import load_definitions
 from tapgate.resources import DuckDBIOManager
 
 ORDERS = {"orders": dg.AssetIn(["shop", "orders"])}
@@ -62,6 +63,41 @@ def test_arrow_and_chosen_columns_in_a_later_run(project, materialize):
         return orders.to_pylist()
 
     assert materialize([listed], listed).output_for_node("listed") == [{"amount": 5}]
+
+
+@pytest.mark.parametrize("route", [{}, {"route": {"table": "both"}}], ids=["own_table", "routed"])
+def test_an_input_is_the_live_rows_unless_it_asks_for_the_deleted(project, materialize, route):
+    orders = stream(5, 6)
+    orders["records"].append({"id": 2, "_sdc_deleted_at": "2025-01-01T00:00:00Z"})
+    project.configure(**route)
+    project.script({"orders": orders, "refunds": stream(9)})
+
+    @dg.asset(ins=ORDERS)
+    def live(orders: pd.DataFrame) -> list:
+        return list(orders["amount"])
+
+    assert materialize(None, live).output_for_node("live") == [5]
+    definitions = load_definitions(project.path)
+
+    def loaded(**metadata):
+        return definitions.load_asset_value(["shop", "orders"], python_type=pa.Table, metadata=metadata)
+
+    assert list(definitions.load_asset_value(["shop", "orders"])["amount"]) == [5]
+    assert loaded(columns=["amount"]).to_pydict() == {"amount": [5]}
+    assert loaded(columns=["id", "_SDC_DELETED_AT"]).to_pydict() == {"id": [1], "_sdc_deleted_at": [None]}
+    assert sorted(loaded(include_deleted=True)["amount"].to_pylist()) == [5, 6]
+    with pytest.raises(dg.Failure, match="Give True or False"):
+        loaded(include_deleted="no")
+
+
+def test_an_own_asset_is_loaded_as_a_value_without_its_deleted_rows(project):
+    @dg.asset(metadata={"tapgate": {"write": "merge", "keys": ["id"]}})
+    def leads() -> pa.Table:
+        return pa.table({"id": [1, 2], "_sdc_deleted_at": [None, "2025-01-01T00:00:00Z"]})
+
+    assert store(project, leads).success
+    manager = DuckDBIOManager(f"duckdb:///{project.path / 'warehouse.duckdb'}")
+    assert list(dg.Definitions([leads], resources={"io_manager": manager}).load_asset_value("leads")["id"]) == [1]
 
 
 def test_an_output_replaces_its_table_keeps_a_named_index_and_can_be_read(project):

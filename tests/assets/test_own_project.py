@@ -102,8 +102,8 @@ def test_the_component_loads_from_defs_yaml(discovered, monkeypatch):
 def load_frame(project, instance):
     """Runs an asset of those rows, its check and an asset downstream. Gives the result and the check's evaluation."""
 
-    def run(rows, contract):
-        @dg.asset(key_prefix="crm", metadata={"tapgate": {"keys": ["id"], "contract": contract}})
+    def run(rows, contract, **more):
+        @dg.asset(key_prefix="crm", metadata={"tapgate": {"keys": ["id"], "contract": contract, **more}})
         def leads() -> pd.DataFrame:
             return pd.DataFrame(rows)
 
@@ -139,6 +139,17 @@ def test_an_own_asset_gets_the_contract_check(project, load_frame):
     assert (made, check.passed, check.severity.value) == ([], False, "ERROR")
     assert "surprise" in check.description
     assert project.amounts("crm.leads") == [5]
+
+
+def test_an_own_asset_that_merges_stays_failed_until_its_row_is_mended(project, load_frame):
+    contract = {"columns": "freeze-and-discard", "max_bad": 0}
+    load_frame({"id": [1]}, contract, write="merge")
+    load_frame({"id": [2], "surprise": ["x"]}, contract, write="merge")
+    made, check = load_frame({"id": [3]}, contract, write="merge")
+    assert (made, check.passed, check.severity.value) == ([], False, "ERROR")
+    assert "surprise" in check.description and "dismiss asset:crm/leads --to URL --dataset crm" in check.description
+    assert project.rows("select id from crm.leads order by id") == [(1,), (3,)]
+    assert load_frame({"id": [2]}, contract, write="merge")[1].passed
 
 
 def test_the_check_refuses_an_asset_of_another_io_manager():

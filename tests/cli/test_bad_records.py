@@ -89,6 +89,27 @@ def test_replay_without_a_project(project):
     assert [row["status"] for row in listed(project, *TARGET, "--status", "all")] == ["replayed", "kept"]
 
 
+def test_dismiss_without_a_project(project):
+    load(project, {"id": 1, "amount": -1}, {"id": 2, "amount": "x"})
+    said = project.run("bad-records", "dismiss", *TARGET, "--dry-run").stdout
+    assert "would dismiss orders 2" in " ".join(said.split())
+    project.run("bad-records", "dismiss", *TARGET, "--reason", "types")
+    assert [row["status"] for row in listed(project, *TARGET, "--status", "all")] == ["kept", "dismissed"]
+
+
+def test_dismiss_in_a_project_is_a_recorded_run_and_says_what_still_fails(project):
+    project.configure(contract={"rules": "freeze-and-discard", "max_bad": 0})
+    project.script({"Big-Orders": stream(-1), "refunds": stream(-2)})
+    project.run("sync", exit=3)
+    said = project.run("bad-records", "dismiss", "shop", "--stream", "big_orders").stdout
+    assert "still failed. Stream 'refunds'" in said
+    with project.instance() as instance:
+        [run] = instance.get_runs(limit=1)
+    assert (run.job_name, run.is_success) == ("shop_dismiss", True)
+    project.run("sync", "shop/big_orders", "--dry-run")
+    assert "`tapgate bad-records dismiss shop`" in project.run("sync", "--dry-run", exit=3).stderr
+
+
 def test_the_table_masks_secrets_and_an_export_is_exact(project):
     project.configure(contract="freeze-and-discard", config={"token": "hunter22"})
     project.script({"orders": stream("hunter22")})

@@ -117,3 +117,10 @@ def test_state_and_notes_come_back_as_they_were_given(dataset):
     for topic, text in [("a", "one"), ("b", "other"), ("a", state)]:
         destination.add_note("it's", topic, text)
     assert (stored.read_state(destination, "it's"), destination.notes("it's", "a", 5)) == (state, [state, "one"])
+
+
+def test_a_stream_is_read_without_its_deleted_rows(dataset):
+    schema = 'SCHEMA t ["id"] {"id":{"type":"integer"},"n":{"type":"integer"}}\n'
+    dataset.load(schema + 'RECORD t {"id":1,"n":1}\nRECORD t {"id":2,"n":2}')
+    dataset.load(schema + 'RECORD t {"id":2,"_sdc_deleted_at":"2024-01-01T00:00:00Z"}')
+    assert stored.read_stream(dataset.destination, "raw", "t", ["n"]).to_pylist() == [{"n": 1}]

@@ -11,7 +11,7 @@ from typing import Any
 import dagster as dg
 from pydantic import Field
 
-from tapgate.assets.checks.streams import check_specs, run_verdicts, stored_verdicts
+from tapgate.assets.checks.streams import check_specs, redactor, run_verdicts, stored_verdicts
 from tapgate.assets.keys import customized, routed_key, stream_keys, stream_specs
 from tapgate.assets.run_outcome import RunOutcome
 from tapgate.assets.shared_catalog import sharing_catalog
@@ -21,7 +21,7 @@ from tapgate.core.scopes import parse_range
 from tapgate.destinations.base import Destination
 from tapgate.project.config.options import parse_run_contract
 from tapgate.project.source import Source
-from tapgate.resources.contract_check import Findings, count_kept
+from tapgate.resources.contract_check import Findings, count_kept, with_failures
 from tapgate.resources.io_managers import Receipt, store_of
 from tapgate.resources.reports import counts, load_metadata, markdown_text, table_metadata
 from tapgate.resources.run_log import fail
@@ -168,7 +168,7 @@ class _Step:
         keys = dict(self.keys) | stream_keys(self.source, [name for name in report.streams if name not in self.keys])
         yield from load_events(report, destination, keys, outputs)
         yield from routed_events(self.source, report.streams.values(), destination)
-        yield from check_events(report, destination, keys, outputs, checks)
+        yield from check_events(self.source, report, destination, keys, outputs, checks)
         if isinstance(report.error, ContractError):
             # These tables are as they were. Left out, their checks would show as failed.
             untouched = {keys[name] for name, stream in report.streams.items() if not (stream.finished or stream.read)}
@@ -235,21 +235,24 @@ def routed_events(
 
 
 def check_events(
+    source: Source,
     report: RunReport,
     destination: Destination,
     keys: Mapping[str, dg.AssetKey],
     outputs: Collection[dg.AssetKey],
     checks: Collection[dg.AssetCheckKey],
 ) -> Iterator[Any]:
-    by_contract = isinstance(report.error, ContractError)
+    # A stop whose record may hold hidden values leaves nothing that tells of it.
+    is_stopped = any(isinstance(loaded.error, ContractError) for loaded in report.streams.values())
     blamed = any(loaded.failure for loaded in report.streams.values())
-    run_failure = str(report.error) if by_contract and not blamed else None
+    run_failure = str(report.error) if is_stopped and not blamed else None
+    redact = redactor(source) if report.failures else None
     kept = None
     if not isinstance(report.error, DestinationError):
         with suppress(DestinationError):  # the load is committed, and its checks stand without this count
             kept = count_kept(destination, report.source)
     for stream, loaded in report.streams.items():
-        if not (loaded.finished or loaded.read or (by_contract and not blamed)):
+        if not (loaded.finished or loaded.read or run_failure):
             continue
         key = keys[stream]
         # Stray lines and the run's failure belong to no stream, so each shows them.
@@ -262,6 +265,7 @@ def check_events(
             still_kept=None if kept is None else kept[stream],
             stopped=bool(loaded.error and loaded.failure),
         )
+        findings = with_failures(findings, destination, report.failures, redact)
         for name, verdict in run_verdicts(findings).items():
             check = dg.AssetCheckKey(key, name)
             if check in checks:

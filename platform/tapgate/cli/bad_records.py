@@ -1,4 +1,4 @@
-"""`tapgate bad-records list` and `tapgate bad-records replay`."""
+"""`tapgate bad-records list`, `replay` and `dismiss`."""
 
 import csv
 import json
@@ -6,10 +6,12 @@ import os
 import sys
 import tempfile
 import unicodedata
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
@@ -17,15 +19,17 @@ import pyarrow as pa
 
 from tapgate.cli.start_up import importing
 from tapgate.cli.terminal import Warnings, counted, one_line, paragraphs, say, section, table, violations, watching
-from tapgate.core.bad_records import BAD_RECORD_ROW, BadRecordFilter
+from tapgate.core.bad_records import BAD_RECORD_ROW, BadRecordCount, BadRecordFilter
 from tapgate.core.errors import ConfigError
 from tapgate.core.report import ReplayReport, StreamReplay
 from tapgate.core.settings import LoadSettings
 from tapgate.destinations import open_destination
 from tapgate.destinations.address import Address
 from tapgate.destinations.base import Destination
+from tapgate.pipeline.contract_failures import standing_failures
 from tapgate.pipeline.plan import RunPlan
 from tapgate.pipeline.replay import replay
+from tapgate.pipeline.stored import dismiss
 from tapgate.project.bad_record_filter import parse_since, with_stream_ids
 from tapgate.project.config.options import parse_run_contract
 from tapgate.project.project import Project, find_project
@@ -188,7 +192,10 @@ def _cut(text: str) -> str:
 def replay_bad_records(scope: BadRecordScope, contract: str, dry_run: bool) -> None:
     overrides = parse_run_contract([contract], "--contract")
     if isinstance(scope.origin, Project) and not dry_run:
-        report = _recorded(scope.origin, scope, contract)
+        with importing():
+            from tapgate.assets.replay import replay_job
+
+        report: ReplayReport = _recorded(scope.origin, scope, "Replaying", replay_job, contract=contract)
     else:
         with watching(f"Replaying {scope.name}") as observer:
             if isinstance(scope.origin, Project):
@@ -200,19 +207,24 @@ def replay_bad_records(scope: BadRecordScope, contract: str, dry_run: bool) -> N
     say(_summary(report, scope, dry_run))
 
 
-def _recorded(project: Project, scope: BadRecordScope, contract: str) -> ReplayReport:
-    """Replay as a run of the source's job, so that the UI shows the changed tables and their checks."""
+def _recorded(project: Project, scope: BadRecordScope, doing: str, define: Callable[..., Any], **more: str) -> Any:
+    """Run one of the source's jobs, so that the UI shows the changed tables and their checks. Return its report."""
     with importing():
-        from tapgate.assets.replay import replay_command
+        from tapgate.assets.replay import as_command
         from tapgate.cli.recorded_run import JobRequest, execute, open_instance
 
-    reports: list[ReplayReport] = []
-    job, config = replay_command(project.source(scope.name), scope.which, contract, reports.append)
+    reports: list[Any] = []
+    source = project.source(scope.name)
+    job, config = as_command(source, partial(define, source, on_report=reports.append), scope.which, **more)
     with open_instance(project) as instance:
-        run_outcome = execute(instance, JobRequest(f"Replaying {scope.name}", job, config))
+        run_outcome = execute(instance, JobRequest(f"{doing} {scope.name}", job, config))
     if run_outcome.error:
         raise run_outcome.error
     return reports[0]
+
+
+def _still_failed(scope: BadRecordScope) -> list[str]:
+    return [one_line(failure.message) for failure in standing_failures(scope.destination, scope.name)]
 
 
 def _summary(report: ReplayReport, scope: BadRecordScope, dry_run: bool) -> str:
@@ -232,6 +244,7 @@ def _summary(report: ReplayReport, scope: BadRecordScope, dry_run: bool) -> str:
             [f"{name}: {count:,}, {cause}" for name in streams for cause, count in streams[name].left.items()],
         ),
         list(_outcome(report, dry_run)),
+        [] if dry_run else _still_failed(scope),
     ]
     return paragraphs(sections)
 
@@ -251,3 +264,29 @@ def _outcome(report: ReplayReport, dry_run: bool) -> Iterator[str]:
         stream.tried - stream.replayed - stream.superseded for stream in report.streams.values()
     ):
         yield f"{counted(kept, 'bad record')} still kept. `tapgate bad-records list` shows why."
+
+
+# `tapgate bad-records dismiss`.
+
+
+def dismiss_bad_records(scope: BadRecordScope, dry_run: bool) -> None:
+    if isinstance(scope.origin, Project) and not dry_run:
+        with importing():
+            from tapgate.assets.replay import dismiss_job
+
+        counts: list[BadRecordCount] = _recorded(scope.origin, scope, "Dismissing bad records of", dismiss_job)
+    else:
+        counts = dismiss(scope.destination, scope.name, scope.which, dry_run)
+    by_stream = Counter[str]()
+    for count in counts:
+        by_stream[count.stream or "(no stream)"] += count.records
+    rows = [[stream, f"{records:,}"] for stream, records in by_stream.items()]
+    heading = ["stream", "would dismiss" if dry_run else "dismissed"]
+    sections = [
+        [one_line(f"{scope.name} -> {scope.destination.label}, dataset {scope.destination.dataset}")],
+        table([heading, *rows]) if rows else ["No kept bad record matches."],
+        ["This was a dry run: nothing was committed."] if dry_run else _still_failed(scope),
+    ]
+    if any(count.action == "raised" for count in counts):
+        sections.append(["Under `freeze-and-raise`, a record that the source sends again stops its stream again."])
+    say(paragraphs(sections))

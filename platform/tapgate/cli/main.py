@@ -34,7 +34,7 @@ _NUMBERS = click.option(
 # Spelt out, since the model's module imports Arrow and `--help` need not wait for that.
 REASONS = ("tables", "columns", "types", "rules", "key", "malformed", "unloadable", "limit")
 ACTIONS = ("trimmed", "discarded", "raised")
-STATUSES = ("kept", "replayed", "superseded")
+STATUSES = ("kept", "replayed", "superseded", "dismissed")
 
 _SHARED = [
     click.argument("source", required=False),
@@ -114,7 +114,7 @@ def _shared(command: Callable[..., None]) -> Callable[..., None]:
 
 @tapgate.group("bad-records")
 def bad_records() -> None:
-    """List the records that a contract refused, or load them again."""
+    """List the records that a contract refused, load them again or give them up."""
 
 
 @bad_records.command("list")
@@ -147,6 +147,20 @@ def replay(contract: tuple[str, ...], dry_run: bool, **shared: Any) -> None:
 
     overrides = ",".join(contract)
     replay_bad_records(scope_of(contract=overrides, **shared), overrides, dry_run)
+
+
+@bad_records.command()
+@_shared
+@click.option("--dry-run", is_flag=True, help="Count what would be dismissed, and commit nothing.")
+def dismiss(dry_run: bool, **shared: Any) -> None:
+    """Give up kept records, so that they no longer fail the contract.
+
+    They stay in the bad-records table, and are never loaded.
+    """
+    with importing():
+        from tapgate.cli.bad_records import dismiss_bad_records, scope_of
+
+    dismiss_bad_records(scope_of(**shared), dry_run)
 
 
 @tapgate.command()

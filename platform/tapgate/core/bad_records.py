@@ -14,7 +14,7 @@ from tapgate.schema.values import dump_json, printable
 
 Reason = Literal["tables", "columns", "types", "rules", "key", "malformed", "unloadable", "limit"]
 Action = Literal["trimmed", "discarded", "raised"]
-Status = Literal["kept", "replayed", "superseded"]
+Status = Literal["kept", "replayed", "superseded", "dismissed"]
 UNREAD = ("malformed", "limit")  # without a `field`, such a record is the text as it came
 # In the bad record of a Kafka message that a router gave no table: all else that the router saw, or null under masks.
 ROUTING = "_tapgate_routing"
@@ -70,9 +70,10 @@ class BadRecordFilter:
     statuses: Sequence[str] = ()
     load_ids: Sequence[str] = ()
     since: datetime | None = None
+    sequences: range | None = None
 
     def by_column(self) -> dict[str, Sequence[str]]:
-        """The values that each column may have, `since` apart."""
+        """The values that each column may have, `since` and `sequences` apart."""
         columns = ("id", "stream", "field", "reason", "action", "status", "load_id")
         given = (self.ids, self.streams, self.fields, self.reasons, self.actions, self.statuses, self.load_ids)
         return {column: values for column, values in zip(columns, given, strict=True) if values}

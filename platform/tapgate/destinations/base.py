@@ -69,8 +69,8 @@ class Destination(Protocol):
 
     def count_bad_records(self, source: str, which: BadRecordFilter) -> list[BadRecordCount]: ...
 
-    def expire_bad_records(self, source: str, before: datetime) -> int:
-        """Delete the records from before that time, and return how many of them were still kept."""
+    def expire_bad_records(self, source: str, before: datetime, sparing: Sequence[BadRecordFilter] = ()) -> int:
+        """Delete the records from before that time that no filter spares, and return how many were still kept."""
         ...
 
     def add_note(self, source: str, topic: str, text: str) -> None:

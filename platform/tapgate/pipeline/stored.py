@@ -1,13 +1,15 @@
 """Reading and changing what a destination holds for a source, outside a run."""
 
+import dataclasses
 from collections.abc import Collection, Sequence
 
 import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec.structs import replace
 
+from tapgate.core.bad_records import BAD_RECORDS_SCHEMA, BadRecordCount, BadRecordFilter
 from tapgate.core.errors import DestinationError
-from tapgate.core.load import Load, StreamRows, TableLoad
+from tapgate.core.load import DELETED_AT, Load, Rows, StreamRows, TableLoad
 from tapgate.core.report import StreamReport
 from tapgate.core.settings import Contract, Mode
 from tapgate.core.stored import BY_RECORD, STREAM, StoredSource, Table, share_id, tables_of
@@ -62,7 +64,28 @@ def _commit(
     destination.commit(Load(source, stored.revision, state, stored.facts, stored.next_sequence, tables=parts))
 
 
-def read_stream(destination: Destination, source: str, stream: str, columns: Sequence[str] | None = None) -> pa.Table:
+def dismiss(destination: Destination, source: str, which: BadRecordFilter, dry_run: bool) -> list[BadRecordCount]:
+    """Give up the kept bad records that match, in one commit, and count them."""
+    stored, which = destination.read_source(source), dataclasses.replace(which, statuses=["kept"])
+    counts = destination.count_bad_records(source, which)
+    if counts and not dry_run:
+        status = BAD_RECORDS_SCHEMA.names.index("status")
+        kept = destination.bad_records(source, which)
+        dismissed = (batch.set_column(status, "status", pa.repeat("dismissed", len(batch))) for batch in kept)
+        rows = Rows.spooled(dismissed, BAD_RECORDS_SCHEMA)
+        destination.commit(
+            Load(source, stored.revision, stored.state, stored.facts, stored.next_sequence, revised=rows)
+        )
+    return counts
+
+
+def read_stream(
+    destination: Destination,
+    source: str,
+    stream: str,
+    columns: Sequence[str] | None = None,
+    include_deleted: bool = False,
+) -> pa.Table:
     stored = destination.read_source(source)
     tables, home = tables_of(stored, stream), stored.facts.routed_to.get(stream)
     if not tables:
@@ -75,7 +98,17 @@ def read_stream(destination: Destination, source: str, stream: str, columns: Seq
             f"{source}/{stream} is routed to the tables {', '.join(sorted(table.name for table in tables))}. Name the "
             "asset under `deps`, not as an input, and read those in the destination."
         )
-    return read_rows_of(destination, tables[0], home is not None, columns)
+    if include_deleted:
+        return read_rows_of(destination, tables[0], home is not None, columns)
+    added = _lacking(columns, DELETED_AT)
+    rows = read_rows_of(destination, tables[0], home is not None, columns and [*columns, *added])
+    if rows[DELETED_AT].null_count < len(rows):  # a filter copies the table
+        rows = rows.filter(rows[DELETED_AT].is_null())
+    return rows.drop_columns(added)
+
+
+def _lacking(columns: Sequence[str] | None, needed: str) -> list[str]:
+    return [needed] if columns and needed not in map(str.lower, columns) else []
 
 
 def read_rows_of(
@@ -84,7 +117,7 @@ def read_rows_of(
     """Of a routed table, only those of the stream that sees it so."""
     if not is_routed:
         return destination.scan(table.name, columns, after).to_table()
-    added = [STREAM] if columns and STREAM not in columns else []
+    added = _lacking(columns, STREAM)
     rows = destination.scan(table.name, columns and [*columns, *added], after).to_table()
     return rows.filter(pc.field(STREAM) == table.stream).drop_columns(added)
 

@@ -2,17 +2,20 @@
 
 import shlex
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 import dagster as dg
 
-from tapgate.core.bad_records import BadRecordFilter
-from tapgate.core.load import SEQUENCE
-from tapgate.core.report import Breach, Sample, StreamReport
+from tapgate.core.bad_records import UNREAD, BadRecordFilter
+from tapgate.core.errors import DestinationError
+from tapgate.core.report import Breach, Sample, StandingFailure, StreamReport
 from tapgate.core.settings import Mode
+from tapgate.core.stored import NO_STREAM
 from tapgate.destinations.base import Destination
+from tapgate.pipeline.contract_failures import dismiss_command, records_of
 from tapgate.resources.reports import code, code_cell, table
 
 CONTRACT = "contract"
@@ -47,12 +50,14 @@ _REMEDIES = {
 class Findings:
     report: StreamReport
     dataset: str
-    source: str | None = None  # None for a user's own asset, which no project file names
+    source: str
     unreadable_lines: int = 0
     failure: str | None = None
     still_kept: int | None = None  # of all runs; None where the destination was not asked
     stopped: bool = False  # by `freeze-and-raise`
     stored: bool = False  # the counts are of what is kept, and not of one run
+    unresolved: StreamReport | None = None  # the bad records that keep the contract failed
+    is_own_asset: bool = False  # a user's, which no project file names
 
     @property
     def modes(self) -> dict[str, Mode]:
@@ -73,7 +78,12 @@ def count_kept(destination: Destination, source: str) -> Counter[str | None]:
 
 
 def stored_findings(
-    destination: Destination, source: str, stream: str, last: StreamReport | None, redact: Callable[[str], str] = str
+    destination: Destination,
+    source: str,
+    stream: str,
+    last: StreamReport | None,
+    failures: Iterable[StandingFailure],
+    redact: Callable[[str], str] | None = str,
 ) -> Findings | None:
     """Gather what is stored of a stream, or return None if nothing is. `last` is its last committed run."""
     counts = destination.count_bad_records(source, BadRecordFilter(statuses=["kept"]))
@@ -85,40 +95,63 @@ def stored_findings(
     loaded = last.breaches.items() if last.contract.rules is Mode.EVOLVE else ()
     report = replace(
         last,
-        kept_aside=sum(count.records for count in kept if count.action != "trimmed"),
-        trimmed=sum(count.records for count in kept if count.action == "trimmed"),
+        kept_aside=0,
+        trimmed=0,
         breaches=Counter({breach: count for breach, count in loaded if breach.reason == "rules"}),
         samples={},
     )
-    for count in kept:
-        report.breaches[Breach(redact(count.field or ""), count.reason)] += count.records
+    if kept:  # spares two queries
+        _add_kept(report, destination, source, BadRecordFilter(streams=[stream], statuses=["kept"]), redact)
+    unreadable_lines = sum(count.records for count in counts if count.stream is None)
+    findings = Findings(report, destination.dataset, source, unreadable_lines, still_kept=report.bad, stored=True)
+    findings = with_failures(findings, destination, failures, redact)
+    if last.failure and last.cancelled and not findings.failure:  # neither a replay nor a dismissal makes up for it
+        return replace(findings, failure=f"{last.failure} Its table was not replaced, and the next sync tries again.")
+    return findings
 
-    stop = None
-    which = BadRecordFilter(streams=[stream], statuses=["kept"])
-    batches = destination.bad_records(source, which, _SAMPLED) if kept else ()  # spares a query
-    for batch in batches:
-        for row in batch.select(["key", "field", "reason", "action", "message", SEQUENCE]).to_pylist():
+
+def with_failures(
+    findings: Findings,
+    destination: Destination,
+    failures: Iterable[StandingFailure],
+    redact: Callable[[str], str] | None = str,
+) -> Findings:
+    """Add those of the source's standing failures that concern the stream, and their records."""
+    own = [failure for failure in failures if failure.stream in (findings.report.stream, NO_STREAM)]
+    if not own:
+        return findings
+    unresolved = StreamReport(findings.report.stream)
+    with suppress(DestinationError):  # the check fails without samples too
+        for failure in own:
+            _add_kept(unresolved, destination, findings.source, records_of(failure), redact)
+    return replace(
+        findings,
+        failure=findings.failure or " ".join(failure.message for failure in own),
+        stopped=findings.stopped or any(failure.is_stop for failure in own),
+        unresolved=unresolved,
+    )
+
+
+def _add_kept(
+    report: StreamReport,
+    destination: Destination,
+    source: str,
+    which: BadRecordFilter,
+    redact: Callable[[str], str] | None,
+) -> None:
+    """Add stored bad records to the report. Without `redact` no secret can be told, so take no samples."""
+    for count in destination.count_bad_records(source, which):
+        report.breaches[Breach((redact or str)(count.field or ""), count.reason)] += count.records
+        if count.action == "trimmed":
+            report.trimmed += count.records
+        else:
+            report.kept_aside += count.records
+    if redact is None:
+        return
+    for batch in destination.bad_records(source, which, _SAMPLED):
+        for row in batch.select(["key", "field", "reason", "message"]).to_pylist():
             sample = Sample(row["key"] and redact(row["key"]), redact(row["message"]))
             report.samples.setdefault(Breach(redact(row["field"] or ""), row["reason"]), []).insert(0, sample)
-            if row["action"] == "raised":
-                stop = row[SEQUENCE], sample.message
-    failure = last.failure if last.failure and not _is_mended(destination, source, last) else None
-    # A stop commits nothing, so it stands until a later run has read past it.
-    stopped = False
-    if stop and (stopped := stop[0] >= destination.read_source(source).next_sequence - 1):
-        failure = f"Stream {stream!r} stopped the last run: {stop[1]}."
-    unreadable_lines = sum(count.records for count in counts if count.stream is None)
-    return Findings(report, destination.dataset, None, unreadable_lines, failure, report.bad, stopped, stored=True)
-
-
-def _is_mended(destination: Destination, source: str, last: StreamReport) -> bool:
-    """Say whether replays have brought a run back within `max_bad`. They cannot make up for a cancelled swap."""
-    if last.cancelled:
-        return False
-    which = BadRecordFilter(streams=[last.stream], actions=["trimmed", "discarded"])
-    its_own = destination.bad_records(source, which, newest=last.bad)
-    kept = sum(batch["status"].to_pylist().count("kept") for batch in its_own)
-    return not (last.contract.max_bad.exceeded(kept, last.read) if last.contract.max_bad else kept)
 
 
 # The outcome of a check, and that of the `contract` check in particular.
@@ -189,12 +222,18 @@ def _headline(findings: Findings) -> str:
 
 
 def contract_report(findings: Findings) -> str:
-    scope = "In the destination now." if findings.stored else f"Records read: {findings.report.read:,}."
-    return "\n\n".join([f"{scope} {_headline(findings)}", *_violations(findings), *_next_step(findings)])
+    report, unresolved = findings.report, findings.unresolved
+    scope = "In the destination now." if findings.stored else f"Records read: {report.read:,}."
+    parts = [f"{scope} {_headline(findings)}"]
+    if not (findings.stored and unresolved):
+        parts += _violations(findings, report)
+    # Where they are all of this run, they are shown already.
+    if unresolved and (findings.stored or not report.failure or unresolved.bad > report.bad):
+        parts += ["**Bad records that keep the contract failed**", *_violations(findings, unresolved)]
+    return "\n\n".join([*parts, *_next_step(findings)])
 
 
-def _violations(findings: Findings) -> Iterator[str]:
-    report = findings.report
+def _violations(findings: Findings, report: StreamReport) -> Iterator[str]:
     shown = report.breaches.most_common(_BREACHES_SHOWN)
     if not shown:
         return
@@ -210,36 +249,44 @@ def _violations(findings: Findings) -> Iterator[str]:
     yield table(["Field", "Reason", "Records", "Mode"], rows)
     if (more := len(report.breaches) - len(shown)) > 0:
         yield f"And {more:,} more."
-    if samples := [line for breach, _ in shown for line in _samples(findings, breach)]:
+    if samples := [line for breach, _ in shown for line in _samples(report, breach)]:
         yield "**Samples**"
         yield "\n".join(samples)
 
 
-def _samples(findings: Findings, breach: Breach) -> Iterator[str]:
-    for key, message in findings.report.samples.get(breach, [])[:_SAMPLES_SHOWN]:
+def _samples(report: StreamReport, breach: Breach) -> Iterator[str]:
+    for key, message in report.samples.get(breach, [])[:_SAMPLES_SHOWN]:
         yield "- " + " ".join(code(_short(text)) for text in (key, message) if text)
 
 
 def _next_step(findings: Findings) -> Iterator[str]:
-    report, source = findings.report, findings.source
-    has_kept = report.bad or findings.still_kept
+    report, source, unresolved = findings.report, findings.source, findings.unresolved
+    has_kept = report.bad or findings.still_kept or unresolved
     if findings.is_clean and not has_kept:
         return
-    reasons = {breach.reason for breach in report.breaches} | ({"malformed"} if findings.unreadable_lines else set())
+    reasons = {breach.reason for found in (report, unresolved) if found for breach in found.breaches}
+    if findings.unreadable_lines:
+        reasons.add("malformed")
     remedies = [f"For `{reason}`, {remedy}." for reason, remedy in _REMEDIES.items() if reason in reasons]
     steps = [" ".join(remedies) or "Mend the cause, at the source or in the contract."]
-    if source is None:
+    # Lines of no stream are not found under the stream's name.
+    has_lines = findings.unreadable_lines or (unresolved and not reasons.isdisjoint(UNREAD))
+    filters = [] if has_lines or findings.is_own_asset else ["--stream", report.stream]
+    if findings.is_own_asset:
         if has_kept:
             steps.insert(0, f"See the rows in {code(f'{findings.dataset}._tapgate_bad_records')}.")
         steps.append("Materialize the asset again.")
     elif has_kept or findings.unreadable_lines:
-        which = shlex.join([source] if findings.unreadable_lines else [source, "--stream", report.stream])
+        which = shlex.join([source, *filters])
         steps.insert(0, f"See the records: {code(f'tapgate bad-records list {which}')}")
         if findings.stopped:
             steps.append("Sync again. The stopped run stored no row and moved no bookmark.")
         elif has_kept:
             command = code(f"tapgate bad-records replay {which}")
-            steps.append(f"Load them: {command}\n\nThe job `{source}_replay` does the same.")
+            steps.append(f"Load them: {command}\n\n   The job `{source}_replay` does the same.")
+    if unresolved and not findings.stopped:
+        command = dismiss_command(source, findings.dataset, not findings.is_own_asset, *filters)
+        steps.append(f"Or give them up, and go on without them: {code(command)}")
     if not has_kept and "rules" in reasons and findings.modes.get("rules") is Mode.EVOLVE:
         steps.append("These records are loaded. To keep such records aside, set `rules: freeze-and-discard`.")
     yield "**Next step**"

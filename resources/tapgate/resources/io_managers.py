@@ -1,7 +1,7 @@
 """The IO managers: what they share, and one for each kind of destination."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ from tapgate.project.config.options import SharedOptions
 from tapgate.project.config.validation import validate
 from tapgate.project.store import Store
 from tapgate.resources import reports
-from tapgate.resources.contract_check import CONTRACT, Findings, contract_verdict
+from tapgate.resources.contract_check import CONTRACT, Findings, contract_verdict, with_failures
 from tapgate.resources.run_log import RunLog, expected_failures
 
 _DEFAULT_DATASET = "public"
@@ -59,7 +59,9 @@ class DestinationIOManager(dg.IOManager):
             destination = self._store.open(table.dataset, observer)
             report = load_arrow(rows, destination, table.source, table.stream, settings, observer)
             if isinstance(report.error, ContractError) and (loaded := report.streams.get(table.stream)):
-                _fail_check(context, Findings(loaded, destination.dataset, failure=loaded.failure or str(report.error)))
+                failure = loaded.failure or (None if report.failures else str(report.error))
+                findings = Findings(loaded, destination.dataset, table.source, failure=failure, is_own_asset=True)
+                _fail_check(context, with_failures(findings, destination, report.failures))
             if report.error:
                 raise report.error
             loaded = report.streams[table.stream]
@@ -71,11 +73,15 @@ class DestinationIOManager(dg.IOManager):
 
     def load_input(self, context: dg.InputContext) -> Any:
         assert context.upstream_output is not None
-        with expected_failures(), RunLog(context.log) as observer:
+        # `load_asset_value` gives a context that has no name and no log.
+        log = context.log if context.has_input_name else dg.get_dagster_logger()
+        with expected_failures(), RunLog(log) as observer:
             table = _table_of(context, context.upstream_output)
-            columns = (context.definition_metadata or {}).get("columns")
-            rows = read_stream(self._store.open(table.dataset, observer), table.source, table.stream, columns)
-            return as_annotated(rows, context.dagster_type.typing_type, f"Input {context.name}")
+            where = f"Input {context.name if context.has_input_name else context.asset_key.to_user_string()}"
+            columns, include_deleted = _input_options(context.definition_metadata or {}, where)
+            destination = self._store.open(table.dataset, observer)
+            rows = read_stream(destination, table.source, table.stream, columns, include_deleted)
+            return as_annotated(rows, context.dagster_type.typing_type, where)
 
 
 def io_manager_for(store: Store) -> DestinationIOManager:
@@ -107,6 +113,14 @@ def _table_of(context: dg.InputContext | dg.OutputContext, output: dg.OutputCont
             "Give it another IO manager."
         )
     return asset_table(context.asset_key, output.definition_metadata or {})
+
+
+def _input_options(given: Mapping[str, Any], where: str) -> tuple[Sequence[str] | None, bool]:
+    columns, include_deleted = given.get("columns"), given.get("include_deleted", False)
+    columns, include_deleted = getattr(columns, "value", columns), getattr(include_deleted, "value", include_deleted)
+    if not isinstance(include_deleted, bool):
+        raise ConfigError(f"{where}, metadata `include_deleted`: is {include_deleted!r}. Give True or False.")
+    return columns, include_deleted
 
 
 def _fail_check(context: dg.OutputContext, findings: Findings) -> None:
@@ -173,7 +187,7 @@ class FilesIOManager(DestinationIOManager):
     `url` is such as `file://./lake`, `file:///data/lake` or `file://./lake?format=avro`. It may hold `${VAR}`, read
     when a run starts. An asset's table is the folder named by the end of its key, in that named by the part before,
     else in `public`. The asset's `metadata={"tapgate": {...}}` gives loading settings; `write` is `replace` unless set
-    there. Of a merged table, an input gets the current rows, not the change log.
+    there.
     """
 
 

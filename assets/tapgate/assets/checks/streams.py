@@ -8,6 +8,7 @@ import dagster as dg
 from tapgate.core.errors import ConfigError
 from tapgate.core.report import StreamReport
 from tapgate.destinations.base import Destination
+from tapgate.pipeline.contract_failures import standing_failures
 from tapgate.pipeline.stored import stored_report
 from tapgate.project.source import Source
 from tapgate.resources.contract_check import CONTRACT, CheckVerdict, Findings, contract_verdict, stored_findings
@@ -18,7 +19,7 @@ from tapgate.resources.run_log import RunLog, expected_failures
 ROW_COUNTS = "row_counts"
 
 DESCRIPTIONS = {
-    CONTRACT: "Warns of bad records and broken rules. Fails when the contract stops a run, or past `max_bad`.",
+    CONTRACT: "Warns of bad records and broken rules. Fails at a stop or past `max_bad`, until that is mended.",
     ROW_COUNTS: "Records read = written (counted in the destination) + superseded + kept aside.",
 }
 NEVER_LOADED = CheckVerdict(False, dg.AssetCheckSeverity.WARN, "Nothing is stored to check. Materialize the asset.", {})
@@ -40,22 +41,20 @@ def stored_verdicts(
     source: Source, destination: Destination, streams: Iterable[str]
 ) -> dict[str, dict[str, CheckVerdict]]:
     """Return the checks' verdicts by stream and check, from what is stored. Start no tap."""
-    settings, redact, found = source.settings(), _redactor(source), {}
+    settings, redact, found = source.settings(), redactor(source), {}
+    failures = standing_failures(destination, source.name)
     for stream in streams:
         if last := stored_report(destination, source.name, stream):  # which does not remember the limit
             last.contract = replace(last.contract, max_bad=settings.of(stream).contract.max_bad)
-        findings = stored_findings(destination, source.name, stream, last, redact or str)
-        if findings and redact is None:
-            findings.report.samples.clear()
-            findings = replace(findings, failure=findings.failure and "The contract stopped or failed the last run.")
+        findings = stored_findings(destination, source.name, stream, last, failures, redact)
         found[stream] = {
-            CONTRACT: contract_verdict(replace(findings, source=source.name)) if findings else NEVER_LOADED,
+            CONTRACT: contract_verdict(findings) if findings else NEVER_LOADED,
             ROW_COUNTS: _row_counts(last) if last else NEVER_LOADED,
         }
     return found
 
 
-def _redactor(source: Source) -> Callable[[str], str] | None:
+def redactor(source: Source) -> Callable[[str], str] | None:
     """Return a function that hides secrets, or None where the source's variables, and so its secrets, are unset."""
     try:
         return source.reader().redact
@@ -103,7 +102,8 @@ def contract_check(asset: dg.AssetsDefinition) -> dg.AssetChecksDefinition:
                 table = asset_table(key, asset.metadata_by_key.get(key, {}))
                 destination = store_of(manager).open(table.dataset, observer)
                 last = stored_report(destination, table.source, table.stream)
-                findings = stored_findings(destination, table.source, table.stream, last)
-            yield (contract_verdict(findings) if findings else NEVER_LOADED).result(check)
+                failures = standing_failures(destination, table.source)
+                findings = stored_findings(destination, table.source, table.stream, last, failures)
+            yield (contract_verdict(replace(findings, is_own_asset=True)) if findings else NEVER_LOADED).result(check)
 
     return check

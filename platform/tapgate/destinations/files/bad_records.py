@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tapgate.core.bad_records import BAD_RECORD_ROW, BAD_RECORDS_SCHEMA, BadRecordCount, BadRecordFilter
-from tapgate.core.load import NO_ROWS, VERSION, Load, Rows
+from tapgate.core.load import NO_ROWS, SEQUENCE, VERSION, Load, Rows
 from tapgate.destinations.duckdb.session import DuckDBSession
 from tapgate.destinations.files.folder import Folder
 from tapgate.destinations.files.own_tables import BAD_RECORDS
@@ -16,16 +16,22 @@ from tapgate.destinations.own_tables import KEPT_COLUMNS, kept_after, streams_su
 from tapgate.destinations.sql.statements import OpStatements
 from tapgate.schema.arrow import arrow_schema
 
-_FILTERED = ("source", "id", "stream", "field", "reason", "action", "status", "load_id", "rejected_at")
+_FILTERED = ("source", "id", "stream", "field", "reason", "action", "status", "load_id", "rejected_at", SEQUENCE)
 
 
 def read(folder: Folder, source: str, which: BadRecordFilter, columns: Sequence[str] = ()) -> Iterator[pa.RecordBatch]:
+    return BAD_RECORDS.read(folder, _matching(source, which), (*columns, *_FILTERED) if columns else ())
+
+
+def _matching(source: str, which: BadRecordFilter) -> pc.Expression:
     where = pc.field("source") == source
     for name, values in which.by_column().items():
         where &= pc.field(name).isin(list(values))
     if which.since:
         where &= pc.field("rejected_at") >= which.since
-    return BAD_RECORDS.read(folder, where, (*columns, *_FILTERED) if columns else ())
+    if which.sequences is not None:
+        where &= (pc.field(SEQUENCE) >= which.sequences.start) & (pc.field(SEQUENCE) < which.sequences.stop)
+    return where
 
 
 def count(folder: Folder, source: str, which: BadRecordFilter) -> list[BadRecordCount]:
@@ -82,18 +88,15 @@ def store(folder: Folder, load: Load, added: Rows, changed: Sequence[pa.Table] =
         BAD_RECORDS.append(folder, map(updated, added.batches()))
 
 
-def expire(folder: Folder, source: str, before: datetime) -> Counter[str]:
+def expire(folder: Folder, source: str, before: datetime, sparing: Sequence[BadRecordFilter]) -> Counter[str]:
     """Remove the old records, and count them by status."""
     where = (pc.field("source") == source) & (pc.field("rejected_at") < before)
+    for which in sparing:
+        where &= ~_matching(source, which)
     found = Counter[str]()
     for batch in BAD_RECORDS.read(folder, where, _FILTERED):
         found.update(batch["status"].tolist())
 
-    def rest(batch: pa.RecordBatch) -> pa.RecordBatch:
-        return batch.filter(
-            pc.or_(pc.not_equal(batch["source"], source), pc.greater_equal(batch["rejected_at"], before))
-        )
-
     if found:
-        BAD_RECORDS.revise(folder, where, _FILTERED, rest)
+        BAD_RECORDS.revise(folder, where, _FILTERED, lambda batch: batch.filter(~where))
     return found

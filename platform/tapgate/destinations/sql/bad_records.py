@@ -1,6 +1,6 @@
 """The table of bad records."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import datetime
 
 import pyarrow as pa
@@ -52,18 +52,24 @@ def count(session: SqlSession, source: str, which: BadRecordFilter) -> list[BadR
     return sorted(found, key=BadRecordCount.order)
 
 
-def expire(session: SqlSession, source: str, before: datetime) -> int:
-    rows = (
-        f"{session.table(BAD_RECORDS)} WHERE source = {session.bind(source)} AND rejected_at < {session.bind(before)}"
-    )
+def expire(session: SqlSession, source: str, before: datetime, sparing: Sequence[BadRecordFilter]) -> int:
+    conditions = [f"source = {session.bind(source)}", f"rejected_at < {session.bind(before)}"]
+    conditions += [f"NOT coalesce({_condition(session, source, which)}, FALSE)" for which in sparing]
+    rows = f"{session.table(BAD_RECORDS)} WHERE {' AND '.join(conditions)}"
     found = dict(session.query(f"SELECT status, count(*) FROM {rows} GROUP BY status"))
     session.commit([f"DELETE FROM {rows}"] if found else [])
     return int(found.get("kept", 0))
 
 
 def matching(session: SqlSession, source: str, which: BadRecordFilter) -> str:
+    return f"WHERE {_condition(session, source, which)}"
+
+
+def _condition(session: SqlSession, source: str, which: BadRecordFilter) -> str:
     conditions = [f"source = {session.bind(source)}"]
     conditions += [f"{name} IN ({', '.join(map(session.bind, values))})" for name, values in which.by_column().items()]
     if which.since:
         conditions.append(f"rejected_at >= {session.bind(which.since)}")
-    return f"WHERE {' AND '.join(conditions)}"
+    if which.sequences is not None:
+        conditions.append(f"{SEQUENCE} >= {which.sequences.start:d} AND {SEQUENCE} < {which.sequences.stop:d}")
+    return " AND ".join(conditions)

@@ -144,8 +144,10 @@ class SqlDestination(ABC):
     def count_bad_records(self, source: str, which: BadRecordFilter) -> list[BadRecordCount]:
         return self._reading(BAD_RECORDS, lambda session: bad_records.count(session, source, which))
 
-    def expire_bad_records(self, source: str, before: datetime) -> int:
-        return self._writing(source, new_load_id(), lambda session: bad_records.expire(session, source, before))
+    def expire_bad_records(self, source: str, before: datetime, sparing: Sequence[BadRecordFilter] = ()) -> int:
+        return self._writing(
+            source, new_load_id(), lambda session: bad_records.expire(session, source, before, sparing)
+        )
 
     def add_note(self, source: str, topic: str, text: str) -> None:
         def write(session: SqlSession) -> None:
