@@ -180,7 +180,7 @@ class Verifier:
             own = {id: replace(self._settings.of(id), contract=_lenient(self._settings.of(id))) for id in logged}
             report, load = self._rehearse(self._selection, own, logged)
             self._next_sync = list(load.tables) if load else []
-            if report.error:
+            if not all(report.streams[id].finished for id in logged):
                 self._observer.warning(
                     f"Rows that changed since the last sync may count as differences. {report.error}"
                 )
