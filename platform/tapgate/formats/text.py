@@ -100,6 +100,15 @@ class TextFile:
             count += 1
         return count
 
+    def cuts_a_line(self, size: int) -> bool:
+        """Tell whether the first `size` bytes end inside a line."""
+        self.data.seek(0)
+        encoding, _ = encoding_of(self.data.read(MARK_BYTES), self.encoding)
+        ends = [end.encode(encoding) for end in "\r\n"]
+        width = len(ends[0])
+        self.data.seek(max(size - width, 0))
+        return self.data.read(width) not in ends and self.data.read(width) not in ends
+
     def check_lines(self) -> None:
         """Raise `UnreadableFile` now if some line is not text or is too long, without holding one."""
         length = 0

@@ -1,11 +1,14 @@
 """What a source must supply."""
 
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol, runtime_checkable
+from typing import NamedTuple, Protocol, runtime_checkable
+
+import numpy as np
+import pyarrow as pa
 
 from tapgate.core.events import Event, Record, StreamSchema
 from tapgate.core.report import Observer
@@ -14,6 +17,49 @@ from tapgate.core.settings import CheckpointSettings, LoadSettings
 from tapgate.core.stored import Table
 from tapgate.singer.catalog import Catalog
 from tapgate.singer.selection import Selection
+
+
+class FileRows(NamedTuple):
+    """The live rows that a table has of one file."""
+
+    digests: np.ndarray = np.zeros(0, np.uint64)
+    has_versions: bool = False  # they were loaded from more than one version of the file
+
+
+class StoredFiles(Protocol):
+    """What a stream's tables hold of its files. Ask it in `read`, before the run commits anything."""
+
+    next_sequence: int
+
+    @property
+    def has_table(self) -> bool: ...
+
+    @property
+    def has_rows(self) -> bool: ...
+
+    @property
+    def is_readable(self) -> bool: ...
+
+    @property
+    def names_files(self) -> bool:
+        """Tell whether `_sdc_source_file` is stored as it is sent, and can be read back."""
+        ...
+
+    def files(self) -> set[str]: ...
+
+    def files_with_bad_keys(self) -> set[str]:
+        """Give the files of the records that are kept aside and have a key."""
+        ...
+
+    def compare(
+        self, events: Iterable[Event | None], files: Collection[str] | None, since: int, by_values: bool
+    ) -> tuple[pa.Table, dict[str | None, FileRows]]:
+        """Digest rows by their keys or their values, so that a sent and a stored one that are equal agree.
+
+        Give the `arrival` and `digest` of the events' rows, and the rows stored from that sequence number on, by file:
+        of those `files` or of all, and of none. Versions are told only for named files, and from the number 0.
+        """
+        ...
 
 
 @dataclass(frozen=True)
@@ -28,6 +74,7 @@ class Request:
     active_versions: Mapping[str, int | None] = field(default_factory=dict)  # by stream
     incomplete: Collection[str] = ()  # log-based streams whose table may lack rows or values that were read before
     tables: Mapping[str, Sequence[Table]] = field(default_factory=dict)  # that each stream is stored in
+    stored_files: Callable[[str], StoredFiles] | None = None  # by stream
     full_refresh: bool = False
     wants: Callable[[str], bool] = bool  # whether the run loads the stream that a tap calls so
 

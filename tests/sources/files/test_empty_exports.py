@@ -52,5 +52,5 @@ def test_nothing_to_read_is_no_failure_where_no_row_is_at_stake(files):
     files.write("a.csv", "n\n1\n")
     assert not files.sync()
     files.write("a.csv", "")
-    assert not files.sync()
+    assert not files.sync(write="append")
     assert files.column("select n from t") == [1]

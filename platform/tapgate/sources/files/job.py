@@ -4,12 +4,13 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from tapgate.core.settings import Kind, StreamSettings
+from tapgate.core.settings import Kind, StreamSettings, Write
 from tapgate.core.stored import Table
 from tapgate.formats.spellings import FieldNames
 from tapgate.schema import types as t
 from tapgate.schema.field_names import FieldSet
 from tapgate.schema.types import FieldPath, Type
+from tapgate.sources.base import StoredFiles
 from tapgate.sources.files.config import FileStream
 from tapgate.sources.files.readers import cell_types
 
@@ -43,6 +44,19 @@ class StreamJob:
     chosen: Mapping[str, Type] = field(default_factory=dict)  # the types that settings give
     # Where the run replaces a table that has rows: the state with which those were read.
     replaced_state: dict[str, Any] | None = None
+    history: StoredFiles | None = None  # where a file's rows replace its earlier ones
+    since: int = 0  # as in the `Mark` of a file that this run begins
+    write: Write | None = None
+    keeps_missing: bool = False
+
+    @property
+    def merges(self) -> bool:
+        return bool(self.keys) and self.write != "append"
+
+    @property
+    def keeps_rows(self) -> bool:
+        """Tell whether the settings say that a rewritten file only adds and updates rows."""
+        return self.merges and self.write == "merge"
 
     @property
     def fixed_types(self) -> dict[str, Type]:

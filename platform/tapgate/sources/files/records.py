@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from itertools import compress
 from typing import Any, NamedTuple
 
 import msgspec
@@ -14,6 +15,7 @@ from tapgate.formats.batches import BATCH_BYTES, MOST_NAMES
 from tapgate.formats.spellings import FieldNames
 from tapgate.formats.text import BadRow, Part, Row, RowColumns
 from tapgate.formats.tokens import ObjectSplitter
+from tapgate.schema.arrow import Mask
 from tapgate.schema.values import dump_json, is_deeper, parse_json, printable
 from tapgate.singer.messages import SOURCE_FILE
 from tapgate.sources.files.catalog import with_source_columns
@@ -44,6 +46,20 @@ class Columns(NamedTuple):
 
 # Rows that follow one another: as columns, or each as a JSON object or a bad row.
 Chunk = Columns | list[bytes | Unreadable]
+
+
+def only_rows(chunks: Iterable[Chunk], wanted: Mask) -> Iterator[Chunk]:
+    """Keep the rows that are wanted, by their place among those of all the chunks."""
+    start = 0
+    for chunk in chunks:
+        mask = wanted[start : start + (chunk.rows if isinstance(chunk, Columns) else len(chunk))]
+        start += len(mask)
+        if mask.all():
+            yield chunk
+        elif not isinstance(chunk, Columns):
+            yield list(compress(chunk, mask))
+        elif mask.any():
+            yield Columns(int(mask.sum()), {name: array.filter(mask) for name, array in chunk.arrays.items()})
 
 
 class RowBatcher:
@@ -124,6 +140,7 @@ class RecordBuilder:
         self._job = job
         self._name = job.stream.name
         self._added = [name for name in SOURCE_COLUMNS if job.stream.source_columns and name not in self.dropped]
+        self.names_files = SOURCE_FILE in self._added  # until a file has that field itself
 
     def schema(self, schema: dict[str, Any]) -> StreamSchema:
         schema = dict(with_source_columns(self._job.stream, schema))
@@ -168,6 +185,7 @@ class RecordBuilder:
                 return self._malformed(path, BadRow(row.line, row.last_line, "it is nested too deeply", text.decode()))
         if respelt := self._names.respell(record):
             record = {respelt.get(name, name): value for name, value in record.items()}
+        self.names_files &= SOURCE_FILE not in record
         if self._unsent:
             record = {name: value for name, value in record.items() if name not in self._unsent}
         text = dump_json(ours | record).encode()
@@ -188,7 +206,9 @@ class RecordBuilder:
         ours |= {name: _repeated(value, len(rows.lines)) for name, value in shared.items()}
         respelt = self._names.respell(rows.batch.schema.names)
         theirs = zip([respelt.get(name, name) for name in rows.batch.schema.names], rows.batch.columns, strict=True)
-        return Columns(len(rows.lines), ours | {name: column for name, column in theirs if name not in self._unsent})
+        own = {name: column for name, column in theirs if name not in self._unsent}
+        self.names_files &= SOURCE_FILE not in own
+        return Columns(len(rows.lines), ours | own)
 
     def _malformed(self, path: str, row: BadRow) -> Unreadable:
         self.bad_rows_sent += 1

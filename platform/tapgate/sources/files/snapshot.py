@@ -9,7 +9,7 @@ import re
 import tempfile
 import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 from typing import IO
@@ -38,6 +38,23 @@ class Mark(msgspec.Struct, frozen=True, omit_defaults=True):
     size: int
     sha256: str
     stamp: str | None = None  # while it stays the same, the file need not be opened
+    since: int = 0  # no row of it has a lower sequence number
+    shared: bool = False  # the table also has rows of a former content of its path
+    gone: bool = False  # an earlier run found it deleted
+
+    @property
+    def has_one_version(self) -> bool:
+        """Tell whether all stored rows of its path are known to be of this content."""
+        return bool(self.since) and not self.shared
+
+    @property
+    def modified(self) -> list[str]:
+        """Give its time of modification, which a rename keeps."""
+        return (self.stamp or "").split("-")[1:2]
+
+    def after(self, earlier: "Mark", is_rewritten: bool = False) -> "Mark":
+        """Give the mark for a file whose earlier rows stay."""
+        return msgspec.structs.replace(self, since=earlier.since, shared=earlier.shared or is_rewritten, gone=False)
 
 
 @dataclass(frozen=True)
@@ -60,7 +77,7 @@ def matching_files(pattern: str, folder: Path) -> list[str]:
     files = {os.path.normpath(path) for path in found if not (folder / path).is_dir()}
     if not _SPARKS_OWN.search(pattern):
         files = {path for path in files if not _SPARKS_OWN.search(Path(path).as_posix())}
-    return sorted((path for path in files if not Path(path).name.startswith("~$")), key=_natural_order)
+    return sorted((path for path in files if not Path(path).name.startswith("~$")), key=natural_order)
 
 
 def is_untouched(path: str | Path, mark: Mark) -> bool:
@@ -86,6 +103,28 @@ def take_snapshot(path: str | Path, earlier: Mark | None = None, most_bytes: int
 
 
 @contextlib.contextmanager
+def snapshot_as(path: Path, mark: Mark | None, known_bytes: int) -> Iterator[Snapshot]:
+    """Copy a file as it was when `mark` was taken, without what it has gained since. Without one, copy all."""
+    with take_snapshot(path, mark) as snapshot:
+        if mark and snapshot.known_bytes != mark.size:
+            raise UnreadableFile("it was rewritten during the run")
+        mark = mark or snapshot.mark
+        snapshot.data.truncate(mark.size)
+        yield Snapshot(snapshot.data, mark, known_bytes)
+
+
+def digests_at(snapshot: Snapshot, sizes: Iterable[int]) -> list[str]:
+    """Give the digest of a file's start for each of those sizes, from the least."""
+    digest, found, data = hashlib.sha256(), [], snapshot.data
+    data.seek(0)
+    for size in sorted(sizes):
+        while chunk := data.read(min(_CHUNK_BYTES, size - data.tell())):
+            digest.update(chunk)
+        found.append(digest.hexdigest())
+    return found
+
+
+@contextlib.contextmanager
 def open_whole(path: Path) -> Iterator[IO[bytes]]:
     """Open a file for a look at some part of it. It is copied only where it must be unzipped."""
     with contextlib.ExitStack() as stack:
@@ -97,7 +136,9 @@ def open_whole(path: Path) -> Iterator[IO[bytes]]:
 
 def _copy(path: Path, copy: IO[bytes], earlier: Mark | None, most_bytes: int | None) -> Snapshot:
     status = path.stat()
-    stamp = _stamp(status) if time.time_ns() - status.st_ctime_ns > _CLOCK_TICK_NS else None
+    stamp = _stamp(status)
+    if time.time_ns() - status.st_ctime_ns <= _CLOCK_TICK_NS:
+        stamp = stamp.rpartition("-")[0]  # so that it matches no file, as this one may change within the same tick
     if not path.is_file():
         raise UnreadableFile("it is not an ordinary file. Narrow the stream's `path`")
     digest = hashlib.sha256()
@@ -135,7 +176,7 @@ def _either_case(char: str) -> str:
     return f"[{char.lower()}{char.upper()}]" if char.isalpha() else char
 
 
-def _natural_order(path: str) -> tuple[list[str | int], str]:
+def natural_order(path: str) -> tuple[list[str | int], str]:
     return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]+)", path))], path
 
 

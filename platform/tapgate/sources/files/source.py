@@ -10,15 +10,17 @@ from typing import Any, NamedTuple
 from tapgate.core.errors import ConfigError
 from tapgate.core.events import Event, StreamFailed
 from tapgate.core.report import Observer
+from tapgate.core.scopes import Values
 from tapgate.core.user_input import with_home
 from tapgate.schema.field_names import FieldSet
 from tapgate.schema.values import parse_json
 from tapgate.singer.catalog import Catalog
+from tapgate.singer.messages import SOURCE_FILE
 from tapgate.sources.base import Request
 from tapgate.sources.files.catalog import catalog_of
 from tapgate.sources.files.config import FileStream, file_stream
 from tapgate.sources.files.job import StreamJob, chosen_columns, stored_columns
-from tapgate.sources.files.sync import read_streams
+from tapgate.sources.files.sync import read_streams, unsynced_files
 
 
 class WrittenStream(NamedTuple):
@@ -80,12 +82,20 @@ class FilesSource:
             with suppress(ValueError):  # a commit failed while the other thread was reading on; it stops by itself
                 events.close()
 
+    def unsynced(self, stream: str, state: str | None) -> Values | None:
+        """Give the files whose stored rows need not be what they hold now: the new, changed and deleted ones."""
+        (written,) = (written for written in self.streams if written.name == stream)
+        names = unsynced_files(self._stream(written), _parsed(state))
+        return Values(SOURCE_FILE, tuple(names)) if names else None
+
     def _job(self, written: WrittenStream, request: Request) -> StreamJob:
         selected, settings = request.selection.streams[written.name], request.settings.of(written.name)
         tables = request.tables.get(written.name, ())
         full_table = selected.replication == "full_table"
         replaces = request.full_refresh or settings.replaces
         has_rows = any(table.loaded for table in tables)
+        stored = request.stored_files(written.name) if request.stored_files else None
+        by_file = not (replaces or settings.write == "append" or (full_table and settings.write))
         return StreamJob(
             self._stream(written),
             selected.schema,
@@ -100,6 +110,10 @@ class FilesSource:
             rebuilds=request.full_refresh,
             chosen=chosen_columns(settings),
             replaced_state=_parsed(request.stored_state) if replaces and has_rows else None,
+            history=stored if by_file else None,
+            since=stored.next_sequence if stored and (by_file or replaces) else 0,
+            write=settings.write,
+            keeps_missing=settings.missing_fields == "keep",
         )
 
     def _stream(self, written: WrittenStream) -> FileStream:

@@ -4,31 +4,41 @@ import pickle
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Collection, Generator, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
+from copy import copy
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
+import pyarrow.compute as pc
 
 from tapgate.core.errors import ConfigError, SourceError
-from tapgate.core.events import Checkpoint, Event, StreamFailed
+from tapgate.core.events import Checkpoint, Complete, Event, StreamFailed, StreamSchema
+from tapgate.core.load import DELETED_AT
 from tapgate.core.report import Observer
+from tapgate.core.scopes import Values
 from tapgate.core.settings import CheckpointSettings
 from tapgate.core.spool import spooled_file
 from tapgate.formats.csv.cells import CellType, read_cell
-from tapgate.formats.csv.columns import typed_parts
+from tapgate.formats.csv.columns import text_parts, typed_parts
 from tapgate.formats.spellings import FieldNames, loose_name
-from tapgate.formats.text import Part, TextFile, UnreadableFile
+from tapgate.formats.text import Part, RowColumns, TextFile, UnreadableFile
+from tapgate.schema.arrow import Mask
 from tapgate.schema.types import Text
 from tapgate.schema.values import dump_json, is_unicode, printable
+from tapgate.singer.messages import SOURCE_FILE
 from tapgate.sources.base import CheckpointClock
 from tapgate.sources.files.catalog import schema_of
+from tapgate.sources.files.config import FileStream
 from tapgate.sources.files.inference import infer_columns, infer_folder_columns
 from tapgate.sources.files.job import StreamJob, with_fixed_types
+from tapgate.sources.files.plan import plan_steps
 from tapgate.sources.files.readers import cell_types, format_of, is_csv, json_rows, open_csv, open_typed, xml_rows
-from tapgate.sources.files.records import Chunk, RecordBuilder, RowBatcher
+from tapgate.sources.files.records import Chunk, RecordBuilder, RowBatcher, only_rows
 from tapgate.sources.files.snapshot import Mark, Snapshot, folder_cells, is_untouched, matching_files, take_snapshot
+from tapgate.sources.files.steps import Draft, Step
 
 _SMALL_STATE = 64 * 1024
 _HELD_IN_MEMORY = 32 * 2**20
@@ -52,6 +62,25 @@ def _bookmark_in(state: dict[str, Any], stream: str) -> _Bookmark:
             f"The state's bookmarks.{stream} is not that of a stream of files ({error}). "
             "Reset the state to read every file again."
         ) from None
+
+
+def unsynced_files(stream: FileStream, state: dict[str, Any]) -> list[str]:
+    """List the files that are new, changed or deleted, and those of which the table keeps former rows too."""
+    marks = _bookmark_in(state, stream.name).files
+    names = set(marks)
+    for path in matching_files(stream.path, stream.folder):
+        names.add(name := printable(path))
+        if (mark := marks.get(name)) and not mark.shared and _is_unchanged(stream.folder / path, mark):
+            names.remove(name)
+    return sorted(names)
+
+
+def _is_unchanged(path: Path, mark: Mark) -> bool:
+    if is_untouched(path, mark):
+        return True
+    with suppress(UnreadableFile), take_snapshot(path) as snapshot:
+        return snapshot.mark.sha256 == mark.sha256
+    return False
 
 
 class _Progress:
@@ -86,26 +115,112 @@ class _Progress:
 def read_streams(
     jobs: Iterable[StreamJob | StreamFailed], state: dict[str, Any], every: CheckpointSettings, observer: Observer
 ) -> Generator[Event | None]:
-    """Read one stream after another. One that fails does so after its last checkpoint, and the rest go on."""
+    """Plan all streams now, and give their events. One that fails does so after its last checkpoint."""
     progress = _Progress(state, every)
+    syncs: list[_StreamSync | StreamFailed] = []
     for job in jobs:
         if isinstance(job, StreamFailed):
-            yield job
+            syncs.append(job)
             continue
         try:
-            yield from _StreamSync(job, progress, observer).events()
+            syncs.append(_StreamSync(job, progress, observer))
         except (ConfigError, SourceError) as error:
-            yield StreamFailed(job.stream.name, error)
+            syncs.append(StreamFailed(job.stream.name, error))
+    return _events_of(syncs)
+
+
+def _events_of(syncs: Iterable["_StreamSync | StreamFailed"]) -> Generator[Event | None]:
+    for sync in syncs:
+        if isinstance(sync, StreamFailed):
+            yield sync
+            continue
+        try:
+            yield from sync.events()
+        except (ConfigError, SourceError) as error:
+            yield StreamFailed(sync.name, error)
 
 
 class _StreamSync:
     def __init__(self, job: StreamJob, progress: _Progress, observer: Observer) -> None:
+        self.name = job.stream.name
         self._job = job
         self._progress = progress
-        self._batcher = RowBatcher(job.stream.name, progress.rows)
-        self._bookmark = progress.bookmark(job.stream.name, forget=job.full_table)
         self._observer = observer
-        self._paths = matching_files(job.stream.path, job.stream.folder)
+        bookmark = progress.bookmark(self.name, forget=job.full_table)
+        paths = matching_files(job.stream.path, job.stream.folder)
+        self._marks = bookmark.files
+        self._reader = FileReader(job, paths, bookmark, observer)
+        self._plan = Draft(job, paths, bookmark.files, lambda: FileReader(job, paths, copy(bookmark), Observer()))
+        plan_steps(self._plan)
+
+    def events(self) -> Iterator[Event | None]:
+        """Raise `SourceError` at the very end if some file could not be read, or the table may not be replaced."""
+        stream, plan, reader = self._job.stream, self._plan, self._reader
+        reader.batcher.next_arrival = self._progress.rows
+        yield reader.schema()
+        if replaced := tuple(name for step in plan.steps for name in step.replaces):
+            yield Complete(self.name, Values(SOURCE_FILE, replaced))  # no checkpoint comes before their new rows
+        for name in replaced:
+            del self._marks[name]
+        awaited = sum(step.is_needed for step in plan.steps)
+        for step in plan.steps:
+            awaited -= step.is_needed
+            with plan.skipping_unreadable(step), step.snapshot(stream.folder) as snapshot:
+                yield from self._file(step, snapshot)
+            if step.name not in plan.unreadable and not awaited and self._progress.is_due_after(snapshot.mark):
+                yield from self._checkpoint()
+        unreadable = [plan.unreadable[name] for name in plan.paths if name in plan.unreadable]
+        if not unreadable:  # which might else turn out to be a moved file
+            for name in self._marks.keys() - plan.paths.keys():
+                self._marks[name] = msgspec.structs.replace(self._marks[name], gone=True)
+        yield from self._checkpoint()
+        has_rows = reader.records.rows_sent > reader.records.bad_rows_sent
+        if self._job.replaced_state is not None and not has_rows and not unreadable:
+            cause = "its files have no good row" if plan.paths else f"no file matches {stream.path}"
+            unreadable.append(f"Stream {stream.name} keeps its table, as {cause}. Check its `path` and the export.")
+        if unreadable:
+            raise SourceError("\n".join(unreadable) + " The next run tries again.")
+        if not plan.paths:
+            self._observer.warning(f"Stream {stream.name}: no file matches {stream.path}. Check its `path`.")
+
+    def _checkpoint(self) -> Iterator[Event]:
+        yield from self._reader.batcher.flush()
+        yield self._progress.checkpoint()
+
+    def _file(self, step: Step, snapshot: Snapshot) -> Iterator[Event | None]:
+        """Send one step's rows and mark its file. Raise `UnreadableFile` only before its first good row."""
+        records, batcher, mark = self._reader.records, self._reader.batcher, snapshot.mark
+        good_before = records.rows_sent - records.bad_rows_sent
+        yield from self._reader.events(step.path, snapshot, step.rows)
+        count, self._progress.rows = batcher.next_arrival - self._progress.rows, batcher.next_arrival
+        if records.rows_sent - records.bad_rows_sent == good_before and self._had_other_content(step.name, mark):
+            raise UnreadableFile("it has no good row now, so its old rows are kept. Export it again, or remove it")
+        if step.is_rewritten and not (self._job.keys or self._job.in_process):
+            self._observer.warning(
+                f"{step.name} was changed, so all its rows are sent again. Without `keys` they will repeat."
+            )
+        added = " since the last run" if step.known_bytes else ""
+        self._observer.info(f"Rows read from {step.name}{added}: {count}")
+        if earlier := self._marks.get(step.name):
+            self._marks[step.name] = mark.after(earlier, step.is_rewritten)
+        else:
+            self._marks[step.name] = Mark(mark.size, mark.sha256, mark.stamp, self._job.since)
+
+    def _had_other_content(self, name: str, mark: Mark) -> bool:
+        """Tell whether the table that this run replaces was loaded from another version of the file."""
+        earlier = _bookmark_in(self._job.replaced_state or {}, self.name).files.get(name)
+        return earlier is not None and earlier.sha256 not in ("", mark.sha256)
+
+
+class FileReader:
+    """Turns a stream's files into batches, under a schema that grows with them."""
+
+    def __init__(self, job: StreamJob, paths: Sequence[str], bookmark: _Bookmark, observer: Observer) -> None:
+        self.batcher = RowBatcher(job.stream.name, 0)
+        self._job = job
+        self._bookmark = bookmark
+        self._observer = observer
+        self._paths = paths
         self._refuse_masked_folders()
         self._schema = schema_of(job.stream, observer, job.catalog_schema)
         self._catalog_names = set(self._schema.get("properties") or ())
@@ -113,8 +228,8 @@ class _StreamSync:
             self._schema = self._schema | {"properties": self._inferred_fields()}
         types = cell_types(self._schema)
         self._names = FieldNames([*types, *job.stored, *job.keys])
-        self._records = RecordBuilder(job, self._names)
-        self._opener = Opener(job, types, self._records.dropped, self._names, observer.warning)
+        self.records = RecordBuilder(job, self._names)
+        self._opener = Opener(job, types, self.records.dropped, self._names, observer.warning)
         self._leave_out_new_folder_columns()
 
     def _refuse_masked_folders(self) -> None:
@@ -141,7 +256,7 @@ class _StreamSync:
 
     def _leave_out_new_folder_columns(self) -> None:
         """Add no column that stored rows should have a value in and would not, as queries on it would miss them."""
-        stored = set(map(loose_name, [*self._job.stored, *self._records.dropped]))
+        stored = set(map(loose_name, [*self._job.stored, *self.records.dropped]))
         names = {name for path in self._bookmark.files for name in folder_cells(path) if self._job.stored}
         lacking = {name for name in names if loose_name(name) not in stored}
         for name in sorted(lacking):
@@ -154,69 +269,28 @@ class _StreamSync:
         if lacking:
             self._schema = self._schema | {"properties": {name: fields[name] for name in fields if name not in lacking}}
 
-    def events(self) -> Iterator[Event | None]:
-        """Raise `SourceError` at the very end if some file could not be read, or the table may not be replaced."""
-        stream, marks = self._job.stream, self._bookmark.files
-        yield self._records.schema(self._schema)
-        unreadable = []
-        for path in self._paths:
-            earlier = marks.get(printable(path))
-            if earlier and is_untouched(stream.folder / path, earlier):
-                continue
-            try:
-                with take_snapshot(stream.folder / path, earlier) as snapshot:
-                    is_same = earlier is not None and earlier.sha256 == snapshot.mark.sha256
-                    if not is_same:
-                        yield from self._file(path, snapshot, earlier)
-            except UnreadableFile as error:
-                unreadable.append(printable(f"{path} was not read: {error}."))
-                continue
-            marks[printable(path)] = snapshot.mark
-            if not is_same and self._progress.is_due_after(snapshot.mark):
-                yield from self._checkpoint()
-        yield from self._checkpoint()
-        has_rows = self._records.rows_sent > self._records.bad_rows_sent
-        if self._job.replaced_state is not None and not has_rows and not unreadable:
-            cause = "its files have no good row" if self._paths else f"no file matches {stream.path}"
-            unreadable.append(f"Stream {stream.name} keeps its table, as {cause}. Check its `path` and the export.")
-        if unreadable:
-            raise SourceError("\n".join(unreadable) + " The next run tries again.")
-        if not self._paths:
-            self._observer.warning(f"Stream {stream.name}: no file matches {stream.path}. Check its `path`.")
+    @property
+    def has_deletes(self) -> bool:
+        return DELETED_AT in self._opener.types
 
-    def _checkpoint(self) -> Iterator[Event]:
-        yield from self._batcher.flush()
-        yield self._progress.checkpoint()
+    def schema(self) -> StreamSchema:
+        return self.records.schema(self._schema)
 
-    def _file(self, path: str, snapshot: Snapshot, earlier: Mark | None) -> Iterator[Event | None]:
-        """Send one file's new rows. Raise `UnreadableFile` only before its first good row."""
-        records = self._records
-        contents, before, bad_before = self._opener.open(path, snapshot), records.rows_sent, records.bad_rows_sent
+    def was_cut(self, path: str, snapshot: Snapshot) -> bool:
+        return self._opener.was_cut(path, snapshot)
+
+    def events(self, path: str, snapshot: Snapshot, wanted: Mask | None = None) -> Iterator[Event | None]:
+        """Send one file's new rows, or the `wanted` of those. Raise `UnreadableFile` only before its first row."""
+        contents = self._opener.open(path, snapshot)
         of_folders, fields = self._folder_columns(path)
-        read = records.chunks(path, of_folders, contents.parts, contents.known_lines)
+        read = self.records.chunks(path, of_folders, contents.parts, contents.known_lines)
         with _held_to_the_end(read) if contents.may_fail_late else nullcontext(read) as chunks:
-            if earlier and earlier.size and not contents.known_lines and not self._job.keys:
-                self._observer.warning(
-                    f"{printable(path)} was changed, so all its rows are sent again. Without `keys` they will repeat."
-                )
             yield from self._declare(fields | contents.fields)
-            for chunk in chunks:
-                yield from self._batcher.add(chunk)
+            for chunk in chunks if wanted is None else only_rows(chunks, wanted):
+                yield from self.batcher.add(chunk)
                 yield None
-        self._progress.rows = self._batcher.next_arrival
-        count, bad_count = records.rows_sent - before, records.bad_rows_sent - bad_before
-        if count == bad_count and self._had_other_content(path, snapshot.mark):
-            raise UnreadableFile("it has no good row now, so its old rows are kept. Export it again, or remove it")
         if contents.is_empty:
             self._observer.warning(f"{printable(path)} is empty.")
-        added = " since the last run" if contents.known_lines else ""
-        self._observer.info(f"Rows read from {printable(path)}{added}: {count}")
-
-    def _had_other_content(self, path: str, mark: Mark) -> bool:
-        """Tell whether the table that this run replaces was loaded from another version of the file."""
-        replaced = _bookmark_in(self._job.replaced_state or {}, self._job.stream.name)
-        earlier = replaced.files.get(printable(path))
-        return earlier is not None and earlier.sha256 != mark.sha256
 
     def _folder_columns(self, path: str) -> tuple[dict[str, Any], dict[str, Any]]:
         """Give the values that a file's folders name, and the schemas of those that the stream lacks."""
@@ -244,8 +318,8 @@ class _StreamSync:
             if new and self._job.stream.schema is None:
                 self._bookmark.columns = new
             self._opener = self._opener._replace(types=cell_types(self._schema))
-            yield from self._batcher.flush()
-            yield self._records.schema(self._schema)
+            yield from self.batcher.flush()
+            yield self.schema()
 
 
 def _is_among(field: Any, known: Any) -> bool:
@@ -309,6 +383,27 @@ class Opener(NamedTuple):
         if format_ == "csv":
             return self._csv(path, text, known_lines, snapshot.mark.size >= BULK_FROM_BYTES)
         return Contents(json_rows(stream, format_, text), known_lines, may_fail_late=format_ == "json")
+
+    def was_cut(self, path: str, snapshot: Snapshot) -> bool:
+        """Tell whether a file that has grown ended in a half-written row when it was last read."""
+        stream = self.job.stream
+        format_ = format_of(stream, path)
+        if format_ in ("xml", "avro", "parquet"):
+            return format_ == "parquet"  # whose rows are all read again
+        text = TextFile.open(snapshot.data, stream.encoding)
+        if text.cuts_a_line(snapshot.known_bytes) or stream.csv.footer_lines:
+            return True
+        file = open_csv(stream, path, text, self.names.known) if format_ == "csv" else None
+        if file is None:
+            return False
+        last = text.lines_within(snapshot.known_bytes)
+        for part in text_parts(file):  # a quoted cell may hold line ends
+            if isinstance(part, RowColumns):
+                if pc.and_(pc.less_equal(part.lines, last), pc.greater(part.last_lines, last)).true_count:
+                    return True
+            elif part.last_line > last:
+                return part.line <= last
+        return False
 
     def _csv(self, path: str, text: TextFile, known_lines: int, in_bulk: bool) -> Contents:
         stream = self.job.stream

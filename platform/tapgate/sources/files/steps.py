@@ -1,0 +1,101 @@
+"""The reads of files that a run will make, while they are being planned."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from tapgate.core.errors import SourceError
+from tapgate.core.events import Event
+from tapgate.formats.text import UnreadableFile
+from tapgate.schema.arrow import Mask
+from tapgate.schema.values import printable
+from tapgate.sources.base import FileRows
+from tapgate.sources.files.job import StreamJob
+from tapgate.sources.files.snapshot import Mark, Snapshot, snapshot_as
+
+if TYPE_CHECKING:
+    from tapgate.sources.files.sync import FileReader
+
+StoredRows = Mapping[str | None, FileRows]  # by file
+
+
+@dataclass(eq=False)
+class Step:
+    """One read of a file."""
+
+    path: str
+    mark: Mark | None = None  # of the content that is read, once the plan depends on it
+    known_bytes: int = 0  # the rows in this much of it are stored
+    rows: Mask | None = None  # which of the others are sent, if not all
+    replaces: list[str] = field(default_factory=list)  # the files whose stored rows go
+    is_rewritten: bool = False  # its path had other content before
+    is_needed: bool = False  # the other steps are right only if they commit with this one
+    digests: np.ndarray = field(default_factory=lambda: FileRows().digests)  # of its rows, when last compared
+
+    @property
+    def name(self) -> str:
+        """Give the path as the state and the table have it."""
+        return printable(self.path)
+
+    def snapshot(self, folder: Path) -> AbstractContextManager[Snapshot]:
+        return snapshot_as(folder / self.path, self.mark, self.known_bytes)
+
+
+class Draft:
+    """The steps so far, and what they are planned from."""
+
+    def __init__(
+        self, job: StreamJob, paths: Sequence[str], marks: dict[str, Mark], new_reader: Callable[[], "FileReader"]
+    ) -> None:
+        self.job = job
+        self.paths = {printable(path): path for path in paths}  # by name
+        self.marks = marks
+        self.steps: list[Step] = []
+        self.unreadable: dict[str, str] = {}  # messages, by name
+        self.names_files = bool(job.history and job.history.names_files)  # until a comparison shows otherwise
+        self._new_reader = new_reader
+
+    @cached_property
+    def reader(self) -> "FileReader":
+        """Give a reader for a look at files, which leaves the run's schema alone."""
+        return self._new_reader()
+
+    @contextmanager
+    def skipping_unreadable(self, step: Step) -> Iterator[None]:
+        try:
+            yield
+        except UnreadableFile as error:
+            message = printable(f"{step.path} was not read: {error}.")
+            if step.is_needed:
+                raise SourceError(f"{message} The next run tries again.") from None
+            self.unreadable[step.name] = message
+            self.steps = [other for other in self.steps if other is not step]
+
+    def compare(
+        self, steps: Sequence[Step], files: Collection[str] | None, since: int = 0, by_values: bool = False
+    ) -> StoredRows:
+        """Give the steps their `digests`, with 0 for a bad row, and return those of the stored rows of `files`."""
+        assert self.job.history
+        reader, ends = self._new_reader(), []
+
+        def events() -> Iterator[Event | None]:
+            yield reader.schema()
+            for step in steps:
+                with self.skipping_unreadable(step), step.snapshot(self.job.stream.folder) as snapshot:
+                    step.mark = snapshot.mark
+                    yield from reader.events(step.path, snapshot)
+                ends.append(reader.batcher.next_arrival)
+            yield from reader.batcher.flush()
+
+        sent, stored = self.job.history.compare(events(), files, since, by_values)
+        digests = np.zeros(reader.batcher.next_arrival, np.uint64)
+        digests[sent["arrival"].to_numpy()] = sent["digest"].to_numpy()
+        for step, its_digests in zip(steps, np.split(digests, ends), strict=False):
+            step.digests = its_digests
+        self.names_files &= reader.records.names_files and None not in stored
+        return stored
