@@ -6,6 +6,7 @@ import socket
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ from tapgate.pipeline.bookmarks import dump_state, parse_state, refuse_partial_r
 from tapgate.pipeline.plan import RunPlan, SelectedStreams
 from tapgate.pipeline.run import Run
 from tapgate.pipeline.scopes import for_range
+from tapgate.pipeline.stored_files import StoredFileRows
 from tapgate.pipeline.stream_registry import starts_anew
 from tapgate.schema.names import Naming
 from tapgate.singer.messages import bookmarks_of, without_bookmarks
@@ -82,6 +84,7 @@ def sync_source(
         )
         versions = {id: _active_version(stored, id) for id in streams_of(stored)}
         request = replace(request, owner=owner_of(destination, source), active_versions=versions)
+        request = replace(request, stored_files=partial(StoredFileRows, plan, stored))
         tables = {id: tables_of(stored, id) for id in selected_streams.plans}
         request = replace(request, tables=tables, full_refresh=full_refresh, wants=selected_streams.wants)
         if log_based:
