@@ -210,6 +210,7 @@ class StreamSettings:
     table: str | None = None
     transforms: tuple[Transform, ...] = ()
     route: tuple[Rule, ...] = ()
+    key_scope: Literal["stream", "table"] | None = None
     partition_by: PartitionBy | Literal[False] = False
     cluster_by: tuple[str, ...] = ()
     replication: Replication | None = None

@@ -62,6 +62,7 @@ class Member(msgspec.Struct, frozen=True, omit_defaults=True):
     removed_until: int = 0
     ranges: tuple[SyncedRange, ...] = ()
     fixed: bool = False
+    key_scope: str | None = None
 
 
 class Table(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -82,6 +83,8 @@ class Table(msgspec.Struct, frozen=True, omit_defaults=True):
     removed_until: int = 0  # a record with a lower sequence number may be of a key that was removed since
     ranges: tuple[SyncedRange, ...] = ()  # since its last swap
     fixed: bool = False  # its stream came by a route to this table alone, so a route by record leaves it be
+    key_scope: str | None = None  # of a route by record, as in `pipeline/moves.py`: what its rows were stored under
+    appended: bool | None = None  # whether a table with keys was last appended to; None where that was not noted
     members: dict[str, Member] = {}  # of a routed table, by stream
 
     @property

@@ -1,8 +1,8 @@
 """What every destination offers."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import pyarrow as pa
 
@@ -18,6 +18,16 @@ OTHER_RUN = (
     "Another run changed the source's state while this one was reading, so this load was not stored. "
     "Nothing is lost: run again, one run of a source at a time."
 )
+HOME = "_tapgate_home"
+
+
+class Located(NamedTuple):
+    """A stored row of a key that was looked for."""
+
+    table: int
+    wanted: int  # the sequence number that came with the key
+    sequence: int
+    is_live: bool
 
 
 def check_format(version: int, dataset: str) -> None:
@@ -59,6 +69,15 @@ class Destination(Protocol):
 
     def scan(self, name: str, columns: Sequence[str] | None = None, after: int | None = None) -> Rows:
         """Read a table, in bounded memory. With `after`, read only the rows with a higher sequence number."""
+        ...
+
+    def locate(
+        self, source: str, stream: str, tables: Mapping[int, str], keys: Sequence[Field], wanted: Rows
+    ) -> list[Located]:
+        """Find keys among a stream's rows in routed tables, which are given by number and all have those key columns.
+
+        `wanted` has the keys, a sequence number, and in `HOME` the number of a table in which not to look.
+        """
         ...
 
     def count_rows(self, name: str) -> int: ...

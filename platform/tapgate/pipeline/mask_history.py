@@ -202,8 +202,7 @@ class MaskHistory:
 
     def _with_clear_values(self, table: Table, rule: FieldRule, before: int) -> Iterator[StoredColumn]:
         capabilities, fields = self._plan.destination.capabilities, rule.stored_fields
-        # A target gives no rows back, and a change log of files has earlier values than those that it gives.
-        is_unsearchable = not (capabilities.holds_rows and capabilities.merges)
+        is_unsearchable = not capabilities.holds_rows
         goes_by_columns = is_unsearchable and before not in self._masked_since(table.stream).values()
         if before <= 1:
             return
@@ -231,9 +230,7 @@ class MaskHistory:
         refresh = "Sync it with --full-refresh, which reads all its rows again."
         if not plan.selected_streams.plans:
             refresh = "Load all its rows once with `write: replace`, or sync it with --full-refresh."
-        by_hand = (
-            "set those values to null, or drop the table." if capabilities.merges else "remove the table's folder."
-        )
+        by_hand = "set those values to null, or drop the table (of files, remove its folder)."
         if not capabilities.holds_rows:
             step = f"Clear them where the target stored them. Then, with its earlier `select` and table: {refresh}"
         elif is_left:

@@ -23,7 +23,7 @@ from tapgate.core.bad_records import (
     violation_columns,
 )
 from tapgate.core.events import Record, StreamSchema
-from tapgate.core.load import EXTRACTED_AT, SEQUENCE, VERSION, Load
+from tapgate.core.load import DELETED_AT, EXTRACTED_AT, SEQUENCE, VERSION, Load
 from tapgate.core.report import ReplayReport, StreamReplay, StreamReport
 from tapgate.destinations.base import Destination
 from tapgate.pipeline import reports
@@ -371,6 +371,13 @@ class _Replay:
             return Violation("tables", (), "its router may need its key and headers, which are not kept under masks")
         else:
             found = self._registry.table_for(stream, kept.as_record(), kept.schema or self._schema_of(stream))
+        if (
+            isinstance(found, Violation)
+            and kept.record.get(DELETED_AT)
+            and (other := stream.mover.stand_in(kept.record))
+        ):
+            other.open.bare_deletes.append(kept.stored[SEQUENCE])
+            return other
         return found._replace(message="its route still gives it no table") if isinstance(found, Violation) else found
 
     def _schema_of(self, stream: StreamLoader) -> StreamSchema:

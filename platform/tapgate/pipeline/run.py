@@ -178,7 +178,7 @@ class Run:
             return  # a later state may tell the streams apart
         self._commits.seal(state, [stream for stream in self._unsealed if stream.status is Status.READING])
         self._unsealed = {}
-        if not self._is_commit_due():
+        if not self._is_commit_due() or not self._check_moves(is_final=False):
             return
         if not (objections := self._objections()):
             with self._buffer.committing():
@@ -187,6 +187,18 @@ class Run:
             self._told_of_waiting = True
             self._plan.observer.info(f"Checkpoints wait for later messages to settle this: {objections[0][1]}")
         self._last_commit = (self._records, time.monotonic())
+
+    def _check_moves(self, is_final: bool) -> bool:
+        """Fail each stream whose keys cannot be given one table. Return whether none has."""
+        has_passed = True
+        for stream in self._streams:
+            if stream.route.is_by_record and stream.status is Status.READING and (is_final or not stream.is_held):
+                try:
+                    stream.mover.check()
+                except ConfigError as error:
+                    self._fail(stream, error)
+                    has_passed = False
+        return has_passed
 
     def _is_commit_due(self) -> bool:
         every, (records_then, then) = self._plan.settings.checkpoint, self._last_commit
@@ -201,6 +213,7 @@ class Run:
 
     def _end(self, broke_off: SourceError | None) -> None:
         """Commit what may be committed, and raise what has failed."""
+        self._check_moves(is_final=not broke_off)
         objections, note = self._objections(), None
         errors: list[TapgateError] = [broke_off] if broke_off else self._fail_for_hidden_fields(objections)
         failures.fail_rebuilds_together(self._streams, self._fail)

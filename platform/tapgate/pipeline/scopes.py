@@ -31,7 +31,7 @@ _ORDERED = (t.Integer, t.Numeric, t.Double, t.Date, t.Timestamp)
 def for_range(selected_streams: SelectedStreams, within: Range, destination: Destination) -> SelectedStreams:
     if len(selected_streams.plans) != 1 or selected_streams.full_refresh:
         raise ConfigError("A range is of one stream, and no full refresh. Name the stream, as SOURCE/STREAM.")
-    if not (destination.capabilities.merges and destination.capabilities.holds_rows):
+    if not destination.capabilities.holds_rows:
         raise ConfigError(f"{destination.label} cannot change some of a table's rows. Sync with --full-refresh.")
     (plan,) = selected_streams.plans.values()
     if Route(plan.id, plan.settings.route).is_by_record:

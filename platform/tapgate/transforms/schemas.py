@@ -278,6 +278,8 @@ def check_routes(selection: Selection, settings: LoadSettings, warn: Callable[[s
         # A change log sends a delete with its key alone, and does not tell where an updated row was.
         keys = transformed_keys(stream.keys if own.keys is None else own.keys, own.transforms, stream.id)
         others = [f"`{name}`" for name in route.fields if name not in keys]
+        if selection.kind == "database" and own.write != "append" and own.key_scope != "table":
+            others = []  # the commit finds each key's row, and an update is read whole
         if route.calls_python:
             others.insert(0, "Python")
         if others:

@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import partial
@@ -19,7 +19,7 @@ from tapgate.core.load import Load, Rows, TableLoad, Tally, Written
 from tapgate.core.report import Observer
 from tapgate.core.stored import StoredSource
 from tapgate.core.table_ops import DeleteWhere, KeptKeys
-from tapgate.destinations.base import Destination
+from tapgate.destinations.base import Destination, Located
 from tapgate.destinations.changes import TableChanges
 from tapgate.destinations.own_tables import bad_rows, kept_after, kept_of
 from tapgate.destinations.singer_target.messages import TableMessages, Versions
@@ -27,6 +27,7 @@ from tapgate.destinations.sql.destination import SqlDestination
 from tapgate.processes.process import Process
 from tapgate.processes.program import Program
 from tapgate.schema.names import Naming
+from tapgate.schema.types import Field
 from tapgate.schema.values import encode_json
 
 _MARK = "tapgate_load"
@@ -155,6 +156,11 @@ class SingerTarget:
 
     def scan(self, name: str, columns: Sequence[str] | None = None, after: int | None = None) -> Rows:
         self._cannot_read(name)
+
+    def locate(
+        self, source: str, stream: str, tables: Mapping[int, str], keys: Sequence[Field], wanted: Rows
+    ) -> list[Located]:
+        self._cannot_read(min(tables.values()))
 
     def count_rows(self, name: str) -> int:
         self._cannot_read(name)

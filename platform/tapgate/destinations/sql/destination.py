@@ -15,13 +15,14 @@ from tapgate.core.errors import DestinationError
 from tapgate.core.load import SEQUENCE, Load, Rows, Tally, Written, new_load_id
 from tapgate.core.stored import StoredSource, Table
 from tapgate.destinations.address import Address
-from tapgate.destinations.base import chosen_columns
+from tapgate.destinations.base import Located, chosen_columns
 from tapgate.destinations.own_tables import bad_rows
 from tapgate.destinations.retry import retried
 from tapgate.destinations.sql import bad_records, own_tables
 from tapgate.destinations.sql.commit import CommitAttempt, landed_shadows, shapes_of
 from tapgate.destinations.sql.own_tables import BAD_RECORDS, LOADS, NOTES, STATE, TABLES, Entry, checked_tables
 from tapgate.destinations.sql.session import SqlSession
+from tapgate.destinations.sql.statements import located_rows
 from tapgate.schema import types as t
 from tapgate.schema.arrow import arrow_schema
 from tapgate.schema.names import Naming
@@ -130,6 +131,16 @@ class SqlDestination(ABC):
             return Rows.spooled(batches, arrow_schema(fields))
 
         return self._using(read)
+
+    def locate(
+        self, source: str, stream: str, tables: Mapping[int, str], keys: Sequence[t.Field], wanted: Rows
+    ) -> list[Located]:
+        def find(session: SqlSession) -> list[Located]:
+            shadows = landed_shadows(own_tables.entries(session, source), session.tables())
+            stored = {number: shadows.get(name, name) for number, name in tables.items()}
+            return list(located_rows(session, stream, stored, keys, wanted))
+
+        return self._writing(source, new_load_id(), find)  # as the keys are staged
 
     def count_rows(self, name: str) -> int:
         return self._using(lambda session: session.number(f"SELECT count(*) FROM {session.table(name)}"))

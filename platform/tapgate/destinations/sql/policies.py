@@ -14,14 +14,16 @@ def check_alteration(session: SqlSession, shape: TableShape, before: TableShape)
     """Refuse to add a bare variant beside a protected column, or to write back what may have been read masked."""
     known = dict(_columns(before.fields))
     variants = [name for name, field in _columns(shape.fields) if field.variant and name not in known]
-    is_rewritten = shape.part and shape.part.rekeys and not shape.part.is_swapped
-    if not variants and not is_rewritten:
-        return
-    policies = [policy for policy in session.policies(shape.name) if policy.column]
-    if policies and is_rewritten:
-        cause = "Merging its rows by their new keys would write back values that may have been read masked"
-        raise refusal(session.dataset, shape.name, policies, cause, "Sync the stream with --full-refresh")
-    _check_variants(session, shape, variants, policies)
+    if shape.part and shape.part.rekeys and not shape.part.is_swapped:
+        check_rewrite(session, shape.name)
+    if variants:
+        _check_variants(session, shape, variants, [policy for policy in session.policies(shape.name) if policy.column])
+
+
+def check_rewrite(session: SqlSession, name: str) -> None:
+    if policies := [policy for policy in session.policies(name) if policy.column]:
+        cause = "Merging its stored rows by their keys would write back values that may have been read masked"
+        raise refusal(session.dataset, name, policies, cause, "Sync the stream with --full-refresh")
 
 
 def check_rebuild(

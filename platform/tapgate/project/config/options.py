@@ -267,6 +267,11 @@ class SharedOptions(Section):
         default=None,
         description="A rule or a list of rules that pick each record's table; the first that gives one wins.",
     )
+    key_scope: Literal["stream", "table"] | None = Field(
+        default=None,
+        description="Under a route by record: whether a key names one row in all of the `stream`, or one in each "
+        "`table`. Default: `stream` for the primary key of a database or a tap; else asked for when it matters.",
+    )
     partition_by: _Partitioning = Field(
         default=None,
         description="BigQuery: a timestamp or date field, alone or as `hour(FIELD)`, `day(FIELD)`, `month(FIELD)`, "

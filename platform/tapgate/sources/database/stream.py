@@ -95,6 +95,7 @@ class TableStream:
             is_incomplete
             or settings.missing_fields == "clear"
             or not self.merges
+            or any(rule.fields for rule in settings.route)  # the row may move to another table
             or any(transform.when for transform in settings.transforms)
             # The stored row may lack them, and an update supersedes the bad record that has them.
             or any(mode in (Mode.DISCARD, Mode.TRIM) for mode in settings.contract.modes.values())
