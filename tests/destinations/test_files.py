@@ -11,9 +11,11 @@ import dagster as dg
 import duckdb
 import fastavro
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from filelock import FileLock
 
+from destinations.test_large_merges import commit
 from destinations.test_meaning import same
 from pipeline.test_nesting import random_run
 from support.destinations.backend import Dataset
@@ -22,10 +24,15 @@ from support.seeds import seeds
 from support.warehouse import DATA, Warehouse, messages
 from tapgate.core.bad_records import BadRecordFilter
 from tapgate.core.errors import ConfigError, DestinationBusyError, DestinationError
+from tapgate.core.events import Complete
+from tapgate.core.load import SEQUENCE
+from tapgate.core.scopes import Range
+from tapgate.core.stored import Table
 from tapgate.destinations import open_destination
 from tapgate.destinations.address import Address
 from tapgate.pipeline import stored
 from tapgate.resources import FilesIOManager
+from tapgate.schema import types as t
 
 KEYED = 'SCHEMA t ["id"] {"id":{"type":"integer"},"a":{"type":["integer","null"]},"b":{"type":["string","null"]}}\n'
 DELETED = '"_sdc_deleted_at":"2025-01-01T00:00:00Z"'
@@ -77,29 +84,61 @@ def test_what_cannot_be_a_folder_is_refused(tmp_path, url, dataset, words):
         open_destination(Address(url, dataset, tmp_path))
 
 
-def test_the_log_tells_whole_rows_patches_and_deletes_in_order(lake):
-    settings = {"deletes": "hard", "missing_fields": "keep"}
-    for fields in ('"id":1,"a":1,"b":"x"', '"id":2,"a":2,"b":"y"', '"id":1,"a":null', f'"id":2,{DELETED}'):
-        lake.load(f"{KEYED}RECORD t {{{fields}}}", **settings)
-    assert globbed(lake, "_tapgate_offset, _tapgate_change, _tapgate_unset, id, a, b") == [
-        (1, "upsert", None, 1, 1, "x"),
-        (2, "upsert", None, 2, 2, "y"),
-        (3, "patch", ["b"], 1, None, None),
-        (4, "delete", None, 2, None, None),
-    ]
-    assert lake.destination.scan("t", ["b", "a"]).to_table().to_pylist() == [{"b": "x", "a": None}]
-    assert lake.destination.count_rows("t") == 1
+def files_of(lake, table="t"):
+    return sorted(int(path.stem) for path in (folder_of(lake.destination) / table).iterdir())
 
 
-@seeds(2)
-def test_tapgate_reads_back_what_duckdb_would_hold(lake, tmp_path, seed):
-    lake.backend.read_table = lambda destination, name: destination.scan(name).to_table()
+def test_only_the_files_that_hold_a_changed_key_are_written_anew(lake):
+    schema = KEYED.replace('"b":', '"l":{"type":"array","items":{"type":"object","properties":{"s":{}}}},"b":')
+    settings = {"deletes": "hard", "missing_fields": "keep", "nesting": "tables"}
+    for ids in ([1, 9], [2, 3], [20, 21]):
+        records = (f'RECORD t {{"id":{id},"a":{id},"b":"x","l":[{{"s":{id}}}]}}' for id in ids)
+        lake.load(schema + "\n".join(records), **settings)
+    assert files_of(lake) == files_of(lake, "t__l") == [1, 2, 3]
+    lake.load(f'{schema}RECORD t {{"id":2,"a":null}}\nRECORD t {{"id":3,{DELETED}}}', **settings)
+    assert files_of(lake) == files_of(lake, "t__l") == [1, 3, 4]
+    assert globbed(lake, "id, a, b", order="id")[:3] == [(1, 1, "x"), (2, None, "x"), (9, 9, "x")]
+    assert globbed(lake, "_tapgate_parent_id", "t__l") == [(1,), (9,), (2,), (20,), (21,)]
+
+
+def test_a_completed_scope_touches_only_its_files(lake):
+    for id in (1, 2, 3):
+        lake.load(f'{KEYED}RECORD t {{"id":{id},"a":{id}}}')
+    assert not lake.run([messages(KEYED), Complete("t", Range("a", "2", "2"))]).error
+    assert (files_of(lake), globbed(lake, "id, _sdc_deleted_at is null")) == ([1, 3, 4], [(1, 1), (2, 0), (3, 1)])
+
+
+def test_a_large_table_is_split_so_that_one_change_costs_one_file(lake):
+    rows = pa.table({"id": range(200), "text": pa.chunked_array([pa.array(["x" * 10**6] * 10)] * 20)})
+    table = Table("t", "t", t.Struct(t.named_fields(id=t.Integer(), text=t.Text())), ("id",))
+    commit(lake.destination, table, rows.append_column(SEQUENCE, pa.arange(0, 200)))
+    assert files_of(lake) == [1, 2]
+    commit(lake.destination, table, pa.table({"id": [199], "text": ["y"], SEQUENCE: [200]}))
+    assert (files_of(lake), globbed(lake, "count(*), max(text)", order="all")) == ([1, 3], [(200, "y")])
+
+
+@pytest.mark.parametrize("backend", [Parquet, Avro])
+@pytest.mark.parametrize("wider", [t.Double(), t.Numeric(12, 2)])
+def test_every_file_gets_the_type_that_a_column_has_widened_to(tmp_path, backend, wider):
+    lake = Dataset(tmp_path, backend())
+    for id, (type_, value) in enumerate([(t.Integer(), 7), (wider, 0.5)]):
+        inner = t.List(t.Struct(t.named_fields(n=type_)))
+        table = Table("t", "t", t.Struct(t.named_fields(id=t.Integer(), l=inner)), ("id",))
+        commit(lake.destination, table, pa.table({"id": [id], "l": [[{"n": value}]], SEQUENCE: [id]}))
+    assert files_of(lake) == [2, 3]
+    rows = lake.backend.read_table(lake.destination, "t")["l"].to_pylist()
+    assert rows == [[{"n": 7}], [{"n": 0.5}]]
+
+
+@seeds(4)
+def test_a_glob_reads_what_duckdb_would_hold(lake, tmp_path, seed):
     chance, reference = random.Random(seed), Warehouse(tmp_path / "reference")
     config = {"deletes": ["soft", "hard"][seed % 2], "missing_fields": ["keep", "keep", "clear", "clear"][seed % 4]}
     for version in (1, 1, 2):
         run = random_run(chance, ["id"], version)
+        config["write"] = chance.choice([None, None, "append"])
         for each in (lake, reference):
-            assert each.load(run, nesting="tables", **config).exit == 0
+            assert each.load(run, nesting="tables", checkpoint={"rows": 6}, **config).exit == 0
     timeless = "_sdc_deleted_at is null as _sdc_deleted_at, 0 as _tapgate_load_id"
     for table in reference.rows("TABLES"):
         same(lake, reference, f"select * replace ({timeless}) from {table} order by all")
@@ -214,9 +253,20 @@ def test_a_folder_of_the_first_release_is_still_read_and_loaded(lake):
     destination = lake.destination
     assert (destination.read_source("raw").state, destination.notes("raw", "topic")) == ("2", ["a note"])
     assert [tally.read for tally in destination.last_run("raw", "t")] == [1]
+    assert destination.scan("t", ["a", "b"]).to_table().to_pylist() == [{"a": 5, "b": "x"}]
     assert lake.load(KEYED + 'RECORD t {"id":2,"a":2}').exit == 0
     assert lake.rows("select id, a, b from t order by id") == [[1, 5, "x"], [2, 2, None]]
     assert [each.status for each in destination.count_bad_records("raw", BadRecordFilter())] == ["superseded"]
+
+
+def test_a_change_log_with_deletes_and_child_tables_becomes_its_current_rows(lake):
+    """The release loaded the keys 1 to 3, each with an item, then patched 1, replaced the item of 2, and deleted 3."""
+    shutil.copytree(DATA / "files_change_log", folder_of(lake.destination))
+    assert [lake.destination.count_rows(name) for name in ("t", "t__l")] == [2, 2]
+    stored.set_state(lake.destination, "raw", "1")
+    assert globbed(lake, "id, a, b", order="id") == [(1, 10, "one"), (2, 2, "two")]
+    assert globbed(lake, "_tapgate_parent_id, s", "t__l") == [(1, "first"), (2, "new")]
+    assert "_tapgate_change" not in pq.read_table(folder_of(lake.destination) / "t").schema.names
 
 
 @pytest.mark.parametrize("format", ["parquet", "avro"])

@@ -50,7 +50,7 @@ def test_merges_deletes_versions_and_child_tables(dataset, tmp_path, seed):
         run = random_run(chance, ["id"], version).replace("null, {", "{")
         reports = [each.load(run, nesting="tables", **config).report.streams["t"] for each in (dataset, reference)]
         counts = {(report.written, report.superseded, report.table_rows) for report in reports}
-        assert len(counts) == 1 or not dataset.destination.capabilities.merges
+        assert len(counts) == 1
     timeless = "_sdc_deleted_at is null as _sdc_deleted_at, 0 as _tapgate_load_id"
     for table in reference.rows("TABLES"):
         same(

@@ -20,7 +20,7 @@ def sync_range(dataset, text, run, **config):
     return dataset.run([messages(run)], for_range(selected_streams, parse_range(text), dataset.destination), **config)
 
 
-@pytest.mark.parametrize("dataset", backends_with("merges"), indirect=True)
+@pytest.mark.parametrize("dataset", backends_with("holds_rows"), indirect=True)
 @pytest.mark.parametrize(
     ("keys", "text", "config", "live", "stored"),
     [

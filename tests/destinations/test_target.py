@@ -56,6 +56,13 @@ def test_case(target, name):
     check_case(target, CASES[name], checkpoints=False)
 
 
+def test_a_switch_from_append_to_merge_needs_a_refresh(target):
+    target.load(KEYED + 'RECORD t {"id":1}', write="append")
+    outcome = target.load("\n".join([KEYED, 'RECORD t {"id":1}']))
+    assert (outcome.exit, "--full-refresh" in outcome.said) == (2, True)
+    assert [target.load(KEYED + 'RECORD t {"id":1}', write=write).exit for write in ("replace", "merge")] == [0, 0]
+
+
 def test_the_edges_of_every_type_arrive(target, tmp_path):
     test_meaning.test_the_edges_of_every_type_come_back(target, tmp_path)
 

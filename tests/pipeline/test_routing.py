@@ -97,7 +97,7 @@ def test_a_reset_forgets_only_its_streams_versions(source, warehouse):
     assert warehouse.rows(ROWS) == [["a", 2], ["b", 1], ["b", 2]]
 
 
-def test_a_change_log_is_routed_only_by_its_keys(source, warehouse):
+def test_a_taps_change_log_is_routed_only_by_its_keys(source, warehouse):
     source.entries = [entry("a", **{"replication-method": "LOG_BASED"})]
     with pytest.raises(ConfigError, match="could not be routed by `v`"):
         source.sync(route={"table": "t_{v}"})
@@ -230,8 +230,7 @@ def test_a_delete_without_the_route_field_does_not_vanish_in_the_table_for_the_r
     records = ['"id":1,"kind":"a"', '"id":2', '"id":3,"kind":null', f'"id":3,"kind":null,{gone}', f'"id":1,{gone}']
     lines = [f"SCHEMA t {KINDS}", *(f"RECORD t {{{each}}}" for each in records)]
     warehouse.load("\n".join(lines), route=[BY_KIND, {"table": "rest"}], deletes="hard")
-    assert warehouse.column("select id from rest") == [2]
-    assert warehouse.column("select record ->> 'id' from bad") == ["1"]
+    assert [warehouse.column(f"select id from {table}") for table in ("rest", "e_a", "bad")] == [[2], [], []]
 
 
 def test_a_mended_router_sees_in_a_replay_what_it_saw_in_the_run(warehouse, monkeypatch):

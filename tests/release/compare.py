@@ -26,6 +26,7 @@ from release.inputs import (
     reword,
     seeded,
     without_field_order,
+    without_notes_and_erased,
 )
 
 RELEASE = "a9830d6"
@@ -148,6 +149,7 @@ def compare(release, current, given):
                 if is_refused_replace(old, result):
                     print(f"known {given.name}, {run}: announced: only bad records fail a `replace`")
                     return found  # later runs start from different tables
+                old, result = without_notes_and_erased(old, result)
                 unordered = without_field_order(old), without_field_order(result)
                 if any(differences(old, result)) and not any(differences(*unordered)):
                     print(

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from support.streams import Generator
 from support.warehouse import messages
+from tapgate.destinations.own_tables import ERASED
 
 TESTS = Path(__file__).parents[1]
 CASE_FOLDERS = {"cases": TESTS / "data" / "cases", "shared": TESTS.parents[1] / "shared" / "cases"}
@@ -82,6 +83,26 @@ def reword(old):
     return json.loads(json.dumps(old).replace("as the source has masks", "as the source hides fields"))
 
 
+def without_notes_and_erased(old, new):
+    """Leave out of both what tables now note of their keys, and the values that a hard delete now erases."""
+    old, new = deepcopy(old), deepcopy(new)
+
+    def rows(result, table):
+        return result["tables"].get(table, {}).get("rows", [])
+
+    for row in rows(new, "_tapgate_tables"):
+        if definition := json.loads(row["definition"] or "null"):
+            for part in (definition, *definition.get("members", {}).values()):
+                part.pop("appended", None)
+                part.pop("key_scope", None)
+            row["definition"] = json.dumps(definition)
+    for before, after in zip(rows(old, "_tapgate_bad_records"), rows(new, "_tapgate_bad_records"), strict=False):
+        if after["message"] == ERASED["message"] and after["status"] != "kept":
+            before |= {name: after[name] for name in (*ERASED, "record", "truncated")}
+            before["field"] = after["field"] = None
+    return old, new
+
+
 def without_field_order(result):
     """Leave out what follows the order of a record's fields: that of new columns, and of a record's violations."""
 
@@ -95,7 +116,7 @@ def without_field_order(result):
     for table in result["tables"].values():
         table["columns"].sort()
     for row in result["tables"].get("_tapgate_tables", {}).get("rows", []):
-        row["definition"] = in_order(json.loads(row["definition"]))
+        row["definition"] = in_order(json.loads(row["definition"] or "null"))
     for row in result["tables"].get("_tapgate_bad_records", {}).get("rows", []):
         row["violations"] = sorted(json.loads(row["violations"]), key=repr)
         if len(row["violations"]) > 1:

@@ -59,7 +59,6 @@ def _long_bytes(type_: t.Type, value: Any) -> int:
 
 @dataclass(frozen=True)
 class Capabilities:
-    merges: bool = True  # else a keyed stream is appended as a change log
     holds_rows: bool = True  # else they are handed on, and cannot be read back
     nul: bool = True  # text may hold U+0000
     null_items: bool = True  # a list may hold null

@@ -67,6 +67,10 @@ class Rows:
             count += len(batch)
         return Rows(schema, count, spool.__iter__)
 
+    def select(self, names: Sequence[str]) -> "Rows":
+        schema = pa.schema(map(self.schema.field, names))
+        return Rows(schema, self.count, lambda: (batch.select(names) for batch in self.batches()))
+
     def to_table(self) -> pa.Table:
         return pa.Table.from_batches(self.batches(), self.schema)
 
@@ -79,11 +83,13 @@ NO_ROWS = Rows(pa.schema([]), 0, lambda: iter(()))
 
 @dataclass(frozen=True)
 class StreamRows:
-    """How many of a table's staged rows one stream gave."""
+    """How many records one stream gave a table."""
 
     id: str  # a commit's counts go by this
     stream: str
     count: int
+    # Set where keys move between its tables: how many more of the run's changes the table gets than records.
+    uncounted: int | None = None
 
 
 @dataclass(frozen=True)
@@ -137,6 +143,15 @@ class TableLoad:
     def removes(self) -> bool:
         """Whether stored rows may go, besides those that the load's own rows replace or delete."""
         return any(isinstance(op, Swap | DeleteWhere) for op in self.ops)
+
+    @property
+    def removes_for_good(self) -> bool:
+        """Whether those rows are of keys that count as hard deleted."""
+        return self.removes and bool(self.before and self.merge and self.merge.hard_deletes)
+
+    @property
+    def key_fields(self) -> tuple[t.Field, ...]:
+        return tuple(field for name in self.table.key_columns for field in self.layout.columns if field.name == name)
 
     @cached_property
     def layout(self) -> TableLayout:

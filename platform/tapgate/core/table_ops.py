@@ -76,12 +76,21 @@ class Append:
 
 
 @dataclass(frozen=True)
+class Appended:
+    """The stored rows may have been appended. Those of a key that has several are merged with the load's own."""
+
+    null_is_missing: bool = False  # an appended row does not tell the two apart
+    drops_deletes: bool = False  # a delete that is its key's only row is removed too
+
+
+@dataclass(frozen=True)
 class Merge:
     """Apply the load's rows by key, as if one after another."""
 
     hard_deletes: bool = False
     keeps_missing: bool = False
     keyed_from: int | None = None  # the table got its keys at this sequence number, so its stored rows merge too
+    appended: Appended | None = None
 
 
 @dataclass(frozen=True)

@@ -17,8 +17,8 @@ import pyarrow.compute as pc
 from tapgate.core.load import DELETED_AT, PRESENT, SEQUENCE, STAGED_COLUMNS, VERSION, Rows, TableLoad
 from tapgate.core.spool import Spool
 from tapgate.core.stored import STREAM
-from tapgate.core.table_ops import KeptKeys, Merge
-from tapgate.destinations.scratch import Scratch, duckdb_type, in_scratch, literal, quote
+from tapgate.core.table_ops import KeptKeys
+from tapgate.destinations.scratch import duckdb_type, literal, query, quote
 from tapgate.schema import types as t
 from tapgate.schema.arrow import Mask, arrow_schema, as_mask, conform, has_value
 
@@ -26,6 +26,7 @@ from tapgate.schema.arrow import Mask, arrow_schema, as_mask, conform, has_value
 CHANGE = "_tapgate_change"
 CHANGE_FIELD = t.Field(CHANGE, t.Text(), CHANGE)
 REMOVE = "-"
+RECORD_ID = "_tapgate_id"  # of a bad record, beside its key
 
 _FATE = "_tapgate_fate"
 _FOLD_BYTES = 16 * 2**20
@@ -45,15 +46,17 @@ _PARTITIONS_IN_MEMORY = 32 * 2**20  # bytes
 class TableChanges:
     """The changes of one table. Without a `Merge`, every row is one.
 
-    `stored` are the rows of a table that now gets its keys, which merge like the load's own.
+    `stored` are rows from before the table had keys or was merged, which merge like the load's own.
     """
 
     def __init__(self, load: TableLoad, run_sequence: int, stored: Iterable[pa.RecordBatch] = ()) -> None:
         self.fields = (*load.layout.columns, *STAGED_COLUMNS)
-        self.keys = tuple(field for name in load.table.key_columns for field in self.fields if field.name == name)
+        self.keys = load.key_fields
         self.count = load.rows.count
         self.removals = self.patches = 0
         self.written = Counter({stream.stream: stream.count for stream in load.streams})  # this run's, by stream
+        # Whether some changes may have the numbers of earlier runs, and so count for none of this one's records.
+        self.has_earlier_rows = load.rekeys or any(stream.uncounted is not None for stream in load.streams)
         self._load = load
         self._merge = load.merge
         self._run_sequence = run_sequence
@@ -101,29 +104,51 @@ class TableChanges:
         """Give the ids of those kept records whose key has a later change."""
         if not (self._merge and self.count and len(kept)):
             return kept["id"][:0]
-        same = " AND ".join(f"CAST(l.{quote(key.name)} AS {_key_type(key)}) = {_kept_key(key)}" for key in self.keys)
-        query = f"SELECT DISTINCT b.id FROM latest AS l JOIN kept AS b ON {same} WHERE l.{SEQUENCE} > b.{SEQUENCE}"
         latest = self.rows([field for field in self.fields if field in self.keys or field.name == SEQUENCE])
-        return _query(query, kept=kept, latest=latest)["id"].cast(pa.string())
+        return self._followed_by(latest, kept)
+
+    @property
+    def has_hard_deletes(self) -> bool:
+        """Whether any row is one, though its key may come again."""
+        is_hard = bool(self._merge and self._merge.hard_deletes)
+        return is_hard and any(batch[DELETED_AT].null_count < len(batch) for batch in self._arrived())
+
+    def hard_deleted(self, records: pa.Table) -> pa.ChunkedArray:
+        """Give the ids of those bad records whose key has a later delete."""
+        if not len(records):
+            return records["id"]
+        names = [*(key.name for key in self.keys), SEQUENCE]
+        deletes = (batch.select(names).filter(batch[DELETED_AT].is_valid()) for batch in self._arrived())
+        return self._followed_by(Rows.spooled(deletes, self._load.rows.select(names).schema), records)
+
+    def _followed_by(self, later: Rows, records: pa.Table) -> pa.ChunkedArray:
+        same = " AND ".join(f"CAST(l.{quote(key.name)} AS {key_type(key)}) = {kept_key(key)}" for key in self.keys)
+        sql = f"SELECT DISTINCT b.id FROM later AS l JOIN records AS b ON {same} WHERE l.{SEQUENCE} > b.{SEQUENCE}"
+        return query(sql, records=records, later=later).to_table()["id"].cast(pa.string())
 
     def kept_keys(self, kept: pa.Table, which: KeptKeys) -> pa.Table:
         """Give the keys whose newest record is among the kept ones."""
         schema = arrow_schema(self.keys)
         if not len(kept):
             return schema.empty_table()
-        columns = ", ".join(f"{_kept_key(key)} AS {quote(key.name)}" for key in self.keys)
+        columns = ", ".join(f"{kept_key(key)} AS {quote(key.name)}" for key in self.keys)
         is_new = f"b.{SEQUENCE} >= {which.since:d}"
         if which.version is not None:
             is_new = f"coalesce(b.{VERSION} >= {which.version:d}, {is_new})"
         newest = kept.filter(pc.invert(pc.is_in(kept["id"], self.superseded(kept))))
-        return _query(f"SELECT DISTINCT {columns} FROM kept AS b WHERE {is_new}", kept=newest).cast(schema).drop_null()
+        keys = query(f"SELECT DISTINCT {columns} FROM kept AS b WHERE {is_new}", kept=newest)
+        return keys.to_table().cast(schema).drop_null()
 
     def _reduce(self, stored: Iterable[pa.RecordBatch]) -> None:
         counted_before = Counter[str]()  # stored rows that an earlier commit of this run wrote
         for batch in stored:
-            self._stored.add(conform(batch, self._load.rows.schema))
+            batch = conform(batch, self._load.rows.schema)
+            if self._merge and self._merge.appended:
+                masks = self._masks_by_nulls(batch, self._merge.appended.null_is_missing)
+                batch, self.has_earlier_rows = batch.set_column(batch.schema.names.index(PRESENT), PRESENT, masks), True
+            self._stored.add(batch)
             self.count += len(batch)
-            counted_before += self._count_own(batch)
+            counted_before += self.count_own(batch)
         if not self._has_rising_keys():
             self._fates = self._decide_fates()
             if self._fates.max() > DROPPED:
@@ -132,11 +157,11 @@ class TableChanges:
         for batch in self._batches([STREAM, SEQUENCE, CHANGE] if self._load.is_routed else [SEQUENCE, CHANGE]):
             self._tally(batch)
         self.written.subtract(counted_before)
+        self.written.subtract({stream.stream: stream.uncounted or 0 for stream in self._load.streams})
 
     def _tally(self, changes: pa.RecordBatch) -> None:
         self.count += len(changes)
-        is_stored_too = bool(self._merge and self._merge.keyed_from)
-        self.written += self._count_own(changes) if is_stored_too else self._count_by_stream(changes)
+        self.written += self.count_own(changes) if self.has_earlier_rows else self._count_by_stream(changes)
         marks = changes[CHANGE].drop_null()
         if len(marks):
             patches = marks.filter(_is_patch(marks))
@@ -146,7 +171,8 @@ class TableChanges:
             self._patched |= flags.any(axis=0)
             self._spared |= ~flags.all(axis=0)
 
-    def _count_own(self, batch: pa.RecordBatch) -> Counter[str]:
+    def count_own(self, batch: pa.RecordBatch) -> Counter[str]:
+        """Count this run's rows by stream."""
         return self._count_by_stream(batch.filter(pc.greater_equal(batch[SEQUENCE], self._run_sequence)))
 
     def _count_by_stream(self, batch: pa.RecordBatch) -> Counter[str]:
@@ -176,7 +202,8 @@ class TableChanges:
         assert self._merge
         marks = batch[PRESENT]
         if self._merge.keyed_from:
-            marks = self._with_early_masks(batch, self._merge)
+            early_masks = self._masks_by_nulls(batch, self._merge.keeps_missing)
+            marks = pc.if_else(pc.less(batch[SEQUENCE], self._merge.keyed_from), early_masks, marks)
         if marks.null_count < len(marks):
             masks = marks.dictionary_encode()
             marks = self._as_marks(_flags(masks.dictionary, self._width)).take(masks.indices)
@@ -193,14 +220,13 @@ class TableChanges:
         has_key: Mask = np.logical_and.reduce([has_value(batch[key.name]) for key in self.keys])
         return has_key
 
-    def _with_early_masks(self, batch: pa.RecordBatch, merge: Merge) -> pa.Array:
-        """Give masks to the rows from before the keys. They do not tell missing from null, so null is missing."""
+    def _masks_by_nulls(self, batch: pa.RecordBatch, keeps_missing: bool) -> pa.Array:
+        """Give masks for rows that were appended. They do not tell missing from null, so null is missing."""
         flags = np.zeros((len(batch), self._width), bool)
         for name, position in self._set_by.items():
             flags[:, position] |= has_value(batch[name])
-        is_partial = self._has_key(batch) & (merge.keeps_missing | has_value(batch[DELETED_AT]))
-        early_masks = pc.if_else(is_partial, _masks(flags), None)
-        return pc.if_else(pc.less(batch[SEQUENCE], merge.keyed_from), early_masks, batch[PRESENT])
+        is_partial = self._has_key(batch) & (keeps_missing | has_value(batch[DELETED_AT]))
+        return pc.if_else(is_partial, _masks(flags), None)
 
     def _decide_fates(self) -> Numbers:
         histories = KeyHistories(self.count)
@@ -304,24 +330,22 @@ def _masks(flags: Mask) -> pa.Array:
     return pa.StringArray.from_buffers(count, pa.py_buffer(offsets), pa.py_buffer(flags.ravel() + np.uint8(ord("0"))))
 
 
-def _query(sql: str, **tables: pa.Table | Rows) -> pa.Table:
-    def run(scratch: Scratch) -> pa.Table:
-        for name, rows in tables.items():
-            scratch.register(name, rows)
-        return scratch.sql(sql).to_arrow_table()
-
-    return in_scratch(run)
+def keys_of_records(keys: Sequence[t.Field], records: pa.Table) -> Rows:
+    """Give the keys of the bad records that have one, with `RECORD_ID`."""
+    columns = ", ".join(f"{kept_key(key)} AS {quote(key.name)}" for key in keys)
+    found = query(f"SELECT {columns}, b.id AS {RECORD_ID} FROM records AS b", records=records).to_table()
+    return Rows.of(found.cast(arrow_schema(keys).append(pa.field(RECORD_ID, pa.string()))).drop_null())
 
 
-def _key_type(key: t.Field) -> str:
+def key_type(key: t.Field) -> str:
     return "VARCHAR" if isinstance(key.type, t.Json) else duckdb_type(key.type)
 
 
-def _kept_key(key: t.Field) -> str:
+def kept_key(key: t.Field) -> str:
     """Give the SQL for one key column of the kept record `b`."""
     if key.name == STREAM:
         return "b.stream"
-    return f"TRY_CAST(json_extract_string(b.key, {literal(f'$.{quote(key.name)}')}) AS {_key_type(key)})"
+    return f"TRY_CAST(json_extract_string(b.key, {literal(f'$.{quote(key.name)}')}) AS {key_type(key)})"
 
 
 # Which rows of a load decide what its keys end as. That needs only the keys, and a partition of them at a time.

@@ -16,6 +16,9 @@ from tapgate.schema.arrow import TIMESTAMP, conform
 
 KEPT_COLUMNS = ("id", "stream", "table_name", "key", VERSION, SEQUENCE)
 _KEPT_SCHEMA = pa.schema(BAD_RECORDS_SCHEMA.field(name) for name in KEPT_COLUMNS)
+# What a hard delete leaves in the bad records of its key, whose `record` becomes that key. A message may quote values.
+ERASED = {"message": "its values were removed by a hard delete of its key", "violations": "[]", "trace": None}
+OUTDATED = ("superseded", "replayed")  # such a bad record is erased too once a swap or a scope has removed its row
 
 
 FIELDS = t.named_fields(

@@ -13,8 +13,10 @@ from typing import Any, TypeVar
 from uuid import uuid4
 
 import duckdb
+import pyarrow as pa
 
 from tapgate.core.errors import DestinationError
+from tapgate.core.load import Rows
 from tapgate.schema import types as t
 
 Scratch = duckdb.DuckDBPyConnection
@@ -23,6 +25,7 @@ SETUP = "SET TimeZone = 'UTC'; SET autoinstall_known_extensions = false; SET ena
 T = TypeVar("T")
 
 _SCRATCH_MEGABYTES = 160
+_ROWS_A_BATCH = 16_384
 _TYPES = {
     t.Integer: "BIGINT",
     t.Double: "DOUBLE",
@@ -115,3 +118,19 @@ def in_scratch(work: Callable[[Scratch], T]) -> T:
         return work(scratch)
     with scratch_database() as scratch:
         return work(scratch)
+
+
+def result_of(scratch: Scratch, sql: str) -> Rows:
+    reader = scratch.sql(sql).to_arrow_reader(_ROWS_A_BATCH)
+    return Rows.spooled(reader, reader.schema)
+
+
+def query(sql: str, **tables: pa.Table | Rows) -> Rows:
+    """Run one query on those tables."""
+
+    def run(scratch: Scratch) -> Rows:
+        for name, rows in tables.items():
+            scratch.register(name, rows)
+        return result_of(scratch, sql)
+
+    return in_scratch(run)

@@ -16,11 +16,12 @@ from tapgate.core.load import OUR_COLUMNS, PRESENT, Rows, StreamRows, TableLoad,
 from tapgate.core.scopes import FieldScope, WholeStream
 from tapgate.core.settings import StreamSettings
 from tapgate.core.stored import STREAM, Activation, Table, as_member, as_stored, with_shape_of
-from tapgate.core.table_ops import Partitioning
+from tapgate.core.table_ops import Appended, Partitioning
+from tapgate.pipeline.moves import Moves
 from tapgate.pipeline.plan import RunPlan
 from tapgate.pipeline.planner import CompletedScope, StagedTable, WriteMode, table_load
 from tapgate.pipeline.scopes import bad_records_in, column_scopes
-from tapgate.pipeline.staging import Pending, Staging
+from tapgate.pipeline.staging import Pending, StagedBatch, Staging
 from tapgate.pipeline.stream import Status
 from tapgate.pipeline.table import RoutedTable, TableLoader
 from tapgate.schema import types as t
@@ -39,18 +40,27 @@ class Part:
     swap: Literal["rows", "table"] | None
     activation: Activation | None
     scopes: Sequence[FieldScope]
+    moves: Moves | None = None
 
     @property
     def count(self) -> int:
         return sum(staged.num_rows for staged in self.sealed.rows)
 
+    @property
+    def rows(self) -> list[StagedBatch]:
+        return self.moves.rows if self.moves and self.moves.rows is not None else self.sealed.rows
+
 
 def parts_of(loaders: Iterable[TableLoader], sequences: range) -> dict[TableLoader, Part]:
     """Of those that have a table to touch. `sequences` are the run's numbers so far."""
-    return {loader: part for loader in loaders if (part := _part(loader, sequences))}
+    moves: dict[TableLoader, Moves | None] = dict.fromkeys(loaders)
+    for stream in dict.fromkeys(loader.stream for loader in moves):
+        if stream.route.is_by_record and (stream.status is Status.DONE or not stream.is_held):
+            moves.update(stream.mover.take())
+    return {loader: part for loader, its_moves in moves.items() if (part := _part(loader, sequences, its_moves))}
 
 
-def _part(loader: TableLoader, sequences: range) -> Part | None:
+def _part(loader: TableLoader, sequences: range, moves: Moves | None) -> Part | None:
     sealed, stored, spoke = loader.sealed, loader.stored, loader.stream.spoke
     is_done = loader.stream.status is Status.DONE
     table, is_left = sealed.table, loader.stream.is_held and (not is_done or not spoke)
@@ -71,18 +81,23 @@ def _part(loader: TableLoader, sequences: range) -> Part | None:
         table = replace(table, settled=True)
     if activation:
         table = replace(table, active_version=activation.version, pending=None)
+    if table.key_columns:
+        table = replace(table, appended=loader.plan.settings.write == "append")
+    if loader.is_branch:
+        table = replace(table, key_scope=moves.scope if moves else stored and stored.key_scope)
+    loses_keys = bool(moves and moves.rows is not None)
     removals = (
         stored.removed_until if stored else 0,
         sequences.start if swap or activation else 0,
-        sequences.stop if loader.plan.settings.deletes == "hard" and sealed.has_deletes else 0,
+        sequences.stop if loader.plan.settings.deletes == "hard" and (sealed.has_deletes or loses_keys) else 0,
     )
     within = loader.range if is_done else None
     ranges = () if swap else (*table.ranges, *filter(None, [within]))
     table = replace(table, removed_until=max(removals), ranges=ranges)
     scopes = [*sealed.completed, loader.plan.range] if within and loader.plan.range else sealed.completed
-    if loader.is_branch and table == stored and not (sealed.read or swap or activation or scopes):
+    if loader.is_branch and table == stored and not (sealed.read or swap or activation or scopes or loses_keys):
         return None
-    return Part(loader, table, sealed, swap, activation, () if swap else scopes)
+    return Part(loader, table, sealed, swap, activation, () if swap else scopes, moves)
 
 
 def table_loads(parts: Iterable[Part], staging: Staging, plan: RunPlan) -> list[TableLoad]:
@@ -112,16 +127,29 @@ def _table_load(parts: Sequence[Part], staging: Staging, plan: RunPlan) -> Table
             scopes += column_scopes(part.scopes, part.table, stream.first_sequence)
         completed += [(stream.id, scope) for scope in scopes if scope]
         outdated += bad_records_in(part.scopes, part.table, stream.id, stream.first_sequence, plan)
-    streams = [StreamRows(part.loader.id, part.loader.plan.id, part.count) for part in parts]
+    streams = [
+        StreamRows(part.loader.id, part.loader.plan.id, part.count, part.moves.uncounted if part.moves else None)
+        for part in parts
+    ]
+    before = routed.stored if routed else loader.stored
     staged = StagedTable(rows, streams, completed, routed.keyed_from if routed else first.sealed.keyed_from, outdated)
     mode = WriteMode(
         merges=settings.write != "append",
         hard_deletes=settings.deletes == "hard",
         keeps_missing=any(part.loader.plan.keeps_missing for part in parts),
+        appended=_appended(before, settings),
         rebuild=all(part.swap == "table" for part in parts),
         partitioning=partitioning(table, settings, loader.context.capabilities, loader.stream.warn),
     )
-    return table_load(table, routed.stored if routed else loader.stored, staged, mode)
+    return table_load(table, before, staged, mode)
+
+
+def _appended(stored: Table | None, settings: StreamSettings) -> Appended | None:
+    """A table from before `Table.appended` is looked at once, as it may have been switched to merging."""
+    if not (stored and stored.loaded and stored.key_columns) or stored.appended is False:
+        return None
+    # A log is read in whole rows while it is appended, so only the setting itself says that rows were partial.
+    return Appended(settings.missing_fields == "keep", bool(stored.appended) and settings.deletes == "hard")
 
 
 def _united(routed: RoutedTable, parts: Sequence[Part]) -> Table:
@@ -143,7 +171,7 @@ def _united(routed: RoutedTable, parts: Sequence[Part]) -> Table:
 
 def _rows(parts: Sequence[Part], table: Table, staging: Staging) -> Rows:
     schema = staged_schema(table.row)
-    of_streams = [(part.loader.plan.id, staging.rows(part.sealed.rows, schema)) for part in parts]
+    of_streams = [(part.loader.plan.id, staging.rows(part.rows, schema)) for part in parts]
 
     def batches() -> Iterator[pa.RecordBatch]:
         for stream, rows in of_streams:
@@ -152,7 +180,7 @@ def _rows(parts: Sequence[Part], table: Table, staging: Staging) -> Rows:
                 batch = batch.set_column(schema.names.index(PRESENT), PRESENT, masks)
                 yield batch.set_column(schema.names.index(STREAM), STREAM, pa.repeat(stream, len(batch)))
 
-    return Rows(schema, sum(part.count for part in parts), batches)
+    return Rows(schema, sum(rows.count for _, rows in of_streams), batches)
 
 
 # From `partition_by` and `cluster_by` to the columns of a table.

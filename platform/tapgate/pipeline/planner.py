@@ -13,6 +13,7 @@ from tapgate.core.scopes import WholeStream
 from tapgate.core.stored import Activation, Table
 from tapgate.core.table_ops import (
     Append,
+    Appended,
     ColumnScope,
     DeleteWhere,
     Evolve,
@@ -43,6 +44,7 @@ class WriteMode:
     merges: bool = True  # where the table has keys
     hard_deletes: bool = False
     keeps_missing: bool = False
+    appended: Appended | None = None  # set where the stored rows may repeat a key
     rebuild: bool = False  # a swap of all its rows also gives it its columns anew
     partitioning: Partitioning | None = None
 
@@ -74,7 +76,8 @@ def plan_writes(table: Table, staged: StagedTable, mode: WriteMode) -> list[Tabl
     merges = mode.merges and bool(table.key_columns)
 
     ops: list[TableOp] = [Evolve(mode.rebuild and is_swapped, mode.partitioning), *swaps]
-    ops.append(Merge(mode.hard_deletes, mode.keeps_missing, staged.keyed_from) if merges else Append())
+    appended = None if staged.keyed_from else mode.appended  # new keys merge all stored rows
+    ops.append(Merge(mode.hard_deletes, mode.keeps_missing, staged.keyed_from, appended) if merges else Append())
     ops += [UpdateKept(_SUPERSEDED, RowFilter(swap.stream, of_earlier_runs=True)) for swap in swaps]
     for stream, scope in staged.completed:
         own_rows = RowFilter() if _are_all_streams(table, [stream]) else RowFilter(stream)

@@ -33,10 +33,13 @@ class Staging:
     def keep(self, batch: pa.RecordBatch) -> StagedBatch:
         return SpoolEntry(self._spool, self._spool.add(batch), len(batch))
 
+    def batch(self, staged: StagedBatch) -> pa.RecordBatch:
+        return staged.spool[staged.place] if isinstance(staged, SpoolEntry) else staged
+
     def rows(self, staged_batches: Sequence[StagedBatch], schema: pa.Schema) -> Rows:
         def batches() -> Iterator[pa.RecordBatch]:
             for staged in staged_batches:
-                yield conform(staged.spool[staged.place] if isinstance(staged, SpoolEntry) else staged, schema)
+                yield conform(self.batch(staged), schema)
 
         return Rows(schema, sum(staged.num_rows for staged in staged_batches), batches)
 
@@ -61,6 +64,7 @@ class Pending:
     breaches: Counter[Breach] = field(default_factory=Counter)
     samples: dict[Breach, list[Sample]] = field(default_factory=dict)
     has_deletes: bool = False
+    bare_deletes: list[int] = field(default_factory=list)  # by sequence number, the rows that name no table
     keyed_from: int | None = None
     completed: list[FieldScope] = field(default_factory=list)  # by the stored names of their fields
 
@@ -75,4 +79,5 @@ class Pending:
         add_samples(self.samples, later.samples)
         self.completed += later.completed
         self.has_deletes |= later.has_deletes
+        self.bare_deletes += later.bare_deletes
         self.keyed_from = self.keyed_from or later.keyed_from

@@ -7,6 +7,9 @@ from dataclasses import replace
 from enum import Enum, auto
 from typing import Any
 
+import numpy as np
+
+from tapgate.contracts.check import deletes_in
 from tapgate.contracts.context import StreamPlan
 from tapgate.contracts.paths import without
 from tapgate.contracts.records import Verdict
@@ -18,6 +21,7 @@ from tapgate.core.report import StreamReport
 from tapgate.core.scopes import Range, Scope, Values, Version
 from tapgate.core.settings import Mode
 from tapgate.formats.batches import records_of
+from tapgate.pipeline.moves import RowMover
 from tapgate.pipeline.routing import partition
 from tapgate.pipeline.scopes import as_transformed
 from tapgate.pipeline.table import TableLoader
@@ -47,7 +51,8 @@ class Status(Enum):
 class StreamLoader:
     """A stream that is routed by record has a branch for each of its tables. Its `main` then keeps what gets none."""
 
-    main: TableLoader  # set by the registry, which knows the tables
+    main: TableLoader  # these two are set by the registry, which knows the tables
+    mover: RowMover
 
     def __init__(
         self,
@@ -78,6 +83,7 @@ class StreamLoader:
         self.reading_seconds = 0.0
         self._schemas: dict[int | None, StreamSchema] = {}  # by id
         self._versions: list[int] = []  # completed so far, for the branches that are yet to come
+        self._catalog_keys = plan.catalog_keys
         self._table_for = table_for
         self._warn = warn
         self._started: float | None = None
@@ -107,6 +113,14 @@ class StreamLoader:
         keys = next((loader.shape.keys for loader in self.loaders if loader.shape.keys), ())
         hashes = hashes_of_keys(keys, self.plan.settings.transforms)
         return fingerprint(hashes) if hashes else ""
+
+    @property
+    def primary_keys(self) -> tuple[str, ...]:
+        """Give the keys that the source itself declares for all of the stream, as they are stored."""
+        if self._schemas.keys() - {None}:
+            return ()
+        declared = self._schemas[None].keys if self._schemas else ()
+        return transformed_keys(declared or self._catalog_keys, self.plan.settings.transforms, self.id)
 
     def warn(self, message: str) -> None:
         if message not in self.warnings:
@@ -146,13 +160,27 @@ class StreamLoader:
         for loader, schema in sorted(declared, key=lambda pair: _precedence(pair[1])):
             loader.read_under(schema, firsts[loader])
         for target, schema_id, rows in groups:
-            if isinstance(target, Violation):
-                self.main.add_batch(rows, (self._refuse(record, target) for record in records_of(rows)))
-                continue
-            if schema_id in self._schemas:
-                target.read_under(self._schemas[schema_id], firsts[target])
-            target.add_batch(rows)
+            if isinstance(target, TableLoader):
+                if schema_id in self._schemas:
+                    target.read_under(self._schemas[schema_id], firsts[target])
+                target.add_batch(rows)
+        for target, _, rows in groups:
+            if isinstance(target, Violation) and (rest := self._take_bare_deletes(rows)).count:
+                self.main.add_batch(rest, (self._refuse(record, target) for record in records_of(rest)))
         self._note_activity(0)
+
+    def _take_bare_deletes(self, unrouted: ChangeBatch) -> ChangeBatch:
+        """Stage the keys of the deletes, whose rows the commit will find. Give the other records."""
+        is_delete = deletes_in(unrouted)
+        if not (is_delete.any() and (stand_in := self.mover.stand_in(unrouted.columns))):
+            return unrouted
+        names = (*stand_in.shape.keys, DELETED_AT)
+        present = {name: mask for name, mask in unrouted.present.items() if name in names}
+        keys = replace(unrouted, columns={name: unrouted.columns[name] for name in names}, present=present)
+        deletes = keys.take(np.flatnonzero(is_delete))
+        stand_in.open.bare_deletes += (deletes.meta[ARRIVAL].to_numpy() + self.first_sequence).tolist()
+        stand_in.add_batch(deletes)
+        return unrouted.take(np.flatnonzero(~is_delete))
 
     def _pick_table(self, record: Record) -> TableLoader | Violation:
         if not self.route.is_by_record:
@@ -219,6 +247,7 @@ class StreamLoader:
                 self.warn(f"values of {field} that {kind} cannot handle became null: {count:,}")
         for loader in self.loaders:
             loader.warn_at_end()
+        self.mover.warn_at_end()
 
     def fail(self, error: TapgateError) -> None:
         """Drop its open work. Only where the source is at fault does what came before the last checkpoint stay."""

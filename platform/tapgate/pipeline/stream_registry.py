@@ -23,6 +23,7 @@ from tapgate.core.stored import (
 )
 from tapgate.destinations.base import Destination
 from tapgate.pipeline.hidden_fields import HiddenFieldCheck
+from tapgate.pipeline.moves import RowMover
 from tapgate.pipeline.plan import RunPlan
 from tapgate.pipeline.staging import Staging
 from tapgate.pipeline.stream import StreamLoader
@@ -49,6 +50,7 @@ class StreamRegistry:
         routers = (rule.python for rule in settings.rules_of_routes if rule.python)
         self._routers = {name: import_router(name, run.folder) for name in routers}
         self._table_name = lru_cache(_MOST_REMEMBERED)(lambda wanted: destination.naming.distinct(wanted, ()))
+        self._run = run
         self._redact = run.redact
         self._settings = settings
         self._stored = stored
@@ -140,12 +142,15 @@ class StreamRegistry:
             warn=self._warn,
         )
         stream.main = self._main_loader(stream, anew)
+        stream.mover = RowMover(stream, self._run, self._staging)
         self.streams[plan.id] = stream
         if home == BY_RECORD:
             for table in routed_tables_of(stored, plan.id):
                 if not table.fixed:
                     self._open_branch(stream, table.name)
         self._check_key_hash(stream)
+        if not self._capabilities.holds_rows:
+            self._check_for_target(stream)
         if anew:
             left = ", ".join(table.name for table in tables_of(stored, plan.id))
             was = f"{left} is left as it is" if left else "was dropped"
@@ -175,6 +180,22 @@ class StreamRegistry:
             raise ConfigError(
                 f"Stream {stream.id!r}: the keys of {table.name} were stored with another HASH or `key`, or with none, "
                 "so new rows would not meet them. Put that back, or sync with --full-refresh."
+            )
+
+    def _check_for_target(self, stream: StreamLoader) -> None:
+        """Refuse what takes a look at the stored rows."""
+        plan = stream.plan
+        keys = plan.catalog_keys if plan.settings.keys is None else plan.settings.keys
+        if plan.replication == "log_based" and not set(stream.route.fields) <= set(keys):
+            raise ConfigError(
+                f"Stream {stream.id!r} is log-based, and a Singer target cannot be asked which table a deleted row is "
+                f"in. Route it by its name or by its keys ({', '.join(keys)})."
+            )
+        appended = [loader.stored.name for loader in stream.loaders if loader.stored and loader.stored.appended]
+        if appended and plan.settings.write != "append" and not (stream.restarts or stream.main.context.starts_anew):
+            raise ConfigError(
+                f"Stream {stream.id!r} was appended to {appended[0]}, and a Singer target cannot be told to merge the "
+                "rows that it has. Sync with --full-refresh, or set `write: append` again."
             )
 
     def _open_branch(self, stream: StreamLoader, name: str) -> None:

@@ -1,4 +1,4 @@
-"""A folder as someone without Tapgate reads it: by globbing, with the queries that the docs give."""
+"""A folder as someone without Tapgate reads it: by globbing."""
 
 import json
 import shutil
@@ -9,23 +9,11 @@ import fastavro
 import pyarrow as pa
 
 from support.destinations.backend import Backend
-from tapgate.core.layout import layout_of
 from tapgate.destinations.files.folder import Folder
 from tapgate.destinations.scratch import listed, quote
 from tapgate.destinations.sql.commit import shapes_of
 from tapgate.schema.arrow import arrow_schema, conform
 from tapgate.schema.avro.to_avro import original_name
-
-CURRENT_ROWS = """
-SELECT * EXCLUDE (_tapgate_change, _tapgate_unset, _tapgate_offset) FROM (
-    SELECT arg_max_null(COLUMNS(*), if(list_contains(_tapgate_unset, alias(COLUMNS(*))), -1, _tapgate_offset))
-    FROM {log} GROUP BY {keys}
-) WHERE _tapgate_change <> 'delete'
-"""
-CURRENT_CHILDREN = """
-SELECT c.* REPLACE (p._sdc_deleted_at AS _sdc_deleted_at)
-FROM {children} AS c JOIN ({parents}) AS p ON p.{link} = c._tapgate_sequence
-"""
 
 
 def folder_of(destination):
@@ -67,14 +55,6 @@ class FilesBackend(Backend):
         with duckdb.connect() as db:
             db.execute("set TimeZone = 'UTC'")
             query = f"FROM {self.globbed(db, destination, shapes[name])}"
-            if manifest_of(destination)["tables"][table.name]["change_log"]:
-                keys = listed(table.key_columns)
-                if not table.keys_required:
-                    keyless = " OR ".join(f"{quote(key)} IS NULL" for key in table.key_columns)
-                    keys += f", if({keyless}, _tapgate_offset, 0)"
-                parents = CURRENT_ROWS.format(log=self.globbed(db, destination, shapes[table.name]), keys=keys)
-                link = {child.name: child.link for child in layout_of(table).children}.get(name)
-                query = CURRENT_CHILDREN.format(children=f"({query})", parents=parents, link=link) if link else parents
             schema = arrow_schema(shapes[name].fields)
             found = db.sql(f"SELECT {listed(schema.names)} FROM ({query}) ORDER BY _tapgate_sequence").to_arrow_table()
         return pa.Table.from_batches([conform(batch, schema) for batch in found.to_batches()], schema)
@@ -96,10 +76,7 @@ class Avro(FilesBackend):
         for path in (folder_of(destination) / shape.name).glob("*.avro"):
             with path.open("rb") as file:
                 records += map(_unescaped, fastavro.reader(file))
-        log = {"_tapgate_change": pa.string(), "_tapgate_unset": pa.list_(pa.string()), "_tapgate_offset": pa.int64()}
-        db.register(
-            f"{shape.name} files", pa.Table.from_pylist(records, pa.schema([*arrow_schema(shape.fields), *log.items()]))
-        )
+        db.register(f"{shape.name} files", pa.Table.from_pylist(records, arrow_schema(shape.fields)))
         return quote(f"{shape.name} files")
 
 

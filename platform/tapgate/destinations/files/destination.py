@@ -1,7 +1,7 @@
 """A folder of files as a destination."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from datetime import datetime
 from itertools import islice
@@ -18,14 +18,15 @@ from tapgate.core.load import SEQUENCE, Load, Rows, Tally, Written
 from tapgate.core.stored import StoredSource
 from tapgate.core.user_input import with_home
 from tapgate.destinations.address import Address
-from tapgate.destinations.base import OTHER_RUN
-from tapgate.destinations.files import bad_records, current_rows, own_tables
+from tapgate.destinations.base import OTHER_RUN, Located
+from tapgate.destinations.files import bad_records, erasure, old_logs, own_tables, reading
 from tapgate.destinations.files.encodings import FORMATS
 from tapgate.destinations.files.folder import Folder, SourceEntry, locked
 from tapgate.destinations.files.table_writer import FileTableWriter
 from tapgate.destinations.own_tables import bad_rows, kept_of
 from tapgate.destinations.scratch import scratch_database
 from tapgate.schema.names import Naming
+from tapgate.schema.types import Field
 
 _ROWS_A_BATCH = 2048
 
@@ -52,7 +53,7 @@ class FileDestination:
     def __init__(self, address: Address, root: Path, format: str | None) -> None:
         self.label = str(root)
         self.dataset = address.dataset
-        self.capabilities = Capabilities(merges=False, required_fields=format == "avro")
+        self.capabilities = Capabilities(required_fields=format == "avro")
         self._path = root / address.dataset
         self._format = format
         self._wait_seconds = address.wait_seconds
@@ -106,13 +107,18 @@ class FileDestination:
             return own_tables.last_run(folder, source, stream)
 
     def scan(self, name: str, columns: Sequence[str] | None = None, after: int | None = None) -> Rows:
-        """Read a table, and of a change log the current rows."""
         with self._locked() as folder:
-            return current_rows.scan(folder, name, columns, after)
+            return reading.scan(folder, name, columns, after)
+
+    def locate(
+        self, source: str, stream: str, tables: Mapping[int, str], keys: Sequence[Field], wanted: Rows
+    ) -> list[Located]:
+        with self._locked() as folder:
+            return [row for table in tables.items() for row in reading.locate(folder, stream, *table, keys, wanted)]
 
     def count_rows(self, name: str) -> int:
         with self._locked() as folder:
-            return current_rows.count_rows(folder, name)
+            return reading.count_rows(folder, name)
 
     def bad_records(self, source: str, which: BadRecordFilter, newest: int | None = None) -> Iterator[pa.RecordBatch]:
         with scratch_database() as scratch:
@@ -149,7 +155,8 @@ def _draft(folder: Folder, load: Load) -> dict[str, Written]:
     source = folder.manifest.sources.setdefault(load.source, SourceEntry())
     if source.revision != load.revision:
         raise DestinationError(OTHER_RUN)
-    added, counts, changed = bad_rows(load), {}, []
+    old_logs.migrate(folder, load)
+    added, counts, changed, erased = bad_rows(load), {}, [], []
     kept = bad_records.kept(folder, load, added)
     with scratch_database() as scratch:
         for part in load.tables:
@@ -157,12 +164,14 @@ def _draft(folder: Folder, load: Load) -> dict[str, Written]:
             writer = FileTableWriter(folder, scratch, load, part)
             changed.append(writer.write(kept_of(part, kept)))
             source.definitions[part.table.stream] = part.table
-            entry = folder.manifest.tables[part.table.name]
-            size = None if entry.change_log and not part.is_swapped else entry.rows  # a log would have to be read
+            erased += erasure.of_deleted_keys(folder, load, part, writer.changes, added)
+            size = folder.manifest.tables[part.table.name].rows
             for rows in part.streams:
-                written = writer.changes.written[rows.stream]
+                written = writer.written[rows.stream]
                 counts[rows.id] = Written(written, rows.count - written, size, time.monotonic() - started)
     bad_records.store(folder, load, added, changed)
+    erased += (id for part in load.tables for id in erasure.of_keys_without_rows(folder, load, part))
+    erasure.erase(folder, erased)
     own_tables.add_load(folder, load, load.tallies_with(counts))
     source.revision, source.state, source.facts = load.revision + 1, load.state, load.facts
     source.next_sequence = max(source.next_sequence, load.next_sequence)

@@ -31,15 +31,15 @@ FileId = tuple[str, int]  # table and number
 
 
 class TableFiles(msgspec.Struct):
-    """Files are listed as ranges of their numbers, so that appending makes the manifest no longer."""
+    """Files are listed as ranges of their numbers, which keeps the manifest short."""
 
     source: str | None = None  # None for Tapgate's own tables
     stream: str | None = None
     files: list[tuple[int, int]] = []  # first and last
     last_file: int = 0  # no number is given twice
     rows: int = 0
-    change_log: bool = False
-    last_offset: int = 0
+    bounds: dict[int, tuple[int | str, int | str]] = {}  # by file, its least and greatest value in one column
+    change_log: bool = False  # only until its next commit; see old_logs.py
     relaxed: list[tuple[str, ...]] = []  # required fields that have held null
     has_versions: bool = False
     least_version: int | None = None  # an activation of this version, or of a lower one, would change no row
@@ -57,6 +57,7 @@ class TableFiles(msgspec.Struct):
     def remove_file(self, number: int) -> None:
         around = (((first, min(last, number - 1)), (max(first, number + 1), last)) for first, last in self.files)
         self.files = [(first, last) for pair in around for first, last in pair if first <= last]
+        self.bounds.pop(number, None)
 
 
 class SourceEntry(msgspec.Struct):
@@ -169,7 +170,7 @@ class Folder:
     def empty(self, table: str) -> None:
         entry = self.manifest.tables[table]
         self._replaced += ((table, number) for number in entry.numbers())
-        entry.files, entry.rows = [], 0
+        entry.files, entry.rows, entry.bounds, entry.change_log = [], 0, {}, False
 
     def commit(self) -> None:
         self._pending.mkdir(exist_ok=True)

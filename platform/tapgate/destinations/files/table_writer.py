@@ -1,21 +1,27 @@
-"""One table's part of a commit. Rows are appended; what changes stored rows writes the table anew."""
+"""One table's part of a commit. A few columns tell which stored rows change, and only their files are written anew."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import chain
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from tapgate.core.errors import DestinationError
-from tapgate.core.load import LOAD_ID, NO_ROWS, OUR_COLUMNS, SEQUENCE, VERSION, Load, TableLoad
+from tapgate.core.layout import ChildLayout
+from tapgate.core.load import DELETED_AT, LOAD_ID, NO_ROWS, PRESENT, SEQUENCE, VERSION, Load, Rows, TableLoad
 from tapgate.core.stored import STREAM
-from tapgate.core.table_ops import RowFilter
-from tapgate.destinations.changes import TableChanges
+from tapgate.core.table_ops import Merge, RowFilter
+from tapgate.destinations.changes import CHANGE, TableChanges
 from tapgate.destinations.duckdb.session import DuckDBSession
-from tapgate.destinations.files import bad_records, current_rows
+from tapgate.destinations.files import bad_records
+from tapgate.destinations.files.data_files import FILE, IS_GONE, PLACE, POSITION, DataFiles, Edits
 from tapgate.destinations.files.folder import Folder, TableFiles
-from tapgate.destinations.scratch import Scratch, literal
+from tapgate.destinations.scratch import Scratch, duckdb_type, in_scratch, listed, literal, query, quote, result_of
 from tapgate.destinations.sql.statements import OpStatements
 from tapgate.schema import types as t
+from tapgate.schema.arrow import arrow_type, conform
 from tapgate.schema.evolve import walk
 
 
@@ -25,67 +31,39 @@ class FileTableWriter:
         self._scratch = scratch
         self._load = load
         self._part = part
-        self._name = part.table.name
-        self._fields = (*part.layout.columns, *OUR_COLUMNS)
         self._claim_tables()
-        self._entry = folder.manifest.tables[self._name]
-        self._required = self._still_required() if folder.manifest.format == "avro" else set()
+        self._last_stored = {name: entry.last_file for name, entry in folder.manifest.tables.items()}
+        self._files = DataFiles.of(folder, part.table)
+        self._entry = self._files.entry
+        self._keys = part.table.key_columns
+        if folder.manifest.format == "avro":
+            self._files.required = self._still_required()
+        self._widen()
+        self._found_files = set(self._files.numbers())
         self._swap_streams()
-        stored = folder.rows(self._name, self._fields).batches() if part.rekeys else ()
-        self.changes = TableChanges(part, load.run_sequence, stored)
-
-    def _swap_streams(self) -> None:
-        if self._entry.rows and self._part.swapped_streams:
-            rows, streams = self._current(), ", ".join(map(literal, self._part.swapped_streams))
-            self._scratch.execute(f"DELETE FROM {rows} WHERE {STREAM} IN ({streams})")
-            self._rewrite(rows, self._entry.change_log)
+        self.changes = TableChanges(part, load.run_sequence, self._rows_to_merge())
+        self.written = self.changes.written.copy()  # by stream; final after `write`
 
     def write(self, kept: pa.Table) -> pa.Table:
         """Carry out the operations, and return what they change in the table's kept bad records."""
-        part, entry, is_merged = self._part, self._entry, self._part.merge is not None
+        part, files, before = self._part, self._files, self._part.layout_before
         if part.rekeys:
-            self._folder.empty(self._name)
-        if not entry.files:
-            entry.change_log = is_merged
-        elif self.changes.count and entry.change_log != is_merged:
-            self._rewrite(self._current(), is_merged)
-        self._append()
-
-        session = DuckDBSession(self._scratch, "main")
-        statements = OpStatements(session, self._load, part, self.changes, kept)
-        if any(self._may_match(op.where) for op in part.row_ops) or self._has_stray_children():
-            rows = self._current()
-            for statement in statements.for_rows(rows):
-                session.run(statement)
-            self._rewrite(rows, entry.change_log)
+            self._folder.empty(files.name)
+        self._store()
+        if any(self._may_match(op.where) for op in part.row_ops):
+            files.edit(Edits(in_scratch(partial(self._run_row_ops, self._columns_for_row_ops(), kept))))
             if part.activation:
-                entry.least_version = part.activation.version  # the rows of earlier versions are retired already
-        return bad_records.changed_by(statements, session, kept)
-
-    def _may_match(self, where: RowFilter) -> bool:
-        """Tell from the manifest whether a row may match, which spares most rewrites."""
-        entry = self._entry
-        if not entry.rows:
-            return False
-        if where.has_version:
-            return entry.has_versions
-        if entry.least_version is None:
-            return True
-        if where.outdated_by:
-            return entry.least_version < where.outdated_by.version
-        return where.has_version is None
-
-    def _has_stray_children(self) -> bool:
-        """Tell whether some child rows look current by their link but are not, or belong to no row of a new table."""
-        part, entry = self._part, self._entry
-        if not (part.layout.children and entry.change_log):
-            return False
-        return bool(self._load.revised and self.changes.count) or (part.is_swapped and entry.rows < part.rows.count)
+                self._entry.least_version = part.activation.version  # the rows of earlier versions are retired already
+        self._show_columns(files, is_changed=not before or before.columns != part.layout.columns)
+        for child in part.layout.children:
+            self._follow_parent(child)
+        session = DuckDBSession(self._scratch, "main")
+        return bad_records.changed_by(OpStatements(session, self._load, part, self.changes, kept), session, kept)
 
     def _claim_tables(self) -> None:
         folder, part, source = self._folder, self._part, self._load.source
         tables, stream = folder.manifest.tables, part.table.stream
-        names = [self._name, *(child.name for child in part.layout.children)]
+        names = [part.table.name, *(child.name for child in part.layout.children)]
         for name in names:
             is_there = folder.has(name)
             if is_there and (name not in tables or tables[name].source != source):
@@ -98,7 +76,7 @@ class FileTableWriter:
             if part.is_swapped or not part.before:
                 folder.empty(name)
             elif entry.files and not is_there:
-                if name == self._name:
+                if name == part.table.name:
                     raise DestinationError(
                         f"{folder.path / name} was removed during this run, so the load was not stored. "
                         "Run again to fill it anew."
@@ -118,66 +96,173 @@ class FileTableWriter:
         entry.relaxed = sorted(relaxed | holding_null(part, required))
         return required.difference(entry.relaxed)
 
-    def _append(self) -> None:
-        """Write the load's rows. A file without rows still shows a new table or column to the folder's readers."""
-        part, before, changes = self._part, self._part.layout_before, self.changes
-        if changes.count or not self._entry.files or not before or before.columns != part.layout.columns:
-            is_whole = part.is_swapped or part.rekeys
-            self._add(self._stamped(changes.inserts().batches() if is_whole else current_rows.as_entries(changes)))
-        for child in part.layout.children:
-            rows = part.child_rows.get(child.name, NO_ROWS)
-            is_known = self._folder.manifest.tables[child.name].files and before and child in before.children
-            if rows.count or not is_known:
-                batches = self._stamped(rows.batches())
-                self._folder.add_file(child.name, (*child.columns, *OUR_COLUMNS), batches)
+    def _widen(self) -> None:
+        """Write a table anew if a column has another type. Readers of a glob would take that of one of the files."""
+        part, folder = self._part, self._folder
+        if not (part.before and part.layout_before) or part.is_swapped:
+            return
+        earlier = {child.name: child for child in part.layout_before.children}
+        pairs = [(earlier[child.name], child) for child in part.layout.children if child.name in earlier]
+        for old_child, child in [(None, None), *pairs]:
+            old = DataFiles.of(folder, part.before, old_child)
+            new = DataFiles.of(folder, part.table, child) if child else self._files
+            types = {field.name: field.type for field in old.fields}
+            if retyped := [field for field in new.fields if _is_retyped(types.get(field.name, field.type), field.type)]:
+                rows = folder.rows(old.name, old.fields)
+                # DuckDB casts by value, as a warehouse does. Arrow refuses any cast that some value might not survive.
+                casts = ", ".join(f"{quote(f.name)}::{duckdb_type(f.type)} AS {quote(f.name)}" for f in retyped)
+                rows = query(
+                    f"SELECT * REPLACE ({casts}) FROM stored", stored=Rows.spooled(rows.batches(), rows.schema)
+                )
+                folder.empty(old.name)
+                new.add(rows.batches())
+
+    def _swap_streams(self) -> None:
+        if self._entry.rows and self._part.swapped_streams:
+            streams = ", ".join(map(literal, self._part.swapped_streams))
+            self._files.edit(self._places(f"stored WHERE {STREAM} IN ({streams})", [STREAM]))
+
+    def _places(self, rows: str, columns: Iterable[str]) -> Edits:
+        """Find rows by SQL on `stored`, which has those columns of all files. As edits, they remove the rows."""
+        stored = self._files.index(self._files.numbers(), set(columns))
+        return Edits(query(f"SELECT {PLACE}, TRUE AS {IS_GONE} FROM {rows} ORDER BY {PLACE}", stored=stored))
+
+    def _rows_to_merge(self) -> Iterable[pa.RecordBatch]:
+        """Give the stored rows that merge like the load's own."""
+        merge = self._part.merge
+        if self._part.rekeys:
+            return self._folder.rows(self._files.name, self._files.fields).batches()
+        if not (merge and merge.appended and self._entry.rows):
+            return ()
+        has_key = " AND ".join(f"{quote(key)} IS NOT NULL" for key in self._keys)
+        wanted = f"count(*) OVER (PARTITION BY {listed(self._keys)}) > 1"
+        if merge.appended.drops_deletes:
+            wanted += f" OR {DELETED_AT} IS NOT NULL"
+        return self._files.rows_at(self._places(f"stored WHERE {has_key} QUALIFY {wanted}", [*self._keys, DELETED_AT]))
+
+    def _store(self) -> None:
+        """Write the changes in place of the stored rows of their keys."""
+        files, changes = self._files, self.changes
+        numbers = files.that_may_hold(changes.rows(changes.keys)) if self._part.merge and changes.count else []
+        if not numbers:
+            files.add(self._stamped(changes.inserts().batches()))
+            return
+        stored = files.index(numbers, [*self._keys, SEQUENCE])
+        met = query(
+            f"SELECT *, TRUE AS {IS_GONE} FROM stored SEMI JOIN changes USING ({listed(self._keys)}) ORDER BY {PLACE}",
+            stored=stored,
+            changes=changes.rows(changes.keys),
+        )
+        for batch in met.batches():
+            self.written.subtract(changes.count_own(batch))
+        rows = changes.inserts(with_patches=False).batches()
+        if changes.patches:
+            rows = chain(rows, self._patched(met).batches())
+        files.edit(Edits(met.select([FILE, POSITION, IS_GONE])), self._stamped(rows))
+
+    def _patched(self, met: Rows) -> Rows:
+        """Give the load's partial rows, filled in from the stored rows that they meet."""
+        part, patches, schema = self._part, self.changes.patch_rows(), self._part.rows.schema
+        places = query(
+            f"SELECT {PLACE} FROM met SEMI JOIN patches USING ({listed(self._keys)}) ORDER BY {PLACE}",
+            met=met,
+            patches=patches.select(self._keys),
+        )
+        # Without its number, a stored row comes before any patch, even one that is replayed.
+        stored = (
+            batch.drop_columns(SEQUENCE).append_column(SEQUENCE, pa.repeat(0, len(batch)))
+            for batch in self._files.rows_at(Edits(places))
+        )
+        staged = (conform(batch.rename_columns({CHANGE: PRESENT}), schema) for batch in patches.batches())
+        return TableChanges(replace(part, ops=[Merge()], rows=Rows.spooled(staged, schema)), 0, stored).inserts()
 
     def _stamped(self, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         return (batch.append_column(LOAD_ID, pa.repeat(self._load.id, len(batch))) for batch in batches)
 
-    def _add(self, batches: Iterable[pa.RecordBatch]) -> None:
+    def _may_match(self, where: RowFilter) -> bool:
+        """Tell from the manifest whether a row may match, which spares most reads."""
         entry = self._entry
-
-        def noted() -> Iterator[pa.RecordBatch]:
-            for batch in filter(len, batches):
-                self._note_versions(batch[VERSION])
-                if entry.change_log:
-                    batch = current_rows.numbered(batch, entry.last_offset)
-                    entry.last_offset += len(batch)
-                yield batch
-
-        fields = (*self._fields, *current_rows.LOG_COLUMNS) if entry.change_log else self._fields
-        self._folder.add_file(self._name, fields, noted(), self._required)
-
-    def _note_versions(self, versions: pa.Array) -> None:
-        entry, least = self._entry, None if versions.null_count else pc.min(versions).as_py()
         if not entry.rows:
-            entry.has_versions, entry.least_version = False, least
-        entry.has_versions |= versions.null_count < len(versions)
-        if entry.least_version is not None:
-            entry.least_version = None if least is None else min(least, entry.least_version)
+            return False
+        if where.has_version:
+            return entry.has_versions
+        if entry.least_version is None:
+            return True
+        if where.outdated_by:
+            return entry.least_version < where.outdated_by.version
+        return where.has_version is None
 
-    def _current(self) -> str:
-        return current_rows.current_rows(self._scratch, self._folder, self._part.table)
+    def _columns_for_row_ops(self) -> Rows:
+        scoped = (op.where.stale_in.column.name for op in self._part.row_ops if op.where.stale_in)
+        return self._files.index(self._files.numbers(), {*self._keys, *scoped, STREAM, SEQUENCE, VERSION, DELETED_AT})
 
-    def _rewrite(self, rows: str, as_log: bool) -> None:
-        folder, scratch = self._folder, self._scratch
-        folder.empty(self._name)
-        self._entry.change_log = as_log
-        self._add(current_rows.in_order(scratch, rows))
-        for child in self._part.layout.children:
-            if not folder.manifest.tables[child.name].files:
-                continue
-            children = current_rows.current_children(scratch, folder, child, rows)
-            if self._load.revised:
-                # A replayed record brings its children again, under the same number.
-                links = pa.chunked_array((batch[child.link] for batch in self._part.rows.batches()), pa.int64())
-                scratch.register("replayed", pa.table({SEQUENCE: links}))
-                stale = f"{LOAD_ID} <> ? AND {SEQUENCE} IN (FROM replayed)"
-                scratch.execute(f"DELETE FROM {children} WHERE {stale}", [self._load.id])
-            folder.empty(child.name)
-            batches = current_rows.in_order(scratch, children, child.positions)
-            folder.add_file(child.name, (*child.columns, *OUR_COLUMNS), batches)
-        scratch.execute(f"DROP TABLE {rows}")
+    def _run_row_ops(self, stored: Rows, kept: pa.Table, scratch: Scratch) -> Rows:
+        """Run the statements on a copy of the columns that they need, and give what they change."""
+        scratch.register("stored", stored)
+        scratch.execute("CREATE TABLE changed AS FROM stored")
+        session = DuckDBSession(scratch, "main")
+        for statement in OpStatements(session, self._load, self._part, self.changes, kept).for_rows("changed"):
+            session.run(statement)
+        differs = " OR ".join(f"c.{name} IS DISTINCT FROM s.{name}" for name in (FILE, VERSION, DELETED_AT))
+        return result_of(
+            scratch,
+            f"SELECT {PLACE}, c.{FILE} IS NULL AS {IS_GONE}, c.{VERSION}, c.{DELETED_AT} "
+            f"FROM stored AS s LEFT JOIN changed AS c USING ({PLACE}) WHERE {differs} ORDER BY {PLACE}",
+        )
+
+    def _show_columns(self, files: DataFiles, is_changed: bool) -> None:
+        """Write a file without rows where no other shows the table or its new columns to the folder's readers."""
+        if not files.entry.files or (is_changed and not self._written_now(files)):
+            files.add((), even_if_empty=True)
+
+    def _written_now(self, files: DataFiles) -> list[int]:
+        return [number for number in files.numbers() if number > self._last_stored[files.name]]
+
+    def _follow_parent(self, child: ChildLayout) -> None:
+        """Write a child table. Its rows live as long as a parent's link holds their record's number."""
+        part, parents, before = self._part, self._files, self._part.layout_before
+        files = DataFiles.of(self._folder, part.table, child)
+        last_stored = files.entry.last_file
+        files.add(self._stamped(part.child_rows.get(child.name, NO_ROWS).batches()))
+        replaced = self._found_files.difference(parents.numbers())
+        is_as_staged = self.changes.count == part.rows.count and not part.row_ops
+        if replaced or self._load.revised or not is_as_staged:
+            files.edit(self._child_edits(files, child.link, replaced, last_stored))
+        self._show_columns(files, is_changed=not before or child not in before.children)
+
+    def _child_edits(self, files: DataFiles, link: str, replaced: set[int], last_stored: int) -> Edits:
+        """Compare the child rows of the load and of the `replaced` files of parents with the parents just written."""
+        parents, staged = self._files, self._part.rows
+        brought = query(f"SELECT {link} AS {SEQUENCE} FROM staged", staged=staged.select([link]))
+        links = query(
+            f"SELECT {link} AS {SEQUENCE} FROM replaced UNION FROM brought",
+            replaced=parents.index(replaced, [link]),
+            brought=brought,
+        )
+        # A replayed record brings its children again, under the same number.
+        is_gone = f"p.{link} IS NULL OR (c.{FILE} <= {last_stored:d} AND b.{SEQUENCE} IS NOT NULL)"
+        edits = query(
+            f"SELECT {PLACE}, {is_gone} AS {IS_GONE}, p.{DELETED_AT} "
+            f"FROM children AS c SEMI JOIN links AS l ON l.{SEQUENCE} = c.{SEQUENCE} "
+            f"LEFT JOIN (SELECT {link}, {DELETED_AT} FROM parents) AS p ON p.{link} = c.{SEQUENCE} "
+            f"LEFT JOIN brought AS b ON b.{SEQUENCE} = c.{SEQUENCE} "
+            f"WHERE {is_gone} OR p.{DELETED_AT} IS DISTINCT FROM c.{DELETED_AT} ORDER BY {PLACE}",
+            children=files.index(files.that_may_hold(links), [SEQUENCE, DELETED_AT]),
+            parents=parents.index(self._written_now(parents), [link, DELETED_AT]),
+            links=links,
+            brought=brought,
+        )
+        return Edits(edits)
+
+
+def _is_retyped(old: t.Type, new: t.Type) -> bool:
+    """Tell whether stored values get another type. Readers unite added fields by name."""
+    if isinstance(old, t.Struct) and isinstance(new, t.Struct):
+        types = {field.name: field.type for field in new.fields}
+        return any(_is_retyped(field.type, types.get(field.name, field.type)) for field in old.fields)
+    if isinstance(old, t.List) and isinstance(new, t.List):
+        return _is_retyped(old.item, new.item)
+    return bool(arrow_type(old) != arrow_type(new))
 
 
 # The fields that Avro files declare without null. Paths start with a column's name, and go on by source names.

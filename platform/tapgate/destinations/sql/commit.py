@@ -9,14 +9,22 @@ from functools import partial
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tapgate.core.bad_records import BadRecordFilter
+from tapgate.core.bad_records import BAD_RECORD_ROW, BadRecordFilter
 from tapgate.core.errors import DestinationError
 from tapgate.core.layout import ChildLayout, layout_of
 from tapgate.core.load import DELETED_AT, LOAD_ID, OUR_COLUMNS, SEQUENCE, Load, Rows, TableLoad, Written
 from tapgate.core.stored import STREAM, Table
 from tapgate.destinations.base import OTHER_RUN
-from tapgate.destinations.changes import TableChanges
-from tapgate.destinations.own_tables import bad_rows, kept_after, kept_of, streams_superseded
+from tapgate.destinations.changes import RECORD_ID, TableChanges, keys_of_records
+from tapgate.destinations.own_tables import (
+    ERASED,
+    KEPT_COLUMNS,
+    OUTDATED,
+    bad_rows,
+    kept_after,
+    kept_of,
+    streams_superseded,
+)
 from tapgate.destinations.sql import bad_records, own_tables, policies
 from tapgate.destinations.sql.own_tables import BAD_RECORDS, Entry
 from tapgate.destinations.sql.session import STAGED, TARGET, Check, SqlSession, Step, TableShape, insert_of
@@ -210,7 +218,7 @@ class SqlTableWriter:
         self._name = self._shadows.get(part.table.name, part.table.name)
         self._table = session.table(self._name)
         self._is_fresh = shaper is None or part.table.name in shaper.fresh
-        self._changes = TableChanges(part, load.run_sequence, self._rows_to_rekey())
+        self._changes = TableChanges(part, load.run_sequence, self._rows_to_merge())
         self._statements = OpStatements(session, load, part, self._changes, kept)
         self.written = self._changes.written.copy()  # by stream; final once the steps are read
 
@@ -227,15 +235,57 @@ class SqlTableWriter:
         if part.is_routed:
             where += f" AND table_name = {session.bind(part.table.name)}"
         yield from self._statements.for_kept(BAD_RECORDS, where)
+        yield from self._erase_bad_records()
 
-    def _rows_to_rekey(self) -> Iterator[pa.RecordBatch]:
-        part = self._part
-        if not part.rekeys or part.is_swapped or self._is_fresh:
+    def _erase_bad_records(self) -> Iterator[str]:
+        """Leave only the key in the bad records of each key that is deleted for good."""
+        session, part, changes = self._session, self._part, self._changes
+        has_deletes, removes = changes.has_hard_deletes, part.removes_for_good and self._holds_rows
+        if not (has_deletes or removes):
             return
-        for batch in self._session.read(self._name, (*part.layout.columns, *OUR_COLUMNS)):
-            if part.swapped_streams:
-                batch = batch.filter(pc.invert(pc.is_in(batch[STREAM], pa.array(part.swapped_streams))))
-            yield batch
+        which = BadRecordFilter(streams=[stream.stream for stream in part.streams])
+        whole = f"{session.quote('message')} <> {session.bind(ERASED['message'])}"
+        fields = [field for field in BAD_RECORD_ROW.fields if field.name in KEPT_COLUMNS]
+        stored = session.read(
+            BAD_RECORDS, fields, f"{bad_records.matching(session, self._load.source, which)} AND {whole}"
+        )
+        records = kept_of(part, kept_after(stored, bad_rows(self._load)))
+        values = {name: session.bind(value) for name, value in ERASED.items()}
+        values |= {"record": session.quote("key"), "truncated": "TRUE"}
+        assignments = ", ".join(f"{session.quote(name)} = {value}" for name, value in values.items())
+        erase = f"UPDATE {session.table(BAD_RECORDS)} SET {assignments} WHERE"
+        if has_deletes and len(ids := changes.hard_deleted(records)):
+            yield f"{erase} {bad_records.among(session, ids)}"
+        if removes and len(records) and (keys := keys_of_records(changes.keys, records)).count:
+            staged = session.stage_for(self._name, (*changes.keys, t.Field(RECORD_ID, t.Text(), RECORD_ID)), keys)
+            row = f"SELECT 1 FROM {self._table} AS {TARGET} WHERE {session.same_key(changes.keys)}"
+            gone = f"SELECT {STAGED}.{RECORD_ID} FROM {staged} AS {STAGED} WHERE NOT EXISTS ({row})"
+            yield f"{erase} status IN ({', '.join(map(session.bind, OUTDATED))}) AND id IN ({gone})"
+
+    def _rows_to_merge(self) -> Iterator[pa.RecordBatch]:
+        """Read the stored rows that merge like the load's own."""
+        part = self._part
+        if part.is_swapped or self._is_fresh:
+            return
+        for clauses in [""] if part.rekeys else self._appended_rows():
+            for batch in self._session.read(self._name, (*part.layout.columns, *OUR_COLUMNS), clauses):
+                if part.swapped_streams:
+                    batch = batch.filter(pc.invert(pc.is_in(batch[STREAM], pa.array(part.swapped_streams))))
+                yield batch
+
+    def _appended_rows(self) -> Iterator[str]:
+        """Yield the clauses that find the rows which a merge would not have left."""
+        session, part = self._session, self._part
+        if not (part.merge and part.merge.appended):
+            return
+        same_key = session.same_key(part.key_fields)
+        others = f"{self._table} AS {STAGED} WHERE {same_key} AND {STAGED}.{SEQUENCE} <> {TARGET}.{SEQUENCE}"
+        repeated = f"WHERE EXISTS (SELECT 1 FROM {others})"
+        if session.number(f"SELECT count(*) FROM {self._table} AS {TARGET} {repeated}"):
+            policies.check_rewrite(session, self._name)
+            yield repeated
+        if part.merge.appended.drops_deletes:
+            yield f"WHERE {TARGET}.{DELETED_AT} IS NOT NULL AND NOT EXISTS (SELECT 1 FROM {others})"
 
     def _swap(self) -> Iterator[str]:
         part = self._part
@@ -258,8 +308,8 @@ class SqlTableWriter:
             self.written.subtract(merger.overwritten)
         elif count:
             yield insert_of(self._name, part.layout.columns, changes.inserts(), load.id, keeps_order=not part.merge)
-        # Replayed and rekeyed rows keep their old numbers. For the rest, the bound saves a scan.
-        since = "" if load.revised or part.rekeys else f" AND {SEQUENCE} >= {load.run_sequence:d}"
+        # Replayed and stored rows keep their old numbers. For the rest, the bound saves a scan.
+        since = "" if load.revised or changes.has_earlier_rows else f" AND {SEQUENCE} >= {load.run_sequence:d}"
         yield Check(
             f"SELECT count(*) FROM {self._table} WHERE {LOAD_ID} = {session.bind(load.id)}{since}",
             count,

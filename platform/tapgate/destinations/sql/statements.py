@@ -8,7 +8,9 @@ import pyarrow as pa
 from tapgate.core.load import DELETED_AT, LOAD_ID, SEQUENCE, VERSION, Load, Rows, TableLoad
 from tapgate.core.stored import STREAM
 from tapgate.core.table_ops import ColumnScope, DeleteWhere, KeptKeys, RowFilter, UpdateKept, UpdateWhere
+from tapgate.destinations.base import HOME, Located
 from tapgate.destinations.changes import CHANGE, CHANGE_FIELD, REMOVE, TableChanges
+from tapgate.destinations.json_columns import with_text_keys
 from tapgate.destinations.sql import bad_records
 from tapgate.destinations.sql.session import STAGED, TARGET, SqlSession, Step, Value, insert_of
 from tapgate.schema import types as t
@@ -16,6 +18,25 @@ from tapgate.schema.arrow import arrow_schema
 
 _CHANGE = f"{STAGED}.{CHANGE}"
 _IS_ROW = f"coalesce({_CHANGE}, '') <> '{REMOVE}'"
+_TABLES_A_QUERY = 100
+
+
+def located_rows(
+    session: SqlSession, stream: str, tables: Mapping[int, str], keys: Sequence[t.Field], wanted: Rows
+) -> Iterator[Located]:
+    """Do `Destination.locate`, with the keys staged once for all tables."""
+    numbers = t.named_fields(**{SEQUENCE: t.Integer(), HOME: t.Integer()})
+    staged = session.stage((*with_text_keys(keys, [key.name for key in keys]), *numbers), wanted)
+    columns = f"{session.listed(keys)}, {STREAM}, {SEQUENCE}, {DELETED_AT}"
+    selects = [f"SELECT {columns}, {number:d} AS {HOME} FROM {session.table(name)}" for number, name in tables.items()]
+    for start in range(0, len(selects), _TABLES_A_QUERY):
+        found = session.query(
+            f"SELECT {TARGET}.{HOME}, {STAGED}.{SEQUENCE} AS _tapgate_wanted, {TARGET}.{SEQUENCE}, "
+            f"{TARGET}.{DELETED_AT} IS NULL FROM ({' UNION ALL '.join(selects[start : start + _TABLES_A_QUERY])}) "
+            f"AS {TARGET} JOIN {staged} AS {STAGED} ON {session.same_key(keys)} "
+            f"WHERE {TARGET}.{STREAM} = {session.bind(stream)} AND {TARGET}.{HOME} <> {STAGED}.{HOME}"
+        )
+        yield from map(Located._make, found)
 
 
 # The operations that have a `RowFilter`, as SQL. Files run the same statements in a scratch database.

@@ -44,6 +44,16 @@ def test_the_copy_ends_equal(db, replica, before, after, columns):
     assert replica.live("public_t", columns) == db.execute(f"select {columns} from t order by 1").fetchall()
 
 
+def test_a_log_that_is_routed_by_a_field_moves_whole_rows_and_deletes_them(db, replica):
+    db.execute("create table t (id int primary key, kind text, v text)")
+    db.execute(f"insert into t values (1, 'a', {LARGE}), (2, 'a', 'x'), (3, 'b', 'y'), (4, 'a', 'z')")
+    replica.follow("t", route={"table": "t_{kind}"})
+    db.execute("update t set kind = 'b' where id = 1; delete from t where id in (2, 3)")
+    replica.sync()
+    rows = replica.live("t_b", "id, kind, v") + replica.live("t_a", "id, kind, v")
+    assert rows == db.execute("select * from t order by id").fetchall()
+
+
 def test_a_decimal_whose_scale_grows_keeps_every_digit(db, replica):
     db.execute("create table t (id int primary key, rate numeric(6, 2)); insert into t values (1, 4.25)")
     replica.follow("t")

@@ -1,0 +1,71 @@
+"""Reading a folder's tables back."""
+
+from collections.abc import Sequence
+
+import pyarrow.compute as pc
+
+from tapgate.core.errors import DestinationError
+from tapgate.core.layout import ChildLayout, layout_of
+from tapgate.core.load import DELETED_AT, OUR_COLUMNS, SEQUENCE, Rows
+from tapgate.core.stored import STREAM, Table
+from tapgate.destinations.base import HOME, Located, chosen_columns
+from tapgate.destinations.files import old_logs, own_tables
+from tapgate.destinations.files.data_files import DataFiles
+from tapgate.destinations.files.folder import Folder
+from tapgate.destinations.scratch import listed, literal, query
+from tapgate.schema import types as t
+from tapgate.schema.arrow import arrow_schema, conform
+
+_PUBLIC = {table.name: table.fields for table in (own_tables.BAD_RECORDS, own_tables.LOADS)}
+_SEQUENCE = t.Field(SEQUENCE, t.Integer(), SEQUENCE)
+
+
+def scan(folder: Folder, name: str, columns: Sequence[str] | None, after: int | None) -> Rows:
+    if name in _PUBLIC:
+        rows = folder.rows(name, chosen_columns(name, _PUBLIC[name], columns))
+        return Rows.spooled(rows.batches(), rows.schema)
+    table, child = _definition(folder, name)
+    fields = chosen_columns(name, (*(child or layout_of(table)).columns, *OUR_COLUMNS), columns)
+    batches = _rows(folder, table, child, list(dict.fromkeys((*fields, _SEQUENCE)))).batches()
+    if after is not None:
+        batches = (batch.filter(pc.greater(batch[SEQUENCE], after)) for batch in batches)
+    schema = arrow_schema(fields)
+    return Rows.spooled((conform(batch, schema) for batch in batches), schema)
+
+
+def count_rows(folder: Folder, name: str) -> int:
+    return _rows(folder, *_definition(folder, name), [_SEQUENCE]).count
+
+
+def locate(folder: Folder, stream: str, number: int, name: str, keys: Sequence[t.Field], wanted: Rows) -> list[Located]:
+    table, _ = _definition(folder, name)
+    files, names = DataFiles.of(folder, table), [key.name for key in keys]
+    columns = [*names, STREAM, SEQUENCE, DELETED_AT]
+    if folder.manifest.tables[name].change_log:
+        stored = scan(folder, name, columns, None)
+    else:
+        stored = files.index(files.that_may_hold(wanted), columns)
+    found = query(
+        f"SELECT w.{SEQUENCE} AS wanted, s.{SEQUENCE}, s.{DELETED_AT} IS NULL AS is_live "
+        f"FROM stored AS s JOIN wanted AS w USING ({listed(names)}) "
+        f"WHERE s.{STREAM} = {literal(stream)} AND w.{HOME} <> {number:d}",
+        stored=stored,
+        wanted=wanted,
+    )
+    return [Located(number, *row.values()) for batch in found.batches() for row in batch.to_pylist()]
+
+
+def _rows(folder: Folder, table: Table, child: ChildLayout | None, fields: Sequence[t.Field]) -> Rows:
+    if folder.manifest.tables[table.name].change_log:
+        return old_logs.current_rows(folder, table, child, fields)
+    return folder.rows((child or table).name, fields)
+
+
+def _definition(folder: Folder, name: str) -> tuple[Table, ChildLayout | None]:
+    entry = folder.manifest.tables.get(name)
+    if entry and entry.source is not None and entry.stream is not None:
+        table = folder.manifest.sources[entry.source].definitions[entry.stream]
+        child = next((child for child in layout_of(table).children if child.name == name), None)
+        if child or table.name == name:
+            return table, child
+    raise DestinationError(f"Tapgate has loaded no table {name} here. Sync its stream first.")
