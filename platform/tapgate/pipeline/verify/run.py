@@ -233,7 +233,8 @@ def _is_read_whole(part: TableLoad, stream: str) -> bool:
 
 
 def _read_whole(settings: StreamSettings) -> StreamSettings:
-    return replace(settings, write="replace", contract=_lenient(settings))
+    key_scope = "table" if settings.write == "append" else settings.key_scope  # appended rows never move
+    return replace(settings, write="replace", contract=_lenient(settings), key_scope=key_scope)
 
 
 def _lenient(settings: StreamSettings) -> Contract:
