@@ -223,17 +223,18 @@ class FileHistory:
         self.folder.mkdir()
         self.settings = {"files": {"keyed": {"path": "in/*.csv", "keys": ["id"]}, "plain": {"path": "in/*.csv"}}}
         self.add()
+        self.untouched = sorted(self.files)
 
     def contents(self):
+        self.untouched = sorted(self.files)
         rows = [row for name in sorted(self.files) for row in self.files[name]]
         return {"keyed": (["id", "n"], list({row[0]: row for row in rows}.values())), "plain": (["id", "n"], rows)}
 
     def change(self):
         changes = [self.add, self.add, self.grow, self.correct, self.correct, self.shrink, self.move, self.reset]
-        untouched = sorted(self.files)
-        self.chance.shuffle(untouched)
-        for change in self.chance.choices(changes, k=min(len(untouched), 2)):
-            name = untouched.pop()
+        # One change of a file between two syncs, as one that is both moved and edited is another file.
+        for change in self.chance.choices(changes, k=min(len(self.untouched), 2)):
+            name = self.untouched.pop(self.chance.randrange(len(self.untouched)))
             print(change.__name__, name)
             change(name)
         print(self.files)

@@ -4,17 +4,11 @@ import json
 import shlex
 import sys
 
+from support.databases.replica import differences
 from support.warehouse import Warnings, messages
 from tapgate.project.project import read_project
 
 PLAY = "import sys; sys.stdout.buffer.write(open('script', 'rb').read())"
-
-
-def differences(verification):
-    for found in verification.streams.values():
-        if found.error:
-            raise found.error
-    return {stream: (found.missing, found.extra, found.different) for stream, found in verification.streams.items()}
 
 
 class Mirror:

@@ -1,7 +1,7 @@
 import pytest
 
+from support.databases.replica import differences
 from support.files_project import FilesProject
-from support.verifying import differences
 from support.warehouse import Warnings
 
 

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import duckdb
 
-from support.verifying import differences
 from tapgate.core.report import Observer
 from tapgate.pipeline.stored import read_state
 from tapgate.project.project import read_project
@@ -20,6 +19,13 @@ class Told(Observer):
 
     def warning(self, message):
         self.warnings.append(message)
+
+
+def differences(verification):
+    for found in verification.streams.values():
+        if found.error:
+            raise found.error
+    return {stream: (found.missing, found.extra, found.different) for stream, found in verification.streams.items()}
 
 
 class Replica:
