@@ -28,14 +28,13 @@ from tapgate.sources.database.base import (
 )
 from tapgate.sources.database.changes import BatchLimits
 from tapgate.sources.database.discovery import table_of
+from tapgate.sources.database.increments import increment, of_range
 from tapgate.sources.database.stream import (
     Bookmark,
     TableStream,
     check_hidden_columns,
-    increment,
     is_logged,
     log_positions,
-    of_range,
     read_bookmarks,
     with_checked_keys,
 )
