@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 import pyarrow as pa
 
 from tapgate.core.errors import SourceError
-from tapgate.core.events import ChangeBatch, StreamFailed
+from tapgate.core.events import ChangeBatch, Complete, StreamFailed
 from tapgate.sources.database.changes import BatchLimits
 
 LogPosition = Mapping[str, Any]  # the log's own entries in a bookmark, as JSON
@@ -42,6 +42,10 @@ class SourceColumn:
     is_filled: bool = False  # adding it may have given the existing rows a value, which no log tells
     stamp: str = ""  # with `sql_type`, changes when its values may have changed unlogged
 
+    @property
+    def is_integer(self) -> bool:
+        return "integer" in self.schema.get("type", ())
+
 
 @dataclass(frozen=True)
 class SourceTable:
@@ -65,12 +69,21 @@ class RowRange:
     without_low: bool = False
     or_null: bool = False
     or_in_children: bool = False  # and every row of the tables that inherit from this one
+    without_high: bool = False
+    or_misfit: bool = False  # and those with a date that is in no calendar, or before the year 1
 
     def sql(self, quoted: str, bind: Callable[[str], str]) -> str:
-        ends = ((">" if self.without_low else ">=", self.low), ("<=", self.high))
+        ends = ((">" if self.without_low else ">=", self.low), ("<" if self.without_high else "<=", self.high))
         tests = [f"{quoted} {sign} {bind(end)}" for sign, end in ends if end is not None]
         within = " AND ".join(tests) or f"{quoted} IS NOT NULL"
         return f"({within}) OR {quoted} IS NULL" if self.or_null else within
+
+
+class Fingerprint(NamedTuple):
+    """Some rows, as the server sums them up."""
+
+    rows: int
+    digest: str  # changes when a row arrives or changes, and may when one leaves
 
 
 @dataclass(frozen=True)
@@ -83,6 +96,8 @@ class FollowedStream:
     keys: tuple[str, ...]
     position: LogPosition | None  # None where this run takes its snapshot
     whole_rows: bool  # an update may not leave out the values that it did not change
+    appends: bool = False  # so reading rows anew would store them twice
+    scope_columns: frozenset[str] = frozenset()  # those by which it may send `Complete`
 
 
 class Truncation(NamedTuple):
@@ -102,7 +117,7 @@ class Boundary(NamedTuple):
     position: LogPosition
 
 
-LogEvent = ChangeBatch | Truncation | Rewrite | StreamFailed | Boundary
+LogEvent = ChangeBatch | Complete | Truncation | Rewrite | StreamFailed | Boundary
 
 
 class ChangeLog(Protocol):
@@ -183,8 +198,23 @@ class DatabaseSession(Protocol):
         """Tell whether one of those rows shares its keys with any other row."""
         ...
 
-    def highest(self, table: SourceTable, column: SourceColumn, where: RowRange) -> str | None:
-        """Give the column's highest value, as text that `RowRange` takes. Infinities and NaN do not count."""
+    def highest(self, table: SourceTable, column: SourceColumn, where: RowRange, skip: int = 0) -> str | None:
+        """Give the column's highest value past `skip` rows, as `RowRange` takes it, but no infinity or NaN."""
+        ...
+
+    @property
+    def shows_every_transaction(self) -> bool:
+        """Tell whether `open_transactions` also knows those that have yet to write."""
+        ...
+
+    def open_transactions(self, table: SourceTable, where: RowRange, among: Sequence[str] | None) -> Sequence[str]:
+        """Name those that may yet commit such rows, or only those `among` an earlier answer. Not in a snapshot."""
+        ...
+
+    def fingerprint(
+        self, table: SourceTable, columns: Sequence[SourceColumn], where: RowRange, earlier: Fingerprint | None
+    ) -> Fingerprint:
+        """Sum those rows up, so that the result can be compared with `earlier`."""
         ...
 
     def log(self, owner: str, positions: Sequence[LogPosition]) -> ChangeLog:

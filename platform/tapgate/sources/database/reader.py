@@ -28,7 +28,7 @@ from tapgate.sources.database.base import (
 )
 from tapgate.sources.database.changes import BatchLimits
 from tapgate.sources.database.discovery import table_of
-from tapgate.sources.database.increments import increment, of_range
+from tapgate.sources.database.increments import IncrementPlanner, of_range
 from tapgate.sources.database.stream import (
     Bookmark,
     TableStream,
@@ -51,6 +51,7 @@ class DatabaseReading:
         self._logged = [id for id, stream in request.selection.streams.items() if stream.replication == "log_based"]
         self._log = session.log(request.owner, log_positions(request.stored_state))
         self._time = time.time_ns() // 1000
+        self._planners: dict[str, IncrementPlanner] = {}
         self._failed: set[str] = set()
         self._unsent_failures: list[StreamFailed] = []
         self._acknowledged: str | None = None
@@ -162,12 +163,21 @@ class DatabaseReading:
             for follow in follows
             if follow.position is not None and entries.get(follow.stream, {}).items() <= follow.position.items()
         }
+        self._plan_increments(streams)
         yield from self._read_snapshot([id for id in ids if id not in going_on], entries)
         if going_on:
             yield from self._read_log({id: streams[id] for id in going_on}, going_on, end)
         rewritten = [id for id in self._remaining(going_on) if self._position(streams[id]) is None]
         yield from self._read_snapshot(rewritten, entries)
         self._has_ended = True
+
+    def _plan_increments(self, streams: Mapping[str, TableStream]) -> None:
+        """Look for open transactions, which must be done before the snapshot begins."""
+        for id, stream in streams.items():
+            if stream.selected.replication == "incremental":
+                with self._failing_alone(id):
+                    mark, stored = self._marks.get(id, {}), self._request.tables.get(id, ())
+                    self._planners[id] = IncrementPlanner(self._session, stream, mark, stored)
 
     def _admit(self, streams: list[TableStream]) -> list[FollowedStream]:
         """Give the log-based streams that can be followed, and fail the others."""
@@ -216,11 +226,12 @@ class DatabaseReading:
         return None
 
     def _read_table(self, stream: TableStream, position: LogPosition) -> Events:
-        before, where = self._marks.get(stream.id, {}), None
+        before, where, increment = self._marks.get(stream.id, {}), None, None
         mark: Bookmark = {"replication": stream.selected.replication}
         if stream.selected.replication == "incremental":
-            where, earned = increment(self._session, stream, before, self._observer.warning)
-            mark |= earned
+            increment = self._planners[stream.id].plan(self._observer.warning)
+            where = increment.where
+            mark |= increment.bookmark
         elif stream.selected.replication == "log_based":
             mark |= {**position, **stream.outline()}
         if stream.settings.replaces:  # it starts without its bookmark, but its table keeps its keys
@@ -234,7 +245,8 @@ class DatabaseReading:
             )
             where, mark = None, {"replication": stream.selected.replication, "keys_repeat": True}
         version = before.get("version") if where else self._new_version(stream)
-        yield from self._rows(stream, where, version)
+        rows = self._rows(stream, where, version)
+        yield from increment.undoubled(rows) if increment and not stream.keys_repeat else rows
         if stream.keys_repeat or not stream.settings.replaces:
             self._marks[stream.id] = {**mark, "version": version}
             yield from self._activation(stream.id)
@@ -260,6 +272,8 @@ class DatabaseReading:
                 match event:
                     case ChangeBatch():
                         yield self._with_meta(event)
+                    case Complete():
+                        yield event
                     case Truncation(id):
                         if streams[id].settings.write == "append":
                             self._observer.warning(

@@ -68,6 +68,16 @@ class TableStream:
             )
         return found
 
+    def hides(self, column: SourceColumn) -> bool:
+        hidden = self.settings.hidden_fields
+        return (column.name,) in hidden or hidden.names_one_inside((column.name,))
+
+    def stores_as_read(self, column: SourceColumn) -> bool:
+        """Tell whether the stream's one table has the column's values unchanged, so that they can bound a scope."""
+        transformed = {name for transform in self.settings.transforms for name in (transform.field, transform.to)}
+        is_changed = column.name in transformed or column.name in self.settings.columns or self.hides(column)
+        return not is_changed and not any(rule.fields or rule.python for rule in self.settings.route)
+
     def schema(self) -> StreamSchema:
         """Include the columns that are not read, so that the run can tell when an excluded one is renamed."""
         return StreamSchema(self.id, json_schema(self.table.columns), self._selected_keys())
@@ -92,7 +102,9 @@ class TableStream:
             # The stored row may lack them, and an update supersedes the bad record that has them.
             or any(mode in (Mode.DISCARD, Mode.TRIM) for mode in settings.contract.modes.values())
         )
-        return FollowedStream(self.id, self.table, self.columns, self._selected_keys(), position, whole_rows)
+        follow = FollowedStream(self.id, self.table, self.columns, self._selected_keys(), position, whole_rows)
+        scope_columns = frozenset(column.name for column in self.columns if self.stores_as_read(column))
+        return replace(follow, appends=not self.merges, scope_columns=scope_columns)
 
     def outline(self) -> dict[str, Any]:
         """Give the entries of a log-based bookmark that `unlogged_change` compares."""

@@ -11,12 +11,14 @@ from tapgate.core.report import Observer
 from tapgate.sources.database.base import (
     ChangeLog,
     DatabaseSession,
+    Fingerprint,
     LogPosition,
     RowRange,
     SourceColumn,
     SourceTable,
     TableName,
 )
+from tapgate.sources.database.postgres import late_commits
 from tapgate.sources.database.postgres.connection import (
     ATTEMPTS,
     PgConnection,
@@ -91,13 +93,25 @@ class PgSession:
             )
         )
 
-    def highest(self, table: SourceTable, column: SourceColumn, where: RowRange) -> str | None:
+    def highest(self, table: SourceTable, column: SourceColumn, where: RowRange, skip: int = 0) -> str | None:
         name = quoted(column.name)
         finite = f"lower({name}::text) NOT IN ('infinity', '-infinity', 'nan')"
         row = self._connection.printed_row(
-            f"SELECT {name} {self._from(table, where)} AND {finite} ORDER BY 1 DESC LIMIT 1"
+            f"SELECT {name} {self._from(table, where)} AND {finite} ORDER BY 1 DESC LIMIT 1 OFFSET {skip:d}"
         )
         return row[0] if row else None
+
+    @property
+    def shows_every_transaction(self) -> bool:
+        return not late_commits.is_replica(self._connection)
+
+    def open_transactions(self, table: SourceTable, where: RowRange, among: Sequence[str] | None) -> Sequence[str]:
+        return late_commits.open_transactions(self._connection, among)
+
+    def fingerprint(
+        self, table: SourceTable, columns: Sequence[SourceColumn], where: RowRange, earlier: Fingerprint | None
+    ) -> Fingerprint:
+        return late_commits.fingerprint(self._connection, table, columns, self._from(table, where), earlier)
 
     def log(self, owner: str, positions: Sequence[LogPosition]) -> ChangeLog:
         return PgLog(self._connection, owner, positions, self._observer)
@@ -113,6 +127,8 @@ class PgSession:
             raise ConfigError(f"{table.name}: the money column `{column.name}` cannot bound a read. Choose another.")
         cast = "::bigint" if "integer" in column.schema.get("type", ()) else ""  # an end may pass a smaller type
         condition = where.sql(quoted(column.name), lambda end: self._connection.literal(end) + cast)
+        if where.or_misfit and column.schema.get("format") in ("date", "date-time"):
+            condition += f" OR {quoted(column.name)} < '0001-01-01'"
         if where.or_in_children:
             condition += f" OR tableoid <> {as_pg_table(table).oid}"
         return f"FROM {quoted(*table.name)} WHERE ({condition})"
