@@ -82,7 +82,7 @@ def test_incremental(shop, type_, low, edge, high):
     shop.sync()
     shop.run(f"INSERT INTO t VALUES (3, {edge}), (4, {high})")
     assert shop.sync() == 3
-    assert shop.sync() == 1
+    assert shop.sync() == 0
     shop.assert_equal("id")
 
 

@@ -77,7 +77,7 @@ def test_an_increment_that_has_not_read_children_before_reads_their_rows_behind_
     replica.sync()
     db.execute("create table child () inherits (t); insert into child values (3, 5)")
     replica.sync()
-    assert replica.sync().streams["public-t"].read == (1 if key else 0)
+    assert replica.sync().streams["public-t"].read == 0
     assert_equal(db, replica)
 
 

@@ -126,20 +126,12 @@ def test_an_increment_loses_no_tie_no_null_and_nothing_behind_an_odd_date(db, re
             replica.sync()
 
 
-def test_a_keyless_increment_is_doubled_only_with_a_warning(db, replica):
+def test_another_replication_key_starts_afresh(db, replica):
     db.execute("create table t (n int, v text); insert into t values (1, 'a'), (null, 'b')")
-    replica.configure(streams={"public-t": {"replication_key": "n"}})
-    replica.sync()
-    db.execute("insert into t values (2, 'c')")
-    replica.sync()
-    assert (replica.live("public_t", "v"), replica.told.warnings) == ([("a",), ("b",), ("c",)], [])
-    db.execute("insert into t values (2, 'd')")
-    replica.sync()
-    assert ("d",) in replica.live("public_t", "v")
-    assert "twice" in replica.told.warnings[0]
-    replica.configure(streams={"public-t": {"replication_key": "v"}})  # which starts afresh
-    replica.sync()
-    assert replica.live("public_t", "v") == [("a",), ("b",), ("c",), ("d",)]
+    for key in ("n", "v"):
+        replica.configure(streams={"public-t": {"replication_key": key}})
+        replica.sync()
+    assert replica.live("public_t", "v") == [("a",), ("b",)]
 
 
 def test_a_range_of_times_means_the_same_at_both_ends(db, replica):

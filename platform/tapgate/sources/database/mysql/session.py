@@ -2,7 +2,7 @@
 
 import struct
 from collections.abc import Collection, Generator, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from decimal import Decimal
 
 import pyarrow as pa
@@ -13,6 +13,7 @@ from tapgate.schema.scalars import NUMBER_TEXT
 from tapgate.sources.database.base import (
     ChangeLog,
     DatabaseSession,
+    Fingerprint,
     LogPosition,
     RowRange,
     SourceColumn,
@@ -30,6 +31,7 @@ from tapgate.sources.database.mysql.tables import (
     MOST_DIGITS,
     MySqlType,
     kind_of,
+    read_rows,
     read_tables,
 )
 
@@ -64,12 +66,7 @@ class MySqlSession:
     def rows(
         self, table: SourceTable, columns: Sequence[SourceColumn], where: RowRange | None
     ) -> Generator[pa.RecordBatch]:
-        kinds = {column.name: kind_of(column.sql_type) for column in columns}
-        selected = ", ".join(kind.selected.format(quoted(name)) for name, kind in kinds.items())
-        with closing(self._connection.batches(self._select(selected, table, where))) as batches:
-            for batch in batches:
-                arrays = [kind.convert(cells) for kind, cells in zip(kinds.values(), batch, strict=True)]
-                yield pa.record_batch(arrays, names=list(kinds))
+        return read_rows(self._connection, table.name, columns, self._condition(where))
 
     def count(self, table: SourceTable, where: RowRange) -> int:
         return int(self._connection.rows(self._select("COUNT(*)", table, where))[0][0])
@@ -78,18 +75,42 @@ class MySqlSession:
         """Say no: MySQL has no inheritance, so a primary key covers every row."""
         return False
 
-    def highest(self, table: SourceTable, column: SourceColumn, where: RowRange) -> str | None:
+    def highest(self, table: SourceTable, column: SourceColumn, where: RowRange, skip: int = 0) -> str | None:
         kind = kind_of(column.sql_type)
         if kind in (BYTES, JSON, GEOMETRY):
             raise ConfigError(
                 f"{table.name}: `{column.name}` ({column.sql_type}) cannot be a replication key. "
                 "Choose a column of numbers, times or text."
             )
-        [[cells]] = self._connection.batches(
-            self._select(kind.selected.format(f"MAX({quoted(column.name)})"), table, where)
-        )
-        highest: str | None = cells.cast(pa.string())[0].as_py()
-        return highest
+        name = quoted(column.name)
+        sql = self._select(kind.selected.format(name if skip else f"MAX({name})"), table, where)
+        batches = list(self._connection.batches(f"{sql} ORDER BY {name} DESC LIMIT {skip:d}, 1" if skip else sql))
+        return batches[0][0].cast(pa.string())[0].as_py() if batches else None
+
+    @property
+    def shows_every_transaction(self) -> bool:
+        return False
+
+    def open_transactions(self, table: SourceTable, where: RowRange, among: Sequence[str] | None) -> Sequence[str]:
+        """Compare a dirty read with a clean one. That takes only SELECT, where a list of transactions takes PROCESS."""
+        self._connection.rows("SET SESSION TRANSACTION ISOLATION LEVEL READ UNCOMMITTED")
+        try:
+            dirty = self.fingerprint(table, [where.column], where, None)
+        finally:
+            if self._connection.is_open:
+                self._connection.rows("SET SESSION TRANSACTION ISOLATION LEVEL REPEATABLE READ")
+        clean = self.fingerprint(table, [where.column], where, None)
+        return ["uncommitted rows"] if dirty != clean and dirty.rows >= clean.rows else []
+
+    def fingerprint(
+        self, table: SourceTable, columns: Sequence[SourceColumn], where: RowRange, earlier: Fingerprint | None
+    ) -> Fingerprint:
+        """Hash each value, as columns of different character sets cannot be joined."""
+        cells = (kind_of(column.sql_type).selected.format(quoted(column.name)) for column in columns)
+        row = ", ".join(f"IFNULL(CRC32({cell}), '')" for cell in cells)
+        total = f"SUM(CRC32(CONCAT_WS(',', {row})))"
+        [(count, digest)] = self._connection.rows(self._select(f"COUNT(*), {total}", table, where))
+        return Fingerprint(count, str(digest or 0))
 
     def log(self, owner: str, positions: Sequence[LogPosition]) -> ChangeLog:
         return Binlog(self._connection, self._observer, positions)
@@ -97,15 +118,20 @@ class MySqlSession:
     def interrupt(self) -> None:
         self._connection.interrupt()
 
-    def _select(self, what: str, table: SourceTable, where: RowRange | None) -> str:
-        sql = f"SELECT {what} FROM {quoted(*table.name)}"
+    def _select(self, what: str, table: SourceTable, where: RowRange) -> str:
+        return f"SELECT {what} FROM {quoted(*table.name)} WHERE {self._condition(where)}"
+
+    def _condition(self, where: RowRange | None) -> str:
         if where is None:
-            return sql
+            return "TRUE"
         kind = kind_of(where.column.sql_type)
         test = where.sql(quoted(where.column.name), lambda end: self._connection.literal(_bound(kind, end)))
         if where.or_null and kind.schema.get("format") in ("date", "date-time"):
             test += f" OR {quoted(where.column.name)} = '0000-00-00'"  # stands for null, and is below every bookmark
-        return f"{sql} WHERE {test}"
+            if where.or_misfit:  # no index finds these
+                name = quoted(where.column.name)
+                test += f" OR NOT IFNULL(YEAR({name}) > 0 AND DAY({name}) BETWEEN 1 AND DAY(LAST_DAY({name})), 0)"
+        return test
 
 
 def _bound(kind: MySqlType, end: str) -> object:

@@ -6,7 +6,8 @@ import json
 import re
 import struct
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Generator, Sequence
+from contextlib import closing
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -70,9 +71,20 @@ def read_tables(connection: MySqlConnection, names: Collection[TableName] | None
 
 
 def definition_of(connection: MySqlConnection, table: TableName) -> str:
-    """Give its CREATE TABLE without names and texts. Unlike the views of constraints, that needs only SELECT."""
+    """Give its CREATE TABLE. Unlike the views of constraints, that needs only SELECT."""
     sql: str = connection.rows(f"SHOW CREATE TABLE {quoted(*table)}")[0][1]
-    return re.sub(r"`[^`]*`|'(?:[^'\\]|\\.)*'", "", sql)
+    return sql
+
+
+def read_rows(
+    connection: MySqlConnection, table: TableName, columns: Sequence[SourceColumn], condition: str
+) -> Generator[pa.RecordBatch]:
+    kinds = {column.name: kind_of(column.sql_type) for column in columns}
+    selected = ", ".join(kind.selected.format(quoted(name)) for name, kind in kinds.items())
+    with closing(connection.batches(f"SELECT {selected} FROM {quoted(*table)} WHERE {condition}")) as batches:
+        for batch in batches:
+            arrays = [kind.convert(cells) for kind, cells in zip(kinds.values(), batch, strict=True)]
+            yield pa.record_batch(arrays, names=list(kinds))
 
 
 def _column(
@@ -137,8 +149,15 @@ def _text(cells: pa.Array) -> pa.Array:
     try:
         return cells.cast(pa.string())
     except pa.ArrowInvalid:  # MySQL takes half a surrogate pair, which only a JSON escape can carry to the contract
-        texts = (cell if cell is None else cell.decode(errors="surrogatepass") for cell in cells.to_pylist())
+        texts = (cell if cell is None else _with_surrogates(cell) for cell in cells.to_pylist())
         return pa.array([text if text is None else json.dumps(text) for text in texts], pa.json_())
+
+
+def _with_surrogates(cell: bytes) -> str:
+    try:
+        return cell.decode(errors="surrogatepass")
+    except UnicodeDecodeError:  # a byte that is no character
+        return cell.decode(errors="surrogateescape")
 
 
 def _json(cells: pa.Array) -> pa.Array:
