@@ -9,7 +9,7 @@ from support.databases.replica import Replica
 from support.harness import wait_until
 from tapgate.sources.database.mysql import snapshot
 from tapgate.sources.database.mysql.binlog import log, transactions
-from tapgate.sources.database.mysql.binlog.transactions import statement_of
+from tapgate.sources.database.mysql.binlog.statements import statement_of
 
 
 def status(shop):
@@ -154,37 +154,18 @@ def test_a_log_without_checksums(shop):
     shop.assert_equal()
 
 
-@pytest.mark.parametrize(
-    ("script", "cause"),
-    [
-        ("SET binlog_format = STATEMENT; UPDATE t SET v = 'secret'; SET binlog_format = ROW", "as a statement"),
-        ("SET binlog_row_image = MINIMAL; UPDATE t SET v = 'x'", "binlog_row_image=FULL"),
-        ("SET GLOBAL binlog_row_metadata = MINIMAL; DELETE FROM t; SET GLOBAL binlog_row_metadata = FULL", "metadata"),
-        ("CREATE TABLE new LIKE t; RENAME TABLE t TO old, new TO t", "RENAME or CREATE of shop.t"),
-        ("DROP TABLE t; CREATE TABLE t (id int PRIMARY KEY, v varchar(50))", "DROP"),
-    ],
-)
-def test_what_the_log_cannot_tell_fails_until_a_refresh(shop, script, cause):
-    shop.follow()
-    shop.run(script)
-    for _ in range(2):
-        message = shop.failure()
-        assert cause in message and "--full-refresh" in message and "secret" not in message
-    shop.sync(full_refresh=True)
-    assert shop.sync() == 0
-    shop.assert_equal()
-
-
 @only_mysql
-def test_partial_json_fails(shop):
+def test_partial_json_has_the_table_read_anew(shop):
     shop.run("CREATE TABLE t (id int PRIMARY KEY, v json); INSERT INTO t VALUES (1, JSON_ARRAY(1, REPEAT('x', 99)))")
     shop.configure(t=LOGGED)
     shop.sync()
     shop.run("SET binlog_row_value_options = PARTIAL_JSON; UPDATE t SET v = JSON_SET(v, '$[0]', 2)")
-    assert "binlog_row_value_options=''" in shop.failure()
+    shop.sync()
+    assert shop.loaded("v ->> 0") == [("2",)]
+    assert "binlog_row_value_options=''" in shop.warnings[-1]
 
 
-def test_a_purged_log_fails(shop):
+def test_a_purged_log_has_the_table_read_anew(shop):
     shop.follow()
     file = position(shop)[0]
 
@@ -192,9 +173,12 @@ def test_a_purged_log_fails(shop):
         shop.run(f"PURGE BINARY LOGS TO '{status(shop)[0][0]}'")
         return file not in [row[0] for row in shop.run("SHOW BINARY LOGS")]
 
-    shop.run("FLUSH BINARY LOGS")
+    shop.run("DELETE FROM t WHERE id = 1; FLUSH BINARY LOGS")
     wait_until(is_purged, "the file is purged")
-    assert f"no longer has {file}" in shop.failure()
+    shop.sync()
+    shop.assert_equal()
+    assert f"has purged {file}" in shop.warnings[-1]
+    assert shop.sync() == 0
 
 
 def test_a_reset_log_fails_though_it_has_the_same_file_and_offset(shop):
@@ -218,16 +202,12 @@ def test_server_settings_are_checked_before_the_snapshot(shop):
         shop.run("SET GLOBAL binlog_format = ROW, GLOBAL binlog_row_image = FULL")
 
 
-def test_changes_that_may_be_missing_are_warned_of(shop):
+def test_a_statement_in_another_database_is_warned_of(shop):
     shop.follow()
-    shop.run("CREATE TABLE child (id int PRIMARY KEY, FOREIGN KEY (id) REFERENCES t (id) ON DELETE CASCADE)")
-    shop.run("CREATE TABLE copy LIKE t; SET binlog_format = STATEMENT; INSERT INTO copy SELECT * FROM t")
-    shop.configure(t=LOGGED, child=LOGGED)
-    shop.source.discover(shop)
-    shop.sync()
-    cascade, statement = shop.warnings
-    assert "shop.child has a foreign key ON DELETE CASCADE" in cascade
-    assert "logged as a statement" in statement
+    shop.run("CREATE DATABASE IF NOT EXISTS other; CREATE TABLE IF NOT EXISTS other.t LIKE t")
+    shop.run("SET binlog_format = STATEMENT; REPLACE INTO other.t SELECT * FROM t")
+    assert shop.sync() == 0
+    assert "logged as a statement" in shop.warnings[0]
 
 
 def test_the_heartbeat_of_a_managed_server_is_no_cause_for_a_warning(shop):
@@ -240,7 +220,8 @@ def test_the_heartbeat_of_a_managed_server_is_no_cause_for_a_warning(shop):
     )
     assert (shop.sync(), shop.warnings) == (0, [])
     shop.run("UPDATE mysql.rds_heartbeat2 beat RIGHT JOIN t USING (id) SET v = 'x'")
-    assert "shop.t as a statement" in shop.failure()
+    shop.sync()
+    shop.assert_equal()
 
 
 def test_a_column_that_was_unsigned_for_a_while_is_not_misread(shop):
@@ -305,7 +286,7 @@ def test_a_commit_that_is_logged_but_not_yet_visible_is_not_missed(shop, monkeyp
         ("DELETE a FROM u JOIN x.t a", "written", ("x", "t")),
         ("LOAD DATA INFILE 'f' INTO TABLE `t`", "written", ("s", "t")),
         ("CREATE TABLE IF NOT EXISTS t (id int)", None, None),
-        ("DROP /*!40005 TEMPORARY */ TABLE t", None, None),
+        ("DROP /*!40005 TEMPORARY */ TABLE t", "dropped_temporary", ("s", "t")),
         ("CREATE TRIGGER g AFTER INSERT ON t FOR EACH ROW DELETE FROM t", None, None),
     ],
 )

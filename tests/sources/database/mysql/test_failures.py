@@ -1,7 +1,5 @@
 """A stream fails alone. A log-based one keeps its place, and loses and doubles nothing once it is mended."""
 
-import pytest
-
 from support.databases.mysql import LOGGED, only_mariadb
 
 APPENDED = {"replication": "log_based", "write": "append"}  # so that a change that comes twice shows
@@ -12,21 +10,13 @@ def create(shop, *tables):
         shop.run(f"CREATE TABLE {table} (id int PRIMARY KEY, v int); INSERT INTO {table} VALUES (1, 1)")
 
 
-@pytest.mark.parametrize(
-    ("script", "cause"),
-    [
-        ("DROP TABLE a", "shop.a is gone"),
-        ("DROP TABLE a; CREATE TABLE a (id int PRIMARY KEY, v int)", "a DROP, RENAME or CREATE of shop.a"),
-        ("SET binlog_row_image = MINIMAL; UPDATE a SET v = 2; SET binlog_row_image = FULL", "without all their"),
-    ],
-)
-def test_a_table_that_cannot_be_followed_fails_alone(shop, script, cause):
+def test_a_table_that_is_gone_fails_alone(shop):
     create(shop, "a", "t")
     shop.configure(a=LOGGED, t=LOGGED)
     shop.sync()
     before = shop.bookmark("a")
-    shop.run("INSERT INTO a VALUES (2, 2); INSERT INTO t VALUES (2, 2)", script, "INSERT INTO t VALUES (3, 3)")
-    assert cause in shop.failure()
+    shop.run("INSERT INTO a VALUES (2, 2); INSERT INTO t VALUES (2, 2); DROP TABLE a; INSERT INTO t VALUES (3, 3)")
+    assert "shop.a is gone" in shop.failure()
     shop.assert_equal()
     assert (shop.loaded(table="a"), shop.bookmark("a")) == ([(1, 1)], before)
 

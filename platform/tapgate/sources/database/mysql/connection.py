@@ -31,7 +31,7 @@ _ADVICE = {
     (1227,): "Log-based streams need: GRANT REPLICATION SLAVE, REPLICATION CLIENT ON *.* TO the user.",
     (1049,): "Check the database in the URL.",
     (1054, 1146): "Run `tapgate discover`, as the catalog is out of date.",
-    (1236,): "If the binlog was purged or damaged, run `tapgate sync --full-refresh` for this source.",
+    (1236,): "If the binlog was purged or damaged just now, sync again.",
     (1412,): "The table was altered during the snapshot. Sync again.",
     (2003,): "Check the host, the port and the ssl- parameters in the URL, and that the server is running.",
     (2026, 3159): "Check the ssl- parameters in the URL against the server's TLS settings.",

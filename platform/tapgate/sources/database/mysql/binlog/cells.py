@@ -21,7 +21,7 @@ from tapgate.schema.types import MAX_PRECISION
 from tapgate.sources.database.changes import Cells, numbers_at
 from tapgate.sources.database.mysql import tables
 from tapgate.sources.database.mysql.binlog.charsets import BINARY, Charsets
-from tapgate.sources.database.mysql.binlog.events import inflated
+from tapgate.sources.database.mysql.binlog.events import UnreadableBinlogError, inflated
 
 INTEGER_SIZES = {1: 1, 2: 2, 9: 3, 3: 4, 8: 8}
 FLOAT, DOUBLE, DATE, YEAR, VARCHAR, BIT, TIMESTAMP, DATETIME, TIME = 4, 5, 10, 13, 15, 16, 17, 18, 19
@@ -36,10 +36,6 @@ _LARGE_OBJECT, _LARGE_ARRAY, _LITERAL, _DOUBLE, _STRING = 1, 3, 4, 11, 12
 _INTEGERS = {5: "<h", 6: "<H", 7: "<i", 8: "<I", 9: "<q", 10: "<Q"}
 _TIMESTAMP, _DATE, _TIME, _DATETIME, _DECIMAL = 7, 10, 11, 12, 246
 _PLAIN_DIGITS = 15  # on either side of the point; past them the server writes an exponent
-
-
-class UnreadableBinlogError(Exception):
-    """Says what the binlog has that cannot be read, and what prevents more of it."""
 
 
 @dataclass

@@ -44,5 +44,7 @@ class Charsets:
 
     def _converted(self, charset: str, data: bytes) -> bytes:
         sql = f"SELECT CONVERT(CONVERT(UNHEX(%s) USING {quoted(charset)}) USING utf8mb4)"
-        text: str = self._connection.rows(sql, data.hex())[0][0]
+        text: str | None = self._connection.rows(sql, data.hex())[0][0]
+        if text is None:  # MySQL refuses what is no text in that character set
+            raise ValueError(charset)
         return text.encode()

@@ -1,168 +1,31 @@
-"""What committed events mean for the followed streams."""
+"""What committed events mean for the followed streams. A stream whose changes they do not tell is read anew."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import lru_cache
 
 import numpy as np
-import pyarrow as pa
 
-from tapgate.core.errors import SourceError
-from tapgate.core.events import ChangeBatch, StreamFailed
+from tapgate.core.events import ChangeBatch
 from tapgate.core.report import Observer
 from tapgate.sources.database.base import FollowedStream, LogEvent, Rewrite, Truncation
-from tapgate.sources.database.changes import NULL, BatchLimits, Cells, RowImages, join_messages, numbers_at
-from tapgate.sources.database.mysql.binlog import cells as c
+from tapgate.sources.database.changes import BatchLimits
 from tapgate.sources.database.mysql.binlog import events
-from tapgate.sources.database.mysql.binlog.cells import LoggedColumn, UnreadableBinlogError, format_of
+from tapgate.sources.database.mysql.binlog.cascades import Cascade, ReachedRows
 from tapgate.sources.database.mysql.binlog.charsets import Charsets
-from tapgate.sources.database.mysql.binlog.events import BinlogEvent, BinlogOffset, table_name
-from tapgate.sources.database.mysql.binlog.transactions import QualifiedName, query_of, statement_of
-from tapgate.sources.database.mysql.connection import MySqlConnection, PacketReader
+from tapgate.sources.database.mysql.binlog.events import GARBLED, BinlogEvent, UnreadableBinlogError, table_name
+from tapgate.sources.database.mysql.binlog.statements import QualifiedName, Statement, query_of, statement_of
+from tapgate.sources.database.mysql.binlog.table_map import TableMap
+from tapgate.sources.database.mysql.connection import MySqlConnection
 
-REFRESH = "Then run `tapgate sync --full-refresh` for this source."
 _USUAL_CELL_BYTES = 8  # rows are counted only as they are decoded, so until then their number is an estimate
+_AS_ROWS = "Set binlog_format=ROW, in every session"
 
 
-_ONE_BYTE = {c.FLOAT, c.DOUBLE, c.TIMESTAMP, c.DATETIME, c.TIME, c.JSON, c.BLOB, c.COMPRESSED_BLOB}
-_TWO_BYTES = {c.VARCHAR, c.COMPRESSED_VARCHAR, c.BIT, c.DECIMAL, c.CHAR}
-_TEXTUAL = {c.CHAR, c.VARCHAR, c.BLOB, c.COMPRESSED_BLOB, c.COMPRESSED_VARCHAR, c.VECTOR}
-_USUAL_CHARSET, _CHARSETS, _NAMES, _SET_LABELS, _ENUM_LABELS = 2, 3, 4, 5, 6
-_USUAL_LABEL_CHARSET, _LABEL_CHARSETS = 10, 11
-
-
-# A table as it was when its rows were logged, which need not be how it is now.
-
-
-_ONE_BYTE |= {c.GEOMETRY, c.VECTOR}
-
-
-class TableMap:
-    def __init__(self, description: bytes, follow: FollowedStream, charsets: Charsets, is_mariadb: bool) -> None:
-        self._follow = follow
-        self._selected = {column.name: column for column in follow.columns}
-        sql_types = {column.name: column.sql_type for column in follow.columns}
-        self._formats = {
-            column.name: format_of(column, sql_types.get(column.name, ""), charsets)
-            for column in _columns(PacketReader(description), is_mariadb)
-        }
-        self._bitmap_bytes = (len(self._formats) + 7) // 8
-
-    def batches(self, packets: Sequence[bytes], most_rows: int) -> Iterator[ChangeBatch]:
-        """Decode row events, all at once."""
-        data, starts, ends = join_messages(packets)
-        types, times = numbers_at(data, starts + 5, "u1"), numbers_at(data, starts + 1, "<u4").astype(np.int64) * 10**6
-        is_update = np.isin(types, list(events.UPDATES))
-        has_before, has_after = ~np.isin(types, list(events.INSERTS)), ~np.isin(types, list(events.DELETES))
-        images = self._find_images(data, self._skip_headers(data, starts, types, is_update), ends)
-        # An update has two images: before, then after.
-        owners = np.searchsorted(ends, images)
-        is_second = (np.arange(len(images)) - np.searchsorted(owners, owners)) % 2 == 1
-        firsts = np.flatnonzero(~(is_update[owners] & is_second))
-        for start in range(0, len(firsts), most_rows):
-            rows = firsts[start : start + most_rows]
-            event = owners[rows]
-            before = {key: Cells.absent(len(rows)) for key in self._follow.keys}
-            after: dict[str, Cells] = {}
-            self._step_over(data, images[rows], before)
-            self._step_over(data, images[rows + is_update[event]], after)
-            after = {name: after.get(name) or Cells.absent(len(rows)) for name in self._selected}
-            changes = RowImages(data, before, after, has_before[event], has_after[event], times[event])
-            yield changes.to_batch(self._follow.stream, self._follow.keys, self._decode)
-
-    def _decode(self, name: str, data: bytes, cells: Cells) -> pa.Array:
-        return self._formats[name].decode(data, cells, self._selected[name].to_arrow)
-
-    def _skip_headers(self, data: bytes, starts: np.ndarray, types: np.ndarray, is_update: np.ndarray) -> np.ndarray:
-        """Give the place of each event's first row, having checked that the rows are whole."""
-        if (types == events.PARTIAL_UPDATE).any():
-            raise UnreadableBinlogError("only the changed part of a JSON value. Set binlog_row_value_options=''")
-        count = len(self._formats)
-        places = starts + events.AFTER_TABLE_ID
-        places += numbers_at(data, places, "<u2") * np.isin(types, list(events.ROWS_WITH_EXTRA))
-        places += 1 if count < 251 else 3  # the number of columns
-        last_bitmaps = places + self._bitmap_bytes * is_update
-        for byte, every in enumerate(((1 << count) - 1).to_bytes(self._bitmap_bytes, "little")):
-            logged = numbers_at(data, places + byte, "u1") & numbers_at(data, last_bitmaps + byte, "u1")
-            if (logged & every != every).any():
-                raise UnreadableBinlogError(
-                    "rows without all their columns. Set binlog_row_image=FULL, in every session"
-                )
-        first_rows: np.ndarray = last_bitmaps + self._bitmap_bytes
-        return first_rows
-
-    def _find_images(self, data: bytes, places: np.ndarray, ends: np.ndarray) -> np.ndarray:
-        """Give the place of every row image. One starts where the last ends, so the events advance side by side."""
-        found = []
-        while len(places):
-            has_more = places < ends
-            found.append(places[has_more])
-            places, ends = self._step_over(data, found[-1], None), ends[has_more]
-        return np.sort(np.concatenate(found))
-
-    def _step_over(self, data: bytes, images: np.ndarray, found: dict[str, Cells] | None) -> np.ndarray:
-        """Give the ends of the images at those places, and put each column's cells in `found`."""
-        places: np.ndarray = images + self._bitmap_bytes
-        for number, (name, cell) in enumerate(self._formats.items()):
-            if number % 8 == 0:
-                null_bits = numbers_at(data, images + number // 8, "u1")
-            is_null, sizes = null_bits & 1 << number % 8, cell.size
-            if cell.prefix:
-                sizes = numbers_at(data, places, "<i8") & 256**cell.prefix - 1
-            if found is not None:
-                found[name] = Cells(places + cell.prefix, np.where(is_null, NULL, sizes))
-            places = np.where(is_null, places, places + (cell.prefix + sizes))
-        return places
-
-
-def _columns(data: PacketReader, is_mariadb: bool) -> list[LoggedColumn]:
-    events.read_table_name(data)
-    types, metadata = data.counted(), PacketReader(data.counted())
-    columns = [_column(type_, metadata) for type_ in types]
-    data.take((len(columns) + 7) // 8)  # which may be null
-    more = {}
-    while data:
-        field = data.integer(1)
-        more[field] = PacketReader(data.counted())
-    if _NAMES not in more:
-        raise UnreadableBinlogError("rows without the names of their columns. Set binlog_row_metadata=FULL")
-
-    def of_type(*wanted: int) -> list[LoggedColumn]:
-        return [column for column in columns if column.type in wanted]
-
-    for column in columns:
-        column.name = more[_NAMES].counted().decode()
-    for type_, field in ((c.ENUM, _ENUM_LABELS), (c.SET, _SET_LABELS)):
-        for column in of_type(type_):
-            column.labels = [more[field].counted() for _ in range(more[field].packed())]
-    geometry = [c.GEOMETRY] if is_mariadb else []
-    _collate(of_type(*_TEXTUAL, *geometry), more.get(_USUAL_CHARSET), more.get(_CHARSETS))
-    _collate(of_type(c.ENUM, c.SET), more.get(_USUAL_LABEL_CHARSET), more.get(_LABEL_CHARSETS))
-    return columns
-
-
-def _column(type_: int, metadata: PacketReader) -> LoggedColumn:
-    size = metadata.integer(1 if type_ in _ONE_BYTE else 2 if type_ in _TWO_BYTES else 0)
-    if type_ != c.CHAR:
-        return LoggedColumn(type_, size)
-    # The first byte is the real type, two of whose bits hold the top of a long length.
-    return LoggedColumn(size & 0xFF | 0x30, size >> 8 | (~size & 0x30) << 4)
-
-
-def _collate(columns: Sequence[LoggedColumn], usual: PacketReader | None, own: PacketReader | None) -> None:
-    """Set the columns' collations, which are logged one for each, or as the usual one and the exceptions."""
-    if own:
-        for column in columns:
-            column.collation = own.packed()
-    elif usual:
-        collation = usual.packed()
-        for column in columns:
-            column.collation = collation
-        while usual:
-            index = usual.packed()
-            columns[index].collation = usual.packed()
-
-
-# What committed events mean for the followed streams.
+def what_is_wrong(error: Exception) -> str:
+    """Quote only our own errors, as others may hold masked values."""
+    return str(error) if isinstance(error, UnreadableBinlogError) else "bytes that cannot be read"
 
 
 class BinlogDecoder:
@@ -170,101 +33,197 @@ class BinlogDecoder:
         self,
         connection: MySqlConnection,
         follows: Sequence[FollowedStream],
-        start: BinlogOffset,
+        cascades: Sequence[Cascade],
         limits: BatchLimits,
         observer: Observer,
     ) -> None:
-        self.checkpoint = start  # the last one
         self._connection, self._limits, self._observer = connection, limits, observer
         self._charsets = Charsets(connection)
         self._ignores_case = connection.variables["lower_case_table_names"] != "0"
         self._follows = {self._folded(follow.table.name): follow for follow in follows}
-        self._follow_of = lru_cache(4 * len(follows))(lambda table: self._follows[self._folded(table_name(table))])
-        self._table_map = lru_cache(4 * len(follows))(self._read_table_map)
+        self._cascades: dict[QualifiedName, list[Cascade]] = {}  # by the table at which they begin
+        self._reached: dict[str, dict[str, ReachedRows]] = defaultdict(dict)  # by stream and column
+        for cascade in cascades:
+            self._cascades.setdefault(self._folded(cascade.key.parent), []).append(cascade)
+            if column := cascade.column:
+                self._reached[cascade.follow.stream][column.name] = ReachedRows(cascade.follow, column)
+        most_maps = 4 * (len(follows) + len(cascades))
+        self._name_of = lru_cache(most_maps)(lambda table: self._folded(table_name(table)))
+        self._table_map = lru_cache(most_maps)(self._read_table_map)
         self._gathered: dict[str, tuple[bytes, list[bytes]]] = {}  # by stream, a table map and its row events
+        self._of_parents: dict[tuple[Cascade, bytes], list[bytes]] = defaultdict(list)  # row events, by table map
+        self._temporary: set[tuple[int, QualifiedName]] = set()  # tables, each with its session
         self._rewritten: set[str] = set()
-        self._failed: set[str] = set()
         self._has_warned = False
 
-    def is_followed(self, table: QualifiedName) -> bool:
-        return self._folded(table) in self._follows
+    def wants(self, table: QualifiedName) -> bool:
+        return self._folded(table) in self._follows or self._folded(table) in self._cascades
 
-    def add_transaction(self, events: Iterable[BinlogEvent], streams: set[str]) -> Iterator[LogEvent]:
+    def add_transaction(self, logged: Iterable[BinlogEvent], streams: set[str]) -> Iterator[LogEvent]:
         """Apply it to those streams only: the others have it in their snapshots."""
-        for event in events:
+        for event in logged:
             if event.rows is None:
-                yield from self._add_statement(event, streams - self._failed)
+                yield from self._add_statement(event, streams)
                 continue
             for table, packets in event.rows.items():
-                follow = self._follow_of(table)
-                stream = follow.stream
+                name = self._name_of(table)
+                for cascade in self._cascades.get(name, ()):
+                    if cascade.follow.stream in streams and cascade.follow.stream not in self._rewritten:
+                        yield from self._add_parent_rows(cascade, table, packets)
+                follow = self._follows.get(name)
+                if follow is None or (stream := follow.stream) not in streams or stream in self._rewritten:
+                    continue
                 if stream in self._gathered and self._gathered[stream][0] != table:
-                    yield from self.decode_gathered()
-                if stream in streams and stream not in self._rewritten and stream not in self._failed:
-                    self._gathered.setdefault(stream, (table, []))[1].extend(packets)
-                    size = sum(map(len, packets))
-                    estimate = max(len(packets), size // (_USUAL_CELL_BYTES * len(follow.table.columns)))
-                    if self._limits.add(estimate, size):
-                        yield from self.decode_gathered()
+                    yield from self._decode_gathered()
+                self._gathered.setdefault(stream, (table, []))[1].extend(packets)
+                size = sum(map(len, packets))
+                estimate = max(len(packets), size // (_USUAL_CELL_BYTES * len(follow.table.columns)))
+                if self._limits.add(estimate, size):
+                    yield from self._decode_gathered()
 
-    def decode_gathered(self) -> Iterator[LogEvent]:
+    def catch_up(self) -> Iterator[LogEvent]:
+        """Give all that the transactions so far have done, so that a checkpoint can follow."""
+        yield from self._decode_gathered()
+        for stream, by_column in self._reached.items():
+            if not all(rows.can_be_mended(self._connection) for rows in by_column.values()):
+                yield from self._rewrite(stream, "a foreign key may have changed its rows")
+            for rows in by_column.values() if stream not in self._rewritten else ():
+                for event in rows.mend(self._connection):
+                    yield self._sent(event) if isinstance(event, ChangeBatch) else event
+
+    def _rewrite(self, stream: str, cause: str) -> Iterator[Rewrite]:
+        if stream not in self._rewritten:
+            self._rewritten.add(stream)
+            yield Rewrite(stream, cause)
+
+    def _sent(self, batch: ChangeBatch) -> ChangeBatch:
+        for rows in self._reached.get(batch.stream, {}).values():
+            rows.note_sent(batch)
+        return batch
+
+    def _decode_gathered(self) -> Iterator[LogEvent]:
         gathered, self._gathered = self._gathered, {}
-        for table, packets in gathered.values():
-            follow = self._follow_of(table)
+        for stream, (table, packets) in gathered.items():
+            keys = self._follows[self._name_of(table)].keys
             try:
-                yield from self._table_map(table).batches(packets, self._limits.most_rows)
-            except UnreadableBinlogError as error:
-                yield self._fail(follow, f"for {follow.table.name} {error}")
+                table_map = self._table_map(table, None)
+                for changes in table_map.changes(packets, keys, self._limits.most_rows):
+                    yield self._sent(changes.to_batch(stream, keys, table_map.decode))
+            except (UnreadableBinlogError, *GARBLED) as error:
+                yield from self._rewrite(stream, f"for its table the binlog has {what_is_wrong(error)}")
+        of_parents, self._of_parents = self._of_parents, defaultdict(list)
+        for (cascade, table), packets in of_parents.items():
+            if not self._note_reached_rows(cascade, table, packets):
+                yield from self._rewrite(cascade.follow.stream, _cause_of(cascade))
 
-    def unreadable(self, what: str) -> SourceError:
-        label = self._connection.login.label
-        return SourceError(f"{label}: after {self.checkpoint}, the binlog has {what}. {REFRESH}")
+    def _add_parent_rows(self, cascade: Cascade, table: bytes, packets: list[bytes]) -> Iterator[LogEvent]:
+        types = events.DELETES if cascade.is_delete else events.ANY_UPDATES
+        if packets := [packet for packet in packets if events.type_of(packet) in types]:
+            self._of_parents[cascade, table] += packets
+            if self._limits.add(0, sum(map(len, packets))):
+                yield from self._decode_gathered()
 
-    def _fail(self, follow: FollowedStream, what: str) -> StreamFailed:
-        self._failed.add(follow.stream)
-        self._gathered.pop(follow.stream, None)
-        return StreamFailed(follow.stream, self.unreadable(what))
+    def _note_reached_rows(self, cascade: Cascade, table: bytes, packets: list[bytes]) -> bool:
+        """Return false where any row of the stream may have changed."""
+        referenced = cascade.key.referenced
+        try:
+            table_map = self._table_map(table, cascade)
+            if not set(referenced).issubset(table_map.names):
+                return False
+            for changes in table_map.changes(packets, referenced, self._limits.most_rows):
+                rows = np.flatnonzero(changes.has_before if cascade.is_delete else changes.key_changes(referenced))
+                if not len(rows):
+                    continue
+                if cascade.column is None:
+                    return False
+                (name,) = referenced
+                images = (changes.before[name].take(rows), changes.after[name].take(rows))
+                old, new = (table_map.decode(name, changes.data, cells) for cells in images)
+                if not self._reached[cascade.follow.stream][cascade.column.name].add(cascade, old, new):
+                    return False
+        except (UnreadableBinlogError, *GARBLED):
+            return False
+        return True
 
     def _add_statement(self, event: BinlogEvent, streams: set[str]) -> Iterator[LogEvent]:
-        """Apply a statement to the streams that it names. No message quotes it: it may hold masked values."""
-        sql, schema, collation = query_of(event)
-        text = (sql if sql.isascii() else self._charsets.to_utf8(collation)(sql)).decode(errors="replace")
-        if (statement := statement_of(text, schema)) is None:
+        """Apply a statement to the streams that it reaches. No message quotes it: it may hold masked values."""
+        if (statement := self._statement_of(event)) is None:
             return
         named = set(map(self._folded, statement.tables))
         for name, follow in self._follows.items():
             if follow.stream not in streams or named.isdisjoint([name, (name[0], "")]):
                 continue
-            table = follow.table.name
-            if statement.effect == "written":
-                yield self._fail(
-                    follow,
-                    f"a change to {table} as a statement, without its rows. Set binlog_format=ROW, in every session",
-                )
-            elif statement.effect == "replaced":
-                yield self._fail(
-                    follow,
-                    f"a DROP, RENAME or CREATE of {table}, whose rows may now be any. Check that it is the right table",
-                )
-            elif statement.effect == "truncated":
-                yield from self.decode_gathered()
+            if statement.effect == "truncated" and not event.may_use_temporary:
+                yield from self._decode_gathered()
                 yield Truncation(follow.stream)
-            elif statement.effect == "rewritten" or any(c.name.lower() in statement.columns for c in follow.columns):
-                self._rewritten.add(follow.stream)
-                yield Rewrite(follow.stream, "an ALTER TABLE may have changed its rows")
+            elif cause := _unlogged_change(statement, follow):
+                yield from self._rewrite(follow.stream, cause)
+        if statement.effect in ("written", "replaced") or statement.drops_constraint:
+            for name, cascades in self._cascades.items():
+                for cascade in cascades if not named.isdisjoint([name, (name[0], "")]) else ():
+                    if cascade.follow.stream in streams:
+                        yield from self._rewrite(cascade.follow.stream, _cause_of(cascade))
         # Managed servers log their heartbeats as statements, in the server's own schema, which allows no triggers.
-        is_housekeeping = {schema for schema, _ in named} == {"mysql"}
-        is_of_others = named.isdisjoint(self._follows)
-        if statement.effect == "written" and is_of_others and not is_housekeeping and not self._has_warned:
-            self._has_warned = True
-            self._observer.warning(
-                f"{self._connection.login.label}: before {event.end}, a change to another table is logged as a "
-                "statement. What it did to selected tables through a trigger, view or function is not loaded. "
-                "Set binlog_format=ROW in every session."
-            )
+        if statement.effect == "written" and (schemas := {schema for schema, _ in named} - {"mysql"}):
+            yield from self._add_indirect_changes(event, schemas, streams)
 
-    def _read_table_map(self, table: bytes) -> TableMap:
-        return TableMap(table, self._follow_of(table), self._charsets, self._connection.is_mariadb)
+    def _add_indirect_changes(self, event: BinlogEvent, schemas: set[str], streams: set[str]) -> Iterator[LogEvent]:
+        """Read anew what a trigger, view or function may have written. A user with only SELECT cannot see those."""
+        for (schema, _), follow in self._follows.items():
+            if follow.stream not in streams or follow.stream in self._rewritten:
+                continue
+            if schema in schemas and not follow.appends:
+                cause = "a change in its database is logged as a statement, and a trigger may have passed it on"
+                yield from self._rewrite(follow.stream, f"{cause}. {_AS_ROWS}")
+            elif not self._has_warned:
+                self._has_warned = True
+                self._observer.warning(
+                    f"{self._connection.login.label}: before {event.end}, a change to another table is logged as a "
+                    f"statement. What it may have done to {follow.table.name} through a trigger, view or function is "
+                    f"not loaded. {_AS_ROWS}."
+                )
+
+    def _statement_of(self, event: BinlogEvent) -> Statement | None:
+        """Give None where it changes no lasting table."""
+        sql, schema, collation, session = query_of(event)
+        with suppress(ValueError):  # a binary string among its words
+            sql = sql if sql.isascii() else self._charsets.to_utf8(collation)(sql)
+        if (statement := statement_of(sql.decode(errors="replace"), schema)) is None:
+            return None
+        tables = {(session, self._folded(table)) for table in statement.tables}
+        is_temporary = event.may_use_temporary and tables <= self._temporary
+        if statement.effect == "made_temporary":
+            self._temporary |= tables
+        elif statement.effect in ("dropped_temporary", "replaced"):
+            self._temporary -= tables
+        is_temporary = is_temporary and statement.effect != "replaced"
+        return None if is_temporary or statement.effect in ("made_temporary", "dropped_temporary") else statement
+
+    def _read_table_map(self, table: bytes, cascade: Cascade | None) -> TableMap:
+        if cascade is None:
+            selected = {column.name: column for column in self._follows[self._name_of(table)].columns}
+        else:  # an integer key has the type of the column that refers to it
+            selected = {cascade.key.referenced[0]: cascade.column} if cascade.column else {}
+        return TableMap(table, selected, self._charsets, self._connection.is_mariadb)
 
     def _folded(self, name: QualifiedName) -> QualifiedName:
         return (name[0].lower(), name[1].lower()) if self._ignores_case else name
+
+
+def _cause_of(cascade: Cascade) -> str:
+    return f"a foreign key may have passed a change of {cascade.key.parent} on to its rows"
+
+
+def _unlogged_change(statement: Statement, follow: FollowedStream) -> str | None:
+    """Say how a statement that names the stream's table may have changed its rows."""
+    if statement.effect == "written":
+        return f"a change to its table is logged as a statement, without its rows. {_AS_ROWS}"
+    if statement.effect == "replaced":
+        return "its table was dropped and made again, or swapped for another"
+    if statement.effect == "truncated":
+        return "its table, or a temporary one of that name, was truncated"
+    if statement.drops_constraint:
+        return "it has lost a constraint, which may have been a foreign key that changed its rows"
+    if statement.effect == "rewritten" or any(column.name.lower() in statement.columns for column in follow.columns):
+        return "an ALTER TABLE may have changed its rows"
+    return None

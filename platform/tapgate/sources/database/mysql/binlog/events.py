@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from tapgate.core.errors import SourceError
 from tapgate.sources.database.changes import RUN_BYTES
 from tapgate.sources.database.mysql.connection import MySqlConnection, MySqlLogin, PacketReader
 
@@ -17,7 +16,8 @@ ROW_RUN = -1  # ours: the row events between two events of other types
 PARTIAL_UPDATE, MARIADB_GTID, COMPRESSED_QUERY = 39, 162, 165
 MYSQL_GTIDS = {33, 34, 42}
 INSERTS, UPDATES, DELETES = {23, 30, 166, 169}, {24, 31, 167, 170}, {25, 32, 168, 171}
-ROWS = INSERTS | UPDATES | DELETES | {PARTIAL_UPDATE}
+ANY_UPDATES = UPDATES | {PARTIAL_UPDATE}
+ROWS = INSERTS | ANY_UPDATES | DELETES
 ROWS_WITH_EXTRA = {30, 31, 32, 169, 170, 171}
 COMPRESSED_ROWS = range(166, 172)
 # Stops, the context of statements, and the servers' own bookkeeping.
@@ -26,13 +26,21 @@ FIRST_OFFSET = 4
 LAST_OFFSET = 2**32 - 1  # that a reader can ask for; one huge transaction can take a file past it
 
 _PAYLOAD, _IGNORED, _HEARTBEATS = 40, 28, (27, 41)
-_ARTIFICIAL, _IGNORABLE = 0x20, 0x80
+_OF_ONE_SESSION, _ARTIFICIAL, _IGNORABLE = 0x04, 0x20, 0x80
 _ANNOTATIONS = (29, 160)  # the statement that made the rows
 _HEADER = struct.Struct("<IBIIIH")
 _BODY = 1 + _HEADER.size  # in a packet
 AFTER_TABLE_ID = _BODY + 8  # and the flags, in the packet of a table map or of rows
 _TABLE_ID = slice(_BODY, _BODY + 6)
 _CRC_OF_CHECKED = 0x2144DF1C  # that of any data with its own CRC-32 behind it
+
+
+class UnreadableBinlogError(Exception):
+    """Says what the binlog has that cannot be read, and what prevents more of it."""
+
+
+# What bytes raise that are not as the format says.
+GARBLED = (ValueError, LookupError, struct.error, zlib.error)
 
 
 class BinlogOffset(NamedTuple):
@@ -54,6 +62,7 @@ class BinlogEvent(NamedTuple):
     origin: str  # the server that began this file, and when: another file of the same name has another
     rows: dict[bytes, list[bytes]] | None = None  # of a ROW_RUN: by a table's description, the packets of its rows
     size: int = 0
+    may_use_temporary: bool = False  # of a statement, which may then mean a temporary table by a name
 
 
 def events_from(
@@ -80,7 +89,10 @@ def events_from(
             yield BinlogEvent(ROW_RUN, b"", BinlogOffset(file, offset), origin, rows, size)
             rows, size = {}, 0
         if type_ not in ROWS:
-            yield BinlogEvent(type_, packet[_BODY:], BinlogOffset(file, offset), origin, size=len(packet))
+            may_use_temporary = bool(packet[_BODY - 2] & _OF_ONE_SESSION)
+            yield BinlogEvent(
+                type_, packet[_BODY:], BinlogOffset(file, offset), origin, None, len(packet), may_use_temporary
+            )
 
 
 def _checked_packets(login: MySqlLogin, start: BinlogOffset) -> Iterator[tuple[int, bytes, str, int, str]]:
@@ -103,9 +115,7 @@ def _checked_packets(login: MySqlLogin, start: BinlogOffset) -> Iterator[tuple[i
                 if type_ in _ANNOTATIONS:
                     continue
                 if trailer and not _has_checksum(packet):
-                    raise SourceError(
-                        f"{login.label}: the binlog is damaged before {file}:{offset}. Sync with --full-refresh."
-                    )
+                    raise UnreadableBinlogError(f"damage before {file}:{offset}")
             if trailer:
                 packet = packet[:-trailer]
             if type_ == _PAYLOAD:
@@ -113,6 +123,10 @@ def _checked_packets(login: MySqlLogin, start: BinlogOffset) -> Iterator[tuple[i
                     yield inner_type, inner_packet, file, offset, origin
             else:
                 yield _IGNORED if flags & _IGNORABLE else type_, packet, file, offset, origin
+
+
+def type_of(packet: bytes) -> int:
+    return packet[5]
 
 
 def table_name(description: bytes) -> tuple[str, str]:

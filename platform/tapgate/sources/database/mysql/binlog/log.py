@@ -1,18 +1,24 @@
 """The binlog as a change log. The server keeps nothing for us, so a position is checked before each use."""
 
-import re
 from collections.abc import Collection, Generator, Mapping, Sequence
 from functools import cache, partial
 
 from tapgate.core.errors import ConfigError, SourceError
 from tapgate.core.report import Observer
-from tapgate.sources.database.base import Boundary, FollowedStream, LogEvent, LogPosition, TableName
+from tapgate.sources.database.base import Boundary, FollowedStream, LogEvent, LogPosition, Rewrite, TableName
 from tapgate.sources.database.changes import BatchLimits
-from tapgate.sources.database.mysql.binlog.cells import UnreadableBinlogError
-from tapgate.sources.database.mysql.binlog.decoder import REFRESH, BinlogDecoder
-from tapgate.sources.database.mysql.binlog.events import FIRST_OFFSET, LAST_OFFSET, BinlogOffset
+from tapgate.sources.database.mysql.binlog.cascades import Cascade, ForeignKeys
+from tapgate.sources.database.mysql.binlog.decoder import BinlogDecoder, what_is_wrong
+from tapgate.sources.database.mysql.binlog.events import (
+    FIRST_OFFSET,
+    GARBLED,
+    LAST_OFFSET,
+    BinlogOffset,
+    UnreadableBinlogError,
+)
+from tapgate.sources.database.mysql.binlog.statements import Words
 from tapgate.sources.database.mysql.binlog.transactions import TransactionReader
-from tapgate.sources.database.mysql.connection import MySqlConnection
+from tapgate.sources.database.mysql.connection import MySqlConnection, ServerError
 from tapgate.sources.database.mysql.snapshot import (
     begin_placed_snapshot,
     check_logging,
@@ -21,7 +27,8 @@ from tapgate.sources.database.mysql.snapshot import (
     log_files,
     origin_of,
 )
-from tapgate.sources.database.mysql.tables import definition_of
+
+_CANNOT_SEND_BINLOG = 1236
 
 
 class Binlog:
@@ -29,6 +36,8 @@ class Binlog:
         self._connection, self._observer, self._stored = connection, observer, positions
         self._label = connection.login.label
         self._origin_of = cache(partial(origin_of, connection))
+        self._foreign_keys = ForeignKeys(connection, observer)
+        self._cascades: dict[str, list[Cascade]] = {}  # by stream
 
     def protect_server(self) -> None:
         """Do nothing, as we leave nothing on the server."""
@@ -45,6 +54,7 @@ class Binlog:
         if follow.position is not None:
             self._check([follow.position])
         self._check_table(follow)
+        self._cascades[follow.stream] = self._foreign_keys.cascades_into(follow)
 
     def prepare(self, follows: Sequence[FollowedStream]) -> Mapping[str, LogPosition]:
         return {}
@@ -53,28 +63,45 @@ class Binlog:
         return self._position_at(begin_placed_snapshot(self._connection, tables))
 
     def changes(self, follows: Sequence[FollowedStream], end: LogPosition, limits: BatchLimits) -> Generator[LogEvent]:
+        files = list(log_files(self._connection))
+        going_on = []
+        for follow in follows:
+            if (file := _place(follow.position or end).file) in files:
+                going_on.append(follow)
+            else:
+                advice = "Keep binlogs for longer than the gap between syncs (binlog_expire_logs_seconds)"
+                yield Rewrite(follow.stream, f"the server has purged {file}. {advice}")
+        try:
+            yield from self._follow(going_on, files, end, limits) if going_on else [Boundary(end)]
+        except (UnreadableBinlogError, ServerError, *GARBLED) as error:
+            if isinstance(error, ServerError) and error.code != _CANNOT_SEND_BINLOG:
+                raise
+            yield from (Rewrite(follow.stream, f"the binlog has {what_is_wrong(error)}") for follow in going_on)
+            yield Boundary(end)
+
+    def _follow(
+        self, follows: Sequence[FollowedStream], files: Sequence[str], end: LogPosition, limits: BatchLimits
+    ) -> Generator[LogEvent]:
         starts = {follow.stream: self.order(follow.position or end) for follow in follows}
         position = min((follow.position or end for follow in follows), key=self.order)
         reached, origin, last = _place(position), position["log_origin"], self.order(end)
-        decoder = BinlogDecoder(self._connection, follows, reached, limits, self._observer)
-        transactions = TransactionReader(self._connection.login, list(log_files(self._connection)), decoder.is_followed)
-        try:
-            for events, closing in transactions.since(reached):
-                order = closing.end.order
-                yield from decoder.add_transaction(events, {id for id, start in starts.items() if start < order})
-                if closing.end.offset > LAST_OFFSET:
-                    continue
-                reached, origin = closing.end, closing.origin
-                if order >= last:
-                    break
-                if limits.is_checkpoint_due:
-                    yield from decoder.decode_gathered()
-                    yield Boundary(_position(reached, origin))
-                    decoder.checkpoint = reached
-                    limits.restart()
-        except UnreadableBinlogError as error:
-            raise decoder.unreadable(str(error)) from None
-        yield from decoder.decode_gathered()
+        cascades = [cascade for follow in follows for cascade in self._cascades[follow.stream]]
+        decoder = BinlogDecoder(self._connection, follows, cascades, limits, self._observer)
+        for events, closing in TransactionReader(self._connection.login, files, decoder.wants).since(reached):
+            order = closing.end.order
+            yield from decoder.add_transaction(events, {id for id, start in starts.items() if start < order})
+            if closing.end.offset > LAST_OFFSET:
+                continue
+            reached, origin = closing.end, closing.origin
+            if order >= last:
+                break
+            if limits.is_checkpoint_due:
+                yield from decoder.catch_up()
+                yield Boundary(_position(reached, origin))
+                limits.restart()
+        else:
+            raise UnreadableBinlogError(f"nothing that can be read after {reached}")
+        yield from decoder.catch_up()
         yield Boundary(_position(reached, origin))
 
     def order(self, position: LogPosition) -> tuple[int, ...]:
@@ -96,31 +123,32 @@ class Binlog:
         return _position(place, origin_of(self._connection, place.file))
 
     def _check(self, positions: Sequence[LogPosition]) -> None:
+        """Fail where the server may not be the one that was followed, whose rows must not replace the stored ones."""
         sizes = log_files(self._connection) if positions else {}
         for file, offset, origin in {tuple(map(mark.get, ("log_file", "log_pos", "log_origin"))) for mark in positions}:
-            if not (isinstance(file, str) and isinstance(offset, int) and file in sizes):
+            if not (isinstance(file, str) and isinstance(offset, int)):
+                is_same_log = False
+            elif file in sizes:
+                is_same_log = FIRST_OFFSET <= offset <= sizes[file] and origin == self._origin_of(file)
+            else:
+                is_same_log = self._is_purged(BinlogOffset(file, offset), str(origin), next(iter(sizes)))
+            if not is_same_log:
                 raise SourceError(
-                    f"{self._label}: the server no longer has {file or 'the binlog'}, where the last sync ended, so "
-                    "changes may be missing. Check that it is the same server, and keep binlogs for longer than the "
-                    f"gap between syncs (binlog_expire_logs_seconds). {REFRESH}"
-                )
-            if not FIRST_OFFSET <= offset <= sizes[file] or origin != self._origin_of(file):
-                raise SourceError(
-                    f"{self._label}: {file} is not the file in which the last sync ended: the binlog was reset, or "
-                    f"this is another server. Check the URL. {REFRESH}"
+                    f"{self._label}: the server lacks the binlog in which the last sync ended ({file}): it was reset, "
+                    "or this is another server. Check the URL. Then run `tapgate sync --full-refresh` for this source."
                 )
 
+    def _is_purged(self, place: BinlogOffset, origin: str, oldest: str) -> bool:
+        is_same_server = origin.partition("@")[0] == self._origin_of(oldest).partition("@")[0]
+        is_same_name = place.file.rpartition(".")[0] == oldest.rpartition(".")[0]
+        return is_same_server and is_same_name and place.order < BinlogOffset(oldest, 0).order
+
     def _check_table(self, follow: FollowedStream) -> None:
-        definition = definition_of(self._connection, follow.table.name)
-        if "WITH SYSTEM VERSIONING" in definition:
+        keywords = " ".join(Words(self._foreign_keys.definition_of(follow.table.name), "").keywords)
+        if "WITH SYSTEM VERSIONING" in keywords:
             raise ConfigError(
                 f"Stream `{follow.stream}` cannot be log_based: {follow.table.name} is system-versioned, so its log "
                 "mixes history with current rows. Set `replication` to full_table or incremental."
-            )
-        if actions := re.findall("ON (?:DELETE|UPDATE) (?:CASCADE|SET NULL)", definition):
-            self._observer.warning(
-                f"{follow.stream}: {follow.table.name} has a foreign key {actions[0]}. The binlog omits the changes "
-                "that this makes, so they are not loaded. Sync with --full-refresh now and then, or use full_table."
             )
 
 
