@@ -79,6 +79,7 @@ def sync_source(
             dump_state(first_state),
             dump_state(state),
             within,
+            takes_scopes=destination.capabilities.holds_rows,
         )
         versions = {id: _active_version(stored, id) for id in streams_of(stored)}
         request = replace(request, owner=owner_of(destination, source), active_versions=versions)

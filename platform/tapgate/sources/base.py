@@ -24,6 +24,7 @@ class Request:
     state: str | None  # as acknowledged, less the bookmarks of streams that start afresh
     stored_state: str | None  # with those: the run may yet fail, and the next then goes on from here
     range: Range | None = None  # of the one stream. No STATE is sent
+    takes_scopes: bool = True  # the destination can remove the rows of a `Range` or of `Values`
     owner: str = ""  # tells this source and its destination from every other
     active_versions: Mapping[str, int | None] = field(default_factory=dict)  # by stream
     incomplete: Collection[str] = ()  # log-based streams whose table may lack rows or values that were read before

@@ -136,7 +136,7 @@ class DatabaseReading:
                     )
                 stream = TableStream(request.selection.streams[id], request.settings.of(id), tables[name])
                 check_hidden_columns(stream, request)
-                streams[id] = stream
+                streams[id] = replace(stream, takes_scopes=request.takes_scopes)
         return streams
 
     def _read_range(self, within: Range) -> Events:

@@ -39,6 +39,7 @@ class TableStream:
     settings: StreamSettings
     table: SourceTable
     keys_repeat: bool = False  # across the tables that inherit from its own
+    takes_scopes: bool = True  # as in `Request`
 
     @property
     def id(self) -> str:
@@ -72,11 +73,12 @@ class TableStream:
         hidden = self.settings.hidden_fields
         return (column.name,) in hidden or hidden.names_one_inside((column.name,))
 
-    def stores_as_read(self, column: SourceColumn) -> bool:
-        """Tell whether the stream's one table has the column's values unchanged, so that they can bound a scope."""
+    def can_bound_scope(self, column: SourceColumn) -> bool:
+        """Tell whether the stream's one table has the column's values unchanged, and can lose rows by them."""
         transformed = {name for transform in self.settings.transforms for name in (transform.field, transform.to)}
         is_changed = column.name in transformed or column.name in self.settings.columns or self.hides(column)
-        return not is_changed and not any(rule.fields or rule.python for rule in self.settings.route)
+        is_routed_by_record = any(rule.fields or rule.python for rule in self.settings.route)
+        return self.takes_scopes and not (is_changed or is_routed_by_record)
 
     def schema(self) -> StreamSchema:
         """Include the columns that are not read, so that the run can tell when an excluded one is renamed."""
@@ -103,7 +105,7 @@ class TableStream:
             or any(mode in (Mode.DISCARD, Mode.TRIM) for mode in settings.contract.modes.values())
         )
         follow = FollowedStream(self.id, self.table, self.columns, self._selected_keys(), position, whole_rows)
-        scope_columns = frozenset(column.name for column in self.columns if self.stores_as_read(column))
+        scope_columns = frozenset(column.name for column in self.columns if self.can_bound_scope(column))
         return replace(follow, appends=not self.merges, scope_columns=scope_columns)
 
     def outline(self) -> dict[str, Any]:
