@@ -10,6 +10,7 @@ import psycopg
 import pytest
 
 from support.databases.replica import Replica
+from support.destinations.target import SCRIPTED_TARGET, received
 from support.harness import wait_until
 from support.servers.mariadb import mariadb_server
 from support.servers.postgres import PASSWORD, postgres_server
@@ -166,6 +167,19 @@ def test_a_late_row_arrives_wherever_it_lies_in_a_large_first_sync(db, late):
     db.assert_equal()
 
 
+def test_a_transaction_that_is_prepared_after_a_sync_is_still_waited_for(tmp_path):
+    with postgres_server("max_prepared_transactions=1") as server, ExitStack() as connections:
+        db = Database(server, "postgres", tmp_path, connections)
+        db.run("create table t (id int primary key); insert into t values (2)")
+        db.configure("id")
+        slow = db.begin("insert into t values (1)")
+        for step in ("prepare transaction 'x'", "commit prepared 'x'"):
+            db.sync()
+            slow(step)
+        db.sync()
+        db.assert_equal()
+
+
 def test_a_postgres_replica_waits_for_the_transactions_of_its_primary(tmp_path):
     with postgres_server() as primary, postgres_server() as standby, ExitStack() as connections:
         db = Database(primary, "postgres", tmp_path, connections)
@@ -267,6 +281,40 @@ def test_a_masked_value_leaves_no_trace_in_the_bookmark(db):
     db.run("update t set pin = 4321")
     db.sync(full_refresh=True)
     assert all(db.bookmark[entry] == before[entry] for entry in ("sent_rows", "rows_at_key"))
+
+
+@only_postgres
+def test_a_singer_target_gets_each_row_without_keys_once(db, tmp_path):
+    db.run("create table t (id int, n int); insert into t values (1, 1)")
+    db.configure("n")
+    project = json.loads((tmp_path / "tapgate.yaml").read_text())
+    project["destinations"]["warehouse"]["target"] = {"command": SCRIPTED_TARGET}
+    (tmp_path / "tapgate.yaml").write_text(json.dumps(project))
+    db.sync()
+    db.run("insert into t values (2, 1)")
+    db.sync()
+    assert [message["record"]["id"] for message in received(tmp_path, "RECORD")] == [1, 2]
+
+
+@only_postgres
+def test_many_appended_rows_from_a_clock_that_is_ahead_are_not_doubled(db):
+    db.run("create table t (id int, at timestamp)")
+    db.fill(MOST_ROWS + 1, "seq, now() + interval '1 day' + seq * interval '1 ms'")
+    db.configure("at", write="append")
+    db.sync()
+    db.run("insert into t values (0, now() + interval '25 hours')")
+    assert (db.sync(), db.replica.told.warnings) == (1, [])
+
+
+@only_mariadb
+def test_a_column_that_comes_or_goes_doubles_no_appended_row(db):
+    db.run("create table t (id int, old int); insert into t values (1, 1), (2, 2)")
+    db.configure("id", write="append")
+    db.sync()
+    for id, change in ((3, "add extra int default 5"), (4, "drop old")):
+        db.run(f"alter table t {change}; insert into t (id) values ({id})")
+        db.sync()
+        db.assert_equal()
 
 
 @only_postgres

@@ -18,10 +18,11 @@ import msgspec
 from tapgate.core.errors import ConfigError, SourceError
 from tapgate.core.events import ChangeBatch, Complete, Event
 from tapgate.core.scopes import Range
+from tapgate.core.settings import Mode
 from tapgate.core.stored import Table
 from tapgate.schema.scalars import MISFIT, NUMBER_TEXT, read_timestamp
 from tapgate.sources.database.base import DatabaseSession, Fingerprint, RowRange, SourceColumn
-from tapgate.sources.database.sent_rows import MOST_ROWS, SentRows, remember
+from tapgate.sources.database.sent_rows import MOST_ROWS, SentRows, are_remembered, remember
 from tapgate.sources.database.stream import Bookmark, TableStream
 
 _EPOCH = datetime(1970, 1, 1)
@@ -96,7 +97,7 @@ class IncrementPlanner:
         self._leaves_out = not (stream.merges or self._replaces)
         # A sum of few rows would give a masked value away.
         self._summed = [each for each in stream.columns if not stream.hides(each)]
-        self._has_misfits = any(
+        self._has_misfits = stream.settings.contract.types is Mode.TRIM or any(
             field.variant and field.source == column.name for table in stored for field in table.row.fields
         )
         self._fingerprints: dict[object, Fingerprint] = {}
@@ -207,7 +208,7 @@ class IncrementPlanner:
         if now.digest == span.rows_seen.digest:
             return False
         # Rows also leave a span. Without a sign of a late one, that is no cause to double or delete stored rows.
-        if self._leaves_out and not SentRows.reach(self._before.get("sent_rows", {}), self._start_of(span)):
+        if self._would_double(self._start_of(span)):
             return now.rows > span.rows_seen.rows
         return not self._replaces or bool(span.waits_for) or now.rows >= span.rows_seen.rows
 
@@ -220,7 +221,11 @@ class IncrementPlanner:
         ):
             return False
         seen = Fingerprint(*self._before["rows_at_key"])
-        return self._fingerprint(self._edge(last), seen) == seen
+        now = self._fingerprint(self._edge(last), seen)
+        return now.rows == seen.rows if self._would_double(last) else now == seen
+
+    def _would_double(self, start: str | None) -> bool:
+        return self._leaves_out and not are_remembered(self._before.get("sent_rows", {}), self._stream.columns, start)
 
     def _earned(self) -> Bookmark:
         column, highest = self._column, self._highest
@@ -272,7 +277,7 @@ def _replication_key(stream: TableStream) -> SourceColumn:
 
 def _is_exact(stream: TableStream, column: SourceColumn) -> bool:
     """Tell whether a range of it means the same rows in the destination. Text sorts otherwise, and fractions round."""
-    return stream.stores_as_read(column) and (_is_time(column) or column.is_integer)
+    return stream.can_bound_scope(column) and (_is_time(column) or column.is_integer)
 
 
 def _looking_back(stream: TableStream, column: SourceColumn, key: str | None) -> str | None:

@@ -42,23 +42,27 @@ def remember(
     return entry
 
 
+def are_remembered(entry: Mapping[str, Any], columns: Sequence[SourceColumn], start: str | None) -> bool:
+    """Tell whether the entry has the rows from that key up to the bookmark."""
+    return start in entry.get("from_keys", ()) and _can_compare(entry, columns)
+
+
+def _can_compare(entry: Mapping[str, Any], columns: Sequence[SourceColumn]) -> bool:
+    return {column.name for column in columns}.issuperset(entry["of_columns"])
+
+
 class SentRows:
     """Those of the rows within `where` that an earlier run has sent."""
 
     def __init__(self, entry: Mapping[str, Any], columns: Sequence[SourceColumn], where: RowRange) -> None:
         self._names = entry.get("of_columns", [])
-        parts = [entry.get("past_key", "")]
+        past = entry.get("past_key", "")
+        parts = [past if not past or _can_compare(entry, columns) else None]
         if not where.without_low:
-            parts.append(entry["up_to_key"] if self.reach(entry, where.low) else None)
-        if not {column.name for column in columns}.issuperset(self._names):
-            parts = [None if part else part for part in parts]
+            parts.append(entry["up_to_key"] if are_remembered(entry, columns, where.low) else None)
         self.are_known = None not in parts
         data = b"".join(base64.b64decode(part or "") for part in parts)
         self._left = Counter(data[at : at + _HASH_BYTES] for at in range(0, len(data), _HASH_BYTES))
-
-    @staticmethod
-    def reach(entry: Mapping[str, Any], start: str | None) -> bool:
-        return start in entry.get("from_keys", ())
 
     def without_them(self, batch: ChangeBatch) -> ChangeBatch:
         """Leave each out as often as it was sent, since rows may be alike."""

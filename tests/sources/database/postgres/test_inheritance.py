@@ -52,7 +52,7 @@ def test_an_increment_merges_until_keys_repeat_and_is_then_read_whole(db, replic
     replica.configure(**INCREMENTAL)
     replica.sync()
     db.execute("update t set n = 40 where id = 1")
-    assert replica.sync().streams["public-t"].read == 2
+    assert replica.sync().streams["public-t"].read == 1
     db.execute("delete from t where id = 3")
     replica.sync(within=Range("n", "25", "35"))
     assert_equal(db, replica)
