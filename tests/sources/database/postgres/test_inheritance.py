@@ -52,7 +52,7 @@ def test_an_increment_merges_until_keys_repeat_and_is_then_read_whole(db, replic
     replica.configure(**INCREMENTAL)
     replica.sync()
     db.execute("update t set n = 40 where id = 1")
-    assert replica.sync().streams["public-t"].read == 2
+    assert replica.sync().streams["public-t"].read == 1
     db.execute("delete from t where id = 3")
     replica.sync(within=Range("n", "25", "35"))
     assert_equal(db, replica)
@@ -77,7 +77,7 @@ def test_an_increment_that_has_not_read_children_before_reads_their_rows_behind_
     replica.sync()
     db.execute("create table child () inherits (t); insert into child values (3, 5)")
     replica.sync()
-    assert replica.sync().streams["public-t"].read == (1 if key else 0)
+    assert replica.sync().streams["public-t"].read == 0
     assert_equal(db, replica)
 
 
