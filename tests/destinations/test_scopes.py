@@ -3,7 +3,7 @@ import pytest
 from support.destinations.backend import backends_with
 from support.warehouse import messages
 from tapgate.contracts.context import StreamPlan
-from tapgate.core.events import Complete
+from tapgate.core.events import Complete, StreamSchema
 from tapgate.core.scopes import Range, Values, parse_range
 from tapgate.pipeline.plan import SelectedStreams
 from tapgate.pipeline.scopes import for_range
@@ -65,6 +65,13 @@ def test_a_range_that_fails_changes_no_row(dataset, text, config, words):
         (Range("day", "2024-01-03", None), [[1, 0], [2, 0], [4, 1], [7, 0]], ["superseded", "kept"]),
         (Range("day", "2024-01-04", None, or_null=True), [[1, 0], [2, 0], [4, 1]], ["kept", "superseded"]),
         (Values("id", ("1", "3", "4")), [[2, 0], [4, 1], [5, 0], [7, 0]], ["superseded", "kept"]),
+        (Range("id", "2", "3", without_high=True), [[1, 0], [4, 0], [4, 1], [5, 0], [7, 0]], ["kept", "kept"]),
+        (Values("day", (), or_null=True), [[1, 0], [2, 0], [4, 0], [4, 1], [5, 0]], ["kept", "superseded"]),
+        (
+            Values("id", ("2",), all_but=True, inside=Range("day", None, "2024-01-04")),
+            [[2, 0], [4, 1], [5, 0], [7, 0]],
+            ["superseded", "kept"],
+        ),
     ],
 )
 def test_a_scope_that_a_source_completes_replaces_its_rows_and_bad_records(dataset, scope, live, statuses):
@@ -72,5 +79,13 @@ def test_a_scope_that_a_source_completes_replaces_its_rows_and_bad_records(datas
     no_day = '\nRECORD t {"id":7,"n":0}\nRECORD t {"id":8,"n":"x"}'
     dataset.load(days("[]", (1, 0), (2, 0), (3, '"x"'), (4, 0), (5, 0)) + no_day, **config)
     assert not dataset.run([messages(days("[]", (4, 1))), Complete("t", scope)], **config).error
-    assert dataset.rows("select id, n from t order by id") == live
+    assert dataset.rows("select id, n from t order by id, n") == live
     assert dataset.column("select status from bad order by _tapgate_sequence") == statuses
+
+
+@pytest.mark.parametrize("dataset", backends_with("holds_rows"), indirect=True)
+def test_a_field_that_its_source_has_dropped_becomes_null_with_its_variants(dataset):
+    dataset.load(days('["id"]', (1, 0), (2, '"x"')))
+    without = StreamSchema("t", {"properties": {"id": {"type": "integer"}}}, ("id",), dropped=("n",))
+    assert not dataset.run([without]).error
+    assert dataset.rows("select id, n, n__v_string from t order by id") == [[1, None, None], [2, None, None]]

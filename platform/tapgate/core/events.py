@@ -16,6 +16,7 @@ ARRIVAL = "arrival"  # int64, from 0 in each run. Without it, the rows follow al
 VERSION = "version"  # of the table, for `Complete`
 TIME_EXTRACTED = "time_extracted"
 SCHEMA_ID = "schema_id"  # int64: the `StreamSchema` that the row was read under
+WHOLE = "whole"  # bool, true throughout: a field that these records lack is null, whatever `missing_fields` says
 MESSAGE = "message"  # JSON: a Kafka message's topic, partition, offset, timestamp, key and headers
 
 
@@ -28,6 +29,7 @@ class StreamSchema:
     keys: tuple[str, ...]
     id: int | None = None
     origin: dict[str, Any] | None = None  # a topic's `key` and `value` schemas as they were retrieved, and a `rank`
+    dropped: tuple[str, ...] = ()  # fields that no row has any more. Their columns are null from the next checkpoint
 
     @cached_property
     def text(self) -> str:
@@ -128,6 +130,7 @@ class Complete:
 
     stream: str
     scope: Scope
+    is_ahead: bool = False  # the rows of this `Range` or `Values` follow, so those that this run has sent go too
 
 
 @dataclass(frozen=True)

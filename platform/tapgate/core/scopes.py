@@ -14,6 +14,9 @@ class Range:
     low: str | None
     high: str | None
     or_null: bool = False
+    without_high: bool = False
+    inside: "FieldScope | None" = None  # only the rows that lie in this one too
+    since: int | None = None  # set by the run, for a scope that comes ahead of its rows: their first sequence number
 
 
 def parse_range(text: str) -> Range | None:
@@ -46,6 +49,10 @@ class Values:
 
     field: str
     values: tuple[str, ...]
+    or_null: bool = False
+    all_but: bool = False  # those with any other value instead
+    inside: "FieldScope | None" = None  # this and `since` are as in `Range`
+    since: int | None = None
 
 
 FieldScope = Range | Values

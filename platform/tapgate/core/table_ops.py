@@ -38,6 +38,9 @@ class ColumnScope:
     low: Any = None
     high: Any = None
     or_null: bool = False
+    without_high: bool = False
+    all_but: bool = False  # the rows with none of `values`
+    inside: "ColumnScope | None" = None
 
 
 @dataclass(frozen=True)

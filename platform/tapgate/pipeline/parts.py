@@ -114,6 +114,7 @@ def _table_load(parts: Sequence[Part], staging: Staging, plan: RunPlan) -> Table
         outdated += bad_records_in(part.scopes, part.table, stream.id, stream.first_sequence, plan)
     streams = [StreamRows(part.loader.id, part.loader.plan.id, part.count) for part in parts]
     staged = StagedTable(rows, streams, completed, routed.keyed_from if routed else first.sealed.keyed_from, outdated)
+    staged.dropped.extend((part.loader.plan.id, name) for part in parts for name in part.sealed.dropped)
     mode = WriteMode(
         merges=settings.write != "append",
         hard_deletes=settings.deletes == "hard",

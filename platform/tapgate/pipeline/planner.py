@@ -1,7 +1,7 @@
 """From what was staged for a table to the operations that a commit carries out. It reads and writes nothing."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import pyarrow as pa
@@ -56,6 +56,7 @@ class StagedTable:
     completed: Sequence[tuple[str, CompletedScope]] = ()  # each with its stream
     keyed_from: int | None = None  # the sequence number at which an inferred table got its keys
     outdated_records: Sequence[str] = ()  # the ids of earlier runs' bad records that lie in a completed scope
+    dropped: list[tuple[str, str]] = field(default_factory=list)  # each a stream, and a field that it no longer has
 
 
 def table_load(table: Table, before: Table | None, staged: StagedTable, mode: WriteMode) -> TableLoad:
@@ -84,6 +85,9 @@ def plan_writes(table: Table, staged: StagedTable, mode: WriteMode) -> list[Tabl
             case ColumnScope():
                 stale = replace(own_rows, stale_in=scope, except_keys=KeptKeys(scope.since) if merges else None)
                 ops.append(DeleteWhere(stale, soft=merges and not mode.hard_deletes))
+    for stream, name in staged.dropped:
+        if nulls := dict.fromkeys(column.name for column in table.row.fields if column.source == name):
+            ops.append(UpdateWhere(nulls, RowFilter(stream if table.members else None, from_sequence=0)))
     if staged.outdated_records:
         ops.append(UpdateKept(_SUPERSEDED, RowFilter(ids=tuple(staged.outdated_records))))
     return ops

@@ -22,6 +22,7 @@ from tapgate.core.events import (
     Unreadable,
 )
 from tapgate.core.report import RunReport
+from tapgate.core.scopes import Range, Values
 from tapgate.core.stored import StoredSource
 from tapgate.pipeline import failures
 from tapgate.pipeline.bookmarks import Bookkeeper, SourceState, parse_state
@@ -116,6 +117,8 @@ class Run:
                     stream.add_schema(event, self._next_sequence)
                 case ChangeBatch() if event.count:
                     self._add_batch(stream, event)
+                case Complete(scope=Range() | Values() as scope, is_ahead=True):
+                    stream.complete(replace(scope, since=self._next_sequence))
                 case Complete():
                     stream.complete(event.scope)
                 case StreamFailed():

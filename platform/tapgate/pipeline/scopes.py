@@ -59,16 +59,26 @@ def stored_range(within: Range, table: Table, since: int) -> SyncedRange:
 
 
 def column_scopes(scopes: Iterable[FieldScope], table: Table, since: int) -> list[ColumnScope]:
-    """Give the scopes in the table's columns and types. All `Values` of a field become one."""
-    found, values = [], defaultdict(list)
+    """Give the scopes in the table's columns and types. All plain `Values` of a field become one."""
+    found = []
+    values: dict[t.Field, list[Any]] = defaultdict(list)
     for scope in scopes:
-        column = _column_of(scope, table)
-        if isinstance(scope, Values):
-            values[column] += [_as_stored(text, column) for text in scope.values]
+        stored = _column_scope(scope, table, since)
+        if stored.values is not None and stored == ColumnScope(stored.column, since, stored.values):
+            values[stored.column] += stored.values
         else:
-            low, high = (None if end is None else _as_stored(end, column) for end in (scope.low, scope.high))
-            found.append(ColumnScope(column, since, low=low, high=high, or_null=scope.or_null))
+            found.append(stored)
     return found + [ColumnScope(column, since, tuple(its_values)) for column, its_values in values.items()]
+
+
+def _column_scope(scope: FieldScope, table: Table, since: int) -> ColumnScope:
+    column, since = _column_of(scope, table), since if scope.since is None else scope.since
+    inside = _column_scope(scope.inside, table, since) if scope.inside else None
+    stored = ColumnScope(column, since, or_null=scope.or_null, inside=inside)
+    if isinstance(scope, Values):
+        return replace(stored, values=tuple(_as_stored(text, column) for text in scope.values), all_but=scope.all_but)
+    low, high = (None if end is None else _as_stored(end, column) for end in (scope.low, scope.high))
+    return replace(stored, low=low, high=high, without_high=scope.without_high)
 
 
 def _column_of(scope: FieldScope, table: Table) -> t.Field:
@@ -98,7 +108,8 @@ def bad_records_in(scopes: Sequence[FieldScope], table: Table, stream: str, sinc
     if not scopes:
         return
     fields = table.row.base_fields()
-    tests = [_test_of(scope) for scope in column_scopes((s for s in scopes if s.field in fields), table, since)]
+    stored = column_scopes((scope for scope in scopes if scope.field in fields), table, since)
+    tests = [(scope.since, _test_of(scope)) for scope in stored]
     of_files = (scope for scope in scopes if isinstance(scope, Values) and scope.field == SOURCE_FILE)
     places = tuple(f"{path}:" for scope in of_files for path in scope.values)  # as a bad row's message begins
     for batch in plan.destination.bad_records(plan.source, BadRecordFilter(streams=[stream], statuses=["kept"])):
@@ -107,23 +118,28 @@ def bad_records_in(scopes: Sequence[FieldScope], table: Table, stream: str, sinc
             with suppress(ValueError, RecursionError):
                 record = parse_json(kept["record"] or "")
             if isinstance(record, dict):
-                is_within = any(test(record) for test in tests)
+                is_within = any(kept[SEQUENCE] < until and test(record) for until, test in tests)
             else:
-                is_within = kept["message"].startswith(places)
-            if is_within and kept[SEQUENCE] < since:
+                is_within = kept[SEQUENCE] < since and kept["message"].startswith(places)
+            if is_within:
                 yield kept["id"]
 
 
 def _test_of(scope: ColumnScope) -> Callable[[dict[str, Any]], bool]:
     read, values = reader_for(scope.column.type, cast=True), None if scope.values is None else set(scope.values)
+    is_inside = scope.inside and _test_of(scope.inside)
 
     def is_within(record: dict[str, Any]) -> bool:
+        if is_inside and not is_inside(record):
+            return False
         value = record.get(scope.column.source)
         value = MISFIT if value is None else read(value)
         if value is MISFIT or value is None:
             return scope.or_null
         if values is not None:
-            return value in values
+            return (value in values) != scope.all_but
+        if scope.without_high and value == scope.high:
+            return False
         return bool((scope.low is None or scope.low <= value) and (scope.high is None or value <= scope.high))
 
     return is_within

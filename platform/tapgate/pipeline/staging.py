@@ -63,6 +63,7 @@ class Pending:
     has_deletes: bool = False
     keyed_from: int | None = None
     completed: list[FieldScope] = field(default_factory=list)  # by the stored names of their fields
+    dropped: list[str] = field(default_factory=list)  # as in `StreamSchema`
 
     def absorb(self, later: "Pending") -> None:
         self.table = later.table
@@ -74,5 +75,6 @@ class Pending:
         self.breaches.update(later.breaches)
         add_samples(self.samples, later.samples)
         self.completed += later.completed
+        self.dropped += later.dropped
         self.has_deletes |= later.has_deletes
         self.keyed_from = self.keyed_from or later.keyed_from

@@ -85,6 +85,8 @@ def sync_source(
         tables = {id: tables_of(stored, id) for id in selected_streams.plans}
         request = replace(request, tables=tables, full_refresh=full_refresh, wants=selected_streams.wants)
         if log_based:
+            can = destination.capabilities
+            request = replace(request, changes_rows=can.merges and can.holds_rows)
             request = replace(request, incomplete=_incomplete(destination, source, stored, settings, log_based))
         with reader.read(request, LogFilter(settings, observer)) as reading:
             return run.execute(reading.events(), reading.acknowledge)

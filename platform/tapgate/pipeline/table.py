@@ -19,7 +19,7 @@ from tapgate.core import events
 from tapgate.core.bad_records import BadRecord, Violation, bad_record_batch
 from tapgate.core.errors import ConfigError
 from tapgate.core.events import ARRIVAL, ChangeBatch, StreamSchema
-from tapgate.core.load import DELETED_AT, EXTRACTED_AT, SEQUENCE, VERSION, staged_schema
+from tapgate.core.load import DELETED_AT, EXTRACTED_AT, PRESENT, SEQUENCE, VERSION, staged_schema
 from tapgate.core.report import SAMPLES, Breach, Sample, StreamReport
 from tapgate.core.scopes import FieldScope
 from tapgate.core.stored import Activation, SyncedRange, Table, share_id
@@ -130,6 +130,7 @@ class TableLoader:
         elif schema is not self._schema:
             self._declare(schema, sequence)
         self._schema = schema
+        self.open.dropped += schema.dropped
 
     def _declare(self, schema: StreamSchema, sequence: int) -> None:
         before, transforms = self.shape.table, self.plan.settings.transforms
@@ -216,7 +217,7 @@ class TableLoader:
                 self.open.breaches[self._counted_as(breach)] += count
             self.report.doubtful_cells += checked.doubtful_cells
             self.report.judged_records += len(checked.verdicts)
-            self.stage(_stamped(checked, stamps))
+            self.stage(_stamped(checked, stamps), are_whole=events.WHOLE in batch.meta)
 
     def _stamps(self, batch: ChangeBatch) -> dict[str, pa.Array]:
         stamps = {SEQUENCE: pc.add(batch.meta[ARRIVAL], self.stream.first_sequence)}
@@ -278,7 +279,7 @@ class TableLoader:
         is_known = breach in self.open.breaches or len(self.open.breaches) < _MOST_BREACHES
         return breach if is_known else breach._replace(field="(other fields)")
 
-    def stage(self, clean: pa.RecordBatch | None = None) -> None:
+    def stage(self, clean: pa.RecordBatch | None = None, are_whole: bool = False) -> None:
         """Stage the rows that were fitted by column, with those that had a verdict."""
         batches = [] if clean is None else [clean]
         if self._rows:
@@ -287,6 +288,8 @@ class TableLoader:
             self._rows = []
             if len(batches) > 1 and not self.records.merges:  # appended rows keep their order
                 batches = [pa.concat_batches([conform(batch, schema) for batch in batches]).sort_by(SEQUENCE)]
+        if are_whole:
+            batches = [batch.select([name for name in batch.schema.names if name != PRESENT]) for batch in batches]
         for batch in batches:
             self.open.has_deletes |= DELETED_AT in batch.schema.names and batch[DELETED_AT].null_count < len(batch)
             self.open.rows.append(self._staging.keep(batch))

@@ -26,6 +26,7 @@ class Request:
     range: Range | None = None  # of the one stream. No STATE is sent
     owner: str = ""  # tells this source and its destination from every other
     active_versions: Mapping[str, int | None] = field(default_factory=dict)  # by stream
+    changes_rows: bool = False  # the destination can delete the rows of a scope, and make a column null
     incomplete: Collection[str] = ()  # log-based streams whose table may lack rows or values that were read before
     tables: Mapping[str, Sequence[Table]] = field(default_factory=dict)  # that each stream is stored in
     full_refresh: bool = False

@@ -60,7 +60,8 @@ class OpStatements:
                 yield f"{update} {self._assignments(op.values)} {where} AND {conditions}"
 
     def _assignments(self, values: Mapping[str, Value | None]) -> str:
-        return ", ".join(f"{column} = {self._session.bind(value)}" for column, value in values.items())
+        session = self._session
+        return ", ".join(f"{session.quote(column)} = {session.bind(value)}" for column, value in values.items())
 
     def _row_condition(self, name: str, where: RowFilter) -> str | None:
         """Return None where no row can match."""
@@ -92,13 +93,18 @@ class OpStatements:
     def _scope_conditions(self, scope: ColumnScope) -> Iterator[str]:
         value = f"{TARGET}.{self._session.quote(scope.column.name)}"
         tests = [f"{value} IS NOT NULL"]
-        if scope.values is not None:
-            tests.append(f"{value} IN {self._staged_values(scope.column, scope.values)}")
-        for end, compare in ((scope.low, ">="), (scope.high, "<=")):
+        if scope.values:
+            among = "NOT IN" if scope.all_but else "IN"
+            tests.append(f"{value} {among} {self._staged_values(scope.column, scope.values)}")
+        elif scope.values is not None and not scope.all_but:
+            tests.append("FALSE")
+        for end, compare in ((scope.low, ">="), (scope.high, "<" if scope.without_high else "<=")):
             if end is not None:
                 tests.append(f"{value} {compare} {self._staged_values(scope.column, [end])}")
         yield f"{TARGET}.{SEQUENCE} < {scope.since:d}"
         yield f"({value} IS NULL OR ({' AND '.join(tests)}))" if scope.or_null else " AND ".join(tests)
+        if scope.inside:
+            yield from self._scope_conditions(scope.inside)
 
     def _staged_values(self, column: t.Field, values: Sequence[object]) -> str:
         """Give a subquery of the values. Staged, they have the column's type in every warehouse."""
