@@ -1,5 +1,7 @@
 """Changes of values, keys and tables that are easy to copy wrongly."""
 
+import pytest
+
 from support.databases.mysql import LOGGED
 
 
@@ -35,3 +37,24 @@ def test_a_zero_date_in_a_primary_key_loses_no_row(shop):
     shop.sync()
     kept = shop.folder.rows("select 1 from shop._tapgate_bad_records where contains(record, '0000-00-00')")
     assert len(shop.loaded("id")) + len(kept) == 2
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        ["DROP v", "sync", "ADD v text"],
+        ["RENAME COLUMN v TO w", "update", "RENAME COLUMN w TO v"],
+        ["RENAME COLUMN v TO w", "sync", "update", "RENAME COLUMN w TO v"],
+    ],
+    ids=", ".join,
+)
+def test_a_column_that_goes_and_comes_back_has_no_old_values(shop, steps):
+    shop.follow()
+    for step in steps:
+        if step == "sync":
+            shop.sync()
+            assert shop.loaded("v") == [(None,)] * 3
+        else:
+            shop.run("UPDATE t SET w = 'new' WHERE id = 1" if step == "update" else f"ALTER TABLE t {step}")
+    shop.sync()
+    shop.assert_equal()

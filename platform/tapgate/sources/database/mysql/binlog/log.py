@@ -77,6 +77,10 @@ class Binlog:
         yield from decoder.decode_gathered()
         yield Boundary(_position(reached, origin))
 
+    def stamps(self, follow: FollowedStream) -> LogPosition:
+        """Give none, as the binlog has the statements that change a table."""
+        return {}
+
     def order(self, position: LogPosition) -> tuple[int, ...]:
         return _place(position).order
 
