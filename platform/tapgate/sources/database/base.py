@@ -11,9 +11,11 @@ import pyarrow as pa
 
 from tapgate.core.errors import SourceError
 from tapgate.core.events import ChangeBatch, StreamFailed
+from tapgate.core.scopes import FieldScope
 from tapgate.sources.database.changes import BatchLimits
 
 LogPosition = Mapping[str, Any]  # the log's own entries in a bookmark, as JSON
+FILLED_AT = "filled_at"  # in a bookmark: the position of the snapshot from which its last `Gap` was read
 
 
 class TableName(NamedTuple):
@@ -83,6 +85,7 @@ class FollowedStream:
     keys: tuple[str, ...]
     position: LogPosition | None  # None where this run takes its snapshot
     whole_rows: bool  # an update may not leave out the values that it did not change
+    plain: frozenset[str] = frozenset()  # the columns that are stored as they are read, and so are not hidden
 
 
 class Truncation(NamedTuple):
@@ -96,13 +99,38 @@ class Rewrite(NamedTuple):
     cause: str
 
 
+def read_anew(stream: str, cause: str) -> str:
+    return f"{stream}: {cause}. The log does not tell of that, so the table is read anew."
+
+
+class Gap(NamedTuple):
+    """Some of the table's rows have changed, and the log does not say how. They are read anew once the log has been.
+
+    The stream's position stays, so the changes from there on come again and leave those rows as they should be.
+    """
+
+    stream: str
+    cause: str
+    outdated: Sequence[FieldScope] | None  # they hold the stored rows that may be gone. None where no scopes do
+    # In a snapshot: the changed rows, and all others in the given scopes.
+    rows: Callable[[Sequence[FieldScope]], Generator[pa.RecordBatch]]
+    entries: LogPosition  # for its bookmark, once they are read
+
+
+class Stamped(NamedTuple):
+    """New entries for a stream's bookmark."""
+
+    stream: str
+    entries: LogPosition
+
+
 class Boundary(NamedTuple):
     """Between two transactions: all before this position has been given."""
 
     position: LogPosition
 
 
-LogEvent = ChangeBatch | Truncation | Rewrite | StreamFailed | Boundary
+LogEvent = ChangeBatch | Truncation | Rewrite | Gap | Stamped | StreamFailed | Boundary
 
 
 class ChangeLog(Protocol):
@@ -134,6 +162,10 @@ class ChangeLog(Protocol):
 
     def changes(self, follows: Sequence[FollowedStream], end: LogPosition, limits: BatchLimits) -> Generator[LogEvent]:
         """Give each stream's changes after its own position, and last a boundary at `end` or later."""
+        ...
+
+    def stamps(self, follow: FollowedStream) -> LogPosition:
+        """Give further entries for the bookmark of a table that has just been read in the snapshot."""
         ...
 
     def order(self, position: LogPosition) -> tuple[int, ...]: ...

@@ -114,6 +114,29 @@ class RowImages:
             has_changed[updates] |= differs | (old.sizes != new.sizes)
         return has_changed
 
+    def doubtful_deletes(self, keys: Sequence[str], commits: np.ndarray, is_partial: Mask) -> list[pa.Array]:
+        """Give the keys that a row has left, in a transaction that may have given them to another row before.
+
+        `is_partial` marks the changes whose transaction may have others than these.
+        """
+        leaving, written = np.flatnonzero(~self.has_after | self.key_changes(keys)), np.flatnonzero(self.has_after)
+        if not len(leaving):
+            return []
+        names = [str(number) for number in range(len(keys))]
+
+        def changes(rows: np.ndarray, image: Mapping[str, Cells], left: np.ndarray, came: np.ndarray) -> pa.Table:
+            cells = [image[key].take(rows).cut_from(self.data) for key in keys]
+            return pa.table([*cells, commits[rows], left, came], [*names, "commit", "left", "came"])
+
+        both = [
+            changes(leaving, self.before, leaving, np.full_like(leaving, -1)),
+            changes(written, self.after, np.full_like(written, -1), written),
+        ]
+        last = pa.concat_tables(both).group_by([*names, "commit"]).aggregate([("left", "max"), ("came", "max")])
+        left, came = last["left_max"].to_numpy(), last["came_max"].to_numpy()
+        found = last.filter((left > came) & ((came >= 0) | is_partial[left]))
+        return [found[name].combine_chunks() for name in names] if len(found) else []
+
     def to_batch(
         self, stream: str, keys: Sequence[str], decode: Callable[[str, bytes, Cells], pa.Array]
     ) -> ChangeBatch:

@@ -9,25 +9,30 @@ from dataclasses import replace
 import pyarrow as pa
 
 from tapgate.core.errors import ConfigError, SourceError, TapgateError
-from tapgate.core.events import TIME_EXTRACTED, VERSION, ChangeBatch, Checkpoint, Complete, Event, StreamFailed
+from tapgate.core.events import TIME_EXTRACTED, VERSION, WHOLE, ChangeBatch, Checkpoint, Complete, Event, StreamFailed
 from tapgate.core.report import Observer
 from tapgate.core.scopes import Range, Version
 from tapgate.schema.arrow import TIMESTAMP
 from tapgate.schema.values import dump_json
 from tapgate.sources.base import Request
 from tapgate.sources.database.base import (
+    FILLED_AT,
     Boundary,
     DatabaseSession,
     FollowedStream,
+    Gap,
     LogPosition,
     Rewrite,
     RowRange,
+    Stamped,
     TableName,
     Truncation,
     UnreadableTableError,
+    read_anew,
 )
 from tapgate.sources.database.changes import BatchLimits
 from tapgate.sources.database.discovery import table_of
+from tapgate.sources.database.gaps import scopes_to_replace
 from tapgate.sources.database.stream import (
     Bookmark,
     TableStream,
@@ -53,6 +58,7 @@ class DatabaseReading:
         self._log = session.log(request.owner, log_positions(request.stored_state))
         self._time = time.time_ns() // 1000
         self._failed: set[str] = set()
+        self._gaps: dict[str, Gap] = {}  # by stream
         self._unsent_failures: list[StreamFailed] = []
         self._acknowledged: str | None = None
         self._has_ended = False
@@ -167,7 +173,8 @@ class DatabaseReading:
         if going_on:
             yield from self._read_log({id: streams[id] for id in going_on}, going_on, end)
         rewritten = [id for id in self._remaining(going_on) if self._position(streams[id]) is None]
-        yield from self._read_snapshot(rewritten, entries)
+        self._gaps = {id: gap for id, gap in self._gaps.items() if id not in rewritten}
+        yield from self._read_snapshot([*rewritten, *self._gaps], entries)
         self._has_ended = True
 
     def _admit(self, streams: list[TableStream]) -> list[FollowedStream]:
@@ -187,8 +194,8 @@ class DatabaseReading:
         mark = self._marks.get(stream.id, {})
         if not is_logged(mark):
             return None
-        if cause := mark.get("rewritten") or stream.unlogged_change(mark):
-            self._observer.warning(f"{stream.id}: {cause}. The log does not tell of that, so the table is read anew.")
+        if cause := mark.get("rewritten") or stream.unlogged_change(mark, self._request):
+            self._observer.warning(read_anew(stream.id, cause))
             return None
         return dict(mark)
 
@@ -197,7 +204,8 @@ class DatabaseReading:
             return
         for id, stream in self._streams(self._remaining(ids)).items():
             with self._failing_alone(id):
-                yield from self._read_table(stream, {**start, **entries.get(id, {})})
+                if id not in self._gaps or not (yield from self._fill(stream, self._gaps[id], start)):
+                    yield from self._read_table(stream, {**start, **entries.get(id, {})})
         self._session.end_snapshot()
 
     def _begin_snapshot(self, ids: Collection[str]) -> LogPosition | None:
@@ -236,23 +244,45 @@ class DatabaseReading:
             where, mark = None, {"replication": stream.selected.replication, "keys_repeat": True}
         version = before.get("version") if where else self._new_version(stream)
         yield from self._rows(stream, where, version)
+        if is_logged(mark):
+            mark |= self._log.stamps(stream.follow(None, is_incomplete=False))
         if stream.keys_repeat or not stream.settings.replaces:
             self._marks[stream.id] = {**mark, "version": version}
             yield from self._activation(stream.id)
         yield self._checkpoint()
 
+    def _fill(self, stream: TableStream, gap: Gap, start: LogPosition) -> Generator[Event, None, bool]:
+        """Read only the gap's rows. Return false where the whole table must be read instead."""
+        mark, scopes = self._marks[stream.id], scopes_to_replace(gap, stream, self._request)
+        if scopes is None or not stream.outline().items() <= mark.items():
+            self._observer.warning(read_anew(stream.id, gap.cause))
+            return False
+        self._observer.info(f"{stream.id}: {gap.cause}, so the rows that this concerns are read anew.")
+        for scope in scopes:
+            yield Complete(stream.id, scope, is_ahead=True)
+        yield from self._batches(stream, gap.rows(scopes), mark.get("version"))
+        mark |= {**gap.entries, FILLED_AT: start}
+        yield self._checkpoint()
+        return True
+
     def _rows(self, stream: TableStream, where: RowRange | None, version: int | None) -> Events:
+        yield from self._batches(stream, self._session.rows(stream.table, stream.columns, where), version)
+
+    def _batches(self, stream: TableStream, rows: Generator[pa.RecordBatch], version: int | None) -> Events:
         yield stream.schema()
-        with closing(self._session.rows(stream.table, stream.columns, where)) as batches:
-            for batch in batches:
-                yield ChangeBatch.of(stream.id, batch, version, self._time)
+        with closing(rows):
+            for data in rows:
+                batch = ChangeBatch.of(stream.id, data, version, self._time)
+                if stream.id in self._logged and stream.clears_dropped_columns:
+                    batch = replace(batch, meta={**batch.meta, WHOLE: pa.repeat(True, batch.count)})
+                yield batch
 
     def _read_log(
         self, streams: Mapping[str, TableStream], follows: Mapping[str, FollowedStream], end: LogPosition
     ) -> Events:
         for id, stream in streams.items():
+            yield replace(stream.schema(), dropped=stream.dropped_since(self._marks[id]))
             self._marks[id] |= stream.outline()
-            yield stream.schema()
             yield from self._activation(id)
         widest = max(len(stream.table.columns) for stream in streams.values())
         limits = BatchLimits(self._request.settings.checkpoint, widest)
@@ -270,6 +300,10 @@ class DatabaseReading:
                         yield from self._activation(id)
                     case Rewrite(id, cause):
                         self._marks[id]["rewritten"] = cause  # stored, as this run may yet fail
+                    case Gap():
+                        self._gaps[event.stream] = event
+                    case Stamped(id, entries):
+                        self._marks[id] |= entries
                     case StreamFailed():
                         self._fail(event.stream, event.error)
                         if not self._remaining(streams):

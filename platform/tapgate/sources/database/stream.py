@@ -3,6 +3,7 @@
 A table that others inherit from is read with their rows, across which no primary key holds.
 """
 
+import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
@@ -15,6 +16,7 @@ from tapgate.core.errors import ConfigError, SourceError
 from tapgate.core.events import StreamSchema
 from tapgate.core.scopes import Range
 from tapgate.core.settings import Mode, StreamSettings
+from tapgate.core.stored import Table
 from tapgate.schema.field_names import FieldSet
 from tapgate.schema.scalars import MISFIT, NUMBER_TEXT, read_timestamp
 from tapgate.schema.values import parse_json
@@ -32,6 +34,8 @@ from tapgate.sources.database.base import (
 from tapgate.sources.database.discovery import json_schema, table_of
 
 _NOT_READ = "excluded"
+# Postgres widens such a column in place. To narrow it, it rewrites the table, which its own stamps show.
+_BOUNDED_TEXT = re.compile(r"^character varying(\(\d+\))?")
 
 
 _EPOCH = datetime(1970, 1, 1)
@@ -99,7 +103,22 @@ class TableStream:
             # The stored row may lack them, and an update supersedes the bad record that has them.
             or any(mode in (Mode.DISCARD, Mode.TRIM) for mode in settings.contract.modes.values())
         )
-        return FollowedStream(self.id, self.table, self.columns, self._selected_keys(), position, whole_rows)
+        keys = self._selected_keys()
+        return FollowedStream(self.id, self.table, self.columns, keys, position, whole_rows, self.plain)
+
+    @cached_property
+    def plain(self) -> frozenset[str]:
+        """Name the columns that no transform touches."""
+        return frozenset(column.name for column in self.columns if (column.name,) not in self._transformed)
+
+    @cached_property
+    def _transformed(self) -> FieldSet:
+        return FieldSet(names=(name for step in self.settings.transforms for name in (step.field, step.new_field)))
+
+    @property
+    def clears_dropped_columns(self) -> bool:
+        """Tell whether a log-based table is null in a column that its source has dropped, as a fresh read would be."""
+        return self.merges and self.settings.missing_fields != "keep"
 
     def outline(self) -> dict[str, Any]:
         """Give the entries of a log-based bookmark that `unlogged_change` compares."""
@@ -107,23 +126,52 @@ class TableStream:
         columns |= {column.name: f"{column.sql_type} {column.stamp}".strip() for column in self.columns}
         return {"columns": columns, "storage": self.table.stamp}
 
-    def unlogged_change(self, bookmark: Mapping[str, Any]) -> str | None:
+    def unlogged_change(self, bookmark: Mapping[str, Any], request: Request) -> str | None:
         """Say why the log alone would leave stored rows unlike the source's."""
         now = self.outline()
         known = bookmark.get("columns", now["columns"])
         if bookmark.get("storage", now["storage"]) != now["storage"]:
-            return "its partitions have changed"
+            return "the way that it is stored has changed"
         # An excluded column has no stamp, but one that took its name after a rename stands behind the renamed one.
         from_first_new = dropwhile(known.__contains__, now["columns"])
         is_name_reused = any(known.get(name) == _NOT_READ for name in from_first_new)
         may_be_renamed = is_name_reused or bool(known.keys() - now["columns"].keys())
+        stored = {field.source for table in request.tables.get(self.id, ()) for field in table.row.fields}
         for column in self.columns:
             if column.name not in known:
                 if column.is_filled or may_be_renamed:
                     return f"its rows have values in the new column `{column.name}`"
-            elif known[column.name] != now["columns"][column.name]:
+                if self.merges and self._stored_name(column.name) in stored:
+                    return f"the new column `{column.name}` has the name of a dropped one"
+            elif len({_BOUNDED_TEXT.sub("text", columns[column.name]) for columns in (known, now["columns"])}) > 1:
                 return f"the column `{column.name}` has changed, or is newly selected"
+        if dropped := self.dropped_since(bookmark):
+            table = self.changeable_table(request)
+            is_transformed = any((name,) in self._transformed for name in dropped)
+            # Its values may also lie in other columns, in child tables or in kept records.
+            if table is None or is_transformed or table.unnesting or self.id in request.incomplete:
+                return f"its rows no longer have the column `{dropped[0]}`"
         return None
+
+    def dropped_since(self, bookmark: Mapping[str, Any]) -> tuple[str, ...]:
+        """Name the columns that must become null."""
+        known = bookmark.get("columns", {}) if self.clears_dropped_columns else {}
+        gone = known.keys() - {column.name for column in self.table.columns}
+        return tuple(sorted(name for name in gone if known[name] != _NOT_READ))
+
+    def changeable_table(self, request: Request) -> Table | None:
+        """Give the one table that has all its rows, if the destination can change some of them."""
+        tables = request.tables.get(self.id, ())
+        if not request.changes_rows or len(tables) != 1 or not tables[0].loaded:
+            return None
+        # Under a route by record, this run may begin other tables.
+        return None if self.settings.route and not tables[0].fixed else tables[0]
+
+    def _stored_name(self, name: str) -> str:
+        for transform in self.settings.transforms:
+            if transform.field == name:
+                name = transform.new_field
+        return name
 
 
 def with_checked_keys(

@@ -53,17 +53,6 @@ def test_a_decimal_whose_scale_grows_keeps_every_digit(db, replica):
     assert [(id, Decimal(rate)) for id, rate in rows] == db.execute("select * from t order by id").fetchall()
 
 
-def test_a_partition_that_is_attached_brings_its_rows(db, replica):
-    db.execute("""
-        create table t (id int primary key) partition by list (id); create table one partition of t for values in (1);
-        create table two (id int primary key); insert into t values (1); insert into two values (2)
-    """)
-    replica.follow("t")
-    db.execute("alter table t attach partition two for values in (2); alter table t detach partition one")
-    replica.sync()
-    assert replica.live("public_t") == [(2,)]
-
-
 def test_a_transaction_that_commits_late_is_caught_by_lookback(db, replica):
     db.execute("create table t (id int primary key, seen timestamptz default now())")
     replica.configure(streams={"public-t": {"replication_key": "seen", "lookback": "10m"}})
@@ -109,12 +98,14 @@ def test_large_rows_come_in_bounded_batches(db, replica, route):
         log.open(is_resumed=False)
         log.admit(stream)
         log.prepare([stream])
-        start = log.end()
+        stream = replace(stream, position={**log.end(), **log.stamps(stream)})
         db.execute(fill)
         if route == "snapshot":
             batches = [ChangeBatch.of("t", rows) for rows in session.rows(table, table.columns, None)]
         else:
-            events = log.changes([replace(stream, position=start)], log.end(), BatchLimits(CheckpointSettings(), 2))
+            log.open(is_resumed=True)
+            log.prepare([stream])
+            events = log.changes([stream], log.end(), BatchLimits(CheckpointSettings(), 2))
             batches = [event for event in events if isinstance(event, ChangeBatch)]
     assert sum(batch.count for batch in batches) == 40
     assert max(batch.nbytes for batch in batches) <= BATCH_BYTES

@@ -101,15 +101,15 @@ def test_the_slot_moves_on_once_a_dropped_table_is_taken_out_of_the_settings(db,
     assert list(slots().values()) == [position(replica, "a")]
 
 
-def test_changes_that_cannot_be_applied_fail_only_their_stream(db, replica, user):
+def test_changes_that_cannot_be_applied_have_only_their_table_read_anew(db, replica, user):
     insert(db, 1)
     replica.follow("a", "b")
     db.execute("alter table b alter v set not null; create unique index by_v on b (v)")
     db.execute("alter table b replica identity using index by_v; delete from b; alter table b replica identity full")
     insert(db, 2)
-    with pytest.raises(SourceError, match="did not cover its keys"):
-        replica.sync()
-    assert (ids(replica, "a"), ids(replica, "b")) == ([1, 2], [1])
+    assert replica.sync().streams["public-a"].read == 1
+    assert "did not cover its keys" in replica.told.warnings[0]
+    assert (ids(replica, "a"), replica.live("public_b", "id")) == ([1, 2], [(2,)])
 
 
 @pytest.mark.parametrize(

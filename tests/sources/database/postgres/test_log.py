@@ -15,7 +15,7 @@ from support.servers.postgres import PASSWORD, postgres_server
 from tapgate.core.bad_records import BadRecordFilter
 from tapgate.core.errors import ConfigError, ContractError, SourceError
 from tapgate.core.scopes import Range
-from tapgate.pipeline.stored import reset_state, set_state
+from tapgate.pipeline.stored import set_state
 
 LARGE = random.Random(0).randbytes(8000).hex()
 
@@ -148,19 +148,6 @@ def test_a_table_is_read_anew_only_for_what_the_log_does_not_tell(db, replica):
         assert_equal(db, replica, "t")
 
 
-def test_partitions_follow_their_table(db, replica):
-    db.execute("""
-        create table t (id int primary key, v text) partition by range (id);
-        create table low partition of t for values from (0) to (10); create table high partition of t default;
-        insert into t values (1, 'a'), (2, 'b'), (11, 'c')
-    """)
-    replica.follow("t")
-    for change in ("update t set id = 12 where id = 1", "truncate low", "alter table t detach partition high"):
-        db.execute(change)
-        replica.sync()
-        assert_equal(db, replica, "t")
-
-
 def test_the_slot_follows_commits_only_and_moves_while_the_tables_are_idle(db, replica, slots):
     make(db, "t", "other")
     replica.follow("t")
@@ -202,8 +189,6 @@ def test_a_run_that_fails_later_leaves_the_slot_at_the_stream_furthest_behind(db
     [
         ("select pg_replication_slot_advance('{}', pg_current_wal_lsn())", "ahead of the stored"),
         ("select pg_drop_replication_slot('{}')", "is gone"),
-        ("drop publication {}", "taken out of the publication"),
-        ("drop table t; create table t (id int primary key, v text)", "dropped and made again"),
     ],
 )
 def test_a_gap_in_the_log_fails_and_its_way_out_works(db, replica, slots, damage, said):
@@ -211,11 +196,9 @@ def test_a_gap_in_the_log_fails_and_its_way_out_works(db, replica, slots, damage
     replica.follow("t")
     db.execute("delete from t where id = 1")
     db.execute(damage.format(*slots()))
-    with pytest.raises(SourceError, match=said) as raised:
+    with pytest.raises(SourceError, match=f"{said}.*--full-refresh"):
         replica.sync()
-    if "state reset" in str(raised.value):
-        reset_state(replica.destination, "db", ["public-t"])
-    replica.sync(full_refresh="--full-refresh" in str(raised.value))
+    replica.sync(full_refresh=True)
     db.execute("insert into t values (5, 'e')")
     replica.sync()
     assert_equal(db, replica, "t")

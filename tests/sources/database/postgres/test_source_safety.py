@@ -9,7 +9,7 @@ import pytest
 from support.databases.replica import Replica
 from tapgate.core.errors import ConfigError, SourceError
 from tapgate.core.scopes import Range
-from tapgate.pipeline.stored import reset_state, set_state
+from tapgate.pipeline.stored import set_state
 
 only_newest = pytest.mark.parametrize("build", ["postgres-18"])
 VISITS = """
@@ -122,6 +122,7 @@ def test_a_publication_of_a_partitioned_table_is_replaced_by_one_of_its_partitio
         "alter publication {0} set table t; alter publication {0} set (publish_via_partition_root)".format(*slots())
     )
     state = replica.state()
+    del state["bookmarks"]["public-t"]["stamps"]
     (state["bookmarks"]["public-t"]["published"],) = db.execute("select oid from pg_publication_rel").fetchone()
     set_state(replica.destination, "db", json.dumps(state))
     db.execute("insert into t values (2, 1, 'home')")
@@ -164,10 +165,7 @@ def test_even_a_sync_that_fails_frees_a_table_that_has_lost_its_identity(db, rep
         replica.sync()
     assert "Took t out of the publication" in replica.told.warnings[0]
     db.execute("update t set id = 2; alter table t add primary key (id)")
-    with pytest.raises(SourceError, match="taken out of the publication"):
-        replica.follow("t")
-    reset_state(replica.destination, "db", ["public-t"])
-    replica.sync()
+    replica.follow("t")
     assert_equal(db, replica)
 
 

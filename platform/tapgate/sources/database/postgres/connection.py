@@ -4,7 +4,7 @@ import os
 import re
 import selectors
 import time
-from collections.abc import Collection, Generator, Iterator
+from collections.abc import Collection, Generator, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from selectors import EVENT_READ, BaseSelector
@@ -29,7 +29,7 @@ _KEEP_ALIVE = {"keepalives_idle": "60", "keepalives_interval": "10", "keepalives
 _SETTINGS = """
     SET DateStyle = 'ISO, YMD'; SET TimeZone = 'UTC'; SET IntervalStyle = 'iso_8601'; SET extra_float_digits = 3;
     SET bytea_output = 'hex'; SET lc_monetary = 'C'; SET row_security = off; SET statement_timeout = 0;
-    SET idle_in_transaction_session_timeout = 0
+    SET idle_in_transaction_session_timeout = 0; SET standard_conforming_strings = on
 """
 _ADVICE = {
     "row-level security": "It would hide rows. Give the user BYPASSRLS, or read a view of the rows that it may see.",
@@ -57,6 +57,10 @@ _REWRITTEN = """
     )
     SELECT oid FROM tree JOIN pg_class USING (oid) WHERE relfilenode <> pg_relation_filenode(oid)
 """
+
+
+class RefusedValueError(SourceError):
+    """The server cannot convert a value, or its type does not allow it."""
 
 
 def parameters_of(url: str) -> dict[str, Any]:
@@ -149,6 +153,12 @@ class PgConnection:
         with self._used():
             return self._money_scale
 
+    @property
+    def encoding(self) -> str:
+        """Give the one in which to ask for values. SQL_ASCII holds any bytes, of which the server would refuse some."""
+        with self._used() as driver:
+            return "SQL_ASCII" if driver.pgconn.parameter_status(b"server_encoding") == b"SQL_ASCII" else "UTF8"
+
     def rows(self, query: str, *values: Any) -> list[tuple[Any, ...]]:
         with self._used() as driver:
             cursor = driver.execute(query, values or None)
@@ -166,7 +176,7 @@ class PgConnection:
             cells = (result.get_value(0, column) for column in range(result.nfields))
             return [None if cell is None else bytes(cell).decode() for cell in cells]
 
-    def literal(self, value: str) -> str:
+    def literal(self, value: str | Sequence[str | None]) -> str:
         """Quote a value for COPY, which takes no parameters."""
         with self._used() as driver:
             return sql.Literal(value).as_string(driver)
@@ -174,7 +184,7 @@ class PgConnection:
     def copy(self, query: str, size: int, place: str) -> Generator[list[memoryview], None, None]:
         """Give the rows as CSV, in lists of about `size` bytes."""
         with self.wire(place) as wire:
-            wire.start(f"COPY ({query}) TO STDOUT (FORMAT csv)")
+            wire.start(f"COPY ({query}) TO STDOUT (FORMAT csv, ENCODING '{self.encoding}')")
             rows, room, next_row = [], size, wire.next_message
             while True:
                 length, row = next_row()
@@ -245,7 +255,8 @@ class PgConnection:
             known = (advice for pattern, advice in _ADVICE.items() if re.search(pattern, told, re.IGNORECASE))
             advice = next(known, "Mend that and run again; the run resumes from its last commit.")
             what = f"{place} of {self.label}" if place else self.label
-            raise SourceError(f"Could not read {what}: {told}. {advice}") from None
+            kind = RefusedValueError if (error.sqlstate or "").startswith(("22", "23")) else SourceError
+            raise kind(f"Could not read {what}: {told}. {advice}") from None
 
     def _connect(self) -> psycopg.Connection[Any]:
         self._driver = driver = psycopg.connect(

@@ -1,6 +1,7 @@
 """pgoutput's messages (protocol version 1) as batches of changes."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from struct import unpack_from
 from typing import NamedTuple
 
@@ -10,13 +11,13 @@ import pyarrow as pa
 from tapgate.core.errors import SourceError
 from tapgate.core.events import ChangeBatch, StreamFailed
 from tapgate.schema.arrow import Mask
-from tapgate.sources.database.base import Boundary, FollowedStream, LogEvent, Truncation
+from tapgate.sources.database.base import FILLED_AT, Boundary, FollowedStream, LogEvent, Rewrite, Stamped, Truncation
 from tapgate.sources.database.changes import ABSENT, NULL, BatchLimits, Cells, RowImages, join_messages, numbers_at
+from tapgate.sources.database.postgres.connection import PgConnection, RefusedValueError
 from tapgate.sources.database.postgres.replication import HEADER, MICROSECONDS_TO_2000
+from tapgate.sources.database.postgres.rows import read_rows, read_texts, text_array, with_keys
+from tapgate.sources.database.postgres.stamps import Comparison
 from tapgate.sources.database.postgres.tables import as_pg_table
-
-# Gives the named values of the row that has that key, if there is one.
-LookUp = Callable[[FollowedStream, list[str | None], list[str]], list[str | None] | None]
 
 _UNCHANGED = -3  # in place of a size: a value that is stored out of line (TOAST), and that the update left alone
 _UNLOGGED = -4  # that of a generated column
@@ -30,26 +31,28 @@ class _Relation(NamedTuple):
     identity: set[str]
 
 
+class _UnusableChangesError(Exception):
+    """The logged rows cannot be applied, so their table is read anew."""
+
+
 class PgoutputDecoder:
-    def __init__(
-        self,
-        follows: Sequence[FollowedStream],
-        leaves: Mapping[str, Sequence[int]],
-        look_up: LookUp,
-        limits: BatchLimits,
-    ) -> None:
-        """Take in `leaves`, by stream, the oids of its table or of its partitions."""
-        self._follows = {follow.stream: follow for follow in follows}  # less those that have failed
+    """What the log leaves out is read from the table as it is now. If that is too new, the log has the later change."""
+
+    def __init__(self, comparisons: Sequence[Comparison], connection: PgConnection, limits: BatchLimits) -> None:
+        # By stream, less those that have failed or are read anew.
+        self.following = {comparison.follow.stream: comparison for comparison in comparisons}
+        self.reached = 0  # the end of the last commit
+        self.not_found: Counter[str] = Counter()  # by stream, the changes whose row could not be looked up
         # The slot serves the stream that is furthest behind, so the others see again what they have.
-        self._starts = {follow.stream: follow.position["lsn"] for follow in follows if follow.position}
-        self._leaves = leaves
-        self._look_up = look_up
+        self._starts = {id: (table.follow.position or {})["lsn"] for id, table in self.following.items()}
+        self._connection = connection
+        self._last_decoded = 0  # the commit of that change, whose transaction may go on
         self._limits = limits
         self._relations: dict[int, _Relation] = {}
         self._messages: list[bytes] = []  # inserts, updates and deletes that are yet to be decoded
         self._runs: list[tuple[int, int, int]] = []  # for each run of those: its length, its commit and its time
 
-    def events(self, runs: Iterable[list[bytes]], end: int) -> Iterator[LogEvent]:
+    def events(self, runs: Iterable[list[bytes]]) -> Iterator[LogEvent]:
         commit = committed_at = 0
         for run in runs:
             message = run[0][HEADER:]
@@ -63,11 +66,10 @@ class PgoutputDecoder:
                     commit, since_2000 = unpack_from("!Qq", message, 1)
                     committed_at = since_2000 + MICROSECONDS_TO_2000
                 case b"C":
-                    (reached,) = unpack_from("!Q", message, 10)
-                    end = max(end, reached)
+                    (self.reached,) = unpack_from("!Q", message, 10)
                     if self._limits.is_checkpoint_due:
                         yield from self._decode_gathered()
-                        yield Boundary({"lsn": reached})
+                        yield Boundary({"lsn": self.reached})
                         self._limits.restart()
                 case b"R":
                     (oid,), relation = unpack_from("!I", message, 1), _read_relation(message)
@@ -78,16 +80,19 @@ class PgoutputDecoder:
                     yield from self._decode_gathered()
                     yield from self._truncations(message, commit)
         yield from self._decode_gathered()
-        yield Boundary({"lsn": end})
 
-    def _truncations(self, message: bytes, commit: int) -> Iterator[Truncation]:
-        """Pass over partitions: truncating one changes its table's stamp, which has the table read anew."""
+    def _truncations(self, message: bytes, commit: int) -> Iterator[Truncation | Stamped]:
         oids = unpack_from(f"!{unpack_from('!I', message, 1)[0]}I", message, 6)
-        for stream, follow in self._follows.items():
-            if as_pg_table(follow.table).oid in oids and commit >= self._starts[stream]:
+        for stream, table in self.following.items():
+            if commit < self._starts[stream] or table.logged.isdisjoint(oids):
+                continue
+            if table.logged.issubset(oids):
                 yield Truncation(stream)
+            else:
+                table.note_truncation(table.logged.intersection(oids))
+                yield Stamped(stream, table.before.entries)
 
-    def _decode_gathered(self) -> Iterator[ChangeBatch | StreamFailed]:
+    def _decode_gathered(self) -> Iterator[ChangeBatch | Rewrite | StreamFailed]:
         if not self._messages:
             return
         data, starts, _ = join_messages(self._messages)
@@ -96,21 +101,32 @@ class PgoutputDecoder:
         starts += HEADER
         oids = numbers_at(data, starts + 1, ">u4").astype(np.int64)
         commits, times, changed = commits.repeat(lengths), times.repeat(lengths), set(np.unique(oids).tolist())
-        for stream, follow in list(self._follows.items()):
-            if changed.isdisjoint(self._leaves[stream]):
+        for stream, table in list(self.following.items()):
+            if changed.isdisjoint(table.logged):
                 continue
-            rows = np.flatnonzero(np.isin(oids, self._leaves[stream]) & (commits >= self._starts[stream]))
+            rows = np.flatnonzero(np.isin(oids, list(table.logged)) & (commits >= self._starts[stream]))
             try:
                 if len(rows):
-                    yield self._batch(follow, self._images(follow, data, starts[rows], oids[rows], times[rows]))
+                    images = self._images(table, data, starts[rows], oids[rows], times[rows])
+                    self._check_labels(table, images)
+                    yield self._batch(table.follow, images)
+                    yield from self._survivors(table.follow, images, commits[rows])
+            except _UnusableChangesError as error:
+                del self.following[stream]
+                yield Rewrite(stream, str(error))
+            except RefusedValueError:  # its message may quote the value
+                del self.following[stream]
+                yield Rewrite(stream, "a logged value is no longer one of its type")
             except SourceError as error:
-                del self._follows[stream]
+                del self.following[stream]
                 yield StreamFailed(stream, error)
+        self._last_decoded = int(commits[-1])
 
     def _images(
-        self, follow: FollowedStream, data: bytes, starts: np.ndarray, oids: np.ndarray, times: np.ndarray
+        self, table: Comparison, data: bytes, starts: np.ndarray, oids: np.ndarray, times: np.ndarray
     ) -> RowImages:
         """Find the cells of the stream's messages. Each partition may have its columns in an order of its own."""
+        follow = table.follow
         kinds, count = numbers_at(data, starts, "u1"), len(starts)
         has_before, has_after = numbers_at(data, starts + 5, "u1") != _NEW, kinds != _DELETE
         before, after = ({column.name: Cells.absent(count) for column in follow.columns} for _ in range(2))
@@ -118,10 +134,9 @@ class PgoutputDecoder:
         for oid in np.unique(oids).tolist():
             relation, is_own = self._relations[oid], oids == oid
             if not relation.identity.issuperset(follow.keys) and (kinds[is_own] != _INSERT).any():
-                raise SourceError(
-                    f"Stream `{follow.stream}`: the log has changes from a time when the replica identity of "
-                    f"{follow.table.name} did not cover its keys. Sync with --full-refresh."
-                )
+                raise _UnusableChangesError("for a while its replica identity did not cover its keys")
+            if not table.has_same_names(oid, relation.columns):
+                raise _UnusableChangesError("for a while its columns had other names")
             rows = np.flatnonzero(is_own & has_before)
             places[rows] = _find_cells(data, places[rows], relation.columns, before, rows) + 1
             rows = np.flatnonzero(is_own & has_after)
@@ -132,6 +147,25 @@ class PgoutputDecoder:
             rows = np.flatnonzero((cells.sizes == _UNCHANGED) & (before[name].sizes >= 0))
             cells.put(rows, before[name].take(rows))
         return RowImages(data, before, after, has_before, has_after, times)
+
+    def _check_labels(self, table: Comparison, images: RowImages) -> None:
+        """Have the server refuse a label that was added, logged and renamed since the stream's position."""
+        for column in table.follow.columns:
+            if column.name in table.with_new_labels:
+                values = images.after[column.name].cut_from(images.data).unique().drop_null()
+                given = text_array(self._connection, values)
+                self._connection.rows(f"SELECT count(value::{column.sql_type}) FROM unnest({given}) value")
+
+    def _survivors(self, follow: FollowedStream, images: RowImages, commits: np.ndarray) -> Iterator[ChangeBatch]:
+        """Give again the rows that have a key which another row has left, as after `SET place = place + 1`."""
+        # Until then, a row may have moved to a new partition, of which the log had nothing yet.
+        is_partial = commits < (follow.position or {}).get(FILLED_AT, {}).get("lsn", 0)
+        if not is_partial.any() and any(columns.issubset(follow.keys) for columns in as_pg_table(follow.table).unique):
+            return
+        if keys := images.doubtful_deletes(follow.keys, commits, is_partial | (commits == self._last_decoded)):
+            source = with_keys(self._connection, follow, keys)
+            for rows in read_rows(self._connection, follow.table.name, follow.columns, [source]):
+                yield ChangeBatch.of(follow.stream, rows)
 
     def _batch(self, follow: FollowedStream, images: RowImages) -> ChangeBatch:
         lacking: dict[str, Mask] = {}
@@ -155,16 +189,21 @@ class PgoutputDecoder:
     def _fill_from_table(self, follow: FollowedStream, images: RowImages, lacking: Mapping[str, Mask]) -> None:
         """Look up the values that the log leaves out, and put them behind the messages."""
         rows = np.flatnonzero(np.any(list(lacking.values()), axis=0))
-        keys = [images.after[key].take(rows).cut_from(images.data).view(pa.string()).to_pylist() for key in follow.keys]
+        keys = [images.after[key].take(rows).cut_from(images.data) for key in follow.keys]
+        found, source = {}, with_keys(self._connection, follow, keys)
+        for texts in read_texts(self._connection, follow.table.name, [*follow.keys, *lacking], [source]):
+            for values in zip(*(column.view(pa.binary()).to_pylist() for column in texts), strict=True):
+                found[values[: len(keys)]] = values[len(keys) :]
         parts, end = [images.data], len(images.data)
-        for row, *key in zip(rows.tolist(), *keys, strict=True):
-            names = [name for name, is_lacking in lacking.items() if is_lacking[row]]
-            for name, text in zip(names, self._look_up(follow, key, names) or (), strict=False):
-                cells = images.after[name]
-                cells.starts[row], cells.sizes[row] = end, NULL
-                if text is not None:
-                    parts.append(text.encode())
-                    cells.sizes[row] = len(parts[-1])
+        for row, *key in zip(rows.tolist(), *(key.to_pylist() for key in keys), strict=True):
+            if tuple(key) not in found:
+                self.not_found[follow.stream] += 1
+                continue
+            for (name, is_lacking), value in zip(lacking.items(), found[tuple(key)], strict=True):
+                if is_lacking[row]:
+                    cells = images.after[name]
+                    cells.starts[row], cells.sizes[row] = end, NULL if value is None else len(value)
+                    parts.append(value or b"")
                     end += len(parts[-1])
         images.data = b"".join(parts)
 

@@ -25,7 +25,7 @@ _lsn = Struct("!Q").unpack_from
 _BUSY_SECONDS = 60
 _STATUS = """
     SELECT confirmed_flush_lsn - '0/0', wal_status = 'lost' OR restart_lsn IS NULL, active_pid,
-        greatest(pg_current_wal_lsn() - restart_lsn, 0)
+        greatest(pg_current_wal_lsn() - restart_lsn, 0), catalog_xmin::text::bigint
     FROM pg_replication_slots WHERE slot_name = $1 AND database = current_database()
 """
 _IDLE = """
@@ -79,7 +79,8 @@ def stream_messages(connection: PgConnection, name: str, start: int, end: int) -
 def _stream_once(connection: PgConnection, name: str, start: int, end: int) -> Generator[list[bytes]]:
     """Give the whole transactions that commit from `start`, or from the slot's position if that is later."""
     options = f"proto_version '1', publication_names {connection.literal(quoted(name))}"
-    with closing(connection.another(replication="database")) as sender, sender.wire("the log") as wire:
+    sender = connection.another(replication="database", client_encoding=connection.encoding)
+    with closing(sender), sender.wire("the log") as wire:
         wire.start(f"START_REPLICATION SLOT {quoted(name)} LOGICAL {spelt(start)} ({options})")
         try:
             yield from _read_runs(wire, end)
@@ -159,6 +160,7 @@ class SlotStatus(NamedTuple):
     is_lost: bool
     user: int | None  # a server process
     kept_bytes: int
+    oldest: int  # no transaction before this one has changed the catalog since the slot's position
 
 
 class Slot:
@@ -168,7 +170,9 @@ class Slot:
 
     def status(self) -> SlotStatus | None:
         rows = self._connection.rows(_STATUS, self.name)
-        return next((SlotStatus(int(at or 0), is_lost, user, int(kept)) for at, is_lost, user, kept in rows), None)
+        for at, is_lost, user, kept, oldest in rows:
+            return SlotStatus(int(at or 0), is_lost, user, int(kept), oldest or 0)
+        return None
 
     def when_idle(self) -> SlotStatus | None:
         """Give the status once nothing reads the slot. The server may be slow to notice that a run was killed."""

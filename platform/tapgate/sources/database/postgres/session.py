@@ -4,9 +4,8 @@ from collections.abc import Collection, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
 
 import pyarrow as pa
-from pyarrow import csv
 
-from tapgate.core.errors import ConfigError, SourceError
+from tapgate.core.errors import ConfigError
 from tapgate.core.report import Observer
 from tapgate.sources.database.base import (
     ChangeLog,
@@ -26,10 +25,8 @@ from tapgate.sources.database.postgres.connection import (
     quoted,
 )
 from tapgate.sources.database.postgres.log import PgLog
+from tapgate.sources.database.postgres.rows import read_rows
 from tapgate.sources.database.postgres.tables import as_pg_table, read_tables
-
-_BATCH_BYTES = 8 * 2**20
-_LINES = csv.ParseOptions(newlines_in_values=True, ignore_empty_lines=False)
 
 
 @contextmanager
@@ -63,21 +60,7 @@ class PgSession:
     def rows(
         self, table: SourceTable, columns: Sequence[SourceColumn], where: RowRange | None
     ) -> Generator[pa.RecordBatch]:
-        names = [column.name for column in columns]
-        if not names:
-            raise ConfigError(f"Every column of {table.name} is excluded. Keep one, or deselect the stream.")
-        query = f"SELECT {', '.join(map(quoted, names))} {self._from(table, where)}"
-        with closing(self._connection.copy(query, _BATCH_BYTES, str(table.name))) as copy:
-            for rows in copy:
-                try:
-                    texts = _texts(rows, len(names))
-                except pa.ArrowInvalid:  # its message would quote the row
-                    raise SourceError(
-                        f"{table.name} has a row too large to read. `exclude` its largest column."
-                    ) from None
-                yield pa.record_batch(
-                    [column.to_arrow(cells) for column, cells in zip(columns, texts, strict=True)], names
-                )
+        yield from read_rows(self._connection, table.name, columns, [self._from(table, where)])
 
     def count(self, table: SourceTable, where: RowRange) -> int:
         return int(self._connection.value(f"SELECT count(*) {self._from(table, where)}"))
@@ -116,19 +99,3 @@ class PgSession:
         if where.or_in_children:
             condition += f" OR tableoid <> {as_pg_table(table).oid}"
         return f"FROM {quoted(*table.name)} WHERE ({condition})"
-
-
-def _texts(rows: list[memoryview], width: int) -> list[pa.Array]:
-    names = [str(number) for number in range(width)]
-    # With a header, as Arrow would drop a byte order mark that starts the first value.
-    data = b"".join([f"{','.join(names)}\n".encode(), *rows])
-    as_text = csv.ConvertOptions(
-        column_types=dict.fromkeys(names, pa.string()),
-        null_values=[""],
-        strings_can_be_null=True,
-        quoted_strings_can_be_null=False,
-        check_utf8=False,  # the server has
-    )
-    whole = csv.ReadOptions(use_threads=False, block_size=len(data) + 1)
-    table = csv.read_csv(pa.BufferReader(data), whole, _LINES, as_text)
-    return [column.chunk(0) if column.num_chunks == 1 else column.combine_chunks() for column in table.columns]

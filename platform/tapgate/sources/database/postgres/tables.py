@@ -17,6 +17,7 @@ from tapgate.formats.arrow_records import json_values
 from tapgate.schema.types import MAX_PRECISION
 from tapgate.sources.database.base import SourceColumn, SourceTable, TableName
 from tapgate.sources.database.postgres.connection import PgConnection
+from tapgate.sources.database.postgres.rows import with_stray_bytes
 from tapgate.sources.database.values import json_column, json_documents, nullable, typed
 
 _TABLES = """
@@ -25,12 +26,16 @@ _TABLES = """
                   pg_attribute a
               WHERE k.conrelid = c.oid AND k.contype = 'p' AND a.attrelid = c.oid AND a.attnum = u.number
               ORDER BY u.place),
-        CASE c.relkind WHEN 'p' THEN
-            (SELECT left(encode(sha256(string_agg(concat(p.oid, ':', p.relfilenode), ',' ORDER BY p.oid)::bytea),
-                                'hex'), 12)
-             FROM pg_partition_tree(c.oid) t JOIN pg_class p ON p.oid = t.relid) END,
+        c.relnatts,
+        (SELECT json_agg(ARRAY(SELECT attname::text FROM pg_attribute
+                               WHERE attrelid = c.oid AND attnum = ANY(indkey[:indnkeyatts - 1])))
+         FROM pg_index
+         WHERE indrelid = c.oid AND indisunique AND indimmediate AND indisvalid
+             AND indpred IS NULL AND indexprs IS NULL),
         c.relkind <> 'p' AND EXISTS (SELECT FROM pg_inherits JOIN pg_class child ON child.oid = inhrelid
                                      WHERE inhparent = c.oid AND child.relpersistence <> 't'),
+        ARRAY(SELECT DISTINCT attname::text FROM pg_partition_tree(c.oid) JOIN pg_attribute ON attrelid = relid
+              WHERE c.relkind = 'p' AND atthasmissing),
         ARRAY(SELECT DISTINCT attname::text
               FROM (SELECT c.oid UNION SELECT relid FROM pg_partition_tree(c.oid) WHERE c.relkind = 'p') tree
                   JOIN pg_attribute ON attrelid = tree.oid
@@ -47,8 +52,8 @@ _OF_USERS = """
 _NAMED = "(n.nspname::text, c.relname::text) IN (SELECT * FROM unnest($1::text[], $2::text[]))"
 _COLUMNS = """
     SELECT attrelid, attname, attnum, format_type(atttypid, atttypmod), atttypid, atttypmod,
-        atthasmissing OR atthasdef OR attnotnull OR attidentity <> '' OR typdefault IS NOT NULL
-    FROM pg_attribute JOIN pg_type t ON t.oid = atttypid
+        attgenerated <> '' OR atthasmissing
+    FROM pg_attribute
     WHERE attrelid = ANY($1::oid[]) AND attnum > 0 AND NOT attisdropped
         AND has_column_privilege(attrelid, attnum, 'SELECT')
     ORDER BY attrelid, attnum
@@ -189,7 +194,8 @@ def _arrays(item: Conversion, delimiter: str, texts: pa.Array) -> pa.Array:
 @dataclass(frozen=True, kw_only=True)
 class PgTable(SourceTable):
     oid: int
-    is_partitioned: bool
+    width: int  # how many columns it has ever had
+    unique: tuple[frozenset[str], ...]  # columns whose values no two rows share, not even during a statement
     generated: frozenset[str]  # columns, which the log may leave out
 
 
@@ -206,27 +212,32 @@ def read_tables(connection: PgConnection, names: Collection[TableName] | None) -
     found = {row[0]: row[1:] for row in rows}
     attributes = connection.rows(_COLUMNS, list(found))
     types, money_scale = _types(connection, {row[4] for row in attributes}), connection.money_scale
+    may_have_stray_bytes = connection.encoding == "SQL_ASCII"
     relatives = defaultdict(set)
     for oid, schema, name in connection.rows(_LINEAGE, list(found)):
         relatives[oid].add(TableName(schema, name))
     tables = []
     for oid, of_table in groupby(attributes, lambda row: row[0]):
-        schema, name, kind, count, keys, partitions, has_children, generated = found[oid]
+        schema, name, kind, count, keys, width, unique, has_children, filled, generated = found[oid]
         columns = []
         for _, column, number, sql_type, type_, modifier, is_filled in of_table:
             how = conversion(type_, modifier, types, money_scale)
-            columns.append(SourceColumn(column, sql_type, how.schema, how.to_arrow, is_filled, f"#{number}"))
+            to_arrow = partial(with_stray_bytes, how.to_arrow) if may_have_stray_bytes else how.to_arrow
+            # A column that was filled by a rewrite shows in the table's stamps.
+            columns.append(
+                SourceColumn(column, sql_type, how.schema, to_arrow, is_filled or column in filled, f"#{number}")
+            )
         table = PgTable(
             name=TableName(schema, name),
             columns=tuple(columns),
             keys=tuple(keys) if set(keys) <= {column.name for column in columns} else (),
             is_view=kind in "vm",
             row_count=count if count >= 0 and not has_children else None,
-            stamp=partitions or "",
             has_children=has_children,
             relatives=frozenset(relatives[oid]),
             oid=oid,
-            is_partitioned=kind == "p",
+            width=width,
+            unique=tuple(map(frozenset, unique or ())),
             generated=frozenset(generated),
         )
         tables.append(table)

@@ -1,0 +1,254 @@
+"""What the log does not tell, found by comparing the catalog with the stamps that a bookmark has of it.
+
+Most stamps are the `xmin` of a catalog row, which is the transaction that last wrote it. An ALTER that changes values
+gives the table a new file and writes the column's row. VACUUM FULL, CLUSTER and TRUNCATE do only the first, and an
+ALTER that leaves the values alone only the second.
+"""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import msgspec
+
+from tapgate.core.scopes import FieldScope
+from tapgate.sources.database.base import FollowedStream, LogPosition
+from tapgate.sources.database.postgres.connection import PgConnection, quoted
+from tapgate.sources.database.postgres.partitions import condition_of, scopes_of
+from tapgate.sources.database.postgres.tables import as_pg_table
+
+# The first column that a parent is partitioned by is named only where a destination compares its values alike.
+_TREE = """
+    SELECT c.oid, c.relnatts, coalesce(i.inhparent, 0), coalesce(i.xmin::text::bigint, 0),
+        (SELECT attname::text FROM pg_partitioned_table
+             JOIN pg_attribute ON attrelid = partrelid AND attnum = partattrs[0] JOIN pg_type t ON t.oid = atttypid
+             JOIN pg_opclass o ON o.oid = partclass[0] LEFT JOIN pg_collation k ON k.oid = partcollation[0]
+         WHERE partrelid = i.inhparent AND opcdefault AND collisdeterministic IS NOT FALSE AND (
+             t.oid = ANY('{int2,int4,int8,numeric,date,timestamp,timestamptz}'::regtype[])
+             OR partstrat = 'l' AND (t.oid = ANY('{text,varchar,uuid,bool}'::regtype[]) OR typtype = 'e'))),
+        pg_get_expr(c.relpartbound, c.oid),
+        CASE WHEN c.relkind <> 'p' THEN coalesce(
+            (SELECT r.oid FROM pg_publication_rel r JOIN pg_publication p ON p.oid = prpubid
+             WHERE prrelid = c.oid AND pubname = $3), 0) END,
+        c.relfilenode, c.reltoastrelid, attributes.*
+    FROM (SELECT $1::oid UNION SELECT relid FROM pg_partition_tree($1::oid)) tree (oid) JOIN pg_class c USING (oid)
+        LEFT JOIN pg_inherits i ON i.inhrelid = c.oid AND c.oid <> $1::oid, LATERAL (
+            SELECT array_agg(attname::text ORDER BY attnum) FILTER (WHERE NOT attisdropped),
+                array_agg(DISTINCT a.xmin::text::bigint) FILTER (WHERE attname = ANY($2::text[])),
+                array_agg(DISTINCT a.xmin::text::bigint) FILTER (WHERE attisdropped)
+            FROM pg_attribute a WHERE attrelid = c.oid AND attnum > 0
+        ) attributes
+"""
+_NAMES = "SELECT relid::oid, relid::text FROM pg_partition_tree($1::oid)"
+# For each column, the types that it is made of: through domains, arrays, ranges and composite types.
+_USED = """
+    WITH RECURSIVE used (name, type) AS (
+        SELECT attname::text, atttypid FROM pg_attribute WHERE attrelid = $1::oid AND attname = ANY($2::text[])
+        UNION SELECT name, part FROM used, LATERAL (
+            SELECT refobjid FROM pg_depend
+            WHERE classid = 'pg_type'::regclass AND objid = used.type AND refclassid = classid
+            UNION ALL SELECT atttypid FROM pg_type t JOIN pg_attribute ON attrelid = typrelid
+            WHERE t.oid = used.type AND attnum > 0
+        ) parts (part)
+    )
+"""
+# The pattern finds a label in a printed value, however an array or a composite escapes it.
+_LABELS = """
+    SELECT name, e.oid, e.xmin::text::bigint, regexp_replace(enumlabel, '[^A-Za-z0-9_]+', '.+', 'g')
+    FROM used JOIN pg_enum e ON enumtypid = used.type
+"""
+_COMPOSITES = """
+    SELECT name, string_agg(concat(attrelid, '.', attnum), ' ' ORDER BY attrelid, attnum)
+    FROM used JOIN pg_type t ON t.oid = used.type JOIN pg_attribute ON attrelid = typrelid
+    WHERE attnum > 0 AND NOT attisdropped GROUP BY name
+"""
+
+
+class _Relation(msgspec.Struct, omit_defaults=True):
+    """The table, or one of its partitions."""
+
+    parent: int = 0
+    attached: int = 0
+    column: str = ""  # that its bound is of. Both are left out where that column is hidden, or of no use as a scope
+    bound: str = ""
+    published: int | None = None  # its entry in the publication, or 0. None where it is partitioned
+    file: int = 0
+    toast: int = 0  # the oid of the table for its large values
+    altered: list[int] = []  # the stamps of the selected columns
+
+    def may_differ_from(self, old: "_Relation") -> bool:
+        """Tell whether an ALTER may have changed its values since. One that does also replaces the TOAST table."""
+        is_rewritten = not (old.file == self.file != 0 or old.toast == self.toast != 0)
+        return is_rewritten and not set(self.altered) <= set(old.altered)
+
+
+class Stamps(msgspec.Struct, omit_defaults=True):
+    table: int = 0
+    relations: dict[int, _Relation] = {}  # by oid
+    dropped: list[int] = []  # the stamps of the dropped columns
+    labels: dict[int, int] = {}  # of enums, by oid
+    composites: dict[str, str] = {}  # by column: the attributes of its composite types
+
+    @staticmethod
+    def of(position: LogPosition) -> "Stamps":
+        """Give those of a bookmark. Unreadable ones match no table."""
+        try:
+            return msgspec.convert(position.get("stamps"), Stamps, str_keys=True)
+        except msgspec.ValidationError:
+            return Stamps()
+
+    @property
+    def entries(self) -> LogPosition:
+        return {"stamps": msgspec.to_builtins(self, str_keys=True)}
+
+    @property
+    def leaves(self) -> dict[int, _Relation]:
+        """Give the relations that hold rows."""
+        return {oid: relation for oid, relation in self.relations.items() if relation.published is not None}
+
+    def path(self, oid: int) -> Iterator[_Relation]:
+        """Yield the partition, and those that it is a partition of."""
+        while (relation := self.relations.get(oid)) and relation.parent:
+            yield relation
+            oid = relation.parent
+
+    def scopes(self, oid: int) -> list[FieldScope]:
+        """Give scopes that hold the partition's rows, and as few others as its bounds allow. There may be none."""
+        scopes: list[FieldScope] = []
+        for relation in self.path(oid):
+            siblings = [other.bound for other in self.relations.values() if other.parent == relation.parent]
+            if own := scopes_of(relation.column, relation.bound, siblings):
+                scopes = [replace(scope, inside=other) for scope in own for other in scopes] or own
+        return scopes
+
+
+class _Label(NamedTuple):
+    column: str
+    oid: int
+    stamp: int
+    pattern: str
+
+
+class CatalogEntry:
+    """What the catalog now says of a stream's table."""
+
+    def __init__(self, connection: PgConnection, follow: FollowedStream, publication: str) -> None:
+        table, selected = as_pg_table(follow.table), [column.name for column in follow.columns]
+        self.labels = [_Label(*row) for row in connection.rows(_USED + _LABELS, table.oid, selected)]
+        composites = dict(connection.rows(_USED + _COMPOSITES, table.oid, selected))
+        self.stamps = Stamps(table.oid, {}, [], {label.oid: label.stamp for label in self.labels}, composites)
+        self.columns: dict[int, list[str]] = {}  # by oid, all of them in their order
+        self.bounded_by: set[str] = set()
+        has_unseen_column = False
+        for row in connection.rows(_TREE, table.oid, selected, publication):
+            oid, width, parent, attached, column, bound, published, file, toast, *attributes = row
+            self.columns[oid], altered, dropped = (found or [] for found in attributes)
+            relation = self.stamps.relations[oid] = _Relation(parent, attached, "", "", published, file, toast, altered)
+            self.bounded_by.add(column)
+            if column in follow.plain:
+                relation.column, relation.bound = column, bound
+            if oid == table.oid:
+                self.stamps.dropped, has_unseen_column = dropped, width != table.width
+        if has_unseen_column:  # added since the run read the columns, so the next run must not trust the files
+            for relation in self.stamps.relations.values():
+                relation.file = relation.toast = 0
+
+    def as_before(self, oldest: int, published: object) -> Stamps:
+        """Give stamps for a bookmark without any. Catalog rows from before the transaction `oldest` are unchanged."""
+
+        def is_old(stamp: int) -> bool:
+            return (stamp - oldest) % 2**32 >= 2**31
+
+        now = self.stamps
+        relations = {
+            # A table's first file has its oid.
+            oid: _Relation(published=published, file=oid, altered=list(filter(is_old, relation.altered)))
+            for oid, relation in now.relations.items()
+            if oid == now.table and isinstance(published, int)
+        }
+        labels = {oid: stamp if is_old(stamp) else 0 for oid, stamp in now.labels.items()}
+        return Stamps(now.table, relations, list(filter(is_old, now.dropped)), labels, now.composites)
+
+
+class Comparison:
+    """How a stream's table differs from what it was at the stream's position."""
+
+    def __init__(self, follow: FollowedStream, before: Stamps, now: CatalogEntry) -> None:
+        self.follow, self.before, self.now = follow, before, now
+        self._known = (follow.position or {}).get("columns", ())
+        self._before_leaves, self._leaves = before.leaves, now.stamps.leaves
+        self.logged = {oid for oid in self._leaves if self._is_logged(oid)}  # the log has all their changes
+        self.renamed = [label for label in now.labels if before.labels.get(label.oid, label.stamp) != label.stamp]
+        # Such a label may have had another name while it was logged.
+        self.with_new_labels = {label.column for label in now.labels if label.oid not in before.labels}
+
+    def _is_logged(self, oid: int) -> bool:
+        old, new = self._before_leaves.get(oid), self._leaves[oid]
+        if old is None or not old.published or old.published != new.published:
+            return False
+        paths = [[(step.parent, step.attached) for step in tree.path(oid)] for tree in (self.before, self.now.stamps)]
+        return paths[0] == paths[1] and not new.may_differ_from(old)
+
+    def cause_to_read_all(self) -> str | None:
+        follow, before, now = self.follow, self.before, self.now.stamps
+        if before.table != now.table:
+            return "another table has taken its name"
+        for name in (column.name for column in follow.columns):
+            if name not in self._known and not set(now.dropped) <= set(before.dropped):
+                return f"the new column `{name}` may have the name of a dropped one"
+            if name in self._known and before.composites.get(name) != now.composites.get(name):
+                return f"the composite type of `{name}` has changed"
+        for label in self.renamed:
+            if label.column in follow.keys or label.column in self.now.bounded_by:
+                return f"a label of `{label.column}` has been renamed"
+        if not self.logged and (self._before_leaves or self._leaves):
+            return "it was rewritten by ALTER TABLE, made again, or out of the publication for a while"
+        return None
+
+    def has_same_names(self, oid: int, logged: Sequence[str]) -> bool:
+        """Tell whether each logged column is the one that now has its name. Columns keep their order for good."""
+        unlogged = as_pg_table(self.follow.table).generated.difference(logged)
+        now = [name for name in self.now.columns[oid] if name not in unlogged]
+        remaining = [name for name in logged if name in now]
+        if len(remaining) == len(logged):  # any others were added later
+            return remaining == now[: len(remaining)]
+        # The others were dropped. A column that came later cannot have stood ahead of one that is left.
+        ahead = logged[: logged.index(remaining[-1])] if remaining else logged
+        return remaining == now and all(name in now or name in self._known for name in ahead)
+
+    def note_truncation(self, partitions: Collection[int]) -> None:
+        """Have those read anew, by this run or else by the next."""
+        for oid in partitions:
+            self.logged.remove(oid)
+            self.before.relations[oid].published = 0
+
+    def cause_to_read_some(self) -> str | None:
+        if self.renamed:
+            return f"a label of `{self.renamed[0].column}` has been renamed"
+        if not self.logged == self._before_leaves.keys() == self._leaves.keys():
+            return "its partitions have changed"
+        return None
+
+    def outdated(self) -> list[FieldScope] | None:
+        """Give scopes that hold all stored rows of the partitions that have gone or changed, if their bounds allow."""
+        found = [self.before.scopes(oid) for oid in self._before_leaves if oid not in self.logged]
+        return list(dict.fromkeys(scope for scopes in found for scope in scopes)) if all(found) else None
+
+    def sources(self, connection: PgConnection, scopes: Collection[FieldScope]) -> list[str]:
+        """Give the FROM clauses of the rows that the log leaves wrong, and of all others in those scopes."""
+        names = dict(connection.rows(_NAMES, self.before.table))  # one that has left since is the next run's
+        sources = [f"FROM ONLY {names[oid]}" for oid in self._leaves if oid not in self.logged and oid in names]
+        tests = [condition_of(scope, connection.literal) for scope in scopes]
+        for label in self.renamed:
+            pattern = connection.literal(rf"(^|\W){label.pattern}(\W|$)")
+            tests.append(f'{quoted(label.column)}::text COLLATE "C" ~ {pattern}')
+        if tests and self.logged:
+            among = f"tableoid = ANY('{{{','.join(map(str, self.logged))}}}'::oid[])"
+            sources.append(f"FROM {quoted(*self.follow.table.name)} WHERE {among} AND ({' OR '.join(tests)})")
+        return sources
+
+    def stamps_once_mended(self) -> Stamps:
+        """Leave the renamed labels out, so that the next run looks for their old names in the log that is left."""
+        renamed = {label.oid for label in self.renamed}
+        labels = {oid: stamp for oid, stamp in self.now.stamps.labels.items() if oid not in renamed}
+        return msgspec.structs.replace(self.now.stamps, labels=labels)
