@@ -133,6 +133,7 @@ def _table_load(parts: Sequence[Part], staging: Staging, plan: RunPlan) -> Table
     ]
     before = routed.stored if routed else loader.stored
     staged = StagedTable(rows, streams, completed, routed.keyed_from if routed else first.sealed.keyed_from, outdated)
+    staged.dropped.extend((part.loader.plan.id, name) for part in parts for name in part.sealed.dropped)
     mode = WriteMode(
         merges=settings.write != "append",
         hard_deletes=settings.deletes == "hard",

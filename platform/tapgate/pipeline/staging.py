@@ -67,6 +67,7 @@ class Pending:
     bare_deletes: list[int] = field(default_factory=list)  # by sequence number, the rows that name no table
     keyed_from: int | None = None
     completed: list[FieldScope] = field(default_factory=list)  # by the stored names of their fields
+    dropped: list[str] = field(default_factory=list)  # as in `StreamSchema`
 
     def absorb(self, later: "Pending") -> None:
         self.table = later.table
@@ -78,6 +79,7 @@ class Pending:
         self.breaches.update(later.breaches)
         add_samples(self.samples, later.samples)
         self.completed += later.completed
+        self.dropped += later.dropped
         self.has_deletes |= later.has_deletes
         self.bare_deletes += later.bare_deletes
         self.keyed_from = self.keyed_from or later.keyed_from

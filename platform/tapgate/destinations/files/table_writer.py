@@ -12,7 +12,7 @@ from tapgate.core.errors import DestinationError
 from tapgate.core.layout import ChildLayout
 from tapgate.core.load import DELETED_AT, LOAD_ID, NO_ROWS, PRESENT, SEQUENCE, VERSION, Load, Rows, TableLoad
 from tapgate.core.stored import STREAM
-from tapgate.core.table_ops import Merge, RowFilter
+from tapgate.core.table_ops import Merge, RowFilter, UpdateWhere
 from tapgate.destinations.changes import CHANGE, TableChanges
 from tapgate.destinations.duckdb.session import DuckDBSession
 from tapgate.destinations.files import bad_records
@@ -192,9 +192,19 @@ class FileTableWriter:
             return entry.least_version < where.outdated_by.version
         return where.has_version is None
 
+    @property
+    def _updated_columns(self) -> list[str]:
+        updates = (op for op in self._part.row_ops if isinstance(op, UpdateWhere))
+        return list(dict.fromkeys([VERSION, DELETED_AT, *(name for op in updates for name in op.values)]))
+
     def _columns_for_row_ops(self) -> Rows:
-        scoped = (op.where.stale_in.column.name for op in self._part.row_ops if op.where.stale_in)
-        return self._files.index(self._files.numbers(), {*self._keys, *scoped, STREAM, SEQUENCE, VERSION, DELETED_AT})
+        names = {*self._keys, *self._updated_columns, STREAM, SEQUENCE}
+        for op in self._part.row_ops:
+            scope = op.where.stale_in
+            while scope:
+                names.add(scope.column.name)
+                scope = scope.inside
+        return self._files.index(self._files.numbers(), names)
 
     def _run_row_ops(self, stored: Rows, kept: pa.Table, scratch: Scratch) -> Rows:
         """Run the statements on a copy of the columns that they need, and give what they change."""
@@ -203,10 +213,11 @@ class FileTableWriter:
         session = DuckDBSession(scratch, "main")
         for statement in OpStatements(session, self._load, self._part, self.changes, kept).for_rows("changed"):
             session.run(statement)
-        differs = " OR ".join(f"c.{name} IS DISTINCT FROM s.{name}" for name in (FILE, VERSION, DELETED_AT))
+        updated = list(map(quote, self._updated_columns))
+        differs = " OR ".join(f"c.{name} IS DISTINCT FROM s.{name}" for name in (FILE, *updated))
         return result_of(
             scratch,
-            f"SELECT {PLACE}, c.{FILE} IS NULL AS {IS_GONE}, c.{VERSION}, c.{DELETED_AT} "
+            f"SELECT {PLACE}, c.{FILE} IS NULL AS {IS_GONE}, {', '.join(f'c.{name}' for name in updated)} "
             f"FROM stored AS s LEFT JOIN changed AS c USING ({PLACE}) WHERE {differs} ORDER BY {PLACE}",
         )
 

@@ -80,12 +80,13 @@ def _without_scope(found: Differences, scope: ColumnScope) -> Differences:
 
 
 def _is_within(rows: pa.RecordBatch, scope: ColumnScope) -> Mask:
-    type_ = arrow_type(scope.column.type)
-    column = rows[scope.column.name]
+    type_, column = arrow_type(scope.column.type), rows[scope.column.name]
     is_within = has_value(column)
     if scope.values is not None:
-        is_within &= as_mask(pc.is_in(column, pa.array(scope.values, type_).cast(column.type)))
-    for end, compare in ((scope.low, pc.greater_equal), (scope.high, pc.less_equal)):
+        is_within &= as_mask(pc.is_in(column, pa.array(scope.values, type_).cast(column.type))) != scope.all_but
+    for end, compare in ((scope.low, pc.greater_equal), (scope.high, pc.less if scope.without_high else pc.less_equal)):
         if end is not None:
             is_within &= as_mask(compare(column, pa.scalar(end, type_)))
-    return is_within | ~has_value(column) if scope.or_null else is_within
+    if scope.or_null:
+        is_within |= ~has_value(column)
+    return is_within & _is_within(rows, scope.inside) if scope.inside else is_within

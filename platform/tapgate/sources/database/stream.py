@@ -3,6 +3,7 @@
 A table that others inherit from is read with their rows, across which no primary key holds.
 """
 
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -12,6 +13,7 @@ from typing import Any
 from tapgate.core.errors import ConfigError, SourceError
 from tapgate.core.events import StreamSchema
 from tapgate.core.settings import Mode, StreamSettings
+from tapgate.core.stored import Table
 from tapgate.schema.field_names import FieldSet
 from tapgate.schema.values import parse_json
 from tapgate.singer.messages import bookmarks_of
@@ -28,6 +30,8 @@ from tapgate.sources.database.base import (
 from tapgate.sources.database.discovery import json_schema, table_of
 
 _NOT_READ = "excluded"
+# Postgres widens such a column in place. To narrow it, it rewrites the table, which its own stamps show.
+_BOUNDED_TEXT = re.compile(r"^character varying(\(\d+\))?")
 
 
 Bookmark = dict[str, Any]
@@ -75,8 +79,7 @@ class TableStream:
 
     def can_bound_scope(self, column: SourceColumn) -> bool:
         """Tell whether the stream's one table has the column's values unchanged, and can lose rows by them."""
-        transformed = {name for transform in self.settings.transforms for name in (transform.field, transform.to)}
-        is_changed = column.name in transformed or column.name in self.settings.columns or self.hides(column)
+        is_changed = column.name not in self.plain or column.name in self.settings.columns or self.hides(column)
         is_routed_by_record = any(rule.fields or rule.python for rule in self.settings.route)
         return self.takes_scopes and not (is_changed or is_routed_by_record)
 
@@ -107,7 +110,21 @@ class TableStream:
         )
         follow = FollowedStream(self.id, self.table, self.columns, self._selected_keys(), position, whole_rows)
         scope_columns = frozenset(column.name for column in self.columns if self.can_bound_scope(column))
-        return replace(follow, appends=not self.merges, scope_columns=scope_columns)
+        return replace(follow, appends=not self.merges, scope_columns=scope_columns, plain=self.plain)
+
+    @cached_property
+    def plain(self) -> frozenset[str]:
+        """Name the columns that no transform touches."""
+        return frozenset(column.name for column in self.columns if (column.name,) not in self._transformed)
+
+    @cached_property
+    def _transformed(self) -> FieldSet:
+        return FieldSet(names=(name for step in self.settings.transforms for name in (step.field, step.new_field)))
+
+    @property
+    def clears_dropped_columns(self) -> bool:
+        """Tell whether a log-based table is null in a column that its source has dropped, as a fresh read would be."""
+        return self.merges and self.settings.missing_fields != "keep"
 
     def outline(self) -> dict[str, Any]:
         """Give the entries of a log-based bookmark that `unlogged_change` compares."""
@@ -115,23 +132,52 @@ class TableStream:
         columns |= {column.name: f"{column.sql_type} {column.stamp}".strip() for column in self.columns}
         return {"columns": columns, "storage": self.table.stamp}
 
-    def unlogged_change(self, bookmark: Mapping[str, Any]) -> str | None:
+    def unlogged_change(self, bookmark: Mapping[str, Any], request: Request) -> str | None:
         """Say why the log alone would leave stored rows unlike the source's."""
         now = self.outline()
         known = bookmark.get("columns", now["columns"])
         if bookmark.get("storage", now["storage"]) != now["storage"]:
-            return "its partitions have changed"
+            return "the way that it is stored has changed"
         # An excluded column has no stamp, but one that took its name after a rename stands behind the renamed one.
         from_first_new = dropwhile(known.__contains__, now["columns"])
         is_name_reused = any(known.get(name) == _NOT_READ for name in from_first_new)
         may_be_renamed = is_name_reused or bool(known.keys() - now["columns"].keys())
+        stored = {field.source for table in request.tables.get(self.id, ()) for field in table.row.fields}
         for column in self.columns:
             if column.name not in known:
                 if column.is_filled or may_be_renamed:
                     return f"its rows have values in the new column `{column.name}`"
-            elif known[column.name] != now["columns"][column.name]:
+                if self.merges and self._stored_name(column.name) in stored:
+                    return f"the new column `{column.name}` has the name of a dropped one"
+            elif len({_BOUNDED_TEXT.sub("text", columns[column.name]) for columns in (known, now["columns"])}) > 1:
                 return f"the column `{column.name}` has changed, or is newly selected"
+        if dropped := self.dropped_since(bookmark):
+            table = self.changeable_table(request)
+            is_transformed = any((name,) in self._transformed for name in dropped)
+            # Its values may also lie in other columns, in child tables or in kept records.
+            if table is None or is_transformed or table.unnesting or self.id in request.incomplete:
+                return f"its rows no longer have the column `{dropped[0]}`"
         return None
+
+    def dropped_since(self, bookmark: Mapping[str, Any]) -> tuple[str, ...]:
+        """Name the columns that must become null."""
+        known = bookmark.get("columns", {}) if self.clears_dropped_columns else {}
+        gone = known.keys() - {column.name for column in self.table.columns}
+        return tuple(sorted(name for name in gone if known[name] != _NOT_READ))
+
+    def changeable_table(self, request: Request) -> Table | None:
+        """Give the one table that has all its rows, if the destination can change some of them."""
+        tables = request.tables.get(self.id, ())
+        if not self.takes_scopes or len(tables) != 1 or not tables[0].loaded:
+            return None
+        # Under a route by record, this run may begin other tables.
+        return None if self.settings.route and not tables[0].fixed else tables[0]
+
+    def _stored_name(self, name: str) -> str:
+        for transform in self.settings.transforms:
+            if transform.field == name:
+                name = transform.new_field
+        return name
 
 
 def with_checked_keys(

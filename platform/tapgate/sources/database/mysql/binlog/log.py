@@ -104,6 +104,10 @@ class Binlog:
         yield from decoder.catch_up()
         yield Boundary(_position(reached, origin))
 
+    def stamps(self, follow: FollowedStream) -> LogPosition:
+        """Give none, as the binlog has the statements that change a table."""
+        return {}
+
     def order(self, position: LogPosition) -> tuple[int, ...]:
         return _place(position).order
 
