@@ -141,32 +141,6 @@ def test_syncing_one_stream_first_does_not_freeze_the_others_out(source, warehou
     )
 
 
-def test_a_full_table_without_keys_warns_that_it_appends(source):
-    source.entries = [entry("a", **{"forced-replication-method": "FULL_TABLE", "table-key-properties": []})]
-    source.sync('SCHEMA a [] {"id":{"type":"integer"}}')
-    assert any("write: replace" in warning for warning in source.told.heard)
-
-
-@pytest.mark.parametrize(
-    ("end", "second_run", "warns"),
-    [
-        (marks(a={}, b=1), {}, True),
-        (marks(a={}), {"write": "append"}, False),
-        (marks(a={}), {"full_refresh": True}, False),
-        (marks(a={"id": 1}), {}, False),
-        (marks(other={"id": 1}), {}, False),
-        ('STATE {"at":1}', {}, False),
-    ],
-)
-def test_a_stream_without_keys_method_or_bookmark_warns_once_it_has_rows(source, end, second_run, warns):
-    source.entries = [entry("a", **{"table-key-properties": []}), entry("b")]
-    script = 'SCHEMA a [] {"id":{"type":"integer"}}', 'RECORD a {"id":1}', end
-    source.sync(*script)
-    assert not source.told.heard
-    source.sync(*script, **second_run)
-    assert any("appended again" in warning for warning in source.told.heard) == warns
-
-
 def test_a_secret_that_the_tap_prints_is_not_kept(source, warehouse):
     source.sync(sends("a", 1), "logging in with hunter22")
     [record] = warehouse.column("select record from bad")

@@ -34,7 +34,8 @@ def sends(stream, *ids, fields=FIELDS):
 
 
 class Source:
-    def __init__(self, warehouse):
+    def __init__(self, warehouse, name="s"):
+        self.name = name
         self.warehouse = warehouse
         self.entries = [entry("a"), entry("b")]
         self.package = None
@@ -50,7 +51,9 @@ class Source:
         settings = self.warehouse.settings(**config)
         selection = select(Catalog.parse(json.dumps({"streams": self.entries}), "test"), patterns, settings)
         self.told = Warnings()
-        return sync_source(tap, selection, self.warehouse.destination, "s", settings, self.told, only, full_refresh)
+        return sync_source(
+            tap, selection, self.warehouse.destination, self.name, settings, self.told, only, full_refresh
+        )
 
     @property
     def given(self):
@@ -58,4 +61,4 @@ class Source:
 
     @property
     def state(self):
-        return json.loads(stored.read_state(self.warehouse.destination, "s") or "null")
+        return json.loads(stored.read_state(self.warehouse.destination, self.name) or "null")

@@ -145,4 +145,4 @@ class Generator:
                 declare(stream)
         if versioned:
             lines += [json.dumps({"type": "ACTIVATE_VERSION", "stream": s, "version": version}) for s in streams]
-        return "\n".join([*lines, ""]).encode()
+        return "\n".join([*lines, '{"type": "STATE", "value": {"n": "last"}}', ""]).encode()

@@ -12,14 +12,18 @@ from tapgate.pipeline.target import load_messages
 from tapgate.project.target_config import target_for
 
 
-def load_stdin(to: str | None, dataset: str | None, source: str | None, config_file: Path | None) -> int:
+def load_stdin(
+    to: str | None, dataset: str | None, source: str | None, config_file: Path | None, is_complete: bool = False
+) -> int:
     target = target_for(to, dataset, source, config_file)
     if sys.stdin is None or sys.stdin.isatty():
         raise ConfigError("Singer messages are read from stdin. Pipe a tap into this command, or add `< FILE`.")
 
     with watching("Loading") as observer:
         destination = open_destination(Address(target.to, target.dataset, Path.cwd(), observer))
-        report = load_messages(sys.stdin.buffer, destination, target.source, target.settings, observer, _acknowledge)
+        report = load_messages(
+            sys.stdin.buffer, destination, target.source, target.settings, observer, _acknowledge, is_complete
+        )
     say(summary(report, destination.label, destination.dataset, in_project=False), sys.stderr)
     if report.error:
         show_error(report.error)

@@ -233,12 +233,13 @@ def worker(concurrency: int) -> None:
 @click.option("--dataset", metavar="NAME", help="The schema that the tables go into.")
 @click.option("--source", metavar="NAME", help="Whose tables and state these are.  [default: the dataset's name]")
 @click.option("--config", metavar="FILE", type=_FILE, help="Loading settings, as JSON or YAML.")
-def load(to: str | None, dataset: str | None, source: str | None, config: Path | None) -> None:
+@click.option("--complete", is_flag=True, help="The input is all that a tap sent, and the tap ended well.")
+def load(to: str | None, dataset: str | None, source: str | None, config: Path | None, complete: bool) -> None:
     """Be a Singer target: messages in, committed state out."""
     with importing():
         from tapgate.cli.load import load_stdin
 
-    sys.exit(load_stdin(to, dataset, source, config))
+    sys.exit(load_stdin(to, dataset, source, config, complete))
 
 
 @click.command(context_settings=tapgate.context_settings)

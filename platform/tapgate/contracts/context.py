@@ -21,7 +21,6 @@ class StreamPlan:
     deselected: frozenset[t.FieldPath] = field(default_factory=frozenset)
     replication: Replication | None = None
     range: Range | None = None
-    lacks_bookmark: bool = False  # nothing in the state that the source is given can be this stream's place
 
     @property
     def is_log_based(self) -> bool:

@@ -48,5 +48,12 @@ class Values:
     values: tuple[str, ...]
 
 
-FieldScope = Range | Values
+@dataclass(frozen=True)
+class EarlierRows:
+    """The rows that earlier runs stored: those with these sequence numbers, or else all."""
+
+    sequences: tuple[int, ...] | None = None
+
+
+FieldScope = Range | Values | EarlierRows
 Scope = WholeStream | Version | FieldScope

@@ -107,6 +107,18 @@ class HiddenFields(msgspec.Struct, frozen=True, omit_defaults=True):
     rules: dict[str, HidingRule] = {}  # by masked field or `exclude` pattern
 
 
+class TapStream(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What is remembered of how a tap sends a stream."""
+
+    followed: bool = False  # none of its rows is from a time when those that the source had lost were kept
+    # Signs of a child whose catalog names no parent.
+    interleaved: bool = False  # its records came among those of a stream with a bookmark
+    partitioned: bool = False
+    # Without keys, where rows that come again are looked for.
+    last_run: int = 0  # the first sequence number of the last run that brought rows
+    recent: tuple[str, str, int] | None = None  # a column, a value, and no row from it on has a lower sequence number
+
+
 class SourceFacts(msgspec.Struct, frozen=True, omit_defaults=True):
     settled: bool = False  # a run has succeeded, so frozen `tables` hold
     expected: tuple[str, ...] = ()  # selected then but not part of that run; their tables are not new
@@ -117,6 +129,7 @@ class SourceFacts(msgspec.Struct, frozen=True, omit_defaults=True):
     masks: dict[str, dict[str, int]] = {}
     key_hashes: dict[str, str] = {}  # by stream, a fingerprint of how its keys are hashed
     routed_to: dict[str, str] = {}  # by routed stream, its table, or "" where each record has its own
+    tap_streams: dict[str, TapStream] = {}
 
 
 @dataclass(frozen=True)

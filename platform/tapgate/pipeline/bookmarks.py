@@ -10,6 +10,7 @@ from tapgate.core.settings import LoadSettings
 from tapgate.pipeline.stream import StreamLoader
 from tapgate.pipeline.stream_registry import StreamRegistry
 from tapgate.schema.values import dump_json, parse_json
+from tapgate.singer.bookmarks import beside_bookmarks, has_partitions
 from tapgate.singer.messages import bookmarks_of, merge_bookmarks, with_bookmarks
 
 UNCHANGED: Any = object()
@@ -37,6 +38,7 @@ class Bookkeeper:
         self._registry = registry
         self._settings = settings
         self._held: dict[StreamLoader, dict[str, Any]] = {}  # by failed stream, the bookmarks that cover its work
+        self.without_parent: set[StreamLoader] = set()  # known to be read whatever the others' bookmarks say
         self._had_bookmark = {name for name, mark in (bookmarks_of(start) or {}).items() if mark not in (None, {})}
 
     def hold(self, stream: StreamLoader, sealed: SourceState | None) -> None:
@@ -59,17 +61,17 @@ class Bookkeeper:
             for name, mark in marks.items()
             if mark != old.get(name) and not self._is_known_other(name)
         }
-        if self.is_opaque(latest) or None in moved or _beside_bookmarks(state) != _beside_bookmarks(self.committed):
+        if self.is_opaque(latest) or None in moved or beside_bookmarks(state) != beside_bookmarks(self.committed):
             return f"{_TOGETHER} they share one state, which is not kept by stream (under `bookmarks`)."
 
         # A child stream is read for the parent rows that are new, so its place is its parent's bookmark. Few catalogs
         # say which are children, so any stream without a bookmark of its own may be one.
-        placed = {self._owner(name) for name, mark in marks.items() if not _is_by_parent(mark)}
+        placed = {self._owner(name) for name, mark in marks.items() if not has_partitions(mark)}
         others = [stream for stream in self._registry.streams.values() if stream not in failed]
         for stream, other in product(failed, others):
             if selection and (other in moved or other.seen) and selection.catalog.are_related(stream.id, other.id):
                 return f"{_TOGETHER} {stream.id!r} and {other.id!r} are parent and child, and share their state."
-            if stream not in placed and other in moved:  # its rows would be passed over
+            if stream not in placed | self.without_parent and other in moved:  # its rows would be passed over
                 return f"{_TOGETHER} {stream.id!r} has no bookmark of its own, and may share another's state."
             if other not in placed and stream in moved and other.appends_rows:  # its rows would come twice
                 return f"{_TOGETHER} {other.id!r} has no bookmark of its own, and may share another's state."
@@ -147,15 +149,6 @@ class Bookkeeper:
     def by_stream(self) -> Mapping[str, str]:
         owned = ((self._owner(name), mark) for name, mark in (bookmarks_of(self.committed) or {}).items())
         return {owner.id: dump_json(mark) for owner, mark in owned if owner}
-
-
-def _is_by_parent(bookmark: Any) -> bool:
-    return isinstance(bookmark, dict) and "partitions" in bookmark
-
-
-def _beside_bookmarks(state: Any) -> dict[str, Any]:
-    entries = state.items() if isinstance(state, dict) else ()
-    return {name: value for name, value in entries if value and name not in ("bookmarks", "currently_syncing")}
 
 
 def parse_state(text: str | None) -> Any:

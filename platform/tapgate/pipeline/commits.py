@@ -16,6 +16,7 @@ from tapgate.pipeline.bookmarks import BLOCKED, UNCHANGED, Bookkeeper, SourceSta
 from tapgate.pipeline.facts import Facts, swapped_streams
 from tapgate.pipeline.hidden_fields import Objection
 from tapgate.pipeline.mask_history import MaskHistory
+from tapgate.pipeline.mirror import Mirror
 from tapgate.pipeline.parts import note_commit, parts_of, table_loads
 from tapgate.pipeline.plan import RunPlan
 from tapgate.pipeline.staging import StagedBatch, Staging
@@ -34,6 +35,7 @@ class Committer:
         history: MaskHistory,
         registry: StreamRegistry,
         books: Bookkeeper,
+        mirror: Mirror,
         staging: Staging,
         report: RunReport,
     ) -> None:
@@ -44,6 +46,7 @@ class Committer:
         self._run_id = new_load_id()
         self._registry = registry
         self._books = books
+        self._mirror = mirror
         self._staging = staging
         self._report = report
         self._facts = Facts(registry, history)
@@ -89,13 +92,15 @@ class Committer:
         if not is_final and (state is BLOCKED or (state is UNCHANGED and not ready and not self._sealed_lines)):
             return
         moves = state is not BLOCKED and state is not UNCHANGED
+        storing = dict.fromkeys(loader.stream for loader in ready)
+        state = self._mirror.prepare(storing, state if moves else self._books.committed)
         parts = parts_of(ready, range(self._first_sequence, next_sequence))
         bad = [*self._sealed_lines, *(staged for loader in ready for staged in self._bad_records(loader))]
         load = Load(
             plan.source,
             self._revision,
             dump_state(state if moves else self._books.committed),
-            self._facts.for_commit(is_final, ready, parts),
+            self._mirror.remembered(self._facts.for_commit(is_final, ready, parts)),
             next_sequence,
             self._run_id,
             self._first_sequence,

@@ -30,19 +30,22 @@ from tapgate.pipeline.commits import Committer
 from tapgate.pipeline.hidden_fields import Objection
 from tapgate.pipeline.limits import split_oversized
 from tapgate.pipeline.mask_history import MaskHistory
+from tapgate.pipeline.mirror import Mirror
 from tapgate.pipeline.plan import RunPlan
 from tapgate.pipeline.reports import finish_report
+from tapgate.pipeline.resent import Comparison
 from tapgate.pipeline.staging import Staging
 from tapgate.pipeline.stream import Status, StreamLoader
 from tapgate.pipeline.stream_registry import StreamRegistry
 from tapgate.pipeline.table import ContractStop
+from tapgate.pipeline.tap_start import TapStart
 from tapgate.transforms.logs import LogFilter
 
 _PROGRESS_SECONDS = 0.25
 
 
 class Run:
-    def __init__(self, plan: RunPlan, stored: StoredSource) -> None:
+    def __init__(self, plan: RunPlan, stored: StoredSource, tap: TapStart | None = None) -> None:
         self._plan = plan
         self._report = RunReport(plan.source)
         self._staging = Staging()
@@ -51,7 +54,10 @@ class Run:
         self._stored = self._history.stored
         self._registry = StreamRegistry(plan, self._stored, self._staging)
         self._books = Bookkeeper(plan.source, self._registry, plan.settings, parse_state(stored.state))
-        self._commits = Committer(plan, stored, self._history, self._registry, self._books, self._staging, self._report)
+        self._mirror = Mirror(tap, Comparison(plan.destination, self._staging), self._streams)
+        self._commits = Committer(
+            plan, stored, self._history, self._registry, self._books, self._mirror, self._staging, self._report
+        )
         self._latest_state: SourceState | None = None  # sealed or not
         self._arrivals = 0  # the next record's place in the run
         self._records = 0  # with the lines that are kept as bad ones
@@ -110,6 +116,7 @@ class Run:
         if stream is None or stream.status is Status.FAILED:
             return True
         self._unsealed[stream] = None
+        self._mirror.see(stream, event)
         try:
             match event:
                 case StreamSchema():
@@ -172,6 +179,11 @@ class Run:
             self._plan.warn(f"{stream.id}: it has failed, and the other streams are still being read.")
         return True
 
+    def _stop(self, refusals: Iterable[tuple[StreamLoader, TapgateError]]) -> None:
+        for stream, error in refusals:
+            self._fail(stream, error)
+        self._books.without_parent = self._mirror.read_in_full
+
     def _checkpoint(self, state: SourceState) -> None:
         self._latest_state = state
         if self._books.why_shared(state, failures.failed(self._streams)):
@@ -179,6 +191,9 @@ class Run:
         self._commits.seal(state, [stream for stream in self._unsealed if stream.status is Status.READING])
         self._unsealed = {}
         if not self._is_commit_due():
+            return
+        self._stop(self._mirror.before_commit())
+        if self._books.why_shared(state, failures.failed(self._streams)):
             return
         if not (objections := self._objections()):
             with self._buffer.committing():
@@ -203,6 +218,9 @@ class Run:
         """Commit what may be committed, and raise what has failed."""
         objections, note = self._objections(), None
         errors: list[TapgateError] = [broke_off] if broke_off else self._fail_for_hidden_fields(objections)
+        self._stop(self._mirror.before_commit())
+        if not (errors or self._books.why_shared(self._latest_state, failures.failed(self._streams))):
+            self._stop(self._mirror.at_end(self._latest_state and self._latest_state.value))
         failures.fail_rebuilds_together(self._streams, self._fail)
         failed = failures.failed(self._streams)
         reading = [stream for stream in self._streams if stream.status is Status.READING]
@@ -221,7 +239,7 @@ class Run:
             if stream.stopped_by:
                 self._commits.keep_stopping_record(stream, objections, alone=finishes)
                 self._report.stopped = not finishes and not objections
-        if error := failures.combined([*errors, *(stream.error for stream in failed if stream.error)], note):
+        if error := failures.combined([*errors, *(stream.error for stream in self._streams if stream.error)], note):
             raise error
         self._history.check_swapped(self._commits.swapped)
         self._expire_bad_records()
@@ -250,7 +268,7 @@ class Run:
                 stream.status = Status.TOO_MANY_BAD
         self._commits.commit(self._next_sequence, is_final=True)
         for stream in streams:
-            stream.report.finished = True
+            stream.report.finished = not stream.error
         return [error] if error else []
 
     def _expire_bad_records(self) -> None:

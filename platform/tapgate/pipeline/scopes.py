@@ -10,7 +10,7 @@ from tapgate.contracts.context import StreamPlan
 from tapgate.core.bad_records import BadRecordFilter
 from tapgate.core.errors import ConfigError
 from tapgate.core.load import SEQUENCE
-from tapgate.core.scopes import FieldScope, Range, Values
+from tapgate.core.scopes import EarlierRows, FieldScope, Range, Values
 from tapgate.core.settings import Kind
 from tapgate.core.stored import SyncedRange, Table
 from tapgate.core.table_ops import ColumnScope
@@ -26,6 +26,7 @@ S = TypeVar("S", Range, Values)
 
 # Text is left out, as the source and the destination may sort it differently.
 _ORDERED = (t.Integer, t.Numeric, t.Double, t.Date, t.Timestamp)
+SEQUENCE_FIELD = t.Field(SEQUENCE, t.Integer(), SEQUENCE)
 
 
 def for_range(selected_streams: SelectedStreams, within: Range, destination: Destination) -> SelectedStreams:
@@ -62,6 +63,9 @@ def column_scopes(scopes: Iterable[FieldScope], table: Table, since: int) -> lis
     """Give the scopes in the table's columns and types. All `Values` of a field become one."""
     found, values = [], defaultdict(list)
     for scope in scopes:
+        if isinstance(scope, EarlierRows):
+            found.append(ColumnScope(SEQUENCE_FIELD, since, scope.sequences))
+            continue
         column = _column_of(scope, table)
         if isinstance(scope, Values):
             values[column] += [_as_stored(text, column) for text in scope.values]
@@ -71,7 +75,7 @@ def column_scopes(scopes: Iterable[FieldScope], table: Table, since: int) -> lis
     return found + [ColumnScope(column, since, tuple(its_values)) for column, its_values in values.items()]
 
 
-def _column_of(scope: FieldScope, table: Table) -> t.Field:
+def _column_of(scope: Range | Values, table: Table) -> t.Field:
     column = table.row.base_fields().get(scope.field)
     if isinstance(scope, Range) and not (column and isinstance(column.type, _ORDERED)):
         raise ConfigError(
@@ -95,10 +99,11 @@ def _as_stored(text: str, column: t.Field) -> Any:
 
 def bad_records_in(scopes: Sequence[FieldScope], table: Table, stream: str, since: int, plan: RunPlan) -> Iterator[str]:
     """Yield the ids of the stream's kept records from before `since` that lie in a scope, and so are outdated."""
-    if not scopes:
+    is_whole, by_field = EarlierRows() in scopes, [scope for scope in scopes if not isinstance(scope, EarlierRows)]
+    if not (is_whole or by_field):
         return
     fields = table.row.base_fields()
-    tests = [_test_of(scope) for scope in column_scopes((s for s in scopes if s.field in fields), table, since)]
+    tests = [_test_of(scope) for scope in column_scopes((s for s in by_field if s.field in fields), table, since)]
     of_files = (scope for scope in scopes if isinstance(scope, Values) and scope.field == SOURCE_FILE)
     places = tuple(f"{path}:" for scope in of_files for path in scope.values)  # as a bad row's message begins
     for batch in plan.destination.bad_records(plan.source, BadRecordFilter(streams=[stream], statuses=["kept"])):
@@ -110,7 +115,7 @@ def bad_records_in(scopes: Sequence[FieldScope], table: Table, stream: str, sinc
                 is_within = any(test(record) for test in tests)
             else:
                 is_within = kept["message"].startswith(places)
-            if is_within and kept[SEQUENCE] < since:
+            if (is_whole or is_within) and kept[SEQUENCE] < since:
                 yield kept["id"]
 
 

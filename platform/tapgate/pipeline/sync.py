@@ -25,10 +25,12 @@ from tapgate.pipeline.plan import RunPlan, SelectedStreams
 from tapgate.pipeline.run import Run
 from tapgate.pipeline.scopes import for_range
 from tapgate.pipeline.stream_registry import starts_anew
+from tapgate.pipeline.tap_start import TapStart
 from tapgate.schema.names import Naming
 from tapgate.singer.messages import bookmarks_of, without_bookmarks
 from tapgate.singer.selection import Selection
 from tapgate.sources.base import Reader, Request
+from tapgate.sources.singer import SplitTap
 from tapgate.transforms.logs import LogFilter
 from tapgate.transforms.schemas import check_routes, check_transforms
 
@@ -67,11 +69,15 @@ def sync_source(
         state = _without(state, forgotten, selected_streams, source)
         restarted = {id for id, plan in selected_streams.plans.items() if full_refresh or plan.settings.replaces}
         first_state = _without(state, restarted, selected_streams, source)
-        selected_streams = _with_lacking_bookmarks(selected_streams, first_state)
+        start = None
+        if selection.kind == "tap":
+            start = TapStart(selected_streams, stored, first_state, is_one_process=not isinstance(reader, SplitTap))
+            start = start.without_bookmarks(destination.capabilities.holds_rows)
+            first_state = start.state
 
         facts = msgspec.structs.replace(stored.facts, log_based=log_based)
         plan = RunPlan(source, destination, settings, observer, selected_streams, reader.folder, reader.redact, dry_run)
-        run = Run(plan, replace(stored, state=dump_state(state), facts=facts))
+        run = Run(plan, replace(stored, state=dump_state(state), facts=facts), start)
         request = Request(
             selection,
             selected_streams.plans.keys(),
@@ -158,21 +164,6 @@ def _without(state: Any, ids: Collection[str], selected_streams: SelectedStreams
             "(under `bookmarks`). Sync with --full-refresh, or move such streams to a source of their own."
         )
     return None if affected else state
-
-
-def _with_lacking_bookmarks(selected_streams: SelectedStreams, state: Any) -> SelectedStreams:
-    bookmarks = bookmarks_of(state)
-    if bookmarks is None or (state or {}).keys() - {"bookmarks", "currently_syncing"}:
-        return selected_streams
-    # A bookmark that names no stream may be any one's.
-    marked = {
-        id
-        for name, mark in bookmarks.items()
-        if mark
-        for id in selected_streams.ids_named(name) or selected_streams.plans
-    }
-    plans = {id: replace(plan, lacks_bookmark=id not in marked) for id, plan in selected_streams.plans.items()}
-    return replace(selected_streams, plans=plans)
 
 
 def _lock(work_folder: Path, source: str) -> FileLock:

@@ -16,7 +16,7 @@ from tapgate.contracts.records import RecordCheck, Verdict
 from tapgate.contracts.shape import Shape
 from tapgate.contracts.validators import Validator
 from tapgate.core import events
-from tapgate.core.bad_records import BadRecord, Violation, bad_record_batch
+from tapgate.core.bad_records import UNREAD, BadRecord, Violation, bad_record_batch
 from tapgate.core.errors import ConfigError
 from tapgate.core.events import ARRIVAL, ChangeBatch, StreamSchema
 from tapgate.core.load import DELETED_AT, EXTRACTED_AT, SEQUENCE, VERSION, staged_schema
@@ -100,6 +100,8 @@ class TableLoader:
         self.stored = stored
         self.context = context
         self.has_committed = False
+        self.mirrors = False  # all of the source's rows come, so the stored ones that do not are removed
+        self.lost_a_record = False  # one was kept aside, and nothing tells its key
         self.report = StreamReport(plan.id, contract=plan.settings.contract)
         self.open = Pending()
         self.sealed = Pending()
@@ -107,6 +109,7 @@ class TableLoader:
         self.shape = Shape(plan, table, context, stream.warn)
         self.records = RecordCheck(self.shape, validators, stream.warn)
         self._staging = staging
+        self._had_rows = bool(stored and stored.loaded)  # before this run
         self._sent_pending_version = False
         self._schema: StreamSchema | None = None
         self._declared: dict[int, StreamSchema] = {}
@@ -144,23 +147,6 @@ class TableLoader:
         if self.plan.range:
             self.range = stored_range(self.plan.range, self.shape.table, self.stream.first_sequence)
         self._note_new_keys(before, sequence)
-        self._warn_of_repeats()
-
-    def _warn_of_repeats(self) -> None:
-        plan, stored = self.plan, self.stored
-        if self.shape.keys or plan.settings.write or plan.settings.replaces:
-            return
-        keeps_old_rows = stored and stored.loaded and stored.active_version is None and not self.context.rebuild
-        if plan.replication == "full_table":
-            self.stream.warn(
-                "the tap sends all its rows each time and it has no keys, so every run appends them again. "
-                "Set `write: replace` to keep one copy"
-            )
-        elif plan.replication is None and plan.lacks_bookmark and keeps_old_rows:
-            self.stream.warn(
-                "it has no keys and no bookmark, so rows that are sent again are appended again. "
-                "Set `write: replace` to keep one copy, or `write: append` if every row is new"
-            )
 
     def _note_new_keys(self, before: Table, sequence: int) -> None:
         if before.loaded and before.keys is None and self.records.merges:
@@ -183,6 +169,12 @@ class TableLoader:
     def complete_rows(self, scope: FieldScope) -> None:
         """Note that all rows of the scope have come. It commits with them."""
         if self.stored and self.stored.loaded:
+            if self._had_rows and not self.context.capabilities.holds_rows:
+                raise ConfigError(
+                    f"Stream {self.plan.id!r}: rows that the target already has must be replaced, and a Singer target "
+                    "cannot be told to remove some. Sync with --full-refresh, set `write: replace` to send all rows "
+                    "each time, or set `write: append` to keep the old rows beside the new."
+                )
             column_scopes([scope], self.shape.table, 0)  # raises now what would else fail the whole commit
         self.open.completed.append(scope)
 
@@ -191,9 +183,15 @@ class TableLoader:
         return self._sent_pending_version and not self.stream.lost_a_key
 
     @property
+    def activates_new_version(self) -> bool:
+        table = self.shape.table
+        return self.activates and table.pending is not None and table.pending.version != table.active_version
+
+    @property
     def removes_rows(self) -> bool:
         """Tell whether a good end of the stream takes out the stored rows that did not come again."""
-        return self.records.table_allowed and (self.stream.restarts or (self.activates and not self.shape.keys))
+        is_whole = self.stream.restarts or self.mirrors or (self.activates and not self.shape.keys)
+        return self.records.table_allowed and is_whole
 
     def warn_at_end(self) -> None:
         if self.stream.is_held and self.stored and not self.stream.spoke:
@@ -258,6 +256,7 @@ class TableLoader:
         self.count(record.violations, record.key)
         self.open.trimmed += record.action == "trimmed"
         self.open.kept_aside += record.action == "discarded"
+        self.lost_a_record |= record.key is None and record.violations[0].reason in UNREAD
         if record.violations[0].reason == "limit" and record.key is None:
             self.stream.note_unread_record()
         self._bad.append(record)

@@ -11,8 +11,11 @@ from tapgate.core.errors import SourceError
 from tapgate.core.report import Observer, RunReport
 from tapgate.core.settings import LoadSettings
 from tapgate.destinations.base import Destination
+from tapgate.pipeline.bookmarks import parse_state
 from tapgate.pipeline.plan import RunPlan
 from tapgate.pipeline.run import Run
+from tapgate.pipeline.tap_start import TapStart
+from tapgate.sources.singer.ending import Ending
 from tapgate.sources.singer.reader import MessageReader
 
 _BLOCK_BYTES = 2**17
@@ -27,10 +30,15 @@ def load_messages(
     settings: LoadSettings,
     observer: Observer,
     acknowledge: Callable[[str], None],
+    is_complete: bool = False,
 ) -> RunReport:
+    """`is_complete` says that the tap is known to have ended well."""
     plan = RunPlan(source, destination, settings, observer)
     reader = MessageReader(replace(settings, limits=plan.limits), plan.folder, observer)
-    report = Run(plan, destination.read_source(source)).execute(reader.events(_blocks(input)), acknowledge)
+    stored = destination.read_source(source)
+    ending = Ending(stored.state)
+    start = TapStart(plan.selected_streams, stored, parse_state(stored.state), None if is_complete else ending)
+    report = Run(plan, stored, start).execute(ending.watching(reader.events(_blocks(input))), acknowledge)
     known = {*report.streams, *(settings.agreed or ())}
     if unmet := [stream for stream in settings.streams if stream not in known and not report.error]:
         observer.warning(f"No message named {', '.join(map(repr, unmet))}, for which there are settings.")

@@ -268,9 +268,9 @@ class Catalog:
 
     def are_related(self, one: str, other: str) -> bool:
         """Tell whether either stream descends from the other."""
-        return one in self._ancestors(other) or other in self._ancestors(one)
+        return one in self.ancestors(other) or other in self.ancestors(one)
 
-    def _ancestors(self, id: str) -> list[str]:
+    def ancestors(self, id: str) -> list[str]:
         found: list[str] = []
         while id in self.parents and (id := self.parents[id]) not in found:
             found.append(id)

@@ -1,0 +1,131 @@
+"""A tap's increments: rows without keys that come a second time, and a bookmark that lies in the future."""
+
+from datetime import UTC, datetime
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from msgspec.structs import replace
+
+from tapgate.core.scopes import EarlierRows, Values
+from tapgate.core.stored import TapStream
+from tapgate.pipeline.resent import Comparison
+from tapgate.pipeline.stream import Status, StreamLoader
+from tapgate.pipeline.table import TableLoader
+from tapgate.pipeline.tap_start import TapStart
+from tapgate.schema import types as t
+from tapgate.schema.arrow import TIMESTAMP, arrow_type
+from tapgate.schema.scalars import MISFIT, reader_for
+from tapgate.singer.bookmarks import has_partitions, positions, time_of, with_time
+from tapgate.singer.messages import bookmarks_of, with_bookmarks
+
+
+class Increment:
+    """One stream's, during a run."""
+
+    def __init__(self, stream: StreamLoader, start: TapStart, comparison: Comparison) -> None:
+        self._stream = stream
+        self._start = start
+        self._comparison = comparison
+        self._holds_rows = comparison.destination.capabilities.holds_rows
+        self._bookmark = start.bookmark(stream.id, start.state)
+        self._facts = start.facts(stream.id)  # as the run found them
+        self._due: dict[TableLoader, list[Values]] = {}  # replaced once the tap is known to be past them
+        self._began = datetime.now(UTC)
+        self._newest = time_of(self._bookmark)  # of the replication key's values that are not in the future
+
+    @property
+    def _keyless(self) -> list[TableLoader]:
+        loaders = (loader for loader in self._stream.loaders if loader.records.table_allowed)
+        return [loader for loader in loaders if loader.stored and loader.stored.loaded and not loader.shape.keys]
+
+    def _key_of(self, loader: TableLoader) -> t.Field | None:
+        return self._start.key_column(self._stream.plan, loader.shape.table)
+
+    def refusal(self) -> str | None:
+        """Say why the rows that wait can neither be added nor take the place of stored ones."""
+        if not self._holds_rows:
+            if any(map(self._reaches_bookmark, self._keyless)):
+                return "the tap has sent the rows at its bookmark again, and a Singer target cannot replace them"
+            return None
+        # Under `tapgate load` nothing says that such a stream is an increment at all.
+        if self._start.selected.selection is None:
+            return None
+        waiting = [loader for loader in self._keyless if loader.sealed.rows or loader.open.rows]
+        without_key = [loader for loader in waiting if not self._key_of(loader)]
+        if again := self._comparison.overlap(without_key, self._facts.last_run).again:
+            return f"{again:,} of its new rows equal stored ones, and may be those or others like them"
+        return None
+
+    def _reaches_bookmark(self, loader: TableLoader) -> bool:
+        if not (key := self._key_of(loader)):
+            return False
+        places = [place for place in (_as_value(given, key) for given in positions(self._bookmark)) if place.is_valid]
+        columns = self._comparison.column(loader, key, with_open=True)
+        return any(pc.any(pc.equal(column, place)).as_py() for column in columns for place in places)
+
+    def replace_resent(self, facts: TapStream, state: Any) -> TapStream:
+        """Have the commit of that state remove what its rows replace. Return what to remember with it."""
+        stream = self._stream
+        has_moved = positions(self._start.bookmark(stream.id, state)) != positions(self._bookmark)
+        is_past = stream.status is Status.DONE or (stream.status is Status.READING and has_moved)
+        for loader in self._keyless if self._holds_rows else ():
+            if loader.sealed.rows and (key := self._key_of(loader)):
+                facts = self._compare(loader, key, facts, is_past)
+            if is_past and loader.sealed.table:
+                loader.sealed.completed += self._due.pop(loader, [])
+        return facts
+
+    def _compare(self, loader: TableLoader, key: t.Field, facts: TapStream, is_past: bool) -> TapStream:
+        lows, has_nulls = [], False
+        for column in self._comparison.column(loader, key):
+            lows.append(pc.min(column))
+            has_nulls |= bool(column.null_count)
+        low = pc.min(pa.array(lows, arrow_type(key.type)))
+        since = 0
+        for known in () if has_nulls else (self._facts, facts):
+            name, value, sequence = known.recent or ("", None, 0)
+            if name == key.name and pc.less_equal(_as_value(value, key), low).as_py():
+                since = max(since, sequence)
+        resent = self._comparison.resent(loader, key.name, low, since, self._place(key))
+        if resent.sequences:
+            loader.sealed.completed.append(EarlierRows(tuple(resent.sequences)))
+        if resent.values:
+            self._due.setdefault(loader, []).append(Values(key.source, tuple(resent.values)))
+        if loader.is_branch or not low.is_valid or (resent.values and not is_past):
+            return facts
+        oldest = resent.oldest or self._stream.first_sequence
+        return replace(facts, recent=(key.name, low.cast(pa.string()).as_py(), oldest))
+
+    def _place(self, key: t.Field) -> pa.Scalar | None:
+        """Give the value from which the tap reads: None for its start, and null where that is not one known value."""
+        given = positions(self._bookmark)
+        if self._facts.followed and self._start.is_first_read:
+            return None
+        is_in_parts = has_partitions(self._bookmark) or self._start.is_child(self._stream.id)
+        return _as_value(given[0] if len(given) == 1 and not is_in_parts else None, key)
+
+    def without_future(self, state: Any) -> Any:
+        """Move a bookmark that lies in the future back to the newest row that does not, or no later row would come."""
+        stream, began = self._stream, pa.scalar(self._began, TIMESTAMP)
+        keys = {
+            loader: key
+            for loader in stream.loaders
+            if (key := self._start.time_column(stream.plan, loader.shape.table, self._holds_rows))
+        }
+        for loader, key in keys.items():
+            for column in self._comparison.column(loader, key):
+                times = column.cast(TIMESTAMP)
+                if time := pc.max(times.filter(pc.less_equal(times, began))).as_py():
+                    self._newest = max(time, self._newest or time)
+        bookmarks, now = bookmarks_of(state) or {}, datetime.now(UTC)
+        for name in self._start.names_of(stream.id, state):
+            if keys and self._newest and (time_of(bookmarks[name]) or now) > now:
+                bookmarks[name] = with_time(bookmarks[name], self._newest)
+                state = with_bookmarks(state, bookmarks)
+        return state
+
+
+def _as_value(given: Any, key: t.Field) -> pa.Scalar:
+    value = MISFIT if given is None else reader_for(key.type, cast=True)(given)
+    return pa.scalar(None if value is MISFIT else value, arrow_type(key.type))
