@@ -88,3 +88,10 @@ def test_a_signal_ends_it_cleanly_and_keeps_what_was_acknowledged(project, numbe
         assert process.wait() == 130
         assert "Traceback" not in process.stderr.read()
     assert project.amounts("raw.orders") == [5]
+
+
+def test_complete_vouches_for_input_that_no_state_closes(project):
+    project.write("c.json", '{"write": "replace"}')
+    project.run(*LOAD, "--config", "c.json", stdin=messages(5, 6))
+    project.run(*LOAD, "--config", "c.json", "--complete", stdin="".join(messages(7).splitlines(keepends=True)[:-1]))
+    assert project.amounts("raw.orders") == [7]

@@ -31,7 +31,7 @@ class Increment:
         self._bookmark = start.bookmark(stream.id, start.state)
         self._facts = start.facts(stream.id)  # as the run found them
         self._due: dict[TableLoader, list[Values]] = {}  # replaced once the tap is known to be past them
-        self._began = datetime.now(UTC)
+        self._began = pa.scalar(datetime.now(UTC), TIMESTAMP)
         self._newest = time_of(self._bookmark)  # of the replication key's values that are not in the future
 
     @property
@@ -107,22 +107,22 @@ class Increment:
 
     def without_future(self, state: Any) -> Any:
         """Move a bookmark that lies in the future back to the newest row that does not, or no later row would come."""
-        stream, began = self._stream, pa.scalar(self._began, TIMESTAMP)
-        keys = {
-            loader: key
-            for loader in stream.loaders
-            if (key := self._start.time_column(stream.plan, loader.shape.table, self._holds_rows))
-        }
-        for loader, key in keys.items():
+        stream, now = self._stream, datetime.now(UTC)
+        bookmark = self._start.bookmark(stream.id, state)
+        time = time_of(bookmark)
+        if time is None or time <= now:
+            self._newest = time or self._newest
+            return state
+        for loader in stream.loaders:
+            if not (key := self._start.time_column(stream.plan, loader.shape.table, self._holds_rows)):
+                continue
             for column in self._comparison.column(loader, key):
                 times = column.cast(TIMESTAMP)
-                if time := pc.max(times.filter(pc.less_equal(times, began))).as_py():
+                if time := pc.max(times.filter(pc.less_equal(times, self._began))).as_py():
                     self._newest = max(time, self._newest or time)
-        bookmarks, now = bookmarks_of(state) or {}, datetime.now(UTC)
-        for name in self._start.names_of(stream.id, state):
-            if keys and self._newest and (time_of(bookmarks[name]) or now) > now:
-                bookmarks[name] = with_time(bookmarks[name], self._newest)
-                state = with_bookmarks(state, bookmarks)
+            if self._newest:
+                moved = {self._start.names_of(stream.id, state)[0]: with_time(bookmark, self._newest)}
+                state = with_bookmarks(state, (bookmarks_of(state) or {}) | moved)
         return state
 
 

@@ -22,6 +22,7 @@ from tapgate.schema.arrow import arrow_schema, conform
 from tapgate.schema.values import Number, parse_json
 
 _EXACT = Context(MAX_PREC, Emin=MIN_EMIN, Emax=MAX_EMAX)
+_BY_KEY = "SELECT digest IN (SELECT digest FROM sent) AS is_sent FROM stored"
 # Each sent row stands for one stored row that is equal to it. `sequence` is null where it has none.
 _PAIRED = """
     WITH o AS (SELECT *, row_number() OVER (PARTITION BY digest ORDER BY sequence DESC) AS n FROM stored),
@@ -55,7 +56,8 @@ class Comparison:
         if not any(rows.count for rows in stored):
             return Overlap(0, 0)
         sent = [self._sent(loader) for loader in loaders if _compared(loader)]
-        counts = f"SELECT count(*) FILTER (is_sent), count(*) FILTER (NOT is_sent) FROM ({_PAIRED}) WHERE sequence > 0"
+        rows = _BY_KEY if any(loader.shape.keys for loader in loaders) else f"FROM ({_PAIRED}) WHERE sequence NOTNULL"
+        counts = f"SELECT count(*) FILTER (is_sent), count(*) FILTER (NOT is_sent) FROM ({rows})"
 
         def count(scratch: Scratch) -> Overlap:
             _register(scratch, "NULL", stored=stored, sent=sent)

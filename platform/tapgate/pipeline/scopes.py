@@ -22,7 +22,7 @@ from tapgate.schema.values import parse_json
 from tapgate.singer.messages import SOURCE_FILE
 from tapgate.transforms.routes import Route
 
-S = TypeVar("S", Range, Values)
+S = TypeVar("S", bound=Range | Values)
 
 # Text is left out, as the source and the destination may sort it differently.
 _ORDERED = (t.Integer, t.Numeric, t.Double, t.Date, t.Timestamp)
@@ -61,7 +61,8 @@ def stored_range(within: Range, table: Table, since: int) -> SyncedRange:
 
 def column_scopes(scopes: Iterable[FieldScope], table: Table, since: int) -> list[ColumnScope]:
     """Give the scopes in the table's columns and types. All `Values` of a field become one."""
-    found, values = [], defaultdict(list)
+    found: list[ColumnScope] = []
+    values: dict[t.Field, list[Any]] = defaultdict(list)
     for scope in scopes:
         if isinstance(scope, EarlierRows):
             found.append(ColumnScope(SEQUENCE_FIELD, since, scope.sequences))
