@@ -154,6 +154,13 @@ def test_a_silent_stream_with_a_bookmark_adds_until_a_row_comes_twice(warehouse,
     assert (live(source), source.state) == ([1, 2], {"bookmarks": {"a": 2}})
 
 
+def test_rows_that_look_alike_past_a_bookmark_all_count(warehouse):
+    source = tap(warehouse, {})
+    for sent, id in ((20, 2), (40, 3)):
+        assert not source.sync(rows(1, id), marks(a={"sent": sent})).error
+    assert live(source) == [1, 1, 2, 3]
+
+
 # Increments without keys.
 
 STORED = (1, 10), (2, 20), (3, 20), (4, 30), (5, 30)
@@ -198,9 +205,10 @@ def test_an_increment_that_is_appended_keeps_every_record(warehouse):
     assert live(source) == [1, 1]
 
 
-def test_load_takes_the_replication_key_from_the_bookmark(warehouse):
+@pytest.mark.parametrize("bookmark", [at, lambda value: {"v": value}])
+def test_load_takes_the_replication_key_from_the_bookmark(warehouse, bookmark):
     for id in (1, 2):
-        warehouse.load("\n".join([rows((id, id), (id + 1, id + 1)), marks(a=at(id + 1))]))
+        warehouse.load("\n".join([rows((id, id), (id + 1, id + 1)), marks(a=bookmark(id + 1))]))
     assert warehouse.column("select id from a order by id") == [1, 2, 3]
 
 

@@ -12,7 +12,7 @@ from tapgate.core.stored import TapStream
 from tapgate.pipeline.resent import Comparison
 from tapgate.pipeline.stream import Status, StreamLoader
 from tapgate.pipeline.table import TableLoader
-from tapgate.pipeline.tap_start import TapStart
+from tapgate.pipeline.tap_start import TapStart, is_plain
 from tapgate.schema import types as t
 from tapgate.schema.arrow import TIMESTAMP, arrow_type
 from tapgate.schema.scalars import MISFIT, reader_for
@@ -53,16 +53,25 @@ class Increment:
             return None
         waiting = [loader for loader in self._keyless if loader.sealed.rows or loader.open.rows]
         without_key = [loader for loader in waiting if not self._key_of(loader)]
-        if again := self._comparison.overlap(without_key, self._facts.last_run).again:
+        again, missing = self._comparison.overlap(without_key, self._facts.last_run)
+        if again and (not missing or any(map(self._may_repeat, without_key))):
             return f"{again:,} of its new rows equal stored ones, and may be those or others like them"
         return None
 
+    def _may_repeat(self, loader: TableLoader) -> bool:
+        """Tell whether the tap may have sent rows twice. Past a place of its own, a row that looks alike is new."""
+        places = positions(self._start.state if self._start.is_opaque else self._bookmark)
+        columns = (field for field in loader.shape.table.row.fields if is_plain(field))
+        return not places or any(self._holds_any(loader, column, places) for column in columns)
+
     def _reaches_bookmark(self, loader: TableLoader) -> bool:
-        if not (key := self._key_of(loader)):
-            return False
-        places = [place for place in (_as_value(given, key) for given in positions(self._bookmark)) if place.is_valid]
-        columns = self._comparison.column(loader, key, with_open=True)
-        return any(pc.any(pc.equal(column, place)).as_py() for column in columns for place in places)
+        key = self._key_of(loader)
+        return key is not None and self._holds_any(loader, key, positions(self._bookmark))
+
+    def _holds_any(self, loader: TableLoader, column: t.Field, places: list[Any]) -> bool:
+        values = pa.array([_as_value(place, column) for place in places], arrow_type(column.type)).drop_null()
+        batches = self._comparison.column(loader, column, with_open=True) if len(values) else ()
+        return any(pc.any(pc.is_in(batch, values)).as_py() for batch in batches)
 
     def replace_resent(self, facts: TapStream, state: Any) -> TapStream:
         """Have the commit of that state remove what its rows replace. Return what to remember with it."""

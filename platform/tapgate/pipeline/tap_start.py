@@ -62,7 +62,7 @@ class TapStart:
             column = table.row.base_fields().get(as_transformed(Values(key, ()), plan).field) if key else None
         except ConfigError:
             return None
-        return None if column is None or isinstance(column.type, t.Json | t.Struct | t.List) else column
+        return column if column and is_plain(column) else None
 
     def time_column(self, plan: StreamPlan, table: Table, holds_rows: bool) -> t.Field | None:
         """Find the column that tells how far back a bookmark may go, where a second read doubles nothing."""
@@ -95,13 +95,13 @@ class TapStart:
     @property
     def is_first_read(self) -> bool:
         """Tell whether the tap is known to have been given nothing to go on from."""
-        return self.selected.selection is not None and not (self._is_opaque or self._placed())
+        return self.selected.selection is not None and not (self.is_opaque or self._placed())
 
     def is_child(self, stream: str) -> bool:
         return self.selected.selection is not None and stream in self.selected.selection.catalog.parents
 
     @property
-    def _is_opaque(self) -> bool:
+    def is_opaque(self) -> bool:
         return bookmarks_of(self.state) is None or bool(positions(beside_bookmarks(self.state)))
 
     def extent(self, plan: StreamPlan) -> Extent:
@@ -110,7 +110,7 @@ class TapStart:
             return Extent.INCREMENT
         if plan.id in placed or self._follows_parent(plan.id, placed):
             return Extent.INCREMENT
-        if self._is_opaque or placed - selection.catalog.streams.keys():  # that may be any stream's place
+        if self.is_opaque or placed - selection.catalog.streams.keys():  # that may be any stream's place
             return Extent.UNKNOWN if plan.replication else Extent.INCREMENT
         if plan.replication is None:
             return Extent.UNKNOWN
@@ -127,3 +127,7 @@ class TapStart:
         if catalog and catalog.parents:
             return any(ancestor in placed for ancestor in catalog.ancestors(stream))
         return bool(placed) and self.facts(stream).interleaved and self.facts(stream).partitioned
+
+
+def is_plain(column: t.Field) -> bool:
+    return not isinstance(column.type, t.Json | t.Struct | t.List)

@@ -28,7 +28,10 @@ def is_underway(bookmark: Any) -> bool:
 
 
 def key_of(bookmark: Any) -> str | None:
-    key = bookmark.get("replication_key") if isinstance(bookmark, dict) else None
+    """Give the field that a bookmark names: as its `replication_key`, or as its only entry."""
+    if not isinstance(bookmark, dict):
+        return None
+    key = bookmark.get("replication_key", next(iter(bookmark)) if len(bookmark) == 1 else None)
     return key if isinstance(key, str) else None
 
 
