@@ -17,7 +17,7 @@ from pathlib import Path
 
 import duckdb
 
-from tapgate.cli.main import main
+from tapgate.cli.main import load, main
 
 COMMAND = ["tapgate", "load", "--to", "duckdb:///w.duckdb", "--dataset", "raw", "--config", "config.json"]
 # Of Tapgate's own tables, the columns that do not name a load or its time.
@@ -32,7 +32,7 @@ JSON_COLUMNS = {"_tapgate_state": ["state"], "_tapgate_tables": ["definition"], 
 def run_command():
     """Load input.jsonl, and return the exit code, the acknowledged states and the messages."""
     stdout, stderr = (io.TextIOWrapper(io.BytesIO(), "utf-8", "backslashreplace", write_through=True) for _ in range(2))
-    sys.argv = COMMAND
+    sys.argv = COMMAND + (["--complete"] if any(option.name == "complete" for option in load.params) else [])
     with Path("input.jsonl").open() as sys.stdin, redirect_stdout(stdout), redirect_stderr(stderr):
         try:
             main()

@@ -110,13 +110,14 @@ class Warehouse:
             assert each.tried == each.replayed + each.trimmed + each.superseded + each.refused + each.left.total()
         return report
 
-    def load(self, given, source="raw", **config):
-        """`given` is shorthand, bytes or an open file."""
+    def load(self, given, source="raw", is_piped=False, **config):
+        """`given` is shorthand, bytes or an open file. Unless it `is_piped`, the tap is known to have ended well."""
         given = messages(given) if isinstance(given, str) else given
         given = io.BytesIO(given) if isinstance(given, bytes) else given
         warnings, states = Warnings(), []
         try:
-            report = load_messages(given, self.destination, source, self.settings(**config), warnings, states.append)
+            settings = self.settings(**config)
+            report = load_messages(given, self.destination, source, settings, warnings, states.append, not is_piped)
         except TapgateError as error:
             return Outcome(None, error.exit_code, str(error), [])
         said = "\n".join([*warnings.heard, summary(report, "w", "raw"), str(report.error or "")])

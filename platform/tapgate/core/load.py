@@ -28,11 +28,12 @@ PRESENT = "_tapgate_present"
 
 _SPOOLED_IN_MEMORY = 64 * 2**20  # bytes
 
+SEQUENCE_FIELD = t.Field(SEQUENCE, t.Integer(), SEQUENCE)
 STAGED_COLUMNS = (
     t.Field(EXTRACTED_AT, t.Timestamp(), EXTRACTED_AT),
     t.Field(DELETED_AT, t.Timestamp(), DELETED_AT),
     t.Field(VERSION, t.Integer(), VERSION),
-    t.Field(SEQUENCE, t.Integer(), SEQUENCE),
+    SEQUENCE_FIELD,
 )
 OUR_COLUMNS = (*STAGED_COLUMNS, t.Field(LOAD_ID, t.Text(), LOAD_ID))
 

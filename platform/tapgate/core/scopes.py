@@ -55,5 +55,13 @@ class Values:
     since: int | None = None
 
 
+@dataclass(frozen=True)
+class EarlierRows:
+    """The rows that earlier runs stored: those with these sequence numbers, or else all."""
+
+    sequences: tuple[int, ...] | None = None
+
+
 FieldScope = Range | Values
-Scope = WholeStream | Version | FieldScope
+RowScope = FieldScope | EarlierRows
+Scope = WholeStream | Version | RowScope

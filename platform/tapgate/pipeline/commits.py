@@ -17,6 +17,7 @@ from tapgate.pipeline.contract_failures import ContractFailures
 from tapgate.pipeline.facts import Facts, swapped_streams
 from tapgate.pipeline.hidden_fields import Objection
 from tapgate.pipeline.mask_history import MaskHistory
+from tapgate.pipeline.mirror import Mirror
 from tapgate.pipeline.parts import note_commit, parts_of, table_loads
 from tapgate.pipeline.plan import RunPlan
 from tapgate.pipeline.staging import StagedBatch, Staging
@@ -35,6 +36,7 @@ class Committer:
         history: MaskHistory,
         registry: StreamRegistry,
         books: Bookkeeper,
+        mirror: Mirror,
         staging: Staging,
         report: RunReport,
     ) -> None:
@@ -46,6 +48,7 @@ class Committer:
         self._run_id = new_load_id()
         self._registry = registry
         self._books = books
+        self._mirror = mirror
         self._staging = staging
         self._report = report
         self._facts = Facts(registry, history)
@@ -91,9 +94,11 @@ class Committer:
         if not is_final and (state is BLOCKED or (state is UNCHANGED and not ready and not self._sealed_lines)):
             return
         moves = state is not BLOCKED and state is not UNCHANGED
+        storing = dict.fromkeys(loader.stream for loader in ready)
+        state = self._mirror.prepare(storing, state if moves else self._books.committed)
         parts = parts_of(ready, range(self._first_sequence, next_sequence))
         bad = [*self._sealed_lines, *(staged for loader in ready for staged in self._bad_records(loader))]
-        facts = self._facts.for_commit(is_final, ready, parts)
+        facts = self._mirror.remembered(self._facts.for_commit(is_final, ready, parts))
         load = Load(
             plan.source,
             self._revision,

@@ -13,7 +13,7 @@ from tapgate.core.capabilities import Capabilities
 from tapgate.core.errors import ConfigError, SourceError
 from tapgate.core.layout import layout_of
 from tapgate.core.load import OUR_COLUMNS, PRESENT, Rows, StreamRows, TableLoad, staged_schema
-from tapgate.core.scopes import FieldScope, WholeStream
+from tapgate.core.scopes import RowScope, WholeStream
 from tapgate.core.settings import StreamSettings
 from tapgate.core.stored import STREAM, Activation, Table, as_member, as_stored, with_shape_of
 from tapgate.core.table_ops import Appended, Partitioning
@@ -39,7 +39,7 @@ class Part:
     sealed: Pending
     swap: Literal["rows", "table"] | None
     activation: Activation | None
-    scopes: Sequence[FieldScope]
+    scopes: Sequence[RowScope]
     moves: Moves | None = None
 
     @property

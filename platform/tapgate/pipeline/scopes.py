@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 from tapgate.contracts.context import StreamPlan
 from tapgate.core.bad_records import BadRecordFilter
 from tapgate.core.errors import ConfigError
-from tapgate.core.load import SEQUENCE
-from tapgate.core.scopes import FieldScope, Range, Values
+from tapgate.core.load import SEQUENCE, SEQUENCE_FIELD
+from tapgate.core.scopes import EarlierRows, Range, RowScope, Values
 from tapgate.core.settings import Kind
 from tapgate.core.stored import SyncedRange, Table
 from tapgate.core.table_ops import ColumnScope
@@ -22,7 +22,7 @@ from tapgate.schema.values import parse_json
 from tapgate.singer.messages import SOURCE_FILE
 from tapgate.transforms.routes import Route
 
-S = TypeVar("S", Range, Values)
+S = TypeVar("S", bound=Range | Values)
 
 # Text is left out, as the source and the destination may sort it differently.
 _ORDERED = (t.Integer, t.Numeric, t.Double, t.Date, t.Timestamp)
@@ -58,7 +58,7 @@ def stored_range(within: Range, table: Table, since: int) -> SyncedRange:
     return SyncedRange(scope.column.name, within.low, within.high, since)
 
 
-def column_scopes(scopes: Iterable[FieldScope], table: Table, since: int) -> list[ColumnScope]:
+def column_scopes(scopes: Iterable[RowScope], table: Table, since: int) -> list[ColumnScope]:
     """Give the scopes in the table's columns and types. All plain `Values` of a field become one."""
     found = []
     values: dict[t.Field, list[Any]] = defaultdict(list)
@@ -71,7 +71,9 @@ def column_scopes(scopes: Iterable[FieldScope], table: Table, since: int) -> lis
     return found + [ColumnScope(column, since, tuple(its_values)) for column, its_values in values.items()]
 
 
-def _column_scope(scope: FieldScope, table: Table, since: int) -> ColumnScope:
+def _column_scope(scope: RowScope, table: Table, since: int) -> ColumnScope:
+    if isinstance(scope, EarlierRows):
+        return ColumnScope(SEQUENCE_FIELD, since, scope.sequences)
     column, since = _column_of(scope, table), since if scope.since is None else scope.since
     inside = _column_scope(scope.inside, table, since) if scope.inside else None
     stored = ColumnScope(column, since, or_null=scope.or_null, inside=inside)
@@ -81,7 +83,7 @@ def _column_scope(scope: FieldScope, table: Table, since: int) -> ColumnScope:
     return replace(stored, low=low, high=high, without_high=scope.without_high)
 
 
-def _column_of(scope: FieldScope, table: Table) -> t.Field:
+def _column_of(scope: Range | Values, table: Table) -> t.Field:
     column = table.row.base_fields().get(scope.field)
     if isinstance(scope, Range) and not (column and isinstance(column.type, _ORDERED)):
         raise ConfigError(
@@ -103,12 +105,13 @@ def _as_stored(text: str, column: t.Field) -> Any:
     return value
 
 
-def bad_records_in(scopes: Sequence[FieldScope], table: Table, stream: str, since: int, plan: RunPlan) -> Iterator[str]:
+def bad_records_in(scopes: Sequence[RowScope], table: Table, stream: str, since: int, plan: RunPlan) -> Iterator[str]:
     """Yield the ids of the stream's kept records from before `since` that lie in a scope, and so are outdated."""
-    if not scopes:
+    is_whole, by_field = EarlierRows() in scopes, [scope for scope in scopes if not isinstance(scope, EarlierRows)]
+    if not (is_whole or by_field):
         return
     fields = table.row.base_fields()
-    stored = column_scopes((scope for scope in scopes if scope.field in fields), table, since)
+    stored = column_scopes((scope for scope in by_field if scope.field in fields), table, since)
     tests = [(scope.since, _test_of(scope)) for scope in stored]
     of_files = (scope for scope in scopes if isinstance(scope, Values) and scope.field == SOURCE_FILE)
     places = tuple(f"{path}:" for scope in of_files for path in scope.values)  # as a bad row's message begins
@@ -121,7 +124,7 @@ def bad_records_in(scopes: Sequence[FieldScope], table: Table, stream: str, sinc
                 is_within = any(kept[SEQUENCE] < until and test(record) for until, test in tests)
             else:
                 is_within = kept[SEQUENCE] < since and kept["message"].startswith(places)
-            if is_within:
+            if is_within or (is_whole and kept[SEQUENCE] < since):
                 yield kept["id"]
 
 

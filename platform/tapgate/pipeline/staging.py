@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from tapgate.core.load import Rows
 from tapgate.core.report import SAMPLES, Breach, Sample
-from tapgate.core.scopes import FieldScope
+from tapgate.core.scopes import RowScope
 from tapgate.core.spool import Spool
 from tapgate.core.stored import Table
 from tapgate.schema.arrow import conform
@@ -66,7 +66,7 @@ class Pending:
     has_deletes: bool = False
     bare_deletes: list[int] = field(default_factory=list)  # by sequence number, the rows that name no table
     keyed_from: int | None = None
-    completed: list[FieldScope] = field(default_factory=list)  # by the stored names of their fields
+    completed: list[RowScope] = field(default_factory=list)  # by the stored names of their fields
     dropped: list[str] = field(default_factory=list)  # as in `StreamSchema`
 
     def absorb(self, later: "Pending") -> None:

@@ -13,6 +13,7 @@ class TargetConfig:
     dataset: str
     source: str
     settings: LoadSettings
+    is_complete: bool  # the user vouches that the tap has ended well
 
 
 def target_for(
@@ -25,11 +26,11 @@ def target_for(
     if config_file or contract or Path("contracts").exists():
         from tapgate.project.config.target_options import read_options  # pydantic is slow to import
 
-        to, dataset, source, settings = read_options(to, dataset, source, config_file, contract)
+        to, dataset, source, settings, is_complete = read_options(to, dataset, source, config_file, contract)
     else:
-        settings = LoadSettings()
+        settings, is_complete = LoadSettings(), False
     if not to:
         raise ConfigError("No destination. Give --to, or `to` in the config file, such as duckdb:///warehouse.duckdb.")
     if not dataset:
         raise ConfigError("No dataset. Give --dataset, or `dataset` in the config file: the schema to load into.")
-    return TargetConfig(to, dataset, source or dataset, settings)
+    return TargetConfig(to, dataset, source or dataset, settings, is_complete)

@@ -45,7 +45,7 @@ def matches_source_checks(
     def matches_source(context: dg.AssetCheckExecutionContext, config: VerifyConfig) -> Iterator[Any]:
         asked, step = context.selected_asset_check_keys, context.op_execution_context
         # Dagster adds an asset's checks to every run that materializes it, and this one reads the whole source.
-        if not context.job_def.asset_layer.executable_asset_keys.isdisjoint(keys.values()):
+        if not set(keys.values()).isdisjoint(context.job_def.asset_layer.executable_asset_keys):
             yield from filter(None, (_repeated(context.instance, check) for check in sorted(asked)))
             return
         streams = [stream for stream, key in keys.items() if dg.AssetCheckKey(key, MATCHES_SOURCE) in asked]
@@ -66,8 +66,9 @@ def matches_source_checks(
 
 def _repeated(instance: dg.DagsterInstance, check: dg.AssetCheckKey) -> dg.AssetCheckResult | None:
     """Give the last verdict again. Without one the UI would show the check as skipped, and so hide a failure."""
-    last = last_evaluation(instance, check)
-    return last and dg.AssetCheckResult(
+    if (last := last_evaluation(instance, check)) is None:
+        return None
+    return dg.AssetCheckResult(
         asset_key=check.asset_key,
         check_name=check.name,
         passed=last.passed,

@@ -6,7 +6,7 @@ import pyarrow.compute as pc
 
 from tapgate.core.errors import DestinationError
 from tapgate.core.layout import ChildLayout, layout_of
-from tapgate.core.load import DELETED_AT, OUR_COLUMNS, SEQUENCE, Rows
+from tapgate.core.load import DELETED_AT, OUR_COLUMNS, SEQUENCE, SEQUENCE_FIELD, Rows
 from tapgate.core.stored import STREAM, Table
 from tapgate.destinations.base import HOME, Located, chosen_columns
 from tapgate.destinations.files import old_logs, own_tables
@@ -17,7 +17,6 @@ from tapgate.schema import types as t
 from tapgate.schema.arrow import arrow_schema, conform
 
 _PUBLIC = {table.name: table.fields for table in (own_tables.BAD_RECORDS, own_tables.LOADS)}
-_SEQUENCE = t.Field(SEQUENCE, t.Integer(), SEQUENCE)
 
 
 def scan(folder: Folder, name: str, columns: Sequence[str] | None, after: int | None) -> Rows:
@@ -26,7 +25,7 @@ def scan(folder: Folder, name: str, columns: Sequence[str] | None, after: int | 
         return Rows.spooled(rows.batches(), rows.schema)
     table, child = _definition(folder, name)
     fields = chosen_columns(name, (*(child or layout_of(table)).columns, *OUR_COLUMNS), columns)
-    batches = _rows(folder, table, child, list(dict.fromkeys((*fields, _SEQUENCE)))).batches()
+    batches = _rows(folder, table, child, list(dict.fromkeys((*fields, SEQUENCE_FIELD)))).batches()
     if after is not None:
         batches = (batch.filter(pc.greater(batch[SEQUENCE], after)) for batch in batches)
     schema = arrow_schema(fields)
@@ -34,7 +33,7 @@ def scan(folder: Folder, name: str, columns: Sequence[str] | None, after: int | 
 
 
 def count_rows(folder: Folder, name: str) -> int:
-    return _rows(folder, *_definition(folder, name), [_SEQUENCE]).count
+    return _rows(folder, *_definition(folder, name), [SEQUENCE_FIELD]).count
 
 
 def locate(folder: Folder, stream: str, number: int, name: str, keys: Sequence[t.Field], wanted: Rows) -> list[Located]:

@@ -9,16 +9,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec.structs import replace
 
-from tapgate.core.load import DELETED_AT, PRESENT, SEQUENCE, VERSION, Rows, StreamRows, TableLoad
+from tapgate.core.load import DELETED_AT, PRESENT, SEQUENCE, SEQUENCE_FIELD, VERSION, Rows, StreamRows, TableLoad
 from tapgate.core.stored import STREAM, Member, Table, share_id, with_shape_of
 from tapgate.core.table_ops import Append, ColumnScope, DeleteWhere, Evolve, Merge, RowFilter, TableOp
 from tapgate.pipeline.verify.comparison import Differences, unmatched
 from tapgate.pipeline.verify.rows import Side, key_hashes
 from tapgate.pipeline.verify.table import TableComparison
-from tapgate.schema import types as t
 from tapgate.schema.arrow import TIMESTAMP, Mask, conform
-
-_SEQUENCE = t.Field(SEQUENCE, t.Integer(), SEQUENCE)
 
 
 @dataclass(frozen=True)
@@ -66,7 +63,7 @@ def table_load(repairs: Sequence[Repair], sequences: Iterator[int], since: int) 
         batches.append(rows.batches)
         if repair.removed:
             known = tuple(number for number in repair.removed if number is not None)
-            scope = ColumnScope(_SEQUENCE, since, known, or_null=len(known) < len(repair.removed))
+            scope = ColumnScope(SEQUENCE_FIELD, since, known, or_null=len(known) < len(repair.removed))
             ops.append(DeleteWhere(RowFilter(stream if part.is_routed else None, stale_in=scope)))
     count = sum(stream.count for stream in streams)
     rows = Rows(part.rows.schema, count, lambda: (batch for read in batches for batch in read()))

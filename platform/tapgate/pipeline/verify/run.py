@@ -28,6 +28,7 @@ from tapgate.sources.base import Reader
 from tapgate.sources.files.source import FilesSource
 
 _NO_CHECKPOINTS = CheckpointSettings(rows=sys.maxsize, seconds=float("inf"))
+_FLUSH_SECONDS = 0.6  # under `synchronous_commit = off`, Postgres may show a commit for so long before its log does
 
 
 def verify_source(
@@ -69,6 +70,7 @@ class Verifier:
         self._stored = destination.read_source(source)
         self._next_sequence = self._stored.next_sequence
         self._found: list[tuple[TableComparison, Differences]] = []
+        self._read_at = 0.0
         self._next_sync: list[TableLoad] | None = None
 
     def compare(self, streams: list[str]) -> None:
@@ -81,6 +83,7 @@ class Verifier:
             for id, stream in self._selection.streams.items()
         }
         report, load = self._rehearse(replace(self._selection, streams=selected), whole, streams)
+        self._read_at = time.monotonic()
         for stream in streams:
             self._note_outcome(self.results[stream], report, load)
         if load:
@@ -176,6 +179,7 @@ class Verifier:
     def _logged_changes(self) -> list[TableLoad]:
         """Read the log from the last sync until now, which is after the tables were read. Its position stays."""
         if self._next_sync is None:
+            time.sleep(max(0, self._read_at + _FLUSH_SECONDS - time.monotonic()))
             logged = [id for id, stream in self._selection.streams.items() if stream.replication == "log_based"]
             own = {id: replace(self._settings.of(id), contract=_lenient(self._settings.of(id))) for id in logged}
             report, load = self._rehearse(self._selection, own, logged)

@@ -22,7 +22,7 @@ from tapgate.pipeline.verify.comparison import Differences, unmatched
 from tapgate.pipeline.verify.report import SAMPLES, DifferingRow, Kind
 from tapgate.pipeline.verify.rows import Compared, Side, key_hashes
 from tapgate.schema import types as t
-from tapgate.schema.arrow import arrow_schema, conform, has_value
+from tapgate.schema.arrow import arrow_schema, conform
 from tapgate.schema.jsonschema.nodes import parse_schema
 from tapgate.schema.values import excerpt, parse_json
 from tapgate.sources.files.config import SOURCE_COLUMNS
@@ -87,7 +87,8 @@ class TableComparison:
         ):
             return False
         # A column outlives its field, and the source has nothing to say of its old values.
-        return source in self._declared or self.expected.where(lambda rows: has_value(rows[place.column.name])).any()
+        name = place.column.name
+        return source in self._declared or any(rows[name].null_count < len(rows) for rows in self.expected.batches())
 
     @cached_property
     def _declared(self) -> set[str]:

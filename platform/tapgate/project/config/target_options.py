@@ -15,11 +15,12 @@ class _TargetOptions(LoadOptions):
     to: Text | None = None
     dataset: Text | None = None
     source: Text | None = None
+    complete: bool = False
 
 
 def read_options(
     to: str | None, dataset: str | None, source: str | None, file: Path | None, contract: str
-) -> tuple[str | None, str | None, str | None, LoadSettings]:
+) -> tuple[str | None, str | None, str | None, LoadSettings, bool]:
     document = read_document(file) if file else Document("", {})
     options = validate(_TargetOptions, document)
     environment = Environment(Path.cwd())
@@ -28,4 +29,5 @@ def read_options(
     source = source or options.source or dataset
     run_contract = parse_run_contract([contract], "--contract")
     settings = settings_under_contract(options, Path.cwd(), source or "", run_contract)
-    return to, dataset, source, with_keys_filled(settings, environment, document.where(("transforms",)))
+    settings = with_keys_filled(settings, environment, document.where(("transforms",)))
+    return to, dataset, source, settings, options.complete
