@@ -37,8 +37,10 @@ def stored(warehouse):
 
 
 def counts(outcome):
-    streams = outcome.report.streams.items()
-    return {name: (s.read, s.written + s.superseded, s.kept_aside, s.trimmed, s.breaches) for name, s in streams}
+    return {
+        name: (s.read, s.written + s.superseded, s.kept_aside, s.trimmed, s.breaches, s.approximated)
+        for name, s in outcome.report.streams.items()
+    }
 
 
 def load_all(folder, runs, settings):
@@ -101,7 +103,7 @@ class Recorder:
     naming = Naming()
 
     def __init__(self, null_items=True):
-        self.capabilities = Capabilities(null_items=null_items)
+        self.capabilities = Capabilities(null_items=null_items, holds_rows=False)
         self.given = []
         self._filled = set()
         self._stored = StoredSource()
@@ -176,6 +178,7 @@ CASES = {
     "partial rows": (lambda n: {"n": n} if n % 2 else {}, {"missing_fields": "keep"}),
     "a new enum value": (lambda n: {"status": "refunded"}, {}),
     "a new enum value in a list": (lambda n: {"items": [{"status": "refunded"}] * (n % 3)}, {}),
+    "long doubles": (lambda n: {"new": (n + 0.5) / 7 * 10.0 ** (n % 19 - 4)}, {}),
     "a variant": (lambda n: {"n": "n/a"}, {}),
     "numbers as text": (lambda n: {"n": str(n) if n % 2 else ""}, {}),
     "a new field": (lambda n: {"new": n, "nothing": None}, {}),
@@ -200,7 +203,7 @@ def test_usual_input_has_no_slow_case(warehouse, case):
 @seeds(4)
 def test_checkpoints_and_spilling_change_nothing(tmp_path, seed):
     runs, settings = make_runs(seed, [["id"], []])
-    # Whether an inferred integer column turns double is the one thing that checkpoints do decide.
+    # Whether an inferred integer column turns double under frozen `types` is the one thing that checkpoints do decide.
     with mock.patch.object(Shape, "_may_turn_double", return_value=False):
         whole = load_all(tmp_path / "whole", runs, settings)
         with mock.patch.object(staging, "MEMORY_BYTES", 0):

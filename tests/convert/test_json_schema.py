@@ -44,12 +44,12 @@ def test_numbers(desk, schema, floating, fixed):
 
 def test_a_rounded_value_is_reported_with_the_setting_that_keeps_it(desk):
     schema, document = holding(n=number(0, 10**6)), '[{"n": 0.1}, {"n": 19.99}, {"n": 123456.789}]'
-    desk.convert(document, schema)
+    desk.convert(document, schema, numbers="float")
     assert desk.done.warnings == (
         "n: 1 value rounded to a 32-bit float, such as 123456.789. Use `--numbers decimal` or `--numbers double`.",
     )
     assert desk.convert(document, schema, numbers="decimal")[2] == {"n": Decimal("123456.789")}
-    assert desk.convert(document, schema, numbers="double")[2] == {"n": 123456.789}
+    assert desk.convert(document, schema)[2] == {"n": 123456.789}
     assert desk.done.warnings == ()
 
 

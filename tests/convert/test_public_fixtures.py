@@ -43,7 +43,7 @@ def test_json_schema_to_avro(desk):
     assert ours(desk.schema(SCHEMA, numbers="decimal"))["fields"]["fixedPoint"] == expected["fields"]["fixedPoint"]
     for name in ("doubleFloat", "fixedPoint"):
         expected["fields"][name]["type"] = ["null", "float"]
-    assert ours(desk.schema(SCHEMA)) == expected
+    assert ours(desk.schema(SCHEMA, numbers="float")) == expected
 
 
 def test_the_full_xml_document(desk):

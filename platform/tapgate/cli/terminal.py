@@ -112,6 +112,7 @@ def summary(report: RunReport, label: str, dataset: str, in_project: bool = True
         [one_line(f"{report.source} -> {label}, dataset {dataset} ({report.seconds:.1f} s)")],
         _counts(streams, {}) if streams else ["No streams were loaded."],
         _changes(streams, _CHANGES_SHOWN),
+        _approximated(streams),
         violations(streams),
         list(_bad_records(report, dataset, in_project)),
     ]
@@ -130,6 +131,7 @@ def dry_run_summary(report: RunReport, label: str, dataset: str) -> str:
         [one_line(f"Dry run of {report.source} -> {label}, dataset {dataset} ({report.seconds:.1f} s)")],
         _counts(streams, _WOULD) if streams else ["No streams were read."],
         _changes(streams, most=None),
+        _approximated(streams),
         violations(streams),
         ["For example", *islice(samples, _SAMPLES_SHOWN)] if any(stream.samples for stream in streams) else [],
         [f"{counted(report.unreadable_lines, 'line')} of no stream would be kept aside."]
@@ -154,6 +156,13 @@ def _changes(streams: Sequence[StreamReport], most: int | None) -> list[str]:
     changes = [f"{stream.stream}: {change}" for stream in streams for change in stream.changes]
     rest = [f"and {len(changes) - most:,} more"] if most and len(changes) > most else []
     return section("Schema changes", [*changes[:most], *rest])
+
+
+def _approximated(streams: Sequence[StreamReport]) -> list[str]:
+    rows = [
+        [stream.stream, field, f"{count:,}"] for stream in streams for field, count in stream.approximated.most_common()
+    ]
+    return section("Stored approximately", table([["stream", "field", "records"], *rows], left=(0, 1)) if rows else [])
 
 
 def violations(streams: Sequence[StreamReport]) -> list[str]:

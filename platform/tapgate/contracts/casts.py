@@ -26,7 +26,7 @@ from tapgate.formats.tokens import (
 )
 from tapgate.schema import types as t
 from tapgate.schema.arrow import TIMESTAMP, Mask, arrow_type, as_mask, has_value, only_where, patched
-from tapgate.schema.scalars import FIRST_MICROS, LAST_MICROS, MISFIT, reader_for
+from tapgate.schema.scalars import BELOW_A_MICROSECOND, FIRST_MICROS, LAST_MICROS, MISFIT, SURE_DIGITS, reader_for
 
 # Not 29 February, nor the years that a zone could push out of range.
 _DAY = (
@@ -36,7 +36,6 @@ _DAY = (
 _CLOCK = r"(?:[01]\d|2[0-3]):[0-5]\d:[0-5]\d(?:\.\d{1,6})?"
 _ZONE = r"(?:Z|[+-](?:[01]\d|2[0-3])(?::?[0-5]\d)?)"
 _INTEGER = r"0|-?[1-9]\d{0,17}|-?(?:[1-8]\d|9[01])\d{17}"
-_SHORT_DOUBLE = r"-?(?:0|[1-9]\d{0,8})(?:\.\d{1,6})?"  # 15 digits, which no double rounds
 _OF_17_DIGITS = "|".join(rf"[1-9]\d{{{whole - 1}}}\.\d{{1,{17 - whole}}}" for whole in range(1, 17))
 _DOUBLE = rf"0|-?[1-9]\d{{0,14}}|-?(?:0\.0{{0,20}}\d{{1,17}}|{_OF_17_DIGITS})(?:[eE][+-]?\d\d?)?"
 _NUMBER_STARTS = np.frombuffer(b"-0123456789", np.uint8)
@@ -86,7 +85,8 @@ def cast_column(column: pa.Array, spelt: Spelt, type_: t.Type, cast: bool) -> pa
     bare, text = spelt
     if isinstance(type_, t.Timestamp | t.Date) and (times := _cast_all_times(text, type_)) is not None:
         return times
-    if types.is_integer(column.type) or (types.is_decimal(column.type) and not isinstance(type_, t.Text)):
+    is_decimal = types.is_decimal(column.type) and not isinstance(type_, t.Text)
+    if types.is_integer(column.type) or is_decimal or (types.is_float64(column.type) and isinstance(type_, t.Numeric)):
         bare = column.cast(pa.string())
     result = pa.nulls(len(column), arrow_type(type_))
     for source, pattern, convert in _spellings(type_, bare, text, cast):
@@ -95,8 +95,44 @@ def cast_column(column: pa.Array, spelt: Spelt, type_: t.Type, cast: bool) -> pa
                 only_where(as_mask(pc.match_substring_regex(source, f"^(?:{pattern})$")), source) if pattern else source
             )
             read = convert(matching).cast(result.type)
+            if isinstance(type_, t.Double):
+                read = _without_rounded(matching, read)
             result = read if result.null_count == len(result) else pc.coalesce(result, read)
     return result
+
+
+def _without_rounded(texts: pa.Array, doubles: pa.Array) -> pa.Array:
+    """Leave null where a long number is not the shortest form of its double."""
+    is_doubtful = as_mask(pc.greater(pc.binary_length(texts), SURE_DIGITS))
+    if not is_doubtful.any():
+        return doubles
+    given, shortest = texts.filter(is_doubtful), doubles.filter(is_doubtful).cast(pa.string())
+    differs = as_mask(pc.not_equal(given, shortest))
+    if differs.any():  # perhaps only in its zeros or its exponent
+        given, shortest = _digits(given.filter(differs)), _digits(shortest.filter(differs))
+        differs[differs.copy()] = as_mask(pc.not_equal(given, shortest))
+    is_doubtful[is_doubtful.copy()] = differs
+    return only_where(~is_doubtful, doubles)
+
+
+def _digits(numbers: pa.Array) -> pa.Array:
+    if holds_byte(numbers, "e") or holds_byte(numbers, "E"):
+        numbers = pc.replace_substring_regex(numbers, "[eE].*", "")
+    return pc.ascii_trim(pc.replace_substring(numbers, ".", ""), "-0")
+
+
+def has_nanoseconds(column: pa.Array) -> Mask:
+    """Mark the times of an Arrow column that have digits below a microsecond."""
+    if (types.is_timestamp(column.type) or types.is_time(column.type)) and column.type.unit == "ns":
+        is_finer: Mask = _as_numbers(column, pa.int64()) % 1000 != 0
+        return is_finer
+    return np.zeros(len(column), bool)
+
+
+def has_cut_time(column: pa.Array) -> bool:
+    """Tell whether any time has digits below a microsecond, be it typed or spelt."""
+    is_spelt_so = as_mask(pc.match_substring_regex(spelling_of(column).text, BELOW_A_MICROSECOND))
+    return bool((is_spelt_so | has_nanoseconds(column)).any())
 
 
 def _spellings(
@@ -134,7 +170,7 @@ def _spellings(
             patterns = [rf"{digits}(?:\.\d{{1,{scale}}})?" if scale else digits] * 2
             cast = cast or type_.takes_text
         case t.Double():
-            patterns = [_DOUBLE, _SHORT_DOUBLE]
+            patterns = [_DOUBLE] * 2
         case t.Integer():
             patterns = [_INTEGER] * 2
         case _:

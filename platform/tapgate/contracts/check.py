@@ -2,14 +2,14 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tapgate.contracts.casts import read_metadata
-from tapgate.contracts.columns import REFERRED, ColumnFitter, Flags, presence_masks
+from tapgate.contracts.casts import has_cut_time, read_metadata
+from tapgate.contracts.columns import REFERRED, Approximated, ColumnFitter, Flags, presence_masks
 from tapgate.contracts.expectations import Expectations, UndecidableError
 from tapgate.contracts.records import RecordCheck, Verdict
 from tapgate.core.bad_records import Violation
@@ -36,6 +36,7 @@ class Checked:
     breaches: Counter[Breach]  # the rules that those break, and that the contract only counts
     verdicts: list[tuple[int, Verdict]]  # of the other rows
     doubtful_cells: int
+    approximated: Counter[str] = field(default_factory=Counter)  # of the rows that load as they are, by field
 
 
 def check(batch: ChangeBatch, records: RecordCheck) -> Iterator[Checked]:
@@ -43,6 +44,8 @@ def check(batch: ChangeBatch, records: RecordCheck) -> Iterator[Checked]:
 
     Growth never makes a clean cell doubtful. But it may clear many doubts, and then the rest is fitted again.
     """
+    if records.merges and not records.shape.table.loaded:
+        records.shape.keep_digits_of_keys(lambda key: key in batch.columns and has_cut_time(batch.columns[key]))
     try:
         expected, has_record_rules = Expectations.of_record(records.shape.rules), False
     except UndecidableError:
@@ -82,8 +85,11 @@ def check(batch: ChangeBatch, records: RecordCheck) -> Iterator[Checked]:
             columns |= _presence(rest, columns, records)
         if not is_loaded.all():
             columns = {name: column.filter(is_loaded) for name, column in columns.items()}
-        breaches = Counter({flag: int((rows & is_loaded).sum()) for flag, rows in flags.items() if flag != REFERRED})
-        yield Checked(columns, start + np.flatnonzero(is_loaded), +breaches, verdicts, fitter.doubtful_cells)
+        counts = {flag: int((rows & is_loaded).sum()) for flag, rows in flags.items()}
+        breaches = Counter({flag: count for flag, count in counts.items() if isinstance(flag, Breach)})
+        approximated = Counter({flag.field: count for flag, count in counts.items() if isinstance(flag, Approximated)})
+        loaded = start + np.flatnonzero(is_loaded)
+        yield Checked(columns, loaded, +breaches, verdicts, fitter.doubtful_cells, +approximated)
         start, patience = start + done, 2 * patience
 
 

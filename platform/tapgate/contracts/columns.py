@@ -12,11 +12,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import types
 
-from tapgate.contracts.casts import cast_column, compact_json, distinct_values, spelling_of, spread
+from tapgate.contracts.casts import cast_column, compact_json, distinct_values, has_nanoseconds, spelling_of, spread
 from tapgate.contracts.expectations import Expectations, UndecidableError, meets_number_limit, meets_text_limit
 from tapgate.contracts.paths import without
-from tapgate.contracts.record_fit import EXACT_IN_A_DOUBLE, Finding, Fitter, fitter_for
-from tapgate.contracts.records import RecordCheck
+from tapgate.contracts.record_fit import Finding, Fitter, fitter_for
+from tapgate.contracts.records import RecordCheck, approximated_fields
 from tapgate.contracts.rules import Broken, is_ours
 from tapgate.core.bad_records import dotted
 from tapgate.core.report import Breach
@@ -24,11 +24,17 @@ from tapgate.core.settings import Mode
 from tapgate.formats.tokens import Fields, ObjectSplitter, bytes_at, holds_byte, is_tokens, split_arrays
 from tapgate.schema import types as t
 from tapgate.schema.arrow import Mask, arrow_fields, arrow_type, as_mask, has_value, only_where, patched
+from tapgate.schema.widening import EXACT_IN_A_DOUBLE
 
 REFERRED: Literal["referred"] = "referred"
 _MOST_UNKNOWN_NAMES = 64  # in the objects of one column; more are likely to be data
 
-Flag = Breach | Literal["referred"]  # a breach is a broken rule that the contract lets load
+
+class Approximated(NamedTuple):
+    field: str  # dotted
+
+
+Flag = Breach | Approximated | Literal["referred"]  # a breach is a broken rule that the contract lets load
 
 
 class Flags(dict[Flag, Mask]):
@@ -99,10 +105,12 @@ class ColumnFitter:
         doubtful = has_value(column) & ~has_value(values)
         for flag, rows in inner_flags.items():
             flags.add(flag, rows & ~doubtful)
-        if not doubtful.any():
-            return {field.name: values}
         if level == 1 and field.source in self._shape.keys:
             flags.add(REFERRED, doubtful)
+            if self._records.merges and inner_flags:
+                flags.add(REFERRED, has_nanoseconds(column))
+            return {field.name: values}
+        if not doubtful.any():
             return {field.name: values}
 
         own = t.Struct(tuple(other for other in struct.fields if other.source == field.source))
@@ -134,7 +142,8 @@ class ColumnFitter:
         if not all(map(self._records.is_settled, findings)):
             return _Cell({}, {REFERRED})
         try:
-            return _Cell(stored, self._flags_of(expected.broken(value)))
+            flags = self._flags_of(expected.broken(value))
+            return _Cell(stored, flags.union(map(Approximated, approximated_fields(findings))))
         except RecursionError:
             return _Cell({}, {REFERRED})
 
@@ -150,7 +159,10 @@ class ColumnFitter:
         """Give the stored values, with null where one is doubtful."""
         try:
             if not isinstance(type_, t.Struct | t.List):
-                return self._prove_scalars(column, type_, expected, level), Flags()
+                flags = Flags()
+                if isinstance(type_, t.Timestamp):
+                    flags.add(Approximated(dotted(expected.path)), has_nanoseconds(column))
+                return self._prove_scalars(column, type_, expected, level), flags
             if isinstance(type_, t.Struct):
                 return self._prove_objects(column, type_, self._inside(type_, expected, level), level)
             return self._prove_arrays(column, type_, self._inside(type_, expected, level), level)
@@ -243,11 +255,13 @@ class ColumnFitter:
                 limits.append(("minLength", 1))
         if isinstance(type_, t.Text) and type_.width:
             limits.append(("maxLength", type_.width))
-        if expected.path in self._shape.provisional:
+        if isinstance(type_, t.Integer) and self._shape.watches_for_big_integers(expected.path):
             limits += [("minimum", -EXACT_IN_A_DOUBLE), ("maximum", EXACT_IN_A_DOUBLE)]
 
         spelt = spelling_of(column)
         values = cast_column(column, spelt, type_, self._settings.cast)
+        if isinstance(type_, t.Double) and type_.was_integer:
+            values = only_where(as_mask(pc.and_(pc.is_finite(values), pc.equal(pc.floor(values), values))), values)
         for keyword, limit in limits:
             if isinstance(type_, t.Integer | t.Double | t.Numeric):
                 values = only_where(meets_number_limit(values, keyword, limit), values)

@@ -15,6 +15,7 @@ from tapgate.schema.jsonschema.nodes import KINDS, UNDECLARED, SchemaError, pars
 from tapgate.schema.jsonschema.to_row import TypeChoices, declared_row, sized_decimal
 from tapgate.schema.jsonschema.vocabulary import allows
 from tapgate.schema.values import dump_json, excerpt
+from tapgate.schema.widening import widened
 
 Kind = Literal[
     "stream_added",
@@ -53,6 +54,7 @@ class Drift:
     loses_key: bool = False  # a key or the replication key
     stricter: bool = False  # no change: the contract file asks more than the source promises
     refusable: bool = True  # false where nothing that the source may now send is new to the table
+    widens: bool = False  # its column of numbers follows the source
 
     @property
     def label(self) -> str:
@@ -93,7 +95,9 @@ def compare(
             if before[stream].schema.get(UNDECLARED) is not True:
                 drifts.append(Drift(stream, "stream_removed", breaking=True))
         elif before[stream] != after[stream]:
-            drifts += _Comparison(stream, before[stream], after[stream], settings.of(stream), before_is_contract).all()
+            own, is_agreed = settings.of(stream), before_is_contract or stream in (settings.agreed or {})
+            may_widen = own.contract.types is Mode.EVOLVE and not is_agreed
+            drifts += _Comparison(stream, before[stream], after[stream], own, before_is_contract, may_widen).all()
     return drifts
 
 
@@ -131,6 +135,7 @@ class _Comparison:
     after: StreamOutline
     settings: StreamSettings
     of_contract: bool
+    may_widen: bool
 
     def all(self) -> Iterator[Drift]:
         yield from self._keys()
@@ -192,7 +197,9 @@ class _Comparison:
         elif _words(old.type) != _words(new.type) and not (self.of_contract and isinstance(old.type, t.Json)):
             words = ("list of " * lists + _words(side.type) for side in (old, new))
             drift = self._drift("retyped", path, *words)
-            if _holds(old.type, new.type) and not (self.of_contract and _has_fewer_digits(old.type, new.type)):
+            if self.may_widen and _words(widened(old.type, new.type, lambda: Decimal(0))) != _words(old.type):
+                yield replace(drift, refusable=False, widens=True)
+            elif _holds(old.type, new.type) and not (self.of_contract and _has_fewer_digits(old.type, new.type)):
                 yield replace(drift, refusable=False)
             elif self.of_contract and _refines(old.type, new):
                 yield replace(drift, stricter=True)
@@ -332,6 +339,8 @@ def consequence(drift: Drift, settings: LoadSettings) -> str:
             return "it loads, as the contract file has it"
         case "field_added":
             return _outcome("columns", own)
+        case "retyped" if drift.widens:
+            return "its column widens, and keeps its values"
         case "retyped":
             return _outcome("types", own) if drift.refusable else "the column keeps its type and takes the values"
     if not drift.refusable:

@@ -6,10 +6,9 @@ from typing import Any, NamedTuple
 
 from tapgate.core.bad_records import ValuePath
 from tapgate.schema import types as t
-from tapgate.schema.scalars import MISFIT, is_rounded, reader_for, variant_for
+from tapgate.schema.scalars import MISFIT, is_cut, is_printed_double, is_rounded, nearest, reader_for, variant_for
 from tapgate.schema.values import dump_json
-
-EXACT_IN_A_DOUBLE = 2**53
+from tapgate.schema.widening import EXACT_IN_A_DOUBLE
 
 
 class Found(Enum):
@@ -17,9 +16,14 @@ class Found(Enum):
     UNKNOWN_NULL = auto()
     MISFIT = auto()  # and no variant took it
     IN_VARIANT = auto()
-    ROUNDED = auto()
+    ROUNDED = auto()  # its column has the nearest number, and no variant has the exact one
+    EXACT_IN_VARIANT = auto()  # likewise, but a variant has
+    CUT = auto()  # a time, to microseconds
     TOO_WIDE = auto()
     BIG_INTEGER = auto()  # its column can no longer become double
+
+
+APPROXIMATE = (Found.ROUNDED, Found.EXACT_IN_VARIANT, Found.CUT)
 
 
 class Finding(NamedTuple):
@@ -57,8 +61,10 @@ def _fitter(type_: t.Type, cast: bool, use_variants: bool, null_items: bool) -> 
     match type_:
         case t.Integer():
             return _noting(read, Found.BIG_INTEGER, lambda _, stored: abs(stored) > EXACT_IN_A_DOUBLE, type_)
-        case t.Double():
-            return _noting(read, Found.ROUNDED, is_rounded, type_)
+        case t.Double() | t.Numeric():
+            return _number_fitter(type_, cast, use_variants)
+        case t.Timestamp() | t.Time():
+            return _noting(read, Found.CUT, lambda value, _: is_cut(value), type_)
         case t.Text(width=int(width)):
             return _noting(read, Found.TOO_WIDE, lambda _, stored: len(stored) > width, type_)
     return lambda value, path, found: read(value)
@@ -70,6 +76,25 @@ def _noting(read: Callable[[Any], Any], what: Found, applies: Callable[[Any, Any
         if stored is not MISFIT and applies(value, stored):
             found.append(Finding(what, path, stored, column))
         return stored
+
+    return fit
+
+
+def _number_fitter(column: t.Double | t.Numeric, cast: bool, use_variants: bool) -> Fitter:
+    read = reader_for(column, cast)
+
+    def loses_digits(value: Any, double: float) -> bool:
+        if use_variants and column == t.Double(was_integer=True) and not double.is_integer():
+            return True
+        # Without variants it would cost the record, which a double printed to 17 digits should not.
+        return is_rounded(value, double) and (use_variants or not is_printed_double(value, double))
+
+    def fit(value: Any, path: ValuePath, found: list[Finding]) -> Any:
+        stored = read(value)
+        if stored is not MISFIT and not (type(stored) is float and loses_digits(value, stored)):
+            return stored
+        found.append(Finding(Found.ROUNDED, path, value, column))
+        return nearest(column, cast, value) if stored is MISFIT else stored
 
     return fit
 
@@ -115,9 +140,25 @@ def _struct_fitter(struct: t.Struct, cast: bool, uses_variants: Callable[[str], 
             if stored is MISFIT:
                 row[name] = None
                 del found[before:]  # a misfit goes whole, so what was found inside it is moot
-                if variant := variants.get((source, variant_for(item))):
-                    row[variant[0]] = variant[1](item, (), [])
-                found.append(Finding(Found.IN_VARIANT if variant else Found.MISFIT, (*path, source), item, column))
+                with_variant, without = Found.IN_VARIANT, Found.MISFIT
+            elif len(found) > before and _drop_own_roundings(found, before, len(path) + 1):
+                with_variant, without = Found.EXACT_IN_VARIANT, Found.ROUNDED
+            else:
+                continue
+            if variant := variants.get((source, variant_for(item))):
+                row[variant[0]] = variant[1](item, (), [])
+            found.append(Finding(with_variant if variant else without, (*path, source), item, column))
         return row
 
     return fit
+
+
+def _drop_own_roundings(found: list[Finding], start: int, depth: int) -> bool:
+    """Take out those of a field's value or its items, as a list goes to its variant whole. Tell if there were any."""
+    count = len(found)
+    found[start:] = [
+        finding
+        for finding in found[start:]
+        if finding.what is not Found.ROUNDED or any(isinstance(step, str) for step in finding.path[depth:])
+    ]
+    return len(found) < count

@@ -1,13 +1,13 @@
 """The verdict on one record: the only place where the contract's modes meet, and where a record grows its table."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from tapgate.contracts.paths import refused_texts, with_null, without
-from tapgate.contracts.record_fit import Finding, Fitter, Found, row_fitter
+from tapgate.contracts.record_fit import APPROXIMATE, Finding, Fitter, Found, row_fitter
 from tapgate.contracts.shape import Shape
 from tapgate.contracts.validators import Validator
 from tapgate.contracts.wide_rows import RowLimit
@@ -19,10 +19,12 @@ from tapgate.schema import types as t
 from tapgate.schema.evolve import walk
 from tapgate.schema.scalars import MISFIT, is_double, read_timestamp, variant_for
 from tapgate.schema.values import dump_json, encode_json, excerpt, is_deeper, is_unicode
+from tapgate.schema.widening import innermost
 
 _STRICTNESS = {mode: rank for rank, mode in enumerate(Mode)}
 _PRECEDENCE = ("key", "unloadable", "limit", "tables", "columns", "types", "rules")
 _ACTIONS: dict[Mode, Action] = {Mode.TRIM: "trimmed", Mode.DISCARD: "discarded", Mode.RAISE: "raised"}
+_WARNED_OF = (Found.IN_VARIANT, Found.EXACT_IN_VARIANT, Found.CUT)
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _ESCAPED_NUL = rb"\u0000"  # JSON has no other spelling of it
 
@@ -35,6 +37,7 @@ class Verdict:
     key: str | None = None  # set where there are violations, or on request
     text: str = ""
     key_values: dict[str, Any] | None = None  # with `key`: a row that has its columns
+    approximated: Collection[str] = ()  # the dotted fields whose columns in `row` have only the nearest value
 
 
 @dataclass(slots=True)
@@ -71,14 +74,16 @@ class RecordCheck:
     @property
     def knowledge(self) -> object:
         """Give a value that changes with anything that `is_settled` or a fit by column depends on."""
-        return self.shape.table.row, self.shape.provisional, len(self._noted)
+        return self.shape.table.row, self.shape.provisional, self.shape.with_big_integers, len(self._noted)
 
     def is_settled(self, finding: Finding) -> bool:
         """Tell whether a finding leaves its record good, the table as it is, and nothing to be said."""
         match finding.what:
             case Found.BIG_INTEGER:
-                return finding.field_path not in self.shape.provisional
-            case Found.ROUNDED | Found.IN_VARIANT:
+                return not self.shape.watches_for_big_integers(finding.field_path)
+            case Found.IN_VARIANT if self.shape.is_outgrown(finding):
+                return False
+            case what if what in _WARNED_OF:
                 return _subject(finding) in self._noted
         return finding.what is Found.UNKNOWN_NULL
 
@@ -158,6 +163,7 @@ class RecordCheck:
             verdict.key, verdict.key_values = self._key_text(attempt), attempt.row
         if mode in (Mode.EVOLVE, Mode.TRIM):
             verdict.row = self._accept(attempt, partial=is_delete or self.shape.plan.keeps_missing)
+            verdict.approximated = approximated_fields(attempt.findings)
             if is_delete:
                 verdict.row[DELETED_AT] = self.delete_time(deleted_at)
         return verdict
@@ -215,7 +221,12 @@ class RecordCheck:
             stored = attempt.row[column.name] if column else None
             # Rounding would make two keys one.
             is_rounded = type(stored) is float and type(value) is not str and not is_double(value)
-            if stored is None or is_rounded or self._is_respelt(key, value, stored):
+            found = {finding.what for finding in attempt.findings if finding.path == (key,)}
+            is_rounded |= Found.ROUNDED in found or Found.EXACT_IN_VARIANT in found
+            if Found.CUT in found and self.merges:
+                cause = f"the key {excerpt(value)} has digits below a microsecond, so two keys could become one"
+                yield Violation("key", (key,), f"{cause}; make it `text` under `columns` and sync with --full-refresh")
+            elif stored is None or is_rounded or self._is_respelt(key, value, stored):
                 kind = f"{t.describe(column.type)} column" if column else "table"
                 yield Violation("key", (key,), f"the key {excerpt(value)} does not fit its {kind}")
 
@@ -245,9 +256,10 @@ class RecordCheck:
             if finding.what is Found.UNKNOWN:
                 allowed, value = self.shape.may_add(finding.field_path), excerpt(finding.value)
                 violation = Violation("columns", finding.path, f"{value} is in a new field", self._contract.columns)
-            elif finding.what is Found.MISFIT and finding.column:
+            elif finding.what in (Found.MISFIT, Found.ROUNDED) and finding.column:
                 allowed, value = self.shape.may_vary(finding.field_path), excerpt(finding.value)
-                message = f"{value} does not fit its {t.describe(finding.column)} column"
+                fault = "does not fit" if finding.what is Found.MISFIT else "has more digits than fit"
+                message = f"{value} {fault} its {t.describe(finding.column)} column"
                 violation = Violation("types", finding.path, message, self._contract.types)
             else:
                 continue
@@ -314,25 +326,40 @@ class RecordCheck:
         shape.note_rows()
         shape.provisional = attempt.provisional
         for finding in attempt.findings:
-            if finding.what in (Found.ROUNDED, Found.IN_VARIANT) and _subject(finding) not in self._noted:
+            if finding.what is Found.BIG_INTEGER:
+                shape.with_big_integers |= {finding.field_path}
+            elif finding.what in _WARNED_OF and _subject(finding) not in self._noted:
                 self._note(finding)
         if partial and self.merges:
             attempt.row[PRESENT] = "".join("01"[field.name in attempt.row] for field in shape.table.row.fields)
         return attempt.row
 
     def _note(self, finding: Finding) -> None:
-        path, variant = _subject(finding)
-        self._noted.add((path, variant))
+        what, path, variant = subject = _subject(finding)
+        self._noted.add(subject)
         column = next(
             name for at, name, stored in walk(self.shape.table.row) if (at, stored.variant) == (path, variant)
         )
         column = stored_name(self.shape.table, column)
-        if variant:
+        if what is Found.IN_VARIANT:
             self._warn(f"values of {dotted(path)} that its column cannot hold are stored in {column}")
-        else:
+        elif what is Found.CUT:
             self._warn(
-                f"the double column {column} rounded numbers that have more digits than it holds. To keep them, give "
-                "it a decimal type under `columns` or set `numbers: decimal`, then sync with --full-refresh"
+                f"{column} holds microseconds, and the digits after them are cut. To keep them, make it `text` under "
+                "`columns` and sync with --full-refresh"
+            )
+        elif finding.column == t.Double(was_integer=True):
+            self._warn(
+                f"{dotted(path)} has widened from integer, and a target that keeps its column's type rounds fractions. "
+                f"They are sent in {column} too. See that the target's column takes fractions"
+            )
+        else:
+            way_out = "give it a longer scale under `columns`"
+            if innermost(finding.column or t.Double()) == t.Double():
+                way_out = "set `numbers: decimal` or a decimal type under `columns`, and sync with --full-refresh"
+            self._warn(
+                f"numbers of {dotted(path)} with more digits than its column holds are rounded there, and exact in "
+                f"{column}. To have them in the column, {way_out}"
             )
 
     def delete_time(self, value: Any) -> int:
@@ -356,9 +383,13 @@ class RecordCheck:
         return dump_json(key) if key else None
 
 
-def _subject(finding: Finding) -> tuple[t.FieldPath, str | None]:
-    """Name the column that a warning of rounding or of a variant is about."""
-    return finding.field_path, variant_for(finding.value) if finding.what is Found.IN_VARIANT else None
+def approximated_fields(findings: Sequence[Finding]) -> set[str]:
+    return {dotted(finding.field_path) for finding in findings if finding.what in APPROXIMATE}
+
+
+def _subject(finding: Finding) -> tuple[Found, t.FieldPath, str | None]:
+    """Name a warning, and the column that it is about."""
+    return finding.what, finding.field_path, None if finding.what is Found.CUT else variant_for(finding.value)
 
 
 def _mode(violations: list[Violation]) -> Mode:

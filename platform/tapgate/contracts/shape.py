@@ -1,8 +1,9 @@
 """A table's columns, keys and rules, and how far a SCHEMA or a record may change them."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace as with_changes
+from decimal import Decimal
 from typing import Any
 
 from msgspec.structs import replace
@@ -18,10 +19,11 @@ from tapgate.core.stored import Table, Unnesting, with_shape_of
 from tapgate.schema import types as t
 from tapgate.schema.evolve import Growth, inner_struct, known_part, offer_at, pruned, union, walk, with_type
 from tapgate.schema.field_names import FieldSet
-from tapgate.schema.jsonschema.nodes import Node, SchemaError, parse_schema
+from tapgate.schema.jsonschema.nodes import INFERRED, Node, SchemaError, parse_schema
 from tapgate.schema.jsonschema.to_row import TypeChoices, declared_row
 from tapgate.schema.scalars import variant_for
 from tapgate.schema.values import Number, dump_json, parse_json
+from tapgate.schema.widening import innermost, widened
 
 _MOST_ALTERNATIVES = 100
 _OUTLIVING_A_REBUILD = ("rules", "alternatives", "settled", "unnesting")
@@ -39,6 +41,8 @@ class Shape:
         masked = (transform.field for transform in plan.settings.transforms if transform.is_mask and not context.agreed)
         self._without_rules = FieldSet(plan.settings.exclude, masked, plan.deselected)
         self.declared: t.Struct | None = None
+        self._is_sampled = False  # the declared types were inferred by the source
+        self._largest: dict[t.FieldPath, Decimal] = {}  # as last looked up
         self._owner = context.owner
         self._view: Table = table
         self._seen: Table | None = None  # the owner's table when the view was made
@@ -46,6 +50,8 @@ class Shape:
         self.new_lists: frozenset[t.FieldPath] = frozenset()  # declared, but frozen `tables` allow them no child table
         self._warn = warn
         self._agreed: t.Struct | None = None  # the columns of the contract file, if it gives any
+        self._agreed_types: dict[t.FieldPath, t.Type] = {}
+        self._declared_types: tuple[t.Struct | None, dict[t.FieldPath, t.Type]] = None, {}
         self._writable: tuple[t.Struct, t.Struct] | None = None
         self._frozen = table.settled and plan.settings.contract.columns is not Mode.EVOLVE
         self._rules_frozen = plan.settings.contract.rules is not Mode.EVOLVE
@@ -66,6 +72,8 @@ class Shape:
         self.take_row(table.row)
         if context.agreed:
             self._agree(context.agreed.schema)
+        chosen_types = ((path, plan.settings.columns.get(".".join(path))) for path, _, _ in walk(self.table.row))
+        self._widen({path: chosen for path, chosen in chosen_types if chosen}, is_chosen=True)
         for path, column, field in walk(self.table.row):
             chosen = plan.settings.columns.get(".".join(path))
             if chosen and field.variant is None and not _can_grow_into(field.type, chosen):
@@ -92,6 +100,14 @@ class Shape:
     @provisional.setter
     def provisional(self, paths: frozenset[t.FieldPath]) -> None:
         self._owner.provisional = paths
+
+    @property
+    def with_big_integers(self) -> frozenset[t.FieldPath]:
+        return self._owner.with_big_integers
+
+    @with_big_integers.setter
+    def with_big_integers(self, paths: frozenset[t.FieldPath]) -> None:
+        self._owner.with_big_integers = paths
 
     @property
     def _growth(self) -> Growth:
@@ -136,7 +152,8 @@ class Shape:
         self.rules, self.table = [rules], replace(self.table, rules=(dump_json(schema),))
         self._require(rules, declared)
         self._add(declared)
-        agreed = {path: field.type for path, _, field in walk(declared)}
+        agreed = self._agreed_types = _types_by_path(declared)
+        self._widen(agreed, is_chosen=True)
         for path, column, field in walk(self.table.row):
             if field.variant is None and path in agreed and not _can_grow_into(field.type, agreed[path]):
                 self._warn(
@@ -173,10 +190,6 @@ class Shape:
 
         # Whichever comes first, a number that is a double in any of this load's schemas gets a double column.
         had = {path for path, _, _ in walk(self.table.row)}
-        for path, _, field in walk(declared):
-            if path in self.provisional and field.type == t.Double():
-                self.take_row(with_type(self.table.row, path, field.type))
-                self.provisional -= {path}
         self._add(self._allowed_part(declared))
         added = {
             path for path, _, field in walk(self.table.row) if field.type == t.Integer() and not field.variant
@@ -206,7 +219,69 @@ class Shape:
             self._take_keys(keys)
         self.declared = declared if declared.fields else None
         self._require(rules, declared)
+        self._is_sampled, self._largest = schema.get(INFERRED) is True, {}
+        self._widen({path: type_ for path, type_ in _types_by_path(declared).items() if self._follows_source(path)})
         return rules, declared
+
+    def _widen(self, offered: Mapping[t.FieldPath, t.Type], is_chosen: bool = False) -> None:
+        """Widen columns of numbers to take those types. One that the user has chosen is met, or nothing changes."""
+        row = self.table.row
+        for path, _, field in walk(self.table.row):
+            if field.variant or path not in offered or (self._is_key(path) and offered[path] == t.Double()):
+                continue
+            wider = self._widened(path, field.type, offered[path])
+            if wider != field.type and (not is_chosen or _can_grow_into(wider, offered[path])):
+                row = with_type(row, path, innermost(wider))
+        if row is not self.table.row:
+            self.take_row(row)
+
+    def _widened(self, path: t.FieldPath, column: t.Type, offered: t.Type, has_big_integer: bool = False) -> t.Type:
+        def largest() -> Decimal:
+            if isinstance(innermost(column), t.Integer) and (has_big_integer or path in self.with_big_integers):
+                return Decimal(t.INT64_MAX)
+            if path not in self._largest:
+                self._largest[path] = max(look(self.table.row, path) for look in self._owner.largest)
+            return self._largest[path]
+
+        wider = widened(column, offered, largest)
+        is_handed_on = self.table.loaded and not self.context.capabilities.holds_rows and path not in self.provisional
+        return t.Double(was_integer=True) if is_handed_on and column != wider == t.Double() else wider
+
+    def _is_chosen(self, path: t.FieldPath) -> bool:
+        """Tell whether `columns` or the contract file gives the type."""
+        return ".".join(path) in self.plan.settings.columns or path in self._agreed_types
+
+    def _follows_source(self, path: t.FieldPath) -> bool:
+        """Tell whether a column may widen because the source's numbers have."""
+        if self._is_sampled and self._is_key(path):  # in a CSV file, 1.1 and 1.10 may be two keys
+            return False
+        is_free = self.plan.settings.contract.types is Mode.EVOLVE or is_ours(path)
+        return path in self.provisional or (is_free and not self._is_chosen(path))
+
+    def _follows_values(self, path: t.FieldPath) -> bool:
+        """Tell whether an integer column is only a guess, which a number that it cannot hold corrects."""
+        if self._declared_types[0] is not self.declared:
+            self._declared_types = self.declared, _types_by_path(self.declared or t.Struct())
+        is_declared = not self._is_sampled and path in self._declared_types[1]
+        return path in self.provisional or (not (is_declared or self._is_key(path)) and self._follows_source(path))
+
+    def is_outgrown(self, misfit: Finding, provisional: frozenset[t.FieldPath] = frozenset()) -> bool:
+        """Tell whether a misfit widens its column."""
+        is_number = type(misfit.value) is Number or variant_for(misfit.value) == "decimal"
+        path = misfit.field_path
+        return misfit.column == t.Integer() and is_number and (path in provisional or self._follows_values(path))
+
+    def watches_for_big_integers(self, path: t.FieldPath) -> bool:
+        """Tell whether the first one must be seen in its turn, as a later fraction must not make it a double."""
+        return path not in self.with_big_integers and self._follows_values(path)
+
+    def keep_digits_of_keys(self, is_cut: Callable[[str], bool]) -> None:
+        """Before the first row, make text of a key of times whose column would cut digits from it."""
+        for key, field in self.table.row.base_fields().items():
+            is_time_key = key in self.keys and isinstance(field.type, t.Timestamp | t.Time)
+            if is_time_key and not self._is_chosen((key,)) and is_cut(key):
+                self.take_row(with_type(self.table.row, (key,), t.Text()))
+                self._warn(f"the key {key} has digits below a microsecond, so its column is text, which keeps them")
 
     def _require(self, rules: Rules, declared: t.Struct) -> None:
         table = self.table
@@ -309,8 +384,11 @@ class Shape:
         self.table = replace(table, keys=keys, keys_required=not table.loaded)
         self.provisional -= {(key,) for key in keys}
 
+    def _is_key(self, path: t.FieldPath) -> bool:
+        return len(path) == 1 and path[0] in self.keys
+
     def _is_exempt(self, path: t.FieldPath) -> bool:
-        return is_ours(path) or (len(path) == 1 and path[0] in self.keys)
+        return is_ours(path) or self._is_key(path)
 
     def may_add(self, path: t.FieldPath) -> bool:
         was_stored = self._agreed is None and (path, None) in self._naming.earlier_names
@@ -320,22 +398,22 @@ class Shape:
         return any(new_list[: len(path)] == path for new_list in self.new_lists)
 
     def may_vary(self, path: t.FieldPath) -> bool:
-        is_key = len(path) == 1 and path[0] in self.keys
-        return not is_key and (self.plan.settings.contract.types is Mode.EVOLVE or is_ours(path))
+        return not self._is_key(path) and (self.plan.settings.contract.types is Mode.EVOLVE or is_ours(path))
 
     def grown(
         self, row: t.Struct, provisional: frozenset[t.FieldPath], findings: Sequence[Finding]
     ) -> tuple[t.Struct, frozenset[t.FieldPath]]:
         """The row type after the changes that these findings ask for and the contract allows."""
-        provisional -= {finding.field_path for finding in findings if finding.what is Found.BIG_INTEGER}
+        big = {finding.field_path for finding in findings if finding.what is Found.BIG_INTEGER}
         added: dict[t.FieldPath, dict[tuple[str, str | None], t.Field]] = {}
         for finding in findings:
             path, value = finding.field_path, finding.value
             if finding.what is Found.TOO_WIDE and isinstance(finding.column, t.Text):
                 return with_type(row, path, replace(finding.column, width=len(value))), provisional
-            if finding.what is Found.MISFIT and path in provisional and type(value) is Number:
-                return with_type(row, path, self._inferred(path, value)), provisional - {path}
-            if finding.what is Found.MISFIT and self.may_vary(path):
+            if finding.what in (Found.MISFIT, Found.IN_VARIANT) and self.is_outgrown(finding, provisional):
+                wider = self._widened(path, t.Integer(), self._inferred(path, value), path in big)
+                return with_type(row, path, wider), provisional - {path}
+            if finding.what in (Found.MISFIT, Found.ROUNDED) and self.may_vary(path):
                 new = t.Field(path[-1], t.VARIANT_TYPES[variant := variant_for(value)], variant=variant)
             elif finding.what is Found.UNKNOWN and self.may_add(path) and not self.needs_table(path):
                 new = t.Field(path[-1], self.plan.settings.columns.get(".".join(path)) or self._inferred(path, value))
@@ -343,20 +421,24 @@ class Shape:
                 continue
             added.setdefault(path[:-1], {}).setdefault((new.source, new.variant), new)
         for parent, fields in added.items():
-            wider = union(row, offer_at(row, parent, tuple(fields.values())), self._growth)
-            row = row if self._is_too_wide(wider) else wider
+            united = union(row, offer_at(row, parent, tuple(fields.values())), self._growth)
+            row = row if self._is_too_wide(united) else united
             inferred = {(*parent, new.source) for new in fields.values() if not new.variant and new.type == t.Integer()}
             provisional |= {path for path in inferred if self._may_turn_double(path)}
         return row, provisional
 
     def _may_turn_double(self, path: t.FieldPath) -> bool:
-        return ".".join(path) not in self.plan.settings.columns and not (len(path) == 1 and path[0] in self.keys)
+        return ".".join(path) not in self.plan.settings.columns and not self._is_key(path)
 
     def _inferred(self, path: t.FieldPath, value: Any) -> t.Type:
-        exact = self.plan.settings.numbers == "decimal" or (len(path) == 1 and path[0] in self.keys)
+        exact = self.plan.settings.numbers == "decimal" or self._is_key(path)
         if type(value) is Number:
             return t.Numeric(t.MAX_PRECISION, t.DEFAULT_SCALE) if exact else t.Double()
         return t.VARIANT_TYPES[variant_for(value)]
+
+
+def _types_by_path(row: t.Struct) -> dict[t.FieldPath, t.Type]:
+    return {path: field.type for path, _, field in walk(row)}
 
 
 def _most_alike(known: Sequence[str], schema: dict[str, Any]) -> str:

@@ -265,7 +265,7 @@ def convert_files(
     read_schema: StrPath | None = None,
     root: str | None = None,
     record_path: str | None = None,
-    numbers: Numbers = "float",
+    numbers: Numbers = "double",
     validate: bool = True,
 ) -> ConversionResult:
     """Write every good record to the Avro file `out`. Check the result's `problems`: bad ones raise nothing.
@@ -309,7 +309,7 @@ def read_records(
     read_schema: StrPath | None = None,
     root: str | None = None,
     record_path: str | None = None,
-    numbers: Numbers = "float",
+    numbers: Numbers = "double",
     validate: bool = True,
 ) -> Iterator[dict[str, Any]]:
     """Yield the records as plain Python values.

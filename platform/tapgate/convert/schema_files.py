@@ -89,7 +89,7 @@ def convert_schema(
     *,
     root: str | None = None,
     record_path: str | None = None,
-    numbers: Numbers = "float",
+    numbers: Numbers = "double",
 ) -> str:
     """Convert an XSD, JSON Schema or Avro schema to the text of another. Raises `TapgateError`."""
     if to != "markdown" and to not in _WRITERS:

@@ -104,19 +104,33 @@ def with_names(table: Table, naming: Naming, name_table: Callable[[str], str]) -
     return replace(table, unnesting=Unnesting(names.mode, columns, tables, links, parent_keys))
 
 
+class StoredPlace(NamedTuple):
+    table: str
+    column: t.Field
+    inside: ColumnPath  # the way on, through a column of structs
+
+
+def place_of(table: Table, column: str) -> StoredPlace | None:
+    """Find a dotted column of the nested row. A struct that is flattened has no one place."""
+    layout, names = layout_of(table), tuple(column.split("."))
+    homes = [
+        (table.name, (), layout.places),
+        *((child.name, sum(child.lists, ()), child.places) for child in layout.children),
+    ]
+    for name, way, places in homes:
+        for place in places:
+            start = (*way, *place.path)
+            if names[: len(start)] == start:
+                return StoredPlace(name, place.column, names[len(start) :])
+    return None
+
+
 def stored_name(table: Table, column: str) -> str:
     """Say where a user finds a dotted column of the nested row: `address__city`, or `orders__items.sku`."""
-    layout = layout_of(table)
-    homes = [
-        ("", (), layout.places),
-        *((f"{child.name}.", sum(child.lists, ()), child.places) for child in layout.children),
-    ]
-    for prefix, way, places in homes:
-        for place in places:
-            dotted = ".".join((*way, *place.path))
-            if f"{column}.".startswith(f"{dotted}."):
-                return prefix + place.column.name + column.removeprefix(dotted)
-    return column
+    if not (place := place_of(table, column)):
+        return column
+    name = ".".join((place.column.name, *place.inside))
+    return name if place.table == table.name else f"{place.table}.{name}"
 
 
 def flattened_names(table: Table) -> frozenset[str]:

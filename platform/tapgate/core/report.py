@@ -51,6 +51,8 @@ class StreamReport:
     trimmed: int = 0
     breaches: Counter[Breach] = field(default_factory=Counter)  # broken rules that loaded are counted too
     samples: dict[Breach, list[Sample]] = field(default_factory=dict)  # the first few of each
+    # By dotted field, the records in which its column has only the nearest number, or a time cut to microseconds.
+    approximated: Counter[str] = field(default_factory=Counter)
     changes: list[str] = field(default_factory=list)  # schema changes, in words
     warnings: list[str] = field(default_factory=list)
     columns: list[Column] = field(default_factory=list)

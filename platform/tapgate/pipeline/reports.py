@@ -83,6 +83,8 @@ def record_commit(
         loader.shape.provisional = frozenset()
     add_to_report(loader.report, counted)
     add_samples(loader.report.samples, loader.sealed.samples)
+    for field, count in loader.sealed.approximated.items():
+        loader.report.approximated[redact(field)] += count
     loader.sealed = Pending()
 
 
@@ -101,6 +103,10 @@ def finish_report(stream: StreamLoader, stored: StoredSource, redact: Callable[[
         _add_branch(report, branch.report)
     report.seconds += stream.reading_seconds
     report.warnings = [redact(warning) for warning in stream.warnings]
+    report.warnings += [
+        f"{field} is stored approximately in {count:,} record{'s' * (count != 1)}"
+        for field, count in sorted(report.approximated.items())
+    ]
     report.samples = {
         breach._replace(field=redact(breach.field)): [Sample(key and redact(key), redact(text)) for key, text in found]
         for breach, found in report.samples.items()
@@ -112,6 +118,7 @@ def _add_branch(report: StreamReport, branch: StreamReport) -> None:
     for name in _COUNTS:
         setattr(report, name, getattr(report, name) + getattr(branch, name))
     report.breaches.update(branch.breaches)
+    report.approximated.update(branch.approximated)
     add_samples(report.samples, branch.samples)
     report.changes += [f"{branch.table}: {change}" for change in branch.changes]
     if branch.table and (branch.read or branch.table_rows is not None):

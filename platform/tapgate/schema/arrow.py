@@ -43,7 +43,7 @@ def arrow_schema(fields: Iterable[t.Field]) -> pa.Schema:
 
 
 def conform(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
-    """A batch made under an earlier schema, with the fields added since then as nulls."""
+    """A batch made under an earlier schema, widened, and with the fields added since then as nulls."""
     if batch.schema == schema:
         return batch
     present = dict(zip(batch.schema.names, batch.columns, strict=True))
@@ -52,8 +52,22 @@ def conform(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
         column = present.get(field.name)
         if column is None:
             column = pa.nulls(len(batch), field.type)
-        columns.append(column if column.type == field.type else column.cast(field.type))
+        columns.append(column if column.type == field.type else cast_wider(column, field.type))
     return pa.RecordBatch.from_arrays(columns, schema=schema)
+
+
+def cast_wider(column: pa.Array, type_: pa.DataType) -> pa.Array:
+    """Cast by way of whole decimals, as Arrow takes no integers to a decimal of fewer than 19 whole digits."""
+
+    def step(old: pa.DataType, new: pa.DataType) -> pa.DataType:
+        if pa.types.is_list(old) and pa.types.is_list(new):
+            return pa.list_(step(old.value_type, new.value_type))
+        if pa.types.is_struct(old) and pa.types.is_struct(new):
+            known = {field.name: field.type for field in old}
+            return pa.struct((field.name, step(known.get(field.name, field.type), field.type)) for field in new)
+        return pa.decimal128(t.MAX_PRECISION, 0) if pa.types.is_integer(old) and pa.types.is_decimal(new) else new
+
+    return column.cast(step(column.type, type_)).cast(type_)
 
 
 def grouped(batches: Iterable[pa.RecordBatch], group_bytes: int) -> Iterator[pa.Table]:

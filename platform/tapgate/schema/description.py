@@ -100,7 +100,9 @@ def type_name(shape: Shape) -> str:
     match shape:
         case Either():
             return " or ".join(map(type_name, shape.options)) or "null"
-        case RecordShape() | Array() | Map():
+        case RecordShape():
+            return "record"
+        case Array() | Map():
             return type(shape).__name__.lower()
         case Leaf(type=t.Integer()):
             return "int" if shape.narrow else "long"

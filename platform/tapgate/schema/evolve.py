@@ -1,4 +1,4 @@
-"""Grow a table's row type. A field is never renamed, dropped or retyped; it may be added or grow wider."""
+"""Grow a table's row type. A field is never renamed or dropped; it may be added, or grow wider as `widening` says."""
 
 import dataclasses
 import re

@@ -5,7 +5,7 @@ import re
 import sys
 from collections.abc import Callable
 from datetime import date, datetime, time, timedelta
-from decimal import Context, Decimal
+from decimal import ROUND_HALF_UP, Context, Decimal
 from functools import partial
 from typing import Any
 
@@ -27,7 +27,9 @@ _EPOCH = datetime(1970, 1, 1)
 _MICROSECOND = timedelta(microseconds=1)
 FIRST_MICROS, LAST_MICROS = ((limit - _EPOCH) // _MICROSECOND for limit in (datetime.min, datetime.max))
 _DOUBLE_DIGITS = 17  # enough to spell any double
-_WIDE = Context(prec=2 * t.MAX_PRECISION)
+SURE_DIGITS = 15  # a double gives back any number of so many
+BELOW_A_MICROSECOND = r"\.\d{6}0*[1-9]"
+_WIDE = Context(prec=2 * t.MAX_PRECISION, rounding=ROUND_HALF_UP)
 
 
 def reader_for(type_: t.Type, cast: bool) -> Reader:
@@ -82,13 +84,31 @@ def is_double(value: int | Number) -> bool:
 
 
 def is_rounded(value: Any, double: float) -> bool:
-    """Say whether storing `double` for this value loses digits that a tap cannot have got from a double."""
-    if type(value) is int:
-        return value != double
-    if type(value) is not Number or (len(value.text) <= _DOUBLE_DIGITS and abs(double) >= sys.float_info.min):
+    """Say whether storing `double` for this value loses digits. Text is read only where it does not."""
+    if type(value) is str or (len(str(value)) <= SURE_DIGITS and abs(double) >= sys.float_info.min):
         return False
-    digits = len(bytes(value.decimal().as_tuple().digits).rstrip(b"\0"))
-    return (digits > _DOUBLE_DIGITS or abs(double) < sys.float_info.min) and not is_double(value)
+    return not is_double(value)
+
+
+def is_printed_double(value: Any, double: float) -> bool:
+    """Say whether the value is that double to 17 digits, as C and R print one."""
+    return type(value) is Number and value.decimal() == Decimal(f"{double:.{_DOUBLE_DIGITS}g}")
+
+
+def is_cut(value: str) -> bool:
+    """Say whether a timestamp or a time has digits that its column drops."""
+    return re.search(BELOW_A_MICROSECOND, value) is not None
+
+
+def nearest(column: t.Double | t.Numeric, cast: bool, value: Any) -> Any:
+    """Round a number that the column's reader has refused. Give MISFIT for anything else, or outside its range."""
+    if isinstance(column, t.Double):
+        is_number = type(value) is str and cast and NUMBER_TEXT.fullmatch(value)
+        return _read_double(False, Number(value)) if is_number else MISFIT
+    number = _as_finite(column, cast or column.takes_text, value)
+    if number is None or number.adjusted() >= t.MAX_PRECISION:
+        return MISFIT
+    return _read_decimal(column, False, Number(str(number.quantize(Decimal(f"1e-{column.scale}"), context=_WIDE))))
 
 
 def variant_for(value: Any) -> str:
@@ -129,13 +149,17 @@ def _read_double(cast: bool, value: Any) -> Any:
     return MISFIT if out_of_range else double
 
 
-def _read_decimal(column: t.Numeric, takes_text: bool, value: Any) -> Any:
+def _as_finite(column: t.Numeric, takes_text: bool, value: Any) -> Decimal | None:
     if type(value) is str and takes_text and (NUMBER_TEXT if column.scale else _INTEGER_TEXT).fullmatch(value):
         value = Number(value)
     if type(value) is not int and type(value) is not Number:
-        return MISFIT
+        return None
     number = exact(value)
-    if not number.is_finite():
+    return number if number.is_finite() else None
+
+
+def _read_decimal(column: t.Numeric, takes_text: bool, value: Any) -> Any:
+    if (number := _as_finite(column, takes_text, value)) is None:
         return MISFIT
     if fraction_digits(number) > column.scale:
         number = shortest_form(number)

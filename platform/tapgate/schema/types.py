@@ -19,7 +19,8 @@ class Integer(_Stored, frozen=True):
 
 
 class Double(_Stored, frozen=True):
-    pass
+    # A Singer target made its column for integers and may not have widened it, so fractions go to a variant too.
+    was_integer: bool = False
 
 
 class Boolean(_Stored, frozen=True):

@@ -37,7 +37,7 @@ def found(before, after, contract=False, **options):
         (None, TEXT, "additive field_added f", "same"),
         (TEXT, None, "breaking field_removed f", "same"),
         (INTEGER, TEXT, "breaking retyped f", "same"),
-        (INTEGER, NUMBER, "breaking retyped f", "same"),
+        (INTEGER, NUMBER, "additive retyped f", "breaking retyped f"),
         (NUMBER, INTEGER, "additive retyped f", "same"),
         (struct(a=TEXT), listed(TEXT), "breaking retyped f", "same"),
         (
@@ -46,9 +46,9 @@ def found(before, after, contract=False, **options):
             "breaking retyped f.a; breaking field_removed f.b; additive field_added f.c",
             "same",
         ),
-        (MONEY, NUMBER, "breaking retyped f", "stricter retyped f"),
-        (MONEY, TEXT | {"format": "singer.decimal"}, "breaking retyped f", "stricter retyped f"),
-        (MONEY, NUMBER | {"multipleOf": 0.001}, "breaking retyped f", "same"),
+        (MONEY, NUMBER, "additive retyped f", "stricter retyped f"),
+        (MONEY, TEXT | {"format": "singer.decimal"}, "additive retyped f", "stricter retyped f"),
+        (MONEY, NUMBER | {"multipleOf": 0.001}, "additive retyped f; additive rules f", "breaking retyped f"),
         (TIMESTAMP, TEXT, "breaking retyped f", "stricter retyped f"),
         (struct(a=TEXT), {"type": "object"}, "breaking retyped f", "stricter retyped f"),
         (INTEGER, {"type": "object"}, "breaking retyped f", "same"),
@@ -110,3 +110,11 @@ def test_keys(before, after, loses):
 def test_the_consequence_follows_the_streams_mode(kind, contract, said):
     settings = LoadOptions.model_validate({"streams": {"s": {"contract": contract}}}).settings()
     assert said in consequence(Drift("s", kind, "f"), settings)
+
+
+def test_a_wider_number_breaks_only_where_its_column_cannot_follow():
+    settings = LoadOptions.model_validate({}).settings()
+    (drift,) = compare(outline(INTEGER), outline(NUMBER), settings)
+    assert "its column widens" in consequence(drift, settings)
+    (drift,) = compare(outline(INTEGER), outline(NUMBER), LoadOptions(contract="freeze-and-discard").settings())
+    assert drift.breaking

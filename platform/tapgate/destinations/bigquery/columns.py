@@ -1,6 +1,6 @@
 """BigQuery's columns for the type model, as its API spells them."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tapgate.core.layout import ColumnPath
@@ -25,6 +25,7 @@ _TYPES = {
     t.Struct: "RECORD",
 }
 _SYNONYMS = {"INT64": "INTEGER", "FLOAT64": "FLOAT", "BOOL": "BOOLEAN", "STRUCT": "RECORD"}
+_HOLD_INTEGERS = ("NUMERIC", "BIGNUMERIC", "FLOAT")
 _SCALES = {"NUMERIC": NUMERIC_SCALE, "BIGNUMERIC": 38}
 
 
@@ -89,6 +90,15 @@ class Clash(NamedTuple):
     live: str
     needed: str
 
+    @property
+    def is_alterable(self) -> bool:
+        """Tell whether ALTER can widen it, which leaves the rows as they are."""
+        if len(self.path) > 1:
+            return False
+        if self.live == "INTEGER":
+            return self.needed in _HOLD_INTEGERS
+        return {self.live.partition("(")[0], self.needed} <= {"NUMERIC", "BIGNUMERIC"}
+
 
 def by_name(columns: Sequence[Column]) -> dict[str, Column]:
     return {column["name"].lower(): column for column in columns}
@@ -126,6 +136,37 @@ def clashes(live: Sequence[Column], needed: Sequence[Column], parents: ColumnPat
                 yield Clash(path, has, needs)
             elif "fields" in offer:
                 yield from clashes(column["fields"], offer["fields"], path)
+
+
+def was_widened(live: Column, needed: Column) -> bool:
+    """Tell whether a column of integers is as a failed commit may leave it: widened for numbers that never came."""
+    return _spelt(needed) == "INTEGER" and _spelt(live) in _HOLD_INTEGERS
+
+
+def sql_type(kind: str) -> str:
+    return next((name for name, synonym in _SYNONYMS.items() if synonym == kind), kind)
+
+
+def retyped(
+    column: Column, kinds: Mapping[ColumnPath, str], value: str, parents: ColumnPath = ()
+) -> tuple[Column, str]:
+    """Give a column with those fields of other types, and the SQL that converts a value of it."""
+    path = (*parents, column["name"].lower())
+    if not any(at[: len(path)] == path for at in kinds):
+        return column, value
+    item, place = f"_tapgate_item_{len(path)}", f"_tapgate_place_{len(path)}"
+    old = item if is_repeated(column) else value
+    if path in kinds:
+        column = {key: part for key, part in column.items() if key not in ("precision", "scale")}
+        column["type"] = kinds[path]
+        new = f"CAST({old} AS {sql_type(kinds[path])})"
+    else:
+        fields = [retyped(field, kinds, f"{old}.`{field['name']}`", path) for field in column["fields"]]
+        column = column | {"fields": [field for field, _ in fields]}
+        new = "STRUCT(" + ", ".join(f"{sql} AS `{field['name']}`" for field, sql in fields) + ")"
+    if is_repeated(column):
+        return column, f"ARRAY(SELECT {new} FROM UNNEST({value}) AS {item} WITH OFFSET AS {place} ORDER BY {place})"
+    return column, new if path in kinds else f"IF({value} IS NULL, NULL, {new})"
 
 
 def _spelt(column: Column) -> str:

@@ -9,6 +9,7 @@ from itertools import islice
 from typing import Any, TypeVar
 
 import pyarrow as pa
+import pyarrow.compute as pc
 from google.cloud import bigquery
 
 from tapgate.core.capabilities import Capabilities
@@ -16,7 +17,15 @@ from tapgate.core.errors import ConfigError, DestinationError, TransientError
 from tapgate.core.layout import ColumnPath
 from tapgate.core.load import Load, Rows, Written
 from tapgate.destinations.address import Address
-from tapgate.destinations.bigquery.columns import Column, by_name, column_for, is_repeated, kind_of
+from tapgate.destinations.bigquery.columns import (
+    Column,
+    by_name,
+    column_for,
+    is_repeated,
+    kind_of,
+    sql_type,
+    was_widened,
+)
 from tapgate.destinations.bigquery.jobs import BigQueryJob, digest, query_job
 from tapgate.destinations.bigquery.service import Service, is_schema_failure, refusal
 from tapgate.destinations.bigquery.staging import PREFIX, BigQueryStaging, Encoder
@@ -25,9 +34,11 @@ from tapgate.destinations.json_columns import is_json, quoted_numbers, value_fro
 from tapgate.destinations.retry import retried
 from tapgate.destinations.sql.destination import MARKED_TABLES, Marks, SqlDestination
 from tapgate.destinations.sql.session import STAGED, TARGET, Check, Insert, Policy, SqlSession, Step, TableShape, Value
+from tapgate.destinations.sql.widening import widened_columns
 from tapgate.schema import types as t
 from tapgate.schema.arrow import arrow_schema
 from tapgate.schema.names import Naming
+from tapgate.schema.widening import EXACT_IN_A_DOUBLE
 
 T = TypeVar("T")
 
@@ -144,7 +155,20 @@ class BigQuerySession(SqlSession):
         self._tables.create(shape, if_missing)
 
     def alter_table(self, shape: TableShape, before: TableShape) -> None:
-        self._tables.unite(shape, self._warn)
+        self._tables.unite(shape, widened_columns(shape, before), self._warn)
+
+    def needs_copy(self, shape: TableShape, widened: Collection[str]) -> bool:
+        return self._tables.needs_copy(shape, widened)
+
+    def create_wider(self, shadow: str, shape: TableShape, widened: Collection[str]) -> str:
+        self._shown[shadow] = shape.name
+        return self._tables.create_wider(shadow, shape, widened)
+
+    def as_number(self, value: str, type_: t.Type) -> str:
+        kind = sql_type(column_for(t.Field("", type_))["type"])
+        if isinstance(type_, t.Numeric):
+            return f"ROUND(CAST(CAST({value} AS STRING) AS {kind}), {type_.scale})"
+        return f"CAST({value} AS {kind})"
 
     def can_keep(self, shape: TableShape) -> bool:
         return self._tables.is_as_asked(shape)
@@ -170,6 +194,11 @@ class BigQuerySession(SqlSession):
     def stage_for(self, name: str, fields: Sequence[t.Field], rows: Rows) -> str:
         live = by_name(self._tables.columns(name))
         columns = [live.get(field.name) or column_for(field) for field in fields]
+        for place, field in enumerate(fields):
+            if was_widened(columns[place], column_for(field)):  # BigQuery converts the integers as they go in
+                if kind_of(columns[place]) == "FLOAT":
+                    _check_doubles_hold(name, field, rows)
+                columns[place] = column_for(field)
         staged, nulls = self._stage(self._shown.get(name, name), fields, columns, rows)
         self._tables.relax(name, nulls)
         return staged
@@ -217,6 +246,16 @@ class BigQuerySession(SqlSession):
         return sql, bigquery.QueryJobConfig(query_parameters=parameters)
 
 
+def _check_doubles_hold(table: str, field: t.Field, rows: Rows) -> None:
+    extremes = (end for batch in rows.batches() for end in pc.min_max(batch[field.name]).as_py().values())
+    if any(abs(end or 0) > EXACT_IN_A_DOUBLE for end in extremes):
+        raise DestinationError(
+            f"{table}.{field.name} is FLOAT in BigQuery, which would round this load's integers, so the load was not "
+            "stored. Give the field the type `double` under `columns`, or rebuild the table with "
+            "`tapgate sync --full-refresh`."
+        )
+
+
 def _type_of(value: Value) -> str:
     return "TIMESTAMP" if isinstance(value, datetime) else "INT64" if isinstance(value, int) else "STRING"
 
@@ -249,4 +288,6 @@ def _reader(type_: t.Type, column: Column | None) -> Callable[[Any], Any]:
         return lambda value: value and {name: read(value.get(name)) for name, read in inner.items()}
     if isinstance(type_, t.Numeric):
         return lambda value: None if value is None else Decimal(value)
+    if isinstance(type_, t.Integer):  # a failed commit may have widened its column
+        return lambda value: None if value is None else int(value)
     return lambda value: value

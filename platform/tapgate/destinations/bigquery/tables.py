@@ -17,13 +17,17 @@ from tapgate.destinations.bigquery.columns import (
     columns_of,
     is_repeated,
     relaxed,
+    retyped,
+    sql_type,
     united,
+    was_widened,
 )
 from tapgate.destinations.bigquery.jobs import BigQueryJob, Send, digest, query_job
 from tapgate.destinations.bigquery.service import ONCE, Service, refusal
 from tapgate.destinations.sql import policies
 from tapgate.destinations.sql.session import TARGET, Policy, TableShape
 
+_KEPT_IN_A_COPY = ("description", "timePartitioning", "rangePartitioning", "clustering", "defaultCollation")
 _RACES = 5  # lost in a row, before it is left to the pauses of a retry
 
 
@@ -66,12 +70,41 @@ class BigQueryTables:
             return []
         return [*table_policies(self._service, live), *column_policies(_columns(live))]
 
-    def unite(self, shape: TableShape, warn: Callable[[str], None]) -> None:
-        needed = columns_of(shape)
+    def needs_copy(self, shape: TableShape, widened: Collection[str]) -> bool:
+        found = self._too_narrow(shape, widened)
+        arranged = _partitioning(self._seen[shape.name])
+        fixed = (arranged.partition, *arranged.clusters)
+        return any(not clash.is_alterable or clash.path[0] in fixed for clash in found)
+
+    def create_wider(self, shadow: str, shape: TableShape, widened: Collection[str]) -> str:
+        """Keep the live table's partitioning, and the columns that were added by hand."""
+        service = self._service
+        kinds = {clash.path: clash.needed.removeprefix("REPEATED ") for clash in self._too_narrow(shape, widened)}
+        pairs = [retyped(column, kinds, f"{TARGET}.`{column['name']}`") for column in self.columns(shape.name)]
+        details = {key: part for key, part in self._seen[shape.name].to_api_repr().items() if key in _KEPT_IN_A_COPY}
+        with service.calling() as client:
+            table = service.new_table(shadow, details | {"schema": {"fields": [column for column, _ in pairs]}})
+            self._seen[shadow] = client.create_table(table, **ONCE)
+        names, values = ", ".join(f"`{column['name']}`" for column, _ in pairs), ", ".join(sql for _, sql in pairs)
+        copy, live = service.sql_name(shadow), service.sql_name(shape.name)
+        return f"INSERT INTO {copy} ({names}) SELECT {values} FROM {live} AS {TARGET}"
+
+    def _too_narrow(self, shape: TableShape, widened: Collection[str]) -> list[Clash]:
+        found = clashes(self.columns(shape.name), columns_of(shape))
+        return [clash for clash in found if ".".join(clash.path) in widened]
+
+    def unite(self, shape: TableShape, widened: Collection[str], warn: Callable[[str], None]) -> None:
+        stored = by_name(self.columns(shape.name))
+        needed = [
+            column | {"type": stored[column["name"]]["type"]}
+            if was_widened(stored.get(column["name"], column), column)
+            else column
+            for column in columns_of(shape)
+        ]
 
         def change(live: list[Column]) -> list[Column]:
             while clash := next(clashes(live, needed), None):
-                self._mend(shape.name, clash, by_name(live)[clash.path[0]])
+                self._mend(shape.name, clash, by_name(live)[clash.path[0]], clash.path[0] in widened)
                 live = _columns(self._read(shape.name))
                 if clash in clashes(live, needed):
                     raise TransientError(f"BigQuery does not show the change to {shape.name}.{clash.path[0]} yet.")
@@ -126,13 +159,12 @@ class BigQueryTables:
                     del self._seen[name]
         raise TransientError(f"Another program keeps changing the table {name}. Run again when it is done.")
 
-    def _mend(self, name: str, clash: Clash, top: Column) -> None:
+    def _mend(self, name: str, clash: Clash, top: Column, is_widened: bool) -> None:
         """Widen the column, or drop it if it is empty, as is one that a failed commit left behind."""
         service, column = self._service, f"`{clash.path[0]}`"
         table = service.sql_name(name)
-        kinds = {clash.live.partition("(")[0], clash.needed}
-        if len(clash.path) == 1 and kinds <= {"NUMERIC", "BIGNUMERIC"}:
-            wider = "BIGNUMERIC" if "BIGNUMERIC" in kinds else "NUMERIC"
+        if clash.is_alterable and (is_widened or clash.live != "INTEGER"):
+            wider = "BIGNUMERIC" if clash.live.startswith("BIGNUMERIC") else sql_type(clash.needed)
             list(service.rows(f"ALTER TABLE {table} ALTER COLUMN {column} SET DATA TYPE {wider}"))
             return
         if on_it := list(column_policies([top])):

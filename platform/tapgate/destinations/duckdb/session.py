@@ -68,6 +68,9 @@ class DuckDBSession(SqlSession):
         for column in sorted(before.not_null - shape.not_null):
             self.query(f"{alter} ALTER COLUMN {self.quote(column)} DROP NOT NULL")
 
+    def as_number(self, value: str, type_: t.Type) -> str:
+        return f"CAST(CAST({value} AS VARCHAR) AS {duckdb_type(type_)})"
+
     def stage(self, fields: Sequence[t.Field], rows: Rows) -> str:
         name = f"_tapgate_staged_{next(self._stages)}"
         self._connection.register(name, Rows(rows.schema, rows.count, lambda: _in_row_groups(rows.batches())))

@@ -174,6 +174,9 @@ class PostgresSession(SqlSession):
         self._keep_rows_small(table, fields)
         self._shaped[shape.name] = shape
 
+    def as_number(self, value: str, type_: t.Type) -> str:
+        return f"CAST(CAST(CAST({value} AS text) AS numeric) AS {postgres_type(type_)})"
+
     def policies(self, name: str) -> list[Policy]:
         return [Policy(*row) for row in self._connection.execute(_POLICIES, [self.table(name)])]
 

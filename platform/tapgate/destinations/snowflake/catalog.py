@@ -67,6 +67,12 @@ class SnowflakeCatalog:
                     self._columns.setdefault(name, {})[column] = LiveColumn(*facts)
         return self._columns.get(table, {})
 
+    def columns_in_order(self, table: str) -> dict[str, LiveColumn]:
+        """Give all of a table's columns by their stored names, those that Tapgate would not give too."""
+        own = "table_schema = ? AND table_name = ?"
+        query = f"SELECT column_name, {_FACTS} FROM {self._views}.COLUMNS WHERE {own} ORDER BY ordinal_position"
+        return {name: LiveColumn(*facts) for name, *facts in self._connection.rows(query, [self._schema, upper(table)])}
+
     def forget_columns(self) -> None:
         self._columns = None
 

@@ -15,7 +15,15 @@ from tapgate.destinations.address import Address
 from tapgate.destinations.json_columns import quoted_numbers, with_text_keys
 from tapgate.destinations.retry import retried
 from tapgate.destinations.snowflake.catalog import SnowflakeCatalog
-from tapgate.destinations.snowflake.columns import NAMING, NO_COLLATION, as_declared, quoted, selection, upper
+from tapgate.destinations.snowflake.columns import (
+    NAMING,
+    NO_COLLATION,
+    as_declared,
+    column_type,
+    quoted,
+    selection,
+    upper,
+)
 from tapgate.destinations.snowflake.connection import Account, SnowflakeConnection, account_at
 from tapgate.destinations.snowflake.staging import SnowflakeStaging
 from tapgate.destinations.snowflake.tables import SnowflakeTables
@@ -147,6 +155,15 @@ class SnowflakeSession(SqlSession):
 
     def can_keep(self, shape: TableShape) -> bool:
         return self._tables.is_fit(_as_stored(shape))
+
+    def needs_copy(self, shape: TableShape, widened: Collection[str]) -> bool:
+        return self._tables.needs_copy(shape, widened)
+
+    def create_wider(self, shadow: str, shape: TableShape, widened: Collection[str]) -> str:
+        return self._tables.create_wider(shadow, _as_stored(shape), widened)
+
+    def as_number(self, value: str, type_: t.Type) -> str:
+        return f"CAST({value} AS {column_type(type_)})"  # not by way of text, for which a double gets few digits
 
     def copy_over(self, name: str, shadow: str) -> None:
         self._tables.copy_over(name, shadow)

@@ -1,7 +1,7 @@
 """Making tables, and bringing live ones to the shape that a load needs."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import pyarrow.compute as pc
 
@@ -37,13 +37,42 @@ class SnowflakeTables:
         self._note_rows(shape)
         name = shape.part.table.name if shape.part else shape.name  # that of a shadow's table
         is_iceberg = self._account.is_iceberg and name not in OWN_TABLES
-        columns = ", ".join(_definition(field, is_iceberg) + shape.constraint(field) for field in shape.fields)
-        options = f" {table_options(self._account.external_volume, self._dataset, name)}" if is_iceberg else ""
-        table = self._catalog.table(shape.name)
+        columns = [_definition(field, is_iceberg) + shape.constraint(field) for field in shape.fields]
+        self._create(shape.name, name, columns, is_iceberg, if_missing)
+
+    def _create(self, name: str, home: str, columns: Sequence[str], is_iceberg: bool, if_missing: bool) -> None:
+        options = f" {table_options(self._account.external_volume, self._dataset, home)}" if is_iceberg else ""
+        table = self._catalog.table(name)
         if if_missing:
             table = f"IF NOT EXISTS {table}"
-        self._run(f"CREATE {_kind(is_iceberg)} {table} ({columns}){options}")
-        self._catalog.is_iceberg[shape.name] = is_iceberg
+        self._run(f"CREATE {_kind(is_iceberg)} {table} ({', '.join(columns)}){options}")
+        self._catalog.is_iceberg[name] = is_iceberg
+
+    def needs_copy(self, shape: TableShape, widened: Collection[str]) -> bool:
+        """A VARIANT takes any number as it is. Iceberg makes no decimal of a long, which shows as NUMBER(19,0)."""
+        live, is_iceberg = self._catalog.columns(shape.name), self._catalog.is_iceberg[shape.name]
+        fields = [field for field in shape.fields if field.name in widened and field.name in live]
+        too_narrow = [field for field in fields if not live[field.name].holds(field.type)]
+        return any(is_iceberg or not live[field.name].widens_to(field.type) for field in too_narrow)
+
+    def create_wider(self, shadow: str, shape: TableShape, widened: Collection[str]) -> str:
+        """Keep the live table's order of columns, and those that were added by hand."""
+        if objection := self._objection(shape):
+            raise self._refusal(shape.name, *objection)
+        fields, is_iceberg = {upper(field.name): field for field in shape.fields}, self._account.is_iceberg
+        live, definitions, values = self._catalog.columns_in_order(shape.name), [], []
+        for name, column in live.items():
+            field, type_, value = fields.get(name), str(column), quoted(name)
+            if field and (field.name in widened or column.holds(field.type)):
+                type_ = column_type(field.type, is_iceberg)
+            if field and field.name in widened and not column.holds(field.type):
+                value = f"CAST({value} AS {type_})"
+            definitions.append(f"{quoted(name)} {type_}{'' if column.is_nullable else ' NOT NULL'}")
+            values.append(value)
+        self._create(shadow, shape.name, definitions, is_iceberg, if_missing=False)
+        self._catalog.forget_columns()
+        copy, table = self._catalog.table(shadow), self._catalog.table(shape.name)
+        return f"INSERT INTO {copy} ({', '.join(map(quoted, live))}) SELECT {', '.join(values)} FROM {table}"
 
     def alter(self, shape: TableShape, before: TableShape) -> None:
         self._note_rows(shape)

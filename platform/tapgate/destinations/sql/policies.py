@@ -1,6 +1,6 @@
 """Refusing a change that would put rows where a table's policies do not cover them."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from tapgate.core.errors import DestinationError
 from tapgate.core.load import TableLoad
@@ -48,6 +48,15 @@ def check_rebuild(
         cause = f"This refresh needs a new table ({changes or 'its format, partitioning or types differ'})"
         step = "Make that change by hand, or create the table anew with its policies, and refresh again"
         raise refusal(session.dataset, shape.name, policies, f"{cause}, which would be bare", step)
+
+
+def check_copy(session: SqlSession, name: str, widened: Mapping[str, t.Type]) -> None:
+    """Refuse to widen columns by replacing a table that has policies."""
+    if policies := session.policies(name):
+        changes = ", ".join(f"{column} becomes {t.describe(type_)}" for column, type_ in list(widened.items())[:_NAMED])
+        cause = f"The source's numbers need a new table ({changes}), which would be bare"
+        step = "Make that change by hand, or set the contract's `types` to freeze, and run again"
+        raise refusal(session.dataset, name, policies, cause, step)
 
 
 def check_drop(session: SqlSession, name: str) -> None:

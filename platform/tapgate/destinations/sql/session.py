@@ -135,6 +135,18 @@ class SqlSession(ABC):
         """Tell whether the live table takes the shape's rows once it is emptied and given any columns that it lacks."""
         return True
 
+    def needs_copy(self, shape: TableShape, widened: Collection[str]) -> bool:
+        """Tell whether one of those dotted columns cannot be widened in the live table."""
+        return False
+
+    def create_wider(self, shadow: str, shape: TableShape, widened: Collection[str]) -> str:
+        """Make a table like the live one but for those columns, and give the statement that copies the rows to it."""
+        raise NotImplementedError
+
+    @abstractmethod
+    def as_number(self, value: str, type_: t.Type) -> str:
+        """Give the SQL that converts a number to that type, a double by its shortest form."""
+
     def policies(self, name: str) -> list[Policy]:
         """List those of the table and of its columns."""
         return []

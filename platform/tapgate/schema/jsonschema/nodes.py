@@ -17,6 +17,7 @@ KINDS = frozenset({"null", "boolean", "integer", "number", "string", "array", "o
 _COUNTS = ("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties")
 _UNCHECKED = ("unevaluatedItems", "$dynamicRef", "$recursiveRef")
 UNDECLARED = "x-undeclared"  # in a contract file: the source sends this without declaring it
+INFERRED = "x-inferred"  # at the root: the types are those of a sample, and promise nothing of other records
 _BASE = "https://schema.invalid/root"  # lets relative ids be joined; nothing is ever fetched
 
 

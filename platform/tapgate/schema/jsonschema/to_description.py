@@ -148,7 +148,7 @@ def inside(formula: Formula, pick: Callable[[Node], Formula | None]) -> tuple[Fo
 # The description of a JSON Schema.
 
 
-def describe_json_schema(root: Node, name: str, numbers: Numbers = "float") -> Shape:
+def describe_json_schema(root: Node, name: str, numbers: Numbers = "double") -> Shape:
     """Describe a JSON Schema. `name` is for a root without a title."""
     describer = _JsonSchemaDescriber(numbers)
     try:

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from tapgate.core.settings import MAX_DEPTH
 from tapgate.formats.arrow_records import json_values
 from tapgate.formats.tokens import as_tokens
-from tapgate.schema.arrow import as_mask
+from tapgate.schema.arrow import as_mask, only_where
 from tapgate.schema.values import dump_json
 
 
@@ -40,8 +40,21 @@ def typed(texts: pa.Array, type_: pa.DataType) -> pa.Array:
     try:
         return _cast(texts, type_)
     except pa.ArrowInvalid:
+        if pa.types.is_decimal(type_):
+            return _long_decimals(texts, type_)
         distinct = texts.dictionary_encode()
         return json_column(_values_or_texts(distinct.dictionary, type_)).take(distinct.indices)
+
+
+def _long_decimals(texts: pa.Array, type_: pa.DataType) -> pa.Array:
+    """Find by pattern the numbers that are too long for the type, since a column of quotients has little else."""
+    fits = as_mask(pc.match_substring_regex(texts, _form(type_, "0*")))
+    fitting = json_column(json_values(_cast(only_where(fits, texts), type_))).storage
+    return as_tokens(pc.coalesce(fitting, pc.binary_join_element_wise('"', texts, '"', "")))
+
+
+def _form(decimal: pa.DataType, padding: str = "") -> str:
+    return rf"^-?0*\d{{0,{decimal.precision - decimal.scale}}}(\.\d{{0,{decimal.scale}}}{padding})?$"
 
 
 def _values_or_texts(texts: pa.Array, type_: pa.DataType) -> list[Any]:
@@ -57,12 +70,10 @@ def _values_or_texts(texts: pa.Array, type_: pa.DataType) -> list[Any]:
 
 
 def _cast(texts: pa.Array, type_: pa.DataType) -> pa.Array:
-    if pa.types.is_decimal(type_):  # Arrow's parser wraps around on too many digits
-        form = rf"^-?0*\d{{0,{type_.precision - type_.scale}}}(\.\d{{0,{type_.scale}}})?$"
-        if _fails(texts, form):
-            texts = pc.replace_substring_regex(texts, r"(\.\d+?)0+$", r"\1")
-            if _fails(texts, form):
-                raise pa.ArrowInvalid
+    if pa.types.is_decimal(type_) and _fails(texts, _form(type_)):  # Arrow's parser wraps around on too many digits
+        texts = pc.replace_substring_regex(texts, rf"(\.\d{{{type_.scale}}})0+$", r"\1")
+        if _fails(texts, _form(type_)):
+            raise pa.ArrowInvalid
     if pa.types.is_time(type_):  # Arrow reads no time of day from text
         return pc.binary_join_element_wise("1970-01-01 ", texts, "").cast(pa.timestamp("us")).cast(type_)
     return texts.cast(type_)

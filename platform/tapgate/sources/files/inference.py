@@ -14,7 +14,8 @@ from tapgate.formats.csv.file import CsvFile
 from tapgate.formats.csv.layout import CsvOptions
 from tapgate.formats.spellings import FieldNames
 from tapgate.formats.text import BadRow, Row, RowColumns, TextFile, UnreadableFile
-from tapgate.schema.scalars import MISFIT, is_double, read_timestamp
+from tapgate.schema.jsonschema.nodes import INFERRED
+from tapgate.schema.scalars import MISFIT, is_cut, is_double, read_timestamp
 from tapgate.schema.types import INT64_MAX, INT64_MIN
 from tapgate.schema.values import Number, is_unicode, parse_json
 from tapgate.sources.files.config import FileFormat, FileStream
@@ -221,8 +222,7 @@ def _value_kind(value: Any) -> str:
         case Number():
             return "number" if is_double(value) else "long number"
         case str() if is_iso_date(value) and read_timestamp(value) is not MISFIT:
-            has_nanoseconds = re.search(r"\.[0-9]{6}0*[1-9]", value)
-            return "string" if has_nanoseconds else "date-time" if ":" in value else "date"
+            return "string" if is_cut(value) else "date-time" if ":" in value else "date"
         case str():
             return "string"
     return "object" if isinstance(value, dict) else "array"
@@ -245,7 +245,8 @@ def infer_schema(stream: FileStream, warn: Warn) -> dict[str, Any]:
     respelt = sample.names.respell(of_folders)
     for name, field in of_folders.items():
         fields.setdefault(respelt.get(name, name), field)
-    return {"type": "object", "properties": {name: field for name, field in fields.items() if is_unicode(name)}}
+    properties = {name: field for name, field in fields.items() if is_unicode(name)}
+    return {"type": "object", "properties": properties, INFERRED: True}
 
 
 def infer_columns(stream: FileStream, file: CsvFile, names: Collection[str], warn: Warn) -> dict[str, Any]:
