@@ -162,6 +162,15 @@ def test_a_refresh_that_needs_a_new_table_is_refused_until_the_change_is_made_by
     assert (dataset.rows("select id, n from t"), policies.count()) == ([[2, "a"]], 2)
 
 
+@only("bigquery", "snowflake")
+def test_a_table_with_policies_is_not_copied_to_widen_a_column(dataset, policies):
+    dataset.load(run('{"id":1,"n":1}', id="i", n="i"), cluster_by=["n"])
+    policies.on_rows("t")
+    outcome = dataset.load(run('{"id":2,"n":1.5}', id="i", n="i"), columns={"n": "decimal(20,1)"})
+    assert (outcome.exit, "n becomes decimal(20,1)" in outcome.said) == (1, True), outcome.said
+    assert (dataset.rows("select id, n from t"), policies.count()) == ([[1, 1]], 1)
+
+
 @only("postgres", "bigquery", "snowflake")
 def test_a_protected_column_that_comes_under_another_name_is_refused(dataset, policies):
     dataset.load(FIRST)

@@ -25,7 +25,7 @@ _RECORD_PATH = click.option(
 _NUMBERS = click.option(
     "--numbers",
     type=click.Choice(["float", "double", "decimal"]),
-    default="float",
+    default="double",
     show_default=True,
     help="The type of JSON numbers with limits. `decimal` also keeps every xs:decimal exact.",
 )

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from decimal import Decimal
 
 from tapgate.core.capabilities import Capabilities
 from tapgate.core.scopes import Range
@@ -38,8 +39,11 @@ class TableOwner:
     """Holds a table's columns and keys during a run. The streams that are routed to one table share its owner."""
 
     table: Table | None = None
-    # Integer columns inferred in this load; a fraction still makes them double.
+    # Integer columns inferred in this load; a fraction makes them double even where `types` are frozen.
     provisional: frozenset[t.FieldPath] = frozenset()
+    with_big_integers: frozenset[t.FieldPath] = frozenset()  # columns that got one that a double would round
+    # For each loader, the largest magnitude that it has staged or stored in a column of that row type.
+    largest: list[Callable[[t.Struct, t.FieldPath], Decimal]] = field(default_factory=list)
     streams: list[StreamPlan] = field(default_factory=list)
 
 

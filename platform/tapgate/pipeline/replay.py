@@ -272,7 +272,7 @@ class StreamReplayer:
         if not self._destination.capabilities.holds_rows:
             return {}
         names = table.key_columns
-        types = {field.name: arrow_type(field.type) for field in table.row.fields}
+        types = {field.name: arrow_type(field.type) for field in self.loader.shape.table.row.fields}  # keys widen too
         if self._written_since is None:
             is_routed = self.loader.routed is not None
             self._written_since = read_rows_of(self._destination, table, is_routed, [*names, SEQUENCE], after)

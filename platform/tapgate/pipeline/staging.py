@@ -60,6 +60,7 @@ class Pending:
     trimmed: int = 0
     breaches: Counter[Breach] = field(default_factory=Counter)
     samples: dict[Breach, list[Sample]] = field(default_factory=dict)
+    approximated: Counter[str] = field(default_factory=Counter)  # records, by field
     has_deletes: bool = False
     keyed_from: int | None = None
     completed: list[FieldScope] = field(default_factory=list)  # by the stored names of their fields
@@ -73,6 +74,7 @@ class Pending:
         self.trimmed += later.trimmed
         self.breaches.update(later.breaches)
         add_samples(self.samples, later.samples)
+        self.approximated.update(later.approximated)
         self.completed += later.completed
         self.has_deletes |= later.has_deletes
         self.keyed_from = self.keyed_from or later.keyed_from

@@ -60,6 +60,7 @@ class StreamRegistry:
         self._validators = import_validators(dict.fromkeys(wanted), run.folder, run.redact)
         self._by_name: dict[str, StreamLoader | None] = {}
         self._names = TableNames(run.source, destination, settings, stored, selected_streams.selected)
+        self._destination = destination
         self._routed: dict[str, RoutedTable] = {}
         for plan in selected_streams.plans.values():
             self._open(plan)
@@ -249,7 +250,15 @@ class StreamRegistry:
         )
         validators = [self._validators[name] for name in plan.settings.contract.validators]
         loader = TableLoader(
-            stream, plan, table, before, context=context, validators=validators, staging=self._staging, routed=routed
+            stream,
+            plan,
+            table,
+            before,
+            context=context,
+            validators=validators,
+            staging=self._staging,
+            destination=self._destination,
+            routed=routed,
         )
         if before and before.loaded and full_refresh and refusal and not plan.settings.replaces:
             if not before.keys or plan.settings.write == "append":

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from decimal import Decimal
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -23,7 +25,9 @@ from tapgate.core.load import DELETED_AT, EXTRACTED_AT, SEQUENCE, VERSION, stage
 from tapgate.core.report import SAMPLES, Breach, Sample, StreamReport
 from tapgate.core.scopes import FieldScope
 from tapgate.core.stored import Activation, SyncedRange, Table, share_id
+from tapgate.destinations.base import Destination
 from tapgate.formats.arrow_records import json_values
+from tapgate.pipeline.magnitudes import largest_staged, largest_stored
 from tapgate.pipeline.scopes import column_scopes, stored_range
 from tapgate.pipeline.staging import Pending, Staging
 from tapgate.schema import types as t
@@ -91,6 +95,7 @@ class TableLoader:
         context: TableContext,
         validators: Sequence[Validator],
         staging: Staging,
+        destination: Destination,
         routed: RoutedTable | None = None,
     ) -> None:
         self.stream = stream
@@ -104,9 +109,11 @@ class TableLoader:
         self.open = Pending()
         self.sealed = Pending()
         self.range: SyncedRange | None = None
+        self._staging = staging
+        # Of the loaders that share a table, the first answers for its stored rows.
+        context.owner.largest.append(partial(self._largest, None if context.owner.largest else destination))
         self.shape = Shape(plan, table, context, stream.warn)
         self.records = RecordCheck(self.shape, validators, stream.warn)
-        self._staging = staging
         self._sent_pending_version = False
         self._schema: StreamSchema | None = None
         self._declared: dict[int, StreamSchema] = {}
@@ -122,6 +129,12 @@ class TableLoader:
     @property
     def table_name(self) -> str | None:
         return None if self.stream.route.is_by_record and not self.routed else self.shape.table.name
+
+    def _largest(self, destination: Destination | None, row: t.Struct, path: t.FieldPath) -> Decimal:
+        largest = largest_staged(self._staging, [*self.sealed.rows, *self.open.rows], row, path)
+        if destination is None or self.context.rebuild:
+            return largest
+        return max(largest, largest_stored(destination, self.routed.stored if self.routed else self.stored, path))
 
     def read_under(self, schema: StreamSchema, sequence: int) -> None:
         """Take the schema that the next records are read under. `sequence` is the number of the first."""
@@ -214,6 +227,7 @@ class TableLoader:
             self._add_verdicts(checked.verdicts, stamps)
             for breach, count in checked.breaches.items():
                 self.open.breaches[self._counted_as(breach)] += count
+            self.open.approximated.update(checked.approximated)
             self.report.doubtful_cells += checked.doubtful_cells
             self.report.judged_records += len(checked.verdicts)
             self.stage(_stamped(checked, stamps))
@@ -251,6 +265,7 @@ class TableLoader:
         if (row := verdict.row) is not None:
             row[SEQUENCE], row[VERSION], row[EXTRACTED_AT] = stamp
             self._rows.append(row)
+            self.open.approximated.update(verdict.approximated)
 
     def add_bad_record(self, record: BadRecord) -> None:
         if record.action == "raised":

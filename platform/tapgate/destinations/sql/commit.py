@@ -21,13 +21,17 @@ from tapgate.destinations.sql import bad_records, own_tables, policies
 from tapgate.destinations.sql.own_tables import BAD_RECORDS, Entry
 from tapgate.destinations.sql.session import STAGED, TARGET, Check, SqlSession, Step, TableShape, insert_of
 from tapgate.destinations.sql.statements import MergeStatements, OpStatements
+from tapgate.destinations.sql.widening import take_back_variants, widened_columns
 from tapgate.schema import types as t
 
 # Giving a load's tables their shape before its rows go in.
 #
 # Where DDL cannot join the transaction, a commit that fails must leave nothing to repair. So a new table is claimed
 # before it is made, and a rebuilt one is filled as a shadow, which takes its place once the commit has landed. A table
-# with policies is never replaced, as its successor would lack them: it is rebuilt in place.
+# with policies is never replaced, as its successor would lack them: it is rebuilt in place. A column that
+# cannot be widened in place gets a shadow too, which starts as a copy of the rows.
+
+_SHADOW = "_tapgate_new_"
 
 
 def shapes_of(table: Table, part: TableLoad | None = None) -> dict[str, TableShape]:
@@ -40,7 +44,7 @@ def shapes_of(table: Table, part: TableLoad | None = None) -> dict[str, TableSha
 
 
 def shadow_of(name: str, load_id: str | None) -> str:
-    return f"_tapgate_new_{hashlib.sha256(f'{load_id} {name}'.encode()).hexdigest()[:20]}"
+    return f"{_SHADOW}{hashlib.sha256(f'{load_id} {name}'.encode()).hexdigest()[:20]}"
 
 
 def landed_shadows(entries: Iterable[Entry], live: Collection[str]) -> dict[str, str]:
@@ -60,6 +64,8 @@ class TableShaper:
     def __init__(self, session: SqlSession, load: Load, live: Collection[str], entries: Sequence[Entry]) -> None:
         self.shadows: dict[str, str] = {}
         self.fresh: set[str] = set()  # tables, or their shadows, that are empty for sure
+        self.checks: list[Step] = []  # to run before the load's own writes
+        self.mends: list[Step] = []  # and after them
         self._session = session
         self._load = load
         self._live = live
@@ -83,6 +89,9 @@ class TableShaper:
             changes += [self._plan(part, shape, before.get(name)) for name, shape in shapes.items()]
         for name in self._unwanted:
             policies.check_drop(session, name)
+        # The shadows of failed commits can go once this one has landed, as those then never will.
+        ours = {shadow_of(name, load.id) for _, shapes, _ in plans for name in shapes}
+        self._unwanted += [name for name in self._own - ours if name.startswith(_SHADOW) and name in self._live]
         if new and not session.ddl_in_transaction:
             session.commit([*own_tables.guard(session, load), own_tables.claim(session, load.source, new)])
         for change in changes:
@@ -95,7 +104,11 @@ class TableShaper:
         # A table whose shape stays is only emptied, and so keeps its grants, indexes and views.
         if before and (not part.evolve.rebuild or (_is_alike(before, shape) and session.can_keep(shape))):
             policies.check_alteration(session, shape, before)
-            return partial(session.alter_table, shape, before)
+            widened = widened_columns(shape, before)
+            needs_copy = bool(widened) and session.needs_copy(shape, widened)
+            if needs_copy:
+                policies.check_copy(session, shape.name, widened)
+            return partial(self._alter, part, shape, before, needs_copy)
         found = session.policies(shape.name)
         if not found:
             return partial(self._create, shape)
@@ -103,6 +116,20 @@ class TableShaper:
         if session.ddl_in_transaction:
             self.fresh.add(shape.name)
         return partial(session.rebuild_in_place, shape, before or shape)
+
+    def _alter(self, part: TableLoad, shape: TableShape, before: TableShape, needs_copy: bool) -> None:
+        session, load, name = self._session, self._load, shape.name
+        if needs_copy:
+            self.shadows[shape.name] = name = shadow_of(name, load.id)
+            claim = own_tables.claim(session, load.source, {name: part.table.stream})
+            session.commit([*own_tables.guard(session, load), claim])
+            session.drop_table(name)  # of an earlier try
+            session.query(session.create_wider(name, shape, widened_columns(shape, before)))
+            copied, stored = (f"(SELECT count(*) FROM {session.table(table)})" for table in (name, shape.name))
+            failure = f"The table {shape.name} changed while it was copied to widen its columns. Run again."
+            self.checks.append(Check(f"SELECT {copied} - {stored}", 0, failure))
+        session.alter_table(replace(shape, name=name), before)
+        self.mends += take_back_variants(session, name, shape, before)
 
     def _create(self, shape: TableShape) -> None:
         session, name = self._session, shape.name
@@ -170,12 +197,14 @@ class CommitAttempt:
         kept = kept_after(bad_records.kept(session, load.source, touched) if touched else (), added)
         steps += [*own_tables.guard(session, load), own_tables.advance_state(session, load)]
         steps += [*own_tables.register(session, load), *bad_records.add(session, load, added)]
+        steps += shaper.checks if shaper else []
         for part in load.tables:
             writer = SqlTableWriter(session, load, part, kept_of(part, kept), shaper)
             steps += writer.steps()
             for rows in part.streams:
                 written = writer.written[rows.stream]
                 counts[rows.id] = Written(written, rows.count - written)
+        steps += shaper.mends if shaper else []
         self.counts = counts
         session.commit([*steps, own_tables.add_load(session, load, load.tallies_with(counts))])
         return counts

@@ -21,7 +21,7 @@ from tapgate.destinations.retry import retried
 from tapgate.destinations.sql import bad_records, own_tables
 from tapgate.destinations.sql.commit import CommitAttempt, landed_shadows, shapes_of
 from tapgate.destinations.sql.own_tables import BAD_RECORDS, LOADS, NOTES, STATE, TABLES, Entry, checked_tables
-from tapgate.destinations.sql.session import SqlSession
+from tapgate.destinations.sql.session import TARGET, SqlSession
 from tapgate.schema import types as t
 from tapgate.schema.arrow import arrow_schema
 from tapgate.schema.names import Naming
@@ -128,6 +128,16 @@ class SqlDestination(ABC):
             stored = landed_shadows(entries, live).get(name, name)
             batches = session.read(stored, fields, "" if after is None else f"WHERE {SEQUENCE} > {after:d}")
             return Rows.spooled(batches, arrow_schema(fields))
+
+        return self._using(read)
+
+    def extremes(self, name: str, column: str) -> Sequence[object]:
+        """Give a plain column's lowest and highest value, without reading its rows back."""
+
+        def read(session: SqlSession) -> Sequence[object]:
+            stored = landed_shadows(own_tables.entries(session, None), checked_tables(session)).get(name, name)
+            values = f"{TARGET}.{session.quote(column)}"
+            return session.query(f"SELECT min({values}), max({values}) FROM {session.table(stored)} AS {TARGET}")[0]
 
         return self._using(read)
 

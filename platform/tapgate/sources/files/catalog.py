@@ -5,6 +5,7 @@ from typing import Any
 
 from tapgate.core.report import Observer
 from tapgate.formats.spellings import loose_name
+from tapgate.schema.jsonschema.nodes import INFERRED
 from tapgate.schema.values import dump_json
 from tapgate.singer.catalog import Catalog, standard_metadata
 from tapgate.singer.messages import SOURCE_FILE
@@ -30,7 +31,7 @@ def schema_of(stream: FileStream, observer: Observer, discovered: dict[str, Any]
         return _with_folder_columns(stream, stream.schema)
     fields = (discovered or {}).get("properties") or {}
     if own := {name: field for name, field in fields.items() if not (stream.source_columns and name in _SOURCE_FIELDS)}:
-        return (discovered or {}) | {"properties": own}
+        return (discovered or {}) | {"properties": own, INFERRED: True}
     return infer_schema(stream, observer.warning)
 
 

@@ -12,11 +12,12 @@ create domain price as numeric(6, 2);
 create domain prices as price[];
 """
 WIDE = "9" * 28 + "." + "9" * 10
-# The type, then literals with what is stored: in the column, or under the name of a variant.
+TINY = f"{1e-19:.19f}"
+# The type, then literals with what is stored: in the column, or by the name of a variant, the column's being "".
 CASES = {
     "big": ("bigint", {"-9223372036854775808": -(2**63)}),
     "wide": ("numeric(38,10)", {WIDE: Decimal(WIDE), "NaN": {"string": "NaN"}, "0": 0}),
-    "free": ("numeric", {"1.5": Decimal("1.5"), "1e40": {"string": str(10**40)}, "1e-19": {"string": f"{1e-19:.19f}"}}),
+    "free": ("numeric", {"1.5": Decimal("1.5"), "1e40": {"string": str(10**40)}, "1e-19": {"": 0, "string": TINY}}),
     "padded": ("numeric", {"100.0000000000000000000000": 100, "-0.25": Decimal("-0.25")}),
     "huge": ("numeric(50,1)", {"1" * 49: "1" * 49 + ".0"}),
     "rounded": ("numeric(3,-2)", {"12345": 12300}),
@@ -91,7 +92,8 @@ def test_values_are_exact_on_every_route_whatever_the_servers_settings(db, repli
     expected = [{"id": id} for id in range(ROWS)]
     for name, (_, values) in cases.items():
         for row, value in zip(expected, values.values(), strict=False):
-            row |= {f"{name}__v_{k}": v for k, v in value.items()} if isinstance(value, dict) else {name: value}
+            by_variant = value if isinstance(value, dict) else {"": value}
+            row |= {f"{name}__v_{variant}" if variant else name: own for variant, own in by_variant.items()}
     for table in ROUTES:
         assert stored(replica, table) == expected, table
 
