@@ -63,6 +63,7 @@ class Pending:
     trimmed: int = 0
     breaches: Counter[Breach] = field(default_factory=Counter)
     samples: dict[Breach, list[Sample]] = field(default_factory=dict)
+    approximated: Counter[str] = field(default_factory=Counter)  # records, by field
     has_deletes: bool = False
     bare_deletes: list[int] = field(default_factory=list)  # by sequence number, the rows that name no table
     keyed_from: int | None = None
@@ -78,6 +79,7 @@ class Pending:
         self.trimmed += later.trimmed
         self.breaches.update(later.breaches)
         add_samples(self.samples, later.samples)
+        self.approximated.update(later.approximated)
         self.completed += later.completed
         self.dropped += later.dropped
         self.has_deletes |= later.has_deletes

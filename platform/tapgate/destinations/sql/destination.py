@@ -21,7 +21,7 @@ from tapgate.destinations.retry import retried
 from tapgate.destinations.sql import bad_records, own_tables
 from tapgate.destinations.sql.commit import CommitAttempt, landed_shadows, shapes_of
 from tapgate.destinations.sql.own_tables import BAD_RECORDS, LOADS, NOTES, STATE, TABLES, Entry, checked_tables
-from tapgate.destinations.sql.session import SqlSession
+from tapgate.destinations.sql.session import TARGET, SqlSession
 from tapgate.destinations.sql.statements import located_rows
 from tapgate.schema import types as t
 from tapgate.schema.arrow import arrow_schema
@@ -141,6 +141,16 @@ class SqlDestination(ABC):
             return list(located_rows(session, stream, stored, keys, wanted))
 
         return self._writing(source, new_load_id(), find)  # as the keys are staged
+
+    def extremes(self, name: str, column: str) -> Sequence[object]:
+        """Give a plain column's lowest and highest value, without reading its rows back."""
+
+        def read(session: SqlSession) -> Sequence[object]:
+            stored = landed_shadows(own_tables.entries(session, None), checked_tables(session)).get(name, name)
+            values = f"{TARGET}.{session.quote(column)}"
+            return session.query(f"SELECT min({values}), max({values}) FROM {session.table(stored)} AS {TARGET}")[0]
+
+        return self._using(read)
 
     def count_rows(self, name: str) -> int:
         return self._using(lambda session: session.number(f"SELECT count(*) FROM {session.table(name)}"))
