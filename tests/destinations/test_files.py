@@ -254,7 +254,7 @@ def test_a_folder_of_the_first_release_is_still_read_and_loaded(lake):
     assert (destination.read_source("raw").state, destination.notes("raw", "topic")) == ("2", ["a note"])
     assert [tally.read for tally in destination.last_run("raw", "t")] == [1]
     assert destination.scan("t", ["a", "b"]).to_table().to_pylist() == [{"a": 5, "b": "x"}]
-    assert lake.load(KEYED + 'RECORD t {"id":2,"a":2}').exit == 0
+    assert lake.load(KEYED + 'RECORD t {"id":2,"a":2}', write="merge").exit == 0
     assert lake.rows("select id, a, b from t order by id") == [[1, 5, "x"], [2, 2, None]]
     assert [each.status for each in destination.count_bad_records("raw", BadRecordFilter())] == ["superseded"]
 
@@ -263,10 +263,20 @@ def test_a_change_log_with_deletes_and_child_tables_becomes_its_current_rows(lak
     """The release loaded the keys 1 to 3, each with an item, then patched 1, replaced the item of 2, and deleted 3."""
     shutil.copytree(DATA / "files_change_log", folder_of(lake.destination))
     assert [lake.destination.count_rows(name) for name in ("t", "t__l")] == [2, 2]
-    stored.set_state(lake.destination, "raw", "1")
+    stored.reset_state(lake.destination, "raw")
+    asked = lake.load(KEYED, nesting="tables")
+    assert (asked.exit, "holds 3 earlier" in asked.said, len(globbed(lake, "id"))) == (2, True, 6)
+    assert lake.load(KEYED, nesting="tables", write="merge").exit == 0
     assert globbed(lake, "id, a, b", order="id") == [(1, 10, "one"), (2, 2, "two")]
     assert globbed(lake, "_tapgate_parent_id, s", "t__l") == [(1, "first"), (2, "new")]
     assert "_tapgate_change" not in pq.read_table(folder_of(lake.destination) / "t").schema.names
+
+
+def test_a_change_log_stays_whole_under_append(lake):
+    shutil.copytree(DATA / "files_change_log", folder_of(lake.destination))
+    assert lake.load(KEYED + 'RECORD t {"id":1,"a":11}', nesting="tables", write="append").exit == 0
+    assert lake.column("select id from t order by _tapgate_sequence") == [1, 2, 3, 1, 2, 3, 1]
+    assert len(globbed(lake, "id")) == 7
 
 
 @pytest.mark.parametrize("format", ["parquet", "avro"])

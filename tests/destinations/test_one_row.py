@@ -53,10 +53,13 @@ def test_a_switch_merges_routed_tables_within_and_across_them(dataset):
     assert (dataset.rows("select id, n from t_a"), dataset.column("select id from t_b")) == ([[1, 2]], [2])
 
 
-def test_repeats_that_the_release_left_after_a_switch_are_merged(warehouse):
+def test_repeats_that_the_release_left_after_a_switch_are_merged_when_the_user_says_so(warehouse):
     warehouse.load(run({"id": 1, "n": 1}, {"id": 1, "n": 2}), write="append")
     as_the_release_left_it(warehouse)
-    warehouse.load(run())
+    asked = warehouse.load(run() + run({"id": 1}, stream="other"))
+    assert (asked.exit, "holds 1 earlier" in asked.said) == (2, True)
+    assert warehouse.rows("select count(*), (select count(*) from other) from t") == [[2, 1]]
+    warehouse.load(run(), write="merge")
     assert warehouse.rows("select id, n from t") == [[1, 2]]
 
 
@@ -79,6 +82,11 @@ def test_a_row_leaves_its_old_table_and_a_delete_finds_it(dataset, deletes):
     assert dataset.column(f"select sku from t_a__items where {LIVE}") == ["old 3"]
     assert dataset.column(f"select id from t_a where _tapgate_stream = 'other' and {LIVE}") == [1]
     assert (report.written, report.superseded, report.kept_aside) == (5, 2, 0)
+
+
+def test_the_earlier_rows_of_each_key_are_counted(dataset):
+    dataset.load(run({"id": 1}, {"id": 2}, {"id": 1}, {"id": 1}), write="append")
+    assert dataset.destination.count_earlier_rows(dataset.destination.read_source("raw").tables["t"]) == 2
 
 
 def test_a_hard_delete_leaves_only_the_key_in_its_bad_records(dataset):

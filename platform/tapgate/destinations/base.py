@@ -10,7 +10,7 @@ from tapgate.core.bad_records import BadRecordCount, BadRecordFilter
 from tapgate.core.capabilities import Capabilities
 from tapgate.core.errors import DestinationError
 from tapgate.core.load import Load, Rows, Tally, Written
-from tapgate.core.stored import FORMAT_VERSION, StoredSource
+from tapgate.core.stored import FORMAT_VERSION, StoredSource, Table
 from tapgate.schema.names import Naming
 from tapgate.schema.types import Field
 
@@ -81,6 +81,10 @@ class Destination(Protocol):
         ...
 
     def count_rows(self, name: str) -> int: ...
+
+    def count_earlier_rows(self, table: Table) -> int:
+        """Count the rows of a table with keys that a merge would drop, as their key has a later one."""
+        ...
 
     def bad_records(self, source: str, which: BadRecordFilter, newest: int | None = None) -> Iterator[pa.RecordBatch]:
         """Yield rows of `BAD_RECORD_ROW` in order of arrival; with `newest`, only that many of the last."""

@@ -347,6 +347,8 @@ class _Replay:
                 self._report.unreadable_lines += 1
             elif not (stream := self._registry.stream_named(kept.stream)):
                 self._leave(self._counts(kept.stream, StreamReport(kept.stream)), "its stream is not selected")
+            elif stream.refusal:
+                raise stream.refusal
             elif isinstance(found := self._loader_of(stream, kept := transformed(kept, stream.transformer)), Violation):
                 self._leave(self._counts(stream.id, stream.report), found.message)
             else:

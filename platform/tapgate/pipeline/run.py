@@ -93,6 +93,7 @@ class Run:
 
     def _read(self) -> SourceError | None:
         """Read until the source ends or no stream can go on. Return the source's own failure."""
+        self._stop([(stream, stream.refusal) for stream in self._streams if stream.refusal])
         try:
             for event in self._buffer:
                 match event:
@@ -118,6 +119,8 @@ class Run:
             event = self._numbered(event)
         if stream is None or stream.status is Status.FAILED:
             return True
+        if stream.refusal:
+            return self._fail(stream, stream.refusal)
         self._unsealed[stream] = None
         self._mirror.see(stream, event)
         try:

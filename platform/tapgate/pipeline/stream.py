@@ -75,6 +75,7 @@ class StreamLoader:
         self.branches: dict[str, TableLoader] = {}  # by table
         self.status = Status.READING
         self.error: TapgateError | None = None
+        self.refusal: TapgateError | None = None  # why it must not load at all
         self.stopped_by: BadRecord | None = None  # under `freeze-and-raise`
         self.warnings: list[str] = []
         self.seen = 0  # records, committed or not

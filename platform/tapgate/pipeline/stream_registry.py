@@ -22,6 +22,7 @@ from tapgate.core.stored import (
     tables_of,
 )
 from tapgate.destinations.base import Destination
+from tapgate.pipeline.earlier_rows import refusal_to_drop
 from tapgate.pipeline.hidden_fields import HiddenFieldCheck
 from tapgate.pipeline.moves import RowMover
 from tapgate.pipeline.plan import RunPlan
@@ -150,6 +151,8 @@ class StreamRegistry:
                 if not table.fixed:
                     self._open_branch(stream, table.name)
         self._check_key_hash(stream)
+        if not (stream.restarts or anew):
+            stream.refusal = refusal_to_drop(plan.id, plan.settings, stored, self._run.destination)
         if not self._capabilities.holds_rows:
             self._check_for_target(stream)
         if anew:

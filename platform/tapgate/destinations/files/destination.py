@@ -15,7 +15,7 @@ from tapgate.core.bad_records import BAD_RECORDS_SCHEMA, BadRecordCount, BadReco
 from tapgate.core.capabilities import Capabilities
 from tapgate.core.errors import ConfigError, DestinationError
 from tapgate.core.load import SEQUENCE, Load, Rows, Tally, Written
-from tapgate.core.stored import StoredSource
+from tapgate.core.stored import StoredSource, Table
 from tapgate.core.user_input import with_home
 from tapgate.destinations.address import Address
 from tapgate.destinations.base import OTHER_RUN, Located
@@ -119,6 +119,10 @@ class FileDestination:
     def count_rows(self, name: str) -> int:
         with self._locked() as folder:
             return reading.count_rows(folder, name)
+
+    def count_earlier_rows(self, table: Table) -> int:
+        with self._locked() as folder:
+            return reading.count_earlier_rows(folder, table)
 
     def bad_records(self, source: str, which: BadRecordFilter, newest: int | None = None) -> Iterator[pa.RecordBatch]:
         with scratch_database() as scratch:

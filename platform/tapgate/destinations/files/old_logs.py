@@ -1,10 +1,11 @@
-"""A merged table that an earlier release stored as a log of changes: its current rows, which the next commit writes."""
+"""A merged table that an earlier release stored as a log of changes: its current rows, which its next merge writes."""
 
 from collections.abc import Sequence
 
 from tapgate.core.layout import ChildLayout, layout_of
 from tapgate.core.load import DELETED_AT, OUR_COLUMNS, SEQUENCE, Load, Rows
 from tapgate.core.stored import Table
+from tapgate.core.table_ops import Append
 from tapgate.destinations.files.data_files import DataFiles
 from tapgate.destinations.files.folder import Folder
 from tapgate.destinations.scratch import listed, literal, query, quote
@@ -17,13 +18,14 @@ _LOG_COLUMNS = t.named_fields(_tapgate_change=t.Text(), _tapgate_unset=t.List(t.
 
 
 def migrate(folder: Folder, load: Load) -> None:
-    """Write each log of the load's source as its current rows, unless the load replaces them."""
-    replaced = {part.table.name for part in load.tables if part.is_swapped or not part.before}
-    for table in folder.manifest.sources[load.source].definitions.values():
-        entry = folder.manifest.tables.get(table.name)
-        if not (entry and entry.change_log and (entry.source, entry.stream) == (load.source, table.stream)):
+    """Write each log that the load changes as its current rows. Under `write: append` its entries stay, as rows."""
+    for part in load.tables:
+        table, entry = part.before, folder.manifest.tables.get(part.table.name)
+        if not (table and entry and entry.change_log and folder.has(table.name)) or part.is_swapped:
             continue
-        if table.name not in replaced and folder.has(table.name):
+        if Append() in part.ops:
+            entry.change_log = False
+        elif part.merge or entry.has_versions:
             children = [child for child in layout_of(table).children if folder.has(child.name)]
             for child in (*children, None):  # the children first, as they are found by the log
                 files = DataFiles.of(folder, table, child)

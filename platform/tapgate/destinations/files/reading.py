@@ -12,7 +12,7 @@ from tapgate.destinations.base import HOME, Located, chosen_columns
 from tapgate.destinations.files import old_logs, own_tables
 from tapgate.destinations.files.data_files import DataFiles
 from tapgate.destinations.files.folder import Folder
-from tapgate.destinations.scratch import listed, literal, query
+from tapgate.destinations.scratch import listed, literal, query, quote
 from tapgate.schema import types as t
 from tapgate.schema.arrow import arrow_schema, conform
 
@@ -34,6 +34,18 @@ def scan(folder: Folder, name: str, columns: Sequence[str] | None, after: int | 
 
 def count_rows(folder: Folder, name: str) -> int:
     return _rows(folder, *_definition(folder, name), [SEQUENCE_FIELD]).count
+
+
+def count_earlier_rows(folder: Folder, table: Table) -> int:
+    """Of a change log, count each entry but the last of its key."""
+    names = table.key_columns
+    stored = folder.rows(table.name, [column for column in layout_of(table).columns if column.name in names])
+    has_key = " AND ".join(f"{quote(name)} IS NOT NULL" for name in names)
+    repeats = f"SELECT count(*) - 1 AS earlier FROM stored WHERE {has_key} GROUP BY {listed(names)}"
+    found = query(
+        f"SELECT coalesce(sum(earlier), 0) FROM ({repeats})", stored=Rows.spooled(stored.batches(), stored.schema)
+    )
+    return int(found.to_table()[0][0].as_py())
 
 
 def locate(folder: Folder, stream: str, number: int, name: str, keys: Sequence[t.Field], wanted: Rows) -> list[Located]:

@@ -244,6 +244,8 @@ class FileTableWriter:
     def _child_edits(self, files: DataFiles, link: str, replaced: set[int], last_stored: int) -> Edits:
         """Compare the child rows of the load and of the `replaced` files of parents with the parents just written."""
         parents, staged = self._files, self._part.rows
+        if not staged.count:  # as after a state reset, whose load has no columns either
+            staged = Rows.of(pa.table({link: pa.array([], pa.int64())}))
         brought = query(f"SELECT {link} AS {SEQUENCE} FROM staged", staged=staged.select([link]))
         links = query(
             f"SELECT {link} AS {SEQUENCE} FROM replaced UNION FROM brought",

@@ -17,7 +17,7 @@ from tapgate.core.capabilities import Capabilities
 from tapgate.core.errors import ConfigError, DestinationError
 from tapgate.core.load import Load, Rows, TableLoad, Tally, Written
 from tapgate.core.report import Observer
-from tapgate.core.stored import StoredSource
+from tapgate.core.stored import StoredSource, Table
 from tapgate.core.table_ops import DeleteWhere, KeptKeys
 from tapgate.destinations.base import Destination, Located
 from tapgate.destinations.changes import TableChanges
@@ -164,6 +164,9 @@ class SingerTarget:
 
     def count_rows(self, name: str) -> int:
         self._cannot_read(name)
+
+    def count_earlier_rows(self, table: Table) -> int:
+        return 0  # it is never told to drop any
 
     def _cannot_read(self, name: str) -> NoReturn:
         raise DestinationError(

@@ -12,6 +12,7 @@ import pyarrow as pa
 from tapgate.core.bad_records import BAD_RECORDS_SCHEMA, BadRecordCount, BadRecordFilter
 from tapgate.core.capabilities import Capabilities
 from tapgate.core.errors import DestinationError
+from tapgate.core.layout import layout_of
 from tapgate.core.load import SEQUENCE, Load, Rows, Tally, Written, new_load_id
 from tapgate.core.stored import StoredSource, Table
 from tapgate.destinations.address import Address
@@ -21,7 +22,7 @@ from tapgate.destinations.retry import retried
 from tapgate.destinations.sql import bad_records, own_tables
 from tapgate.destinations.sql.commit import CommitAttempt, landed_shadows, shapes_of
 from tapgate.destinations.sql.own_tables import BAD_RECORDS, LOADS, NOTES, STATE, TABLES, Entry, checked_tables
-from tapgate.destinations.sql.session import TARGET, SqlSession
+from tapgate.destinations.sql.session import STAGED, TARGET, SqlSession
 from tapgate.destinations.sql.statements import located_rows
 from tapgate.schema import types as t
 from tapgate.schema.arrow import arrow_schema
@@ -154,6 +155,16 @@ class SqlDestination(ABC):
 
     def count_rows(self, name: str) -> int:
         return self._using(lambda session: session.number(f"SELECT count(*) FROM {session.table(name)}"))
+
+    def count_earlier_rows(self, table: Table) -> int:
+        def count(session: SqlSession) -> int:
+            rows, keys = f"{session.table(table.name)} AS {TARGET}", layout_of(table).columns
+            same_key = session.same_key([key for key in keys if key.name in table.key_columns])
+            is_later = f"{same_key} AND {STAGED}.{SEQUENCE} > {TARGET}.{SEQUENCE}"
+            later = f"{session.table(table.name)} AS {STAGED} WHERE {is_later}"
+            return session.number(f"SELECT count(*) FROM {rows} WHERE EXISTS (SELECT 1 FROM {later})")
+
+        return self._using(count)
 
     def bad_records(self, source: str, which: BadRecordFilter, newest: int | None = None) -> Iterator[pa.RecordBatch]:
         def read(session: SqlSession) -> Rows:

@@ -16,6 +16,7 @@ from tapgate.core.stored import tables_of
 from tapgate.destinations.base import Destination
 from tapgate.destinations.changes import TableChanges
 from tapgate.pipeline.bookmarks import parse_state
+from tapgate.pipeline.earlier_rows import refusal_to_drop
 from tapgate.pipeline.sync import all_selected, source_lock, sync_source
 from tapgate.pipeline.verify import unsynced
 from tapgate.pipeline.verify.comparison import Differences
@@ -219,6 +220,8 @@ class Verifier:
         stream = table.stream
         if not table.part.before and not tables_of(self._stored, stream):
             return ConfigError(f"Stream {stream!r} has no table to repair. Sync it, which fills a new one.")
+        if refusal := refusal_to_drop(stream, table.settings, self._stored, self._destination):
+            return refusal
         if found.keys or not found.missing.count:
             return None
         which = BadRecordFilter(streams=[stream], actions=["discarded"], statuses=["kept"])
