@@ -72,4 +72,6 @@ def _summary(result: Verification, label: str, dataset: str) -> str:
 def _outcome(found: StreamVerification) -> str:
     if found.is_repaired:
         return "repaired"
+    if found.is_to_be_read_anew:
+        return "the next sync reads it anew"
     return "equal" if found.matches else "NOT EQUAL"

@@ -21,6 +21,7 @@ from tapgate.pipeline.failures import combined
 from tapgate.pipeline.plan import RunPlan
 from tapgate.pipeline.replay import replay
 from tapgate.pipeline.sync import all_selected, is_syncing, owner_of, source_lock, sync_source
+from tapgate.pipeline.verify.rehearsal import VerifiedSource
 from tapgate.pipeline.verify.report import Verification
 from tapgate.pipeline.verify.run import verify_source
 from tapgate.project.config.document import Document
@@ -291,7 +292,8 @@ class Source:
         self.check_can_be_verified()
         selection = self.select(self.known_catalog() or self.discover(observer))
         settings = self._for_selection(self._settings_of_a_run(None), selection)
-        return verify_source(self.reader(), selection, destination, self.name, settings, observer, streams, repair)
+        source = VerifiedSource(self.name, self.reader(), selection, settings, destination, observer)
+        return verify_source(source, streams, repair)
 
     def replay(
         self,

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from support.verifying import Mirror
-from tapgate.core.errors import ConfigError, SourceError
+from tapgate.core.errors import ConfigError, SourceError, TapgateError
 
 FIELDS = {"id": {"type": "integer"}, "name": {"type": ["string", "null"]}, "n": {"type": ["integer", "null"]}}
 EQUAL = (0, 0, 0)
@@ -98,6 +98,50 @@ def test_a_repair_does_not_add_a_row_that_a_replay_would_add_again(warehouse):
     assert warehouse.column("select id from t") == [1]
 
 
+@pytest.mark.parametrize(
+    ("keys", "line"),
+    [
+        (["id"], '{"type":"RECORD","stream":"t","record":{"id":2,"name":"a"b"}}'),
+        (["id"], '{"type":"REC'),
+        ([], 'RECORD t {"id":2,"n":"many"}'),
+    ],
+)
+def test_a_repair_deletes_no_row_that_a_refused_line_may_be_of(warehouse, keys, line):
+    tap = Mirror(warehouse, FIELDS, keys, contract="freeze-and-discard")
+    tap.sync(rows(1, 2))
+    with pytest.raises(TapgateError, match="its extra rows"):
+        tap.verify([line, *rows(1)], repair=True)
+    assert warehouse.column("select id from t where _sdc_deleted_at is null order by 1") == [1, 2]
+    assert tap.verify(["INFO starting", *rows(1)], repair=True) == (0, 1, 0)
+
+
+def test_a_repair_does_not_store_what_a_lifted_mask_hid(warehouse):
+    tap = Mirror(warehouse, FIELDS, transforms=[{"field": "name", "type": "MASK-HIDDEN"}])
+    tap.sync(rows(1))
+    tap.settings = {}
+    with pytest.raises(ConfigError, match="Sync it, and then repair"):
+        tap.verify(rows(1), repair=True)
+    assert warehouse.column("select name from t") == ["hidden"]
+
+
+def test_the_fields_that_a_record_lacks_keep_their_values_under_keep(warehouse):
+    tap = Mirror(warehouse, FIELDS, missing_fields="keep")
+    tap.sync(rows(1, 2))
+    assert tap.verify([{"id": 1, "n": 1}, {"id": 2, "n": 5}, {"id": 3}], repair=True) == (1, 0, 1)
+    assert warehouse.rows("select id, name, n from t order by 1") == [
+        [1, "name 1", 1],
+        [2, "name 2", 5],
+        [3, None, None],
+    ]
+
+
+def test_a_row_that_is_yet_to_change_its_table_is_no_extra_one(warehouse):
+    tap = Mirror(warehouse, FIELDS, streams={"t": {"replication_key": "name"}}, route={"table": "t_{n}"})
+    tap.sync(rows(1, 2), 'STATE {"bookmarks":{"t":{"name":"name 2"}}}')
+    assert tap.verify([*rows(2), *rows(1, name="name 3", n=2)]) == EQUAL
+    assert tap.found.changed == 2
+
+
 def test_rows_are_compared_in_the_tables_that_their_routes_give(warehouse):
     tap = Mirror(warehouse, FIELDS, route={"table": "t_{name}"})
     tap.streams = ["t", "u"]
@@ -134,6 +178,7 @@ def test_an_appended_table_need_only_hold_the_rows_of_the_source(warehouse):
     tap.sync([*rows(1, 2), *rows(1, n=5)])
     assert tap.verify([*rows(1, n=5), *rows(3)], repair=True) == (1, 0, 0)
     assert warehouse.column("select id from t order by _tapgate_sequence") == [1, 2, 1, 3]
+    assert tap.verify([*rows(1, n=4), *rows(1, n=5)]) == (1, 0, 0)
 
 
 def test_a_column_whose_field_is_gone_keeps_its_values_and_a_new_one_is_filled(warehouse):

@@ -104,5 +104,7 @@ def _verdict(source: Source, found: StreamVerification) -> str:
     if found.differences:
         command = shlex.join(["tapgate", "verify", f"{source.name}/{found.stream}", "--repair"])
         return f"Rows differ: {counts}. {code(command)} makes them equal."
+    if found.is_to_be_read_anew:
+        return "The source's table was truncated or rewritten since the last sync, and the next one reads it anew."
     changed = f" Left out, as they have changed since the last sync: {found.changed:,}." if found.changed else ""
     return f"The live rows are the source's.{changed}"

@@ -28,6 +28,7 @@ class StreamVerification:
     different: int = 0
     changed: int = 0  # rows that differ because the source has changed since the last sync
     samples: list[DifferingRow] = field(default_factory=list)
+    is_to_be_read_anew: bool = False  # by the next sync, so all differences count as `changed`
     is_repaired: bool = False
     error: TapgateError | None = None  # why it could not be compared or repaired
 

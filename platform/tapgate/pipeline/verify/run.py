@@ -1,135 +1,71 @@
 """A verification. The source is read as a sync would read it anew, and that load is compared instead of committed."""
 
 import itertools
-import sys
 import time
 from collections import defaultdict
 from collections.abc import Collection
-from dataclasses import replace
 
-from tapgate.core.bad_records import BadRecordFilter
+from tapgate.core.bad_records import UNREAD, BadRecordFilter
 from tapgate.core.errors import ConfigError, DestinationError, SourceError, TapgateError
-from tapgate.core.load import Load, TableLoad
-from tapgate.core.report import Observer, RunReport
-from tapgate.core.settings import CheckpointSettings, Contract, LoadSettings, Mode, StreamSettings
-from tapgate.core.stored import tables_of
-from tapgate.destinations.base import Destination
+from tapgate.core.load import NO_ROWS, Load, TableLoad
+from tapgate.core.stored import HiddenFields, SourceFacts, tables_of
 from tapgate.destinations.changes import TableChanges
-from tapgate.pipeline.bookmarks import parse_state
 from tapgate.pipeline.earlier_rows import refusal_to_drop
-from tapgate.pipeline.sync import all_selected, source_lock, sync_source
-from tapgate.pipeline.verify import unsynced
+from tapgate.pipeline.sync import source_lock
 from tapgate.pipeline.verify.comparison import Differences
+from tapgate.pipeline.verify.rehearsal import Rehearsal, VerifiedSource
 from tapgate.pipeline.verify.repair import Repair, repair_of, table_load
 from tapgate.pipeline.verify.report import SAMPLES, StreamVerification, Verification
 from tapgate.pipeline.verify.table import TableComparison, TableRows
-from tapgate.singer.messages import bookmarks_of
-from tapgate.singer.selection import Selection
-from tapgate.sources.base import Reader
-from tapgate.sources.files.source import FilesSource
-
-_NO_CHECKPOINTS = CheckpointSettings(rows=sys.maxsize, seconds=float("inf"))
-_FLUSH_SECONDS = 0.6  # under `synchronous_commit = off`, Postgres may show a commit for so long before its log does
+from tapgate.pipeline.verify.unsynced import UnsyncedChanges
 
 
-def verify_source(
-    reader: Reader,
-    selection: Selection,
-    destination: Destination,
-    source: str,
-    settings: LoadSettings,
-    observer: Observer,
-    streams: Collection[str] | None = None,
-    repair: bool = False,
-) -> Verification:
+def verify_source(source: VerifiedSource, streams: Collection[str] | None, repair: bool) -> Verification:
     started = time.monotonic()
-    with source_lock(reader.work_folder, source, observer):
-        verifier = Verifier(reader, selection, destination, source, settings, observer)
-        verifier.compare(list(selection.streams if streams is None else streams))
-        if repair:
-            verifier.repair()
-    return Verification(source, verifier.results, time.monotonic() - started)
+    with source_lock(source.reader.work_folder, source.name, source.observer):
+        verifier = Verifier(source)
+        load = verifier.compare(list(source.selection.streams if streams is None else streams))
+        if repair and load:
+            verifier.repair(load)
+    return Verification(source.name, verifier.results, time.monotonic() - started)
 
 
 class Verifier:
-    def __init__(
-        self,
-        reader: Reader,
-        selection: Selection,
-        destination: Destination,
-        source: str,
-        settings: LoadSettings,
-        observer: Observer,
-    ) -> None:
+    def __init__(self, source: VerifiedSource) -> None:
         self.results: dict[str, StreamVerification] = {}
-        self._reader = reader
-        self._selection = selection
-        self._destination = destination
         self._source = source
-        self._settings = settings
-        self._observer = observer
-        self._stored = destination.read_source(source)
-        self._next_sequence = self._stored.next_sequence
+        self._destination = source.destination
+        self._stored = source.destination.read_source(source.name)
         self._found: list[tuple[TableComparison, Differences]] = []
-        self._read_at = 0.0
-        self._next_sync: list[TableLoad] | None = None
 
-    def compare(self, streams: list[str]) -> None:
+    def compare(self, streams: list[str]) -> Load | None:
+        """Fill `results`, and return what was read of the source."""
         self.results = {stream: StreamVerification(stream, error=self._why_not(stream)) for stream in streams}
         if not (streams := [stream for stream in streams if not self.results[stream].error]):
-            return
-        whole = {id: _read_whole(self._settings.of(id)) for id in streams}
-        selected = {
-            id: replace(stream, replication="full_table") if self._needs_other_method(id) else stream
-            for id, stream in self._selection.streams.items()
-        }
-        report, load = self._rehearse(replace(self._selection, streams=selected), whole, streams)
-        self._read_at = time.monotonic()
+            return None
+        read = self._source.read_whole(streams)
         for stream in streams:
-            self._note_outcome(self.results[stream], report, load)
-        if load:
-            self._next_sequence = load.next_sequence
-            for part in load.tables:
-                self._compare_table(part, load)
-        if self._destination.read_source(self._source).revision != self._stored.revision:
-            raise DestinationError(f"Another run loaded {self._source} while it was being verified. Run again.")
+            self._note_outcome(self.results[stream], read)
+        if read.load:
+            unsynced = UnsyncedChanges(self._source, self._stored, streams, read.load)
+            for part in read.load.tables:
+                self._compare_table(part, read.load, unsynced)
+        if self._destination.read_source(self._source.name).revision != self._stored.revision:
+            raise DestinationError(f"Another run loaded {self._source.name} while it was being verified. Run again.")
+        return read.load
 
     def _why_not(self, stream: str) -> TapgateError | None:
-        if stream not in self._selection.streams:
+        if stream not in self._source.selection.streams:
             return ConfigError(f"Stream {stream!r} is no longer among the selected streams. Reload the definitions.")
-        if tables_of(self._stored, stream) or self._destination.last_run(self._source, stream):
+        if tables_of(self._stored, stream) or self._destination.last_run(self._source.name, stream):
             return None
         return ConfigError(f"Stream {stream!r} has not been loaded yet. Sync it first.")
 
-    def _needs_other_method(self, stream: str) -> bool:
-        """A tap's incremental stream starts from the beginning without its bookmark, and may know no other way."""
-        return self._selection.kind != "tap" or self._selection.streams[stream].replication == "log_based"
-
-    def _rehearse(
-        self, selection: Selection, own: dict[str, StreamSettings], streams: list[str]
-    ) -> tuple[RunReport, Load | None]:
-        """Read those streams under their `own` settings, and give the one load that would be committed."""
-        settings = replace(self._settings, streams={**self._settings.streams, **own}, checkpoint=_NO_CHECKPOINTS)
-        loads: list[Load] = []
-        reader, destination, observer = self._reader, self._destination, self._observer
-        report = sync_source(
-            reader,
-            selection,
-            destination,
-            self._source,
-            settings,
-            observer,
-            streams,
-            dry_run=True,
-            on_load=loads.append,
-        )
-        return report, loads[-1] if loads else None
-
-    def _note_outcome(self, result: StreamVerification, report: RunReport, load: Load | None) -> None:
-        read, stream = report.streams[result.stream], result.stream
-        result.source_rows = result.kept_aside = read.kept_aside
-        if not (load and read.finished) or read.failure:
-            result.error = read.error or report.error
+    def _note_outcome(self, result: StreamVerification, read: Rehearsal) -> None:
+        stream, report, load = result.stream, read.report.streams[result.stream], read.load
+        result.source_rows = result.kept_aside = report.kept_aside
+        if not (load and report.finished) or report.failure:
+            result.error = report.error or read.report.error
         elif load.facts.key_hashes.get(stream) != self._stored.facts.key_hashes.get(stream):
             result.error = ConfigError(
                 f"Stream {stream!r}: its keys were stored with another HASH or `key`, or with none, so they cannot be "
@@ -141,16 +77,18 @@ class Verifier:
                 "its table with. Check the tap's `config`."
             )
 
-    def _compare_table(self, part: TableLoad, load: Load) -> None:
+    def _compare_table(self, part: TableLoad, load: Load, unsynced: UnsyncedChanges) -> None:
         streams = [rows.stream for rows in part.streams if rows.stream in self.results]
         if not (streams := [stream for stream in streams if not self.results[stream].error]):
             return
         changes, stored = TableChanges(part, load.run_sequence), TableRows.stored(part, self._destination)
         for stream in streams:
-            settings, result = self._settings.of(stream), self.results[stream]
+            settings, result = self._source.settings.of(stream), self.results[stream]
             table = TableComparison(stream, settings, part, changes, stored, self._destination.capabilities)
-            every = table.differences(load)
-            found = self._without_unsynced(every, table) if every.count else every
+            found = every = table.differences(load)
+            if every.count:
+                found = unsynced.left_out(every, table)
+                result.is_to_be_read_anew = not found.count and unsynced.is_to_be_read_anew(stream)
             result.source_rows += table.expected.count
             result.stored_rows += table.stored.count
             result.missing += found.missing.count
@@ -159,52 +97,25 @@ class Verifier:
             result.changed += every.count - found.count
             for sample in table.samples(found):
                 if sum(other.kind == sample.kind for other in result.samples) < SAMPLES:
-                    result.samples.append(sample._replace(row=self._reader.redact(sample.row)))
+                    result.samples.append(sample._replace(row=self._source.reader.redact(sample.row)))
             if found.count:
                 self._found.append((table, found))
 
-    def _without_unsynced(self, found: Differences, table: TableComparison) -> Differences:
-        selected, kind = self._selection.streams[table.stream], self._selection.kind
-        if isinstance(self._reader, FilesSource):
-            files = self._reader.unsynced(table.stream, self._stored.state)
-            return unsynced.without_rows_in(found, table, files) if files else found
-        if selected.replication == "log_based" and kind == "database":
-            return unsynced.without_logged(found, table, self._logged_changes())
-        if selected.replication_key and not table.settings.replaces:
-            names = all_selected(self._selection, self._settings)
-            for name, mark in (bookmarks_of(parse_state(self._stored.state)) or {}).items():
-                if table.stream in names.ids_named(name):
-                    return unsynced.without_newer(found, table, selected.replication_key, mark)
-        return found
-
-    def _logged_changes(self) -> list[TableLoad]:
-        """Read the log from the last sync until now, which is after the tables were read. Its position stays."""
-        if self._next_sync is None:
-            time.sleep(max(0, self._read_at + _FLUSH_SECONDS - time.monotonic()))
-            logged = [id for id, stream in self._selection.streams.items() if stream.replication == "log_based"]
-            own = {id: replace(self._settings.of(id), contract=_lenient(self._settings.of(id))) for id in logged}
-            report, load = self._rehearse(self._selection, own, logged)
-            self._next_sync = list(load.tables) if load else []
-            if not all(report.streams[id].finished for id in logged):
-                self._observer.warning(
-                    f"Rows that changed since the last sync may count as differences. {report.error}"
-                )
-        return self._next_sync
-
-    def repair(self) -> None:
+    def repair(self, read: Load) -> None:
         """Write the rows that differ, in one commit. Those that changed since the last sync are left to the next."""
         for table, found in self._found:
-            self.results[table.stream].error = self.results[table.stream].error or self._why_no_repair(table, found)
+            result = self.results[table.stream]
+            result.error = result.error or self._why_no_repair(table, found, read)
         by_table: dict[str, list[Repair]] = defaultdict(list)
         for table, found in self._found:
             if not self.results[table.stream].error:
                 by_table[table.part.table.name].append(repair_of(table, found))
         if not by_table:
             return
-        stored, sequences = self._stored, itertools.count(self._next_sequence)
+        stored, sequences = self._stored, itertools.count(read.next_sequence)
         parts = [table_load(repairs, sequences, stored.next_sequence) for repairs in by_table.values()]
         load = Load(
-            self._source,
+            self._source.name,
             stored.revision,
             stored.state,
             stored.facts,
@@ -216,22 +127,43 @@ class Verifier:
         for rows in load.streams:
             self.results[rows.stream].is_repaired = True
 
-    def _why_no_repair(self, table: TableComparison, found: Differences) -> TapgateError | None:
+    def _why_no_repair(self, table: TableComparison, found: Differences, read: Load) -> TapgateError | None:
         stream = table.stream
-        if not table.part.before and not tables_of(self._stored, stream):
+        if not tables_of(self._stored, stream):
             return ConfigError(f"Stream {stream!r} has no table to repair. Sync it, which fills a new one.")
+        if _masks_of(stream, read.facts) != _masks_of(stream, self._stored.facts):
+            return ConfigError(f"Stream {stream!r} hides other fields than at its last sync. Sync it, and then repair.")
         if refusal := refusal_to_drop(stream, table.settings, self._stored, self._destination):
             return refusal
-        if found.keys or not found.missing.count:
+        if found.extra.count and found.keys and (unread := self._count_unread(stream, read)):
+            return SourceError(
+                f"Stream {stream!r}: {unread:,} of the source's lines could not be read, and may be those of its extra "
+                "rows, so none is deleted. Mend the source, and repair again."
+            )
+        if found.keys:
             return None
-        which = BadRecordFilter(streams=[stream], actions=["discarded"], statuses=["kept"])
-        kept = sum(count.records for count in self._destination.count_bad_records(self._source, which))
-        if kept <= self.results[stream].kept_aside:
-            return None
-        return ConfigError(
-            f"Stream {stream!r} has no keys, and bad records that may be among its missing rows, so a later replay "
-            "could double them. Replay or dismiss them, and repair again."
-        )
+        # Without keys, nothing tells which row a refused record is of.
+        which = BadRecordFilter(streams=[stream], actions=["discarded"], statuses=["kept", "dismissed"])
+        counts, refused = self._destination.count_bad_records(self._source.name, which), self.results[stream].kept_aside
+        if found.extra.count and refused > sum(count.records for count in counts):
+            return ConfigError(
+                f"Stream {stream!r} has no keys, and the contract now refuses records that may be among its extra "
+                "rows. Mend those records, or sync with --full-refresh, which keeps them as bad records."
+            )
+        if found.missing.count and refused < sum(count.records for count in counts if count.status == "kept"):
+            return ConfigError(
+                f"Stream {stream!r} has no keys, and bad records that may be among its missing rows, so a later replay "
+                "could double them. Replay or dismiss them, and repair again."
+            )
+        return None
+
+    def _count_unread(self, stream: str, read: Load) -> int:
+        """Count the lines that may be the stream's records. A file's were just as bad when it was synced."""
+        batches = (read.bad_records or NO_ROWS).batches() if self._source.selection.kind != "files" else ()
+        rows = (row for batch in batches for row in batch.select(["stream", "key", "reason", "record"]).to_pylist())
+        unread = (row for row in rows if row["reason"] in UNREAD and row["key"] is None)
+        # A line of no stream that does not even begin as JSON is the tap's log.
+        return sum(row["stream"] == stream or (not row["stream"] and row["record"][:1] in "{") for row in unread)
 
 
 def _is_read_whole(part: TableLoad, stream: str) -> bool:
@@ -239,12 +171,5 @@ def _is_read_whole(part: TableLoad, stream: str) -> bool:
     return is_its and (part.is_swapped or stream in part.swapped_streams)
 
 
-def _read_whole(settings: StreamSettings) -> StreamSettings:
-    key_scope = "table" if settings.write == "append" else settings.key_scope  # appended rows never move
-    return replace(settings, write="replace", contract=_lenient(settings), key_scope=key_scope)
-
-
-def _lenient(settings: StreamSettings) -> Contract:
-    """Give the contract that sorts records as the stream's does, but neither stops nor fails the read."""
-    stopping = {what: Mode.DISCARD for what, mode in settings.contract.modes.items() if mode is Mode.RAISE}
-    return replace(settings.contract, max_bad=None, **stopping)  # type: ignore[arg-type]
+def _masks_of(stream: str, facts: SourceFacts) -> dict[str, str]:
+    return {field: rule.how for field, rule in facts.hidden.get(stream, HiddenFields()).rules.items()}

@@ -1,6 +1,6 @@
 """One stream's rows in one table, as the source gives them and as they are stored."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -42,13 +42,26 @@ class TableRows:
     def stored(part: TableLoad, destination: Destination) -> "TableRows":
         before = part.layout_before
         known = {part.table.name, *(child.name for child in before.children)} if before else set()
+        return TableRows._conformed(part, lambda name: destination.scan(name) if name in known else NO_ROWS)
 
-        def scan(name: str, columns: Sequence[t.Field]) -> Rows:
-            rows, schema = destination.scan(name) if name in known else NO_ROWS, arrow_schema((*columns, *OUR_COLUMNS))
-            return Rows(schema, rows.count, lambda: (conform(batch, schema) for batch in rows.batches()))
+    @staticmethod
+    def staged(part: TableLoad, like: TableLoad) -> "TableRows":
+        return TableRows._conformed(
+            like, lambda name: {part.table.name: part.rows, **part.child_rows}.get(name, NO_ROWS)
+        )
 
-        children = {child.name: scan(child.name, child.columns) for child in part.layout.children}
-        return TableRows(scan(part.table.name, part.layout.columns), children)
+    @staticmethod
+    def _conformed(part: TableLoad, rows_of: Callable[[str], Rows]) -> "TableRows":
+        def conformed(name: str, columns: Sequence[t.Field]) -> Rows:
+            return _joined([rows_of(name)], arrow_schema((*columns, *OUR_COLUMNS)))
+
+        children = {child.name: conformed(child.name, child.columns) for child in part.layout.children}
+        return TableRows(conformed(part.table.name, part.layout.columns), children)
+
+
+def _joined(parts: Sequence[Rows], schema: pa.Schema) -> Rows:
+    count = sum(rows.count for rows in parts)
+    return Rows(schema, count, lambda: (conform(batch, schema) for rows in parts for batch in rows.batches()))
 
 
 class TableComparison:
@@ -68,10 +81,21 @@ class TableComparison:
         # An appended table keeps earlier rows on purpose, so it need only hold the source's.
         self.keeps_history = settings.write == "append"
         own = stream if part.is_routed else None
-        self.expected = Side.live(changes.inserts(), part.child_rows, own)
         self.stored = Side.live(stored.rows, stored.children, own)
         self._changes = changes
         self._capabilities = capabilities
+        expected = TableRows(part.rows if self.keeps_history else changes.inserts(), part.child_rows)
+        if changes.patches and settings.missing_fields == "keep" and not self.keeps_history:
+            expected = self._with_stored_values()
+        self.expected = Side.live(expected.rows, expected.children, own)
+
+    def _with_stored_values(self) -> TableRows:
+        """Give the source's rows with the stored values of the fields that they lack, as a merge would leave them."""
+        part, stored = self.part, self.stored
+        patched = key_hashes(self._changes.patch_rows().batches(), self.keys)
+        met = stored.among(np.isin(key_hashes(stored.batches(), self.keys), patched))
+        children = {name: _joined([rows, stored.children[name]], rows.schema) for name, rows in part.child_rows.items()}
+        return TableRows(TableChanges(part, 0, met.batches()).inserts(), children)
 
     @cached_property
     def compared(self) -> Compared:

@@ -152,7 +152,12 @@ def _alteration(words: Words, table: QualifiedName, ignores: bool) -> Statement:
     for at, (word, following) in enumerate(pairs):
         if word == "RENAME" and following not in ("COLUMN", "INDEX", "KEY"):
             return Statement("replaced", (table, words.name_at(at + 1 + (following in ("TO", "AS", "=")))))
-    if ignores or any(word in _MOVING_ROWS and then in ("PARTITION", "TABLESPACE", "TABLE") for word, then in pairs):
+    recodes = ("CONVERT", "TO") in pairs  # which may lose characters
+    if (
+        ignores
+        or recodes
+        or any(word in _MOVING_ROWS and then in ("PARTITION", "TABLESPACE", "TABLE") for word, then in pairs)
+    ):
         return Statement("rewritten", (table, *words.names_after("TABLE")))
     columns = frozenset(name.lower() for name in _changed_columns(words, pairs))
     return Statement("altered", (table,), columns, ("DROP", "FOREIGN") in pairs or ("DROP", "CONSTRAINT") in pairs)
