@@ -39,7 +39,7 @@ def test_a_stored_row_is_recognised_in_every_destination(dataset):
     assert dataset.column("select id from a order by id") == [2, 3]
 
 
-@pytest.mark.parametrize("dataset", backends_with("merges"), indirect=True)
+@pytest.mark.parametrize("dataset", backends_with("holds_rows"), indirect=True)
 def test_a_full_table_loses_the_rows_that_did_not_come(dataset):
     source = tap(dataset, FULL)
     for ids in ([1, 2], [1, 3]):

@@ -88,7 +88,7 @@ def test_a_share_that_is_too_high_only_at_a_checkpoint_fails_nothing(warehouse):
 
 
 def test_a_failure_is_its_streams_alone_and_outlasts_retention(warehouse):
-    source, settings = Source(warehouse), {"bad_records": {"retention_days": 1}, **limit(1)}
+    source, settings = Source(warehouse), {"bad_records": {"retention_days": 1}, "write": "merge", **limit(1)}
     bad = [f'RECORD {stream} {{"id":{id},"v":"x"}}' for stream, id in ("a2", "b2", "a3")]
     source.sync(sends("a", 1), sends("b", 1), *bad, **settings)
     warehouse.execute("update raw._tapgate_bad_records set rejected_at = now() - interval 2 day")
@@ -102,17 +102,17 @@ def test_lines_of_no_stream_fail_every_stream(warehouse):
     source.sync(sends("a", 1), "oops", only=["a"], **limit(0))
     assert "1 of 2 lines were not messages" in str(source.sync(sends("b", 1), only=["b"], **limit(0)).error)
     give_up(warehouse, source="s")
-    assert source.sync(sends("b"), **limit(0)).error is None
+    assert source.sync(sends("b", 1), **limit(0)).error is None
 
 
 def test_a_stop_holds_until_its_own_stream_is_read_to_its_end(warehouse):
     source, settings = Source(warehouse), {"contract": "freeze-and-raise", "bad_records": {"retention_days": 1}}
     source.sync(sends("a"), 'RECORD a {"id":1,"v":"x"}', sends("b", 1, 2), **settings)
     warehouse.execute("update raw._tapgate_bad_records set rejected_at = now() - interval 2 day")
-    assert source.sync(sends("b", 3), only=["b"], **settings).error is None
+    assert source.sync(sends("b", 1, 2, 3), only=["b"], **settings).error is None
     source.sync(sends("a", 5), 'STATE {"bookmarks":{"a":5}}', exit=1)
     assert standing(warehouse, "s") == ["a"]
-    assert source.sync(sends("a"), sends("b")).error is None
+    assert source.sync(sends("a"), sends("b", 1, 2, 3)).error is None
     assert standing(warehouse, "s") == []
 
 

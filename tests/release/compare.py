@@ -20,9 +20,9 @@ from pathlib import Path
 
 from release.inputs import (
     KNOWN_DIFFERENCES,
+    announced_change,
     cases,
     for_the_release,
-    is_refused_replace,
     reword,
     seeded,
     without_field_order,
@@ -146,9 +146,9 @@ def compare(release, current, given):
                 result = current.load(Path(folder), given.runs[number], given.settings[number])
                 run = f"run {number + 1}" + (" after the release's first" if first_run else "")
                 old = reword(expected[number])
-                if is_refused_replace(old, result):
-                    print(f"known {given.name}, {run}: announced: only bad records fail a `replace`")
-                    return found  # later runs start from different tables
+                if change := announced_change(old, result):
+                    print(f"known {given.name}, {run}: announced: {change}")
+                    return found
                 old, result = without_notes_and_erased(old, result)
                 unordered = without_field_order(old), without_field_order(result)
                 if any(differences(old, result)) and not any(differences(*unordered)):

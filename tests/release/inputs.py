@@ -67,8 +67,36 @@ def for_the_release(settings):
     return spelt
 
 
-def is_refused_replace(old, new):
-    """Recognize the announced change that only bad records fail a `replace`. Both must refuse the same records."""
+def announced_change(old, new):
+    """Name the changed default that this run has met, after which the two sides hold different tables."""
+    if _is_refused_replace(old, new):
+        return "only bad records fail a `replace`"
+    bad_records = json.dumps(new["tables"].get("_tapgate_bad_records"))
+    if "Stored approximately" in new["said"] or "has more digits than fit" in bad_records:
+        return "a number with too many digits is rounded in its column"
+    types = [_number_types(result) for result in (old, new)]
+    if any(types[1].get(column, type_) != type_ for column, type_ in types[0].items()):
+        return "a column of numbers widens"
+    return None
+
+
+def _number_types(result):
+    definitions = (row["definition"] for row in result["tables"].get("_tapgate_tables", {}).get("rows", []))
+
+    def walk(type_, path):
+        if type_["kind"] in ("integer", "numeric", "double"):
+            yield path, type_
+        elif type_["kind"] == "list":
+            yield from walk(type_["item"], path)
+        for field in type_.get("fields", ()):
+            yield from walk(field["type"], (*path, field["name"]))
+
+    tables = map(json.loads, filter(None, definitions))
+    return dict(pair for table in tables if "row" in table for pair in walk(table["row"], (table["name"],)))
+
+
+def _is_refused_replace(old, new):
+    """Both must refuse the same records."""
 
     def refused(result):
         rows = result["tables"].get("_tapgate_bad_records", {}).get("rows", [])

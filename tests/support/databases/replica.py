@@ -34,7 +34,7 @@ class Replica:
         self.told = Told()
 
     def configure(self, **settings):
-        source = {"discover_every": "never", **settings} | ({"database": {"url": self.url}} if self.url else {})
+        source = {"database": self.url and {"url": self.url}, "discover_every": "never", **settings}
         document = {"destinations": {"warehouse": {"url": "duckdb:///warehouse.duckdb"}}, "sources": {"db": source}}
         (self.path / "tapgate.yaml").write_text(json.dumps(document, indent=2))
 

@@ -19,7 +19,7 @@ from tapgate.resources.reports import code
 
 MATCHES_SOURCE = "matches_source"
 
-_DESCRIPTION = "The live rows are the source's. A run that loads the source only repeats the last verdict."
+_DESCRIPTION = "The live rows are the source's. Only a run of this check alone compares them."
 _REPEATED = "Not compared in this run. When it last was: "
 _COUNTS = ("source_rows", "stored_rows", "missing", "extra", "different", "changed", "kept_aside")
 _SAMPLE_COLUMNS = ("difference", "row", "columns")
@@ -44,8 +44,8 @@ def matches_source_checks(
     )
     def matches_source(context: dg.AssetCheckExecutionContext, config: VerifyConfig) -> Iterator[Any]:
         asked, step = context.selected_asset_check_keys, context.op_execution_context
-        # Dagster adds an asset's checks to every run that materializes it, and this one reads the whole source.
-        if not set(keys.values()).isdisjoint(context.job_def.asset_layer.executable_asset_keys):
+        # Dagster adds an asset's checks to any run of it or of all its checks, and this one reads the whole source.
+        if not _only_verifies(context.job_def, set(keys.values())):
             yield from filter(None, (_repeated(context.instance, check) for check in sorted(asked)))
             return
         streams = [stream for stream, key in keys.items() if dg.AssetCheckKey(key, MATCHES_SOURCE) in asked]
@@ -62,6 +62,12 @@ def matches_source_checks(
                 raise error
 
     return matches_source
+
+
+def _only_verifies(job: dg.JobDefinition, streams: set[dg.AssetKey]) -> bool:
+    """Tell whether a run does nothing else with those streams."""
+    checks = (check for check in job.asset_layer.asset_graph.asset_check_keys if check.name != MATCHES_SOURCE)
+    return streams.isdisjoint([*job.asset_layer.executable_asset_keys, *(check.asset_key for check in checks)])
 
 
 def _repeated(instance: dg.DagsterInstance, check: dg.AssetCheckKey) -> dg.AssetCheckResult | None:

@@ -282,6 +282,7 @@ def test_a_commit_that_is_logged_but_not_yet_visible_is_not_missed(shop, monkeyp
         ("ALTER TABLE a ADD b int, RENAME TO x.t", "replaced", ("x", "t")),
         ("ALTER TABLE a EXCHANGE PARTITION p WITH TABLE t", "rewritten", ("s", "t")),
         ("ALTER IGNORE TABLE t ADD UNIQUE (v)", "rewritten", ("s", "t")),
+        ("ALTER TABLE t CONVERT TO CHARACTER SET latin1", "rewritten", ("s", "t")),
         ("ALTER TABLE t COMMENT 'RENAME TO u', RENAME INDEX a TO b", "altered", ("s", "t")),
         ("DELETE a FROM u JOIN x.t a", "written", ("x", "t")),
         ("LOAD DATA INFILE 'f' INTO TABLE `t`", "written", ("s", "t")),
