@@ -85,7 +85,10 @@ class TableStream:
 
     def schema(self) -> StreamSchema:
         """Include the columns that are not read, so that the run can tell when an excluded one is renamed."""
-        return StreamSchema(self.id, json_schema(self.table.columns), self._selected_keys())
+        columns = self.table.columns
+        if not self.settings.cast:
+            columns = tuple(replace(column, schema=_with_text_decimals(column.schema)) for column in columns)
+        return StreamSchema(self.id, json_schema(columns), self._selected_keys())
 
     def _selected_keys(self) -> tuple[str, ...]:
         return tuple(self.column(key, "the key").name for key in self.keys)
@@ -178,6 +181,13 @@ class TableStream:
             if transform.field == name:
                 name = transform.new_field
         return name
+
+
+def _with_text_decimals(schema: dict[str, Any]) -> dict[str, Any]:
+    """Declare that a decimal may come as text, as one with too many digits does. Reading that is then no cast."""
+    if "items" in schema:
+        return schema | {"items": _with_text_decimals(schema["items"])}
+    return schema | {"type": [*schema["type"], "string"]} if schema.get("format", "").startswith("decimal") else schema
 
 
 def with_checked_keys(

@@ -98,6 +98,15 @@ def test_values_are_exact_on_every_route_whatever_the_servers_settings(db, repli
         assert stored(replica, table) == expected, table
 
 
+def test_a_long_numeric_has_its_nearest_value_without_casts_too(db, replica):
+    db.execute("create table t (id int primary key, v numeric, l numeric[])")
+    db.execute("insert into t select 1, 1/3.0, array[1/3.0]")
+    replica.configure(cast=False)
+    replica.sync()
+    nearest = Decimal("0." + "3" * 18)
+    assert list(replica.rows("select v, l[1], v__v_string from db.public_t")[0]) == [nearest, nearest, "0." + "3" * 20]
+
+
 def test_a_hash_is_the_same_on_every_route_and_beside_any_other_value(db, replica, cases):
     fill(db, replica, cases, transforms=[{"field": name, "type": "HASH", "key": False} for name in cases])
     rows = stored(replica, "whole")
