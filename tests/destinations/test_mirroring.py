@@ -39,7 +39,6 @@ def test_a_stored_row_is_recognised_in_every_destination(dataset):
     assert dataset.column("select id from a order by id") == [2, 3]
 
 
-@pytest.mark.parametrize("dataset", backends_with("merges"), indirect=True)
 def test_a_full_table_loses_the_rows_that_did_not_come(dataset):
     source = tap(dataset, FULL)
     for ids in ([1, 2], [1, 3]):
@@ -71,3 +70,10 @@ def test_a_scope_stops_its_stream_before_a_target_has_its_rows_twice(target):
     assert not target.run(run).error
     assert "--full-refresh" in str(target.run([*run, messages(sends("b", 1))]).error)
     assert (target.column("select id from a"), target.column("select id from b")) == ([1], [1])
+
+
+def test_a_bad_record_that_comes_again_takes_the_place_of_its_copy(dataset):
+    for good in ([(1, 10)], [], []):
+        given = "\n".join([rows(*good, ("x", 20)), marks(a=at(20))])
+        assert dataset.load(given, contract={"types": "freeze-and-discard"}).exit == 0
+    assert dataset.column("select status from bad order by _tapgate_sequence") == ["superseded", "superseded", "kept"]

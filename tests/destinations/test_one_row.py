@@ -5,6 +5,8 @@ import json
 import pytest
 
 from support.warehouse import Warehouse
+from tapgate.core.bad_records import BadRecordFilter
+from tapgate.pipeline.stored import dismiss
 
 ITEMS = {"type": ["array", "null"], "items": {"type": "object", "properties": {"sku": {"type": "string"}}}}
 FIELDS = {"id": {"type": "integer"}, "kind": {"type": ["string", "null"]}, "n": {"type": ["integer", "null"]}}
@@ -106,3 +108,12 @@ def test_so_does_a_swap_that_removes_a_key(dataset):
     dataset.load(run({"id": 1, "n": "secret"}, {"id": 1}, {"id": 2, "n": "other"}), **config)
     dataset.load(run({"id": 2}, {"id": 3, "n": "new"}), write="replace", **config)
     assert dataset.column("select record ->> 'n' from bad order by _tapgate_sequence") == [None, "other", "new"]
+
+
+def test_a_dismissed_record_keeps_its_values_only_while_the_source_has_its_key(dataset):
+    config = {"write": "replace", "deletes": "hard", "contract": {"types": "freeze-and-discard"}}
+    dataset.load(run({"id": 1}, {"id": 2, "n": "secret"}, {"id": 3, "n": "still"}), **config)
+    dismiss(dataset.destination, "raw", BadRecordFilter(), False)
+    dataset.load(run({"id": 1}, {"id": 3, "n": "still"}), **config)
+    dismissed = "select record ->> 'n' from bad where status = 'dismissed' order by _tapgate_sequence"
+    assert dataset.column(dismissed) == [None, "still"]

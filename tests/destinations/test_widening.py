@@ -170,3 +170,32 @@ def test_a_wider_type_under_columns_widens_a_frozen_column(dataset):
     load(dataset, run({"v": INTEGER}, {"id": 1, "v": 1}), **frozen)
     load(dataset, run({"v": NUMBER}, {"id": 2, "v": 1.25}), columns={"v": "decimal(30,2)"}, **frozen)
     assert dataset.column("select v from t order by id") == ["1", "1.25"]
+
+
+@ONCE
+@pytest.mark.parametrize(
+    ("values", "scale"), [([0.25], 14), ([10**30, 0.25], 7), ([0.25, 10**30], 7), ([10**37, 0.25], 0)]
+)
+def test_an_inferred_column_of_long_integers_gives_a_fraction_its_free_digits(dataset, values, scale):
+    load(dataset, run({}, {"id": 0, "v": 10**23}))
+    load(dataset, run({}, *({"id": id, "v": v} for id, v in enumerate(values, 1))))
+    assert dataset.column("select distinct typeof(v) from t") == [f"DECIMAL(38,{scale})"]
+    stored = [str(v if scale else round(v)) for v in (10**23, *values)]
+    assert dataset.column("select v from t order by id") == stored
+
+
+@pytest.mark.parametrize("dataset", ["postgres"], indirect=True)
+@pytest.mark.parametrize("config", [{"checkpoint": {"rows": 1}}, {"streams": {"t": {"route": {"table": "t"}}}}])
+def test_a_view_on_a_column_that_must_widen_stops_only_its_stream(dataset, config):
+    def given(v):
+        own = run({"v": NUMBER if v % 1 else INTEGER}, {"id": 1, "v": v})
+        return "\n".join([own, own.replace(" t ", " u "), f"STATE {json.dumps({'bookmarks': {'t': v, 'u': v}})}"])
+
+    load(dataset, given(1), **config)
+    schema = dataset.destination.dataset
+    with dataset.destination.connect(write=True) as session:
+        session.commit([f"create view {schema}.mine as select v from {schema}.t"])
+    outcome = dataset.load(given(1.5), **config)
+    assert (outcome.exit, f"view {schema}.mine" in outcome.said) == (1, True), outcome.said
+    assert dataset.rows("select t.v, u.v from t, u") == [[1, 1.5]]
+    assert outcome.states[-1] == {"bookmarks": {"t": 1, "u": 1.5}}

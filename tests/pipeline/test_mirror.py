@@ -55,6 +55,15 @@ def test_a_row_whose_record_is_bad_stays(warehouse, record):
     assert live(source) == [1, 2]
 
 
+@pytest.mark.parametrize("end", ["", "ACTIVATE a 2"])
+@pytest.mark.parametrize("record", ['RECORD a {"id":1}', '{"type":"RECORD","stream":"a","record":{"id":1'])
+def test_a_row_whose_record_has_no_table_stays(warehouse, record, end):
+    source, config = tap(warehouse, FULL), {"route": {"table": "t_{v}"}, "deletes": "hard"}
+    source.sync(sends("a"), 'RECORD a {"id":1,"v":7}', 'RECORD a {"id":2,"v":7}', **config)
+    assert not source.sync(sends("a"), record, 'RECORD a {"id":2,"v":7}', end, **config).error
+    assert warehouse.column("select id from t_7 order by id") == [1, 2]
+
+
 def test_a_tap_with_versions_goes_on_where_it_failed(warehouse):
     source, first, second = tap(warehouse, FULL), 'RECORD a {"id":1} {"version":2}', 'RECORD a {"id":3} {"version":2}'
     source.sync(sends("a", 1, 2), "ACTIVATE a 1")
@@ -198,6 +207,35 @@ def test_an_increment_that_fails_at_its_bookmark_loses_nothing(warehouse):
     assert live(source) == [1, 2, 3, 4, 6, 7]
 
 
+@pytest.mark.parametrize("max_bad", [0, 9])
+@pytest.mark.parametrize("earlier", [[], [(1, 10)]], ids=["no rows", "rows"])
+def test_a_bad_record_at_the_bookmark_is_kept_once(warehouse, earlier, max_bad):
+    source, contract = tap(warehouse, BY_V), {"types": "freeze-and-discard", "max_bad": max_bad}
+    for good in (earlier, [], []):
+        source.sync(rows(*good, ("x", 20), ("x", 20)), marks(a=at(20)), contract=contract)
+    assert warehouse.replay().streams["a"].replayed == 2
+
+
+@pytest.mark.parametrize(("then", "kept"), [("y", ["y"]), (2, [])])
+@pytest.mark.parametrize("first", ["x", 1])
+def test_a_record_at_the_bookmark_replaces_the_earlier_one_good_or_bad(warehouse, first, then, kept):
+    source = tap(warehouse, BY_V)
+    for id in (first, then):
+        source.sync(rows((id, 20)), marks(a=at(20)), contract={"types": "freeze-and-discard"})
+    assert warehouse.column("select record ->> 'id' from bad where status = 'kept'") == kept
+    assert live(source) == ([] if kept else [2])
+
+
+@pytest.mark.parametrize(("stored", "sent"), [({1: 100, 2: 200}, {2: 200, 3: 300}), ({1: 0, 2: 0}, {3: 300})])
+def test_a_bookmark_does_not_replace_the_other_rows_of_its_microsecond(warehouse, stored, sent):
+    source, fields = tap(warehouse, BY_V), {"id": {"type": "integer"}, "v": {"type": "string", "format": "date-time"}}
+    for nanos in (stored, sent):
+        pairs = [(id, f"2024-01-01T00:00:00.123456{nano:03}Z") for id, nano in nanos.items()]
+        records = (f"RECORD a {json.dumps({'id': id, 'v': time})}" for id, time in pairs)
+        assert not source.sync(f"SCHEMA a [] {json.dumps(fields)}", *records, marks(a=at(pairs[-1][1]))).error
+    assert live(source) == [1, 2, 3]
+
+
 def test_an_increment_that_is_appended_keeps_every_record(warehouse):
     source = tap(warehouse, BY_V)
     for _ in range(2):
@@ -263,3 +301,19 @@ def test_load_swaps_once_the_input_is_closed(warehouse, end):
     warehouse.load("\n".join([sends("a", 1, 2), marks()]), write="replace")
     assert warehouse.load("\n".join([sends("a", 1), end]), is_piped=True, write="replace").exit == 0
     assert warehouse.column("select id from a") == [1]
+
+
+@pytest.mark.parametrize(
+    ("given", "ids"),
+    [
+        ([rows((4, 30))], [4, 5]),
+        ([rows((4, 30)), f"STATE {json.dumps({'bookmarks': {'a': at(30)}, 'currently_syncing': 'a'})}"], [4, 5]),
+        ([rows((4, 30)), marks(a=at(30))], [4]),
+        ([rows((4, 30), (6, 40)), marks(a=at(40)), rows((7, 50))], [4, 6, 7]),
+    ],
+    ids=["no state", "still reading", "closed", "past it"],
+)
+def test_load_replaces_the_rows_at_the_bookmark_once_all_have_come(warehouse, given, ids):
+    warehouse.load("\n".join([rows((4, 30), (5, 30)), marks(a=at(30))]))
+    assert warehouse.load("\n".join(given), is_piped=True).exit == 0
+    assert warehouse.column("select id from a order by id") == ids

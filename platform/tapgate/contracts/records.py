@@ -81,7 +81,7 @@ class RecordCheck:
         match finding.what:
             case Found.BIG_INTEGER:
                 return not self.shape.watches_for_big_integers(finding.field_path)
-            case Found.IN_VARIANT if self.shape.is_outgrown(finding):
+            case _ if self.shape.is_outgrown(finding):
                 return False
             case what if what in _WARNED_OF:
                 return _subject(finding) in self._noted

@@ -1,7 +1,8 @@
 """A table's columns, keys and rules, and how far a SCHEMA or a record may change them."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace as with_changes
 from decimal import Decimal
 from typing import Any
@@ -21,11 +22,13 @@ from tapgate.schema.evolve import Growth, inner_struct, known_part, offer_at, pr
 from tapgate.schema.field_names import FieldSet
 from tapgate.schema.jsonschema.nodes import INFERRED, Node, SchemaError, parse_schema
 from tapgate.schema.jsonschema.to_row import TypeChoices, declared_row
-from tapgate.schema.scalars import variant_for
+from tapgate.schema.scalars import MISFIT, nearest, variant_for
 from tapgate.schema.values import Number, dump_json, parse_json
 from tapgate.schema.widening import innermost, widened
 
 _MOST_ALTERNATIVES = 100
+_WHOLE_NUMBERS = t.Numeric(t.MAX_PRECISION, 0)
+_TOO_LONG_FOR_A_FRACTION = 10 ** (t.MAX_PRECISION - 1)
 _OUTLIVING_A_REBUILD = ("rules", "alternatives", "settled", "unnesting")
 
 
@@ -43,6 +46,7 @@ class Shape:
         self.declared: t.Struct | None = None
         self._is_sampled = False  # the declared types were inferred by the source
         self._largest: dict[t.FieldPath, Decimal] = {}  # as last looked up
+        self._unstaged: Callable[[], Iterable[Any]] = list
         self._owner = context.owner
         self._view: Table = table
         self._seen: Table | None = None  # the owner's table when the view was made
@@ -240,12 +244,23 @@ class Shape:
             if isinstance(innermost(column), t.Integer) and (has_big_integer or path in self.with_big_integers):
                 return Decimal(t.INT64_MAX)
             if path not in self._largest:
-                self._largest[path] = max(look(self.table.row, path) for look in self._owner.largest)
+                unstaged = _magnitudes(self._unstaged(), path) if column == _WHOLE_NUMBERS else ()
+                self._largest[path] = max([*unstaged, *(look(self.table.row, path) for look in self._owner.largest)])
             return self._largest[path]
 
         wider = widened(column, offered, largest)
         is_handed_on = self.table.loaded and not self.context.capabilities.holds_rows and path not in self.provisional
         return t.Double(was_integer=True) if is_handed_on and column != wider == t.Double() else wider
+
+    @contextmanager
+    def checking(self, records: Callable[[], Iterable[Any]]) -> Iterator[None]:
+        """Have a column that widens meanwhile leave room for the numbers of those records, which are not staged yet."""
+        self._largest = {path: size for path, size in self._largest.items() if size >= _TOO_LONG_FOR_A_FRACTION}
+        self._unstaged = records
+        try:
+            yield
+        finally:
+            self._unstaged = list
 
     def _is_chosen(self, path: t.FieldPath) -> bool:
         """Tell whether `columns` or the contract file gives the type."""
@@ -265,11 +280,16 @@ class Shape:
         is_declared = not self._is_sampled and path in self._declared_types[1]
         return path in self.provisional or (not (is_declared or self._is_key(path)) and self._follows_source(path))
 
-    def is_outgrown(self, misfit: Finding, provisional: frozenset[t.FieldPath] = frozenset()) -> bool:
-        """Tell whether a misfit widens its column."""
-        is_number = type(misfit.value) is Number or variant_for(misfit.value) == "decimal"
-        path = misfit.field_path
-        return misfit.column == t.Integer() and is_number and (path in provisional or self._follows_values(path))
+    def is_outgrown(self, finding: Finding, provisional: frozenset[t.FieldPath] = frozenset()) -> bool:
+        """Tell whether a number that its column does not hold widens it."""
+        path = finding.field_path
+        if finding.what in (Found.MISFIT, Found.IN_VARIANT) and finding.column == t.Integer():
+            is_wider = type(finding.value) is Number or variant_for(finding.value) == "decimal"
+        elif finding.what in (Found.ROUNDED, Found.EXACT_IN_VARIANT) and finding.column == _WHOLE_NUMBERS:
+            is_wider = self._largest.get(path, 0) < _TOO_LONG_FOR_A_FRACTION
+        else:
+            return False
+        return is_wider and (path in provisional or self._follows_values(path))
 
     def watches_for_big_integers(self, path: t.FieldPath) -> bool:
         """Tell whether the first one must be seen in its turn, as a later fraction must not make it a double."""
@@ -410,9 +430,10 @@ class Shape:
             path, value = finding.field_path, finding.value
             if finding.what is Found.TOO_WIDE and isinstance(finding.column, t.Text):
                 return with_type(row, path, replace(finding.column, width=len(value))), provisional
-            if finding.what in (Found.MISFIT, Found.IN_VARIANT) and self.is_outgrown(finding, provisional):
-                wider = self._widened(path, t.Integer(), self._inferred(path, value), path in big)
-                return with_type(row, path, wider), provisional - {path}
+            if finding.column and self.is_outgrown(finding, provisional):
+                wider = self._widened(path, finding.column, self._inferred(path, value), path in big)
+                if wider != finding.column:
+                    return with_type(row, path, wider), provisional - {path}
             if finding.what in (Found.MISFIT, Found.ROUNDED) and self.may_vary(path):
                 new = t.Field(path[-1], t.VARIANT_TYPES[variant := variant_for(value)], variant=variant)
             elif finding.what is Found.UNKNOWN and self.may_add(path) and not self.needs_table(path):
@@ -439,6 +460,16 @@ class Shape:
 
 def _types_by_path(row: t.Struct) -> dict[t.FieldPath, t.Type]:
     return {path: field.type for path, _, field in walk(row)}
+
+
+def _magnitudes(values: Iterable[Any], path: t.FieldPath) -> Iterator[Decimal]:
+    for value in values:
+        if type(value) is list:
+            yield from _magnitudes(value, path)
+        elif type(value) is dict and path:
+            yield from _magnitudes([value.get(path[0])], path[1:])
+        elif not path and (number := nearest(_WHOLE_NUMBERS, True, value)) is not MISFIT:
+            yield number.copy_abs()
 
 
 def _most_alike(known: Sequence[str], schema: dict[str, Any]) -> str:

@@ -18,7 +18,8 @@ KEPT_COLUMNS = ("id", "stream", "table_name", "key", VERSION, SEQUENCE)
 _KEPT_SCHEMA = pa.schema(BAD_RECORDS_SCHEMA.field(name) for name in KEPT_COLUMNS)
 # What a hard delete leaves in the bad records of its key, whose `record` becomes that key. A message may quote values.
 ERASED = {"message": "its values were removed by a hard delete of its key", "violations": "[]", "trace": None}
-OUTDATED = ("superseded", "replayed")  # such a bad record is erased too once a swap or a scope has removed its row
+# Such a bad record is erased too once a swap or a scope has removed its row.
+OUTDATED = ("superseded", "replayed", "dismissed")
 
 
 FIELDS = t.named_fields(
@@ -68,6 +69,12 @@ def kept_of(part: TableLoad, kept: pa.Table) -> pa.Table:
     """Pick the kept records that were meant for that table."""
     is_its = pc.is_in(kept["stream"], pa.array([rows.stream for rows in part.streams]))
     return kept.filter(pc.and_(is_its, pc.equal(kept["table_name"], part.table.name)) if part.is_routed else is_its)
+
+
+def not_sent_again(records: pa.Table, load: Load) -> pa.Table:
+    """Leave out the records of each key that has a bad one in this run. Though it has no row, the source has it."""
+    sent = records.filter(pc.field(SEQUENCE) >= load.run_sequence).select(["stream", "key"])
+    return records.join(sent, ["stream", "key"], join_type="left anti")
 
 
 # The table of loads, which is the same in every destination.

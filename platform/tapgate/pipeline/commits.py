@@ -110,6 +110,7 @@ class Committer:
             table_loads(parts.values(), self._staging, plan),
             self._staging.rows(bad, STAGED_BAD_RECORDS),
             reports.tallies(ready, plan.redact),
+            revised=self._mirror.superseded_records(plan.source, storing),
         )
         counts = reports.rehearsed(load) if plan.dry_run else plan.destination.commit(load)
         if plan.on_load:

@@ -1,9 +1,11 @@
 """Streams that fail: by a contract's stop, by too many bad records, or together with another."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Protocol, runtime_checkable
 
 from tapgate.core.bad_records import BadRecord
-from tapgate.core.errors import ContractError, SourceError, TapgateError
+from tapgate.core.errors import ContractError, DestinationError, SourceError, TapgateError
+from tapgate.core.stored import Table, as_stored
 from tapgate.pipeline.plan import RunPlan
 from tapgate.pipeline.stream import Status, StreamLoader
 
@@ -23,6 +25,27 @@ def combined(errors: Sequence[TapgateError], note: str | None) -> TapgateError |
         return None
     lines = dict.fromkeys([*map(str, errors), *filter(None, [note])])
     return type(min(errors, key=lambda error: error.exit_code))("\n".join(lines))
+
+
+@runtime_checkable
+class _Widening(Protocol):
+    def check_widening(self, before: Table, after: Table) -> None: ...
+
+
+def refused_widenings(plan: RunPlan, streams: Iterable[StreamLoader]) -> Iterator[tuple[StreamLoader, TapgateError]]:
+    """Yield the streams whose wider columns would have the destination refuse the commit of all."""
+    if plan.dry_run or not isinstance(plan.destination, _Widening):
+        return
+    for stream in (stream for stream in streams if stream.status is Status.READING):
+        try:
+            for loader in stream.loaders:
+                stored, table = loader.stored, loader.shape.table
+                if loader.routed:
+                    stored, table = loader.routed.stored, as_stored(table, {})
+                if stored and not loader.context.rebuild and stored.row != table.row:
+                    plan.destination.check_widening(stored, table)
+        except DestinationError as error:
+            yield stream, DestinationError(f"Stream {stream.id!r}: {error}")
 
 
 def fail_rebuilds_together(

@@ -3,10 +3,13 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import pyarrow as pa
 from msgspec.structs import replace
 
+from tapgate.core.bad_records import BAD_RECORDS_SCHEMA
 from tapgate.core.errors import ConfigError, SourceError, TapgateError
 from tapgate.core.events import ARRIVAL, ChangeBatch
+from tapgate.core.load import Rows
 from tapgate.core.scopes import EarlierRows
 from tapgate.core.stored import SourceFacts, TapStream, tables_of
 from tapgate.pipeline.increments import Increment
@@ -32,7 +35,7 @@ class StreamMirror:
         tables = () if stream.main.context.starts_anew else tables_of(start.stored, stream.id)
         self._had_rows = any(table.loaded for table in tables)
         self._extent = None if self._restarts or self._keeps_rows or plan.is_log_based else start.extent(plan)
-        self._increment = Increment(stream, start, comparison)
+        self._increment = Increment(stream, start, comparison, self._had_rows)
         self.reads_all = self._extent is Extent.WHOLE
         if self._is_swapped:
             stream.restarts = True
@@ -76,7 +79,7 @@ class StreamMirror:
     def judge_whole_read(self, state: Any) -> ConfigError | None:
         """Decide whether the rows that did not come again go, or give the error that asks the user."""
         stream = self.stream
-        if not (self._may_be_whole and stream.spoke) or any(loader.activates for loader in stream.loaders):
+        if not (self._may_be_whole and stream.spoke) or any(loader.sent_version for loader in stream.loaders):
             return None
         if self._has_keys and not stream.plan.replication and positions(self._start.bookmark(stream.id, state)):
             return None  # it is an increment that has started again
@@ -92,9 +95,9 @@ class StreamMirror:
                 f"{choices}."
             )
         self.retires = self._holds_rows and (self._is_sure or not self._has_keys)
-        if self.retires and self._has_keys and any(loader.lost_a_record for loader in stream.loaders):
+        if self.retires and self._has_keys and stream.lost_a_key:
             self.retires = False
-            stream.warn("no row is deleted, as a record of it could not be read, and may be of any of them")
+            stream.warn(f"no row is deleted, as {stream.lost_a_key}")
         for loader in stream.loaders:
             loader.mirrors = self.retires
         return None
@@ -135,10 +138,14 @@ class StreamMirror:
             return "the tap's state is not kept by stream, so it may have gone on from there"
         return "though it is FULL_TABLE, it may be a child that is read only for the new rows of its parent"
 
+    def superseded_records(self, source: str) -> Iterator[pa.RecordBatch]:
+        for batch in self._increment.bad_records_sent_again(source) if self._extent is Extent.INCREMENT else ():
+            yield batch.set_column(batch.schema.names.index("status"), "status", pa.repeat("superseded", len(batch)))
+
     def prepare(self, state: Any) -> Any:
         """Add the removals to the stream's sealed work. Return the state to commit with it."""
         stream, is_done = self.stream, self.stream.status is Status.DONE
-        if self._had_rows and self._extent is Extent.INCREMENT:
+        if self._extent is Extent.INCREMENT:
             self.facts = self._increment.replace_resent(self.facts, state)
         if is_done and self.retires and not stream.restarts:
             for loader in stream.loaders:
@@ -214,6 +221,13 @@ class Mirror:
             if stream in self._mirrors:
                 state = self._mirrors[stream].prepare(state)
         return state
+
+    def superseded_records(self, source: str, streams: Iterable[StreamLoader]) -> Rows | None:
+        """Give the stored bad records whose place those of the commit take, with their new status."""
+        mirrors = (self._mirrors[stream] for stream in streams if stream in self._mirrors)
+        batches = (batch for mirror in mirrors for batch in mirror.superseded_records(source))
+        rows = Rows.spooled(batches, BAD_RECORDS_SCHEMA)
+        return rows if rows.count else None
 
     def remembered(self, facts: SourceFacts) -> SourceFacts:
         streams = facts.tap_streams | {stream.id: mirror.facts for stream, mirror in self._mirrors.items()}

@@ -354,7 +354,8 @@ class _Replay:
             else:
                 by_table[self._replayer(found)].append(kept)
         for replayer, its_records in by_table.items():
-            yield from replayer.take(its_records)
+            with replayer.loader.shape.checking([kept.record for kept in its_records].copy):
+                yield from replayer.take(its_records)
 
     def _counts(self, stream: str, report: StreamReport) -> StreamReplay:
         return self._report.streams.setdefault(stream, StreamReplay(report))

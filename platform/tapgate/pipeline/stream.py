@@ -32,8 +32,8 @@ from tapgate.transforms.routes import Route
 from tapgate.transforms.schemas import hashes_of_keys, transformed_keys
 
 _UNREAD = (
-    "a message past `limits` could not be read and its row would be deleted with the old ones. Raise the limit, or "
-    "mend that record at the source"
+    "a message could not be read and its row would be deleted with the old ones. Mend that record at the source, or "
+    "raise the `limits` that it is past"
 )
 _UNROUTED = (
     "a record got no table and its row would be deleted with the old ones. Mend the route or that record, or end "

@@ -27,6 +27,7 @@ from tapgate.core.scopes import FieldScope
 from tapgate.core.stored import Activation, SyncedRange, Table, share_id
 from tapgate.destinations.base import Destination
 from tapgate.formats.arrow_records import json_values
+from tapgate.formats.batches import values_of
 from tapgate.pipeline.magnitudes import largest_staged, largest_stored
 from tapgate.pipeline.scopes import column_scopes, stored_range
 from tapgate.pipeline.staging import Pending, Staging
@@ -106,7 +107,6 @@ class TableLoader:
         self.context = context
         self.has_committed = False
         self.mirrors = False  # all of the source's rows come, so the stored ones that do not are removed
-        self.lost_a_record = False  # one was kept aside, and nothing tells its key
         self.report = StreamReport(plan.id, contract=plan.settings.contract)
         self.open = Pending()
         self.sealed = Pending()
@@ -117,7 +117,7 @@ class TableLoader:
         self.shape = Shape(plan, table, context, stream.warn)
         self.records = RecordCheck(self.shape, validators, stream.warn)
         self._had_rows = bool(stored and stored.loaded)  # before this run
-        self._sent_pending_version = False
+        self.sent_version = False  # the one that is pending
         self._schema: StreamSchema | None = None
         self._declared: dict[int, StreamSchema] = {}
         self._rows: list[dict[str, Any]] = []
@@ -175,8 +175,8 @@ class TableLoader:
             self.stream.warn(
                 f"ACTIVATE_VERSION {version} is ignored, as the later version {table.active_version} is active"
             )
-        elif not (table.pending and self._sent_pending_version and version < table.pending.version):
-            self._sent_pending_version = True
+        elif not (table.pending and self.sent_version and version < table.pending.version):
+            self.sent_version = True
             if not table.pending or table.pending.version != version:
                 self.shape.table = replace(table, pending=Activation(version, self.stream.first_sequence))
 
@@ -194,7 +194,7 @@ class TableLoader:
 
     @property
     def activates(self) -> bool:
-        return self._sent_pending_version and not self.stream.lost_a_key
+        return self.sent_version and not self.stream.lost_a_key
 
     @property
     def activates_new_version(self) -> bool:
@@ -210,7 +210,7 @@ class TableLoader:
     def warn_at_end(self) -> None:
         if self.stream.is_held and self.stored and not self.stream.spoke:
             self.stream.warn("the tap sent no SCHEMA and no record of it, so its table is left as it was")
-        if self._sent_pending_version and self.stream.lost_a_key:
+        if self.sent_version and self.stream.lost_a_key:
             self.stream.warn(f"ACTIVATE_VERSION is not applied, as {self.stream.lost_a_key}")
 
     def add_batch(self, batch: ChangeBatch, verdicts: Iterable[Verdict] | None = None) -> None:
@@ -218,18 +218,19 @@ class TableLoader:
         self.open.read += batch.count
         stamps = self._stamps(batch)
         if pending := self.shape.table.pending:
-            self._sent_pending_version |= bool(pc.any(pc.equal(stamps[VERSION], pending.version)).as_py())
+            self.sent_version |= bool(pc.any(pc.equal(stamps[VERSION], pending.version)).as_py())
         if verdicts is not None:
             self._add_verdicts(list(enumerate(verdicts)), stamps)
             return
-        for checked in check(batch, self.records):
-            self._add_verdicts(checked.verdicts, stamps)
-            for breach, count in checked.breaches.items():
-                self.open.breaches[self._counted_as(breach)] += count
-            self.open.approximated.update(checked.approximated)
-            self.report.doubtful_cells += checked.doubtful_cells
-            self.report.judged_records += len(checked.verdicts)
-            self.stage(_stamped(checked, stamps), are_whole=events.WHOLE in batch.meta)
+        with self.shape.checking(partial(values_of, batch)):
+            for checked in check(batch, self.records):
+                self._add_verdicts(checked.verdicts, stamps)
+                for breach, count in checked.breaches.items():
+                    self.open.breaches[self._counted_as(breach)] += count
+                self.open.approximated.update(checked.approximated)
+                self.report.doubtful_cells += checked.doubtful_cells
+                self.report.judged_records += len(checked.verdicts)
+                self.stage(_stamped(checked, stamps), are_whole=events.WHOLE in batch.meta)
 
     def _stamps(self, batch: ChangeBatch) -> dict[str, pa.Array]:
         stamps = {SEQUENCE: pc.add(batch.meta[ARRIVAL], self.stream.first_sequence)}
@@ -272,8 +273,7 @@ class TableLoader:
         self.count(record.violations, record.key)
         self.open.trimmed += record.action == "trimmed"
         self.open.kept_aside += record.action == "discarded"
-        self.lost_a_record |= record.key is None and record.violations[0].reason in UNREAD
-        if record.violations[0].reason == "limit" and record.key is None:
+        if record.key is None and record.violations[0].reason in UNREAD:
             self.stream.note_unread_record()
         self._bad.append(record)
         if len(self._bad) >= _BAD_RECORDS_A_BATCH or len(record.record) > _LARGE_BAD_RECORD:

@@ -6,13 +6,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tapgate.core.bad_records import BadRecordFilter
-from tapgate.core.load import NO_ROWS, Load, Rows, TableLoad
+from tapgate.core.load import NO_ROWS, SEQUENCE, Load, Rows, TableLoad
 from tapgate.destinations.changes import RECORD_ID, TableChanges, keys_of_records
 from tapgate.destinations.files import bad_records
 from tapgate.destinations.files.data_files import DataFiles
 from tapgate.destinations.files.folder import Folder
 from tapgate.destinations.files.own_tables import BAD_RECORDS
-from tapgate.destinations.own_tables import ERASED, KEPT_COLUMNS, OUTDATED, kept_after, kept_of
+from tapgate.destinations.own_tables import ERASED, KEPT_COLUMNS, OUTDATED, kept_after, kept_of, not_sent_again
 from tapgate.destinations.scratch import listed, query
 
 
@@ -29,10 +29,11 @@ def of_keys_without_rows(folder: Folder, load: Load, part: TableLoad) -> list[st
     """List the ids of the outdated bad records whose key has no row, once the load and its statuses are written."""
     if not part.removes_for_good:
         return []
-    which = BadRecordFilter(streams=[rows.stream for rows in part.streams], statuses=OUTDATED)
-    found = bad_records.read(folder, load.source, which, (*KEPT_COLUMNS, "message"))
-    whole = (batch.filter(pc.not_equal(batch["message"], ERASED["message"])) for batch in found)
-    if not len(records := kept_of(part, kept_after(whole, NO_ROWS))):
+    which = BadRecordFilter(streams=[rows.stream for rows in part.streams])
+    found = bad_records.read(folder, load.source, which, (*KEPT_COLUMNS, "message", "status"))
+    is_outdated = pc.field("status").isin(OUTDATED) & (pc.field("message") != ERASED["message"])
+    wanted = (batch.filter(is_outdated | (pc.field(SEQUENCE) >= load.run_sequence)) for batch in found)
+    if not len(records := not_sent_again(kept_of(part, kept_after(wanted, NO_ROWS)), load)):
         return []
     keys, files = keys_of_records(part.key_fields, records), DataFiles.of(folder, part.table)
     gone = query(

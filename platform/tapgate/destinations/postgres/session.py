@@ -48,6 +48,14 @@ UNION ALL SELECT 'a security label of ' || provider, attname::text, true FROM pg
 UNION ALL SELECT 'grants', NULL, false FROM pg_class WHERE oid = $1::regclass
     AND (relacl IS NOT NULL OR EXISTS (SELECT FROM pg_attribute WHERE attrelid = $1::regclass AND attacl IS NOT NULL))
 """
+# What keeps a column's type from changing. A view depends on it through its rule.
+_READERS = """
+SELECT DISTINCT coalesce(pg_describe_object('pg_class'::regclass, ev_class, 0), pg_describe_object(classid, objid, 0))
+FROM pg_depend JOIN pg_attribute ON attrelid = refobjid AND attnum = refobjsubid
+    LEFT JOIN pg_rewrite AS r ON classid = 'pg_rewrite'::regclass AND r.oid = objid AND rulename = '_RETURN'
+WHERE refclassid = 'pg_class'::regclass AND refobjid = $1::regclass AND attname = $2
+    AND classid = ANY('{pg_rewrite,pg_policy,pg_trigger,pg_proc,pg_publication_rel}'::regclass[])
+"""
 
 
 _WIDEST_VARCHAR = 10_485_760
@@ -173,6 +181,20 @@ class PostgresSession(SqlSession):
         self._alter(table, changes + [f"ALTER COLUMN {self.quote(name)} DROP NOT NULL" for name in sorted(relaxed)])
         self._keep_rows_small(table, fields)
         self._shaped[shape.name] = shape
+
+    def check_widening(self, shape: TableShape, widened: Collection[str]) -> None:
+        table = self.table(shape.name)
+        live = self._columns(table, _TYPE)
+        for field in shape.fields:
+            wanted = postgres_type(field.type)
+            if field.name not in widened or holds(live.get(field.name, wanted), wanted):
+                continue
+            if readers := [name for (name,) in self._connection.execute(_READERS, [table, field.name])]:
+                raise DestinationError(
+                    f"The column {field.name} of {self.dataset}.{shape.name} must become {wanted}, which Postgres "
+                    f"refuses while it is used by {', '.join(readers)}. Tapgate drops nothing of yours: drop that, run "
+                    "again, and then create it again."
+                )
 
     def as_number(self, value: str, type_: t.Type) -> str:
         return f"CAST(CAST(CAST({value} AS text) AS numeric) AS {postgres_type(type_)})"

@@ -23,6 +23,7 @@ from tapgate.destinations.own_tables import (
     bad_rows,
     kept_after,
     kept_of,
+    not_sent_again,
     streams_superseded,
 )
 from tapgate.destinations.sql import bad_records, own_tables, policies
@@ -285,6 +286,7 @@ class SqlTableWriter:
         erase = f"UPDATE {session.table(BAD_RECORDS)} SET {assignments} WHERE"
         if has_deletes and len(ids := changes.hard_deleted(records)):
             yield f"{erase} {bad_records.among(session, ids)}"
+        records = not_sent_again(records, self._load)
         if removes and len(records) and (keys := keys_of_records(changes.keys, records)).count:
             staged = session.stage_for(self._name, (*changes.keys, t.Field(RECORD_ID, t.Text(), RECORD_ID)), keys)
             row = f"SELECT 1 FROM {self._table} AS {TARGET} WHERE {session.same_key(changes.keys)}"

@@ -19,11 +19,12 @@ from tapgate.destinations.address import Address
 from tapgate.destinations.base import Located, chosen_columns
 from tapgate.destinations.own_tables import bad_rows
 from tapgate.destinations.retry import retried
-from tapgate.destinations.sql import bad_records, own_tables
+from tapgate.destinations.sql import bad_records, own_tables, policies
 from tapgate.destinations.sql.commit import CommitAttempt, landed_shadows, shapes_of
 from tapgate.destinations.sql.own_tables import BAD_RECORDS, LOADS, NOTES, STATE, TABLES, Entry, checked_tables
 from tapgate.destinations.sql.session import STAGED, TARGET, SqlSession
 from tapgate.destinations.sql.statements import located_rows
+from tapgate.destinations.sql.widening import widened_columns
 from tapgate.schema import types as t
 from tapgate.schema.arrow import arrow_schema
 from tapgate.schema.names import Naming
@@ -152,6 +153,22 @@ class SqlDestination(ABC):
             return session.query(f"SELECT min({values}), max({values}) FROM {session.table(stored)} AS {TARGET}")[0]
 
         return self._using(read)
+
+    def check_widening(self, before: Table, after: Table) -> None:
+        """Refuse now, while its streams can fail alone, to widen a table whose commit would be refused for that."""
+        old = shapes_of(before)
+        pairs = ((shape, widened_columns(shape, old[name])) for name, shape in shapes_of(after).items() if name in old)
+        plans = [(shape, widened) for shape, widened in pairs if widened]
+
+        def check(session: SqlSession) -> None:
+            live = session.tables()
+            for shape, widened in (plan for plan in plans if plan[0].name in live):
+                session.check_widening(shape, widened)
+                if session.needs_copy(shape, widened):
+                    policies.check_copy(session, shape.name, widened)
+
+        if plans and self.capabilities.holds_rows:
+            self._using(check)
 
     def count_rows(self, name: str) -> int:
         return self._using(lambda session: session.number(f"SELECT count(*) FROM {session.table(name)}"))

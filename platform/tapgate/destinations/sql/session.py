@@ -139,6 +139,10 @@ class SqlSession(ABC):
         """Tell whether one of those dotted columns cannot be widened in the live table."""
         return False
 
+    def check_widening(self, shape: TableShape, widened: Collection[str]) -> None:
+        """Refuse what the warehouse would refuse when those dotted columns are altered."""
+        return
+
     def create_wider(self, shadow: str, shape: TableShape, widened: Collection[str]) -> str:
         """Make a table like the live one but for those columns, and give the statement that copies the rows to it."""
         raise NotImplementedError
