@@ -149,6 +149,7 @@ class SourceFacts(msgspec.Struct, frozen=True, omit_defaults=True):
     key_hashes: dict[str, str] = {}  # by stream, a fingerprint of how its keys are hashed
     routed_to: dict[str, str] = {}  # by routed stream, its table, or "" where each record has its own
     tap_streams: dict[str, TapStream] = {}
+    files_before_reset: dict[str, dict[str, Any]] = {}  # by stream, the marks that tell its files' order and moves
 
 
 @dataclass(frozen=True)

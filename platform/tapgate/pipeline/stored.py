@@ -17,6 +17,7 @@ from tapgate.destinations.base import Destination
 from tapgate.pipeline.bookmarks import dump_state, parse_state, refuse_partial_run
 from tapgate.pipeline.planner import plan_version_reset
 from tapgate.pipeline.reports import add_to_report, describe_table
+from tapgate.pipeline.stored_files import facts_under
 from tapgate.schema.values import dump_json
 from tapgate.singer.messages import bookmarks_of, without_bookmarks
 
@@ -61,7 +62,8 @@ def _forgetting_versions(table: Table, streams: Collection[str] | None) -> Table
 def _commit(
     destination: Destination, source: str, stored: StoredSource, state: str | None, parts: Sequence[TableLoad]
 ) -> None:
-    destination.commit(Load(source, stored.revision, state, stored.facts, stored.next_sequence, tables=parts))
+    facts = facts_under(state, stored)
+    destination.commit(Load(source, stored.revision, state, facts, stored.next_sequence, tables=parts))
 
 
 def dismiss(destination: Destination, source: str, which: BadRecordFilter, dry_run: bool) -> list[BadRecordCount]:

@@ -26,7 +26,7 @@ from tapgate.pipeline.bookmarks import dump_state, parse_state, refuse_partial_r
 from tapgate.pipeline.plan import RunPlan, SelectedStreams
 from tapgate.pipeline.run import Run
 from tapgate.pipeline.scopes import for_range
-from tapgate.pipeline.stored_files import StoredFileRows
+from tapgate.pipeline.stored_files import StoredFileRows, facts_under
 from tapgate.pipeline.stream_registry import starts_anew
 from tapgate.pipeline.tap_start import TapStart
 from tapgate.schema.names import Naming
@@ -80,7 +80,7 @@ def sync_source(
             start = start.without_bookmarks(destination.capabilities.holds_rows)
             first_state = start.state
 
-        facts = msgspec.structs.replace(stored.facts, log_based=log_based)
+        facts = msgspec.structs.replace(facts_under(stored.state, stored), log_based=log_based)
         plan = RunPlan(source, destination, settings, observer, selected_streams, reader.folder, reader.redact, dry_run)
         plan = replace(plan, on_load=on_load)
         run = Run(plan, replace(stored, state=dump_state(state), facts=facts), start)

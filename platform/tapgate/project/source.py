@@ -217,7 +217,9 @@ class Source:
             return Database(environment.fill(database.url, where), self.folder, self.folder / WORK_FOLDER, where)
         if self.options.files:
             streams = stream_settings(self.options.files, environment, self.where)
-            return FilesSource(streams, self.folder, self.folder / WORK_FOLDER, self.options.settings().hides_values)
+            settings = self.options.settings()
+            decimal = [stream.name for stream in streams if settings.of(stream.name).numbers == "decimal"]
+            return FilesSource(streams, self.folder, self.folder / WORK_FOLDER, settings.hides_values, decimal)
         if self.options.kafka:
             kafka = kafka_config(self.options.kafka, self.name, self.folder, self.where)
             return Kafka(kafka, self.folder, self.folder / WORK_FOLDER, self.options.settings(), self.known_catalog)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 import pyarrow as pa
@@ -30,6 +30,7 @@ class StoredFiles(Protocol):
     """What a stream's tables hold of its files. Ask it in `read`, before the run commits anything."""
 
     next_sequence: int
+    before_reset: dict[str, Any]  # the marks of its files, if the state was reset since
 
     @property
     def has_table(self) -> bool: ...

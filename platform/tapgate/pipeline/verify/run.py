@@ -158,8 +158,8 @@ class Verifier:
         return None
 
     def _count_unread(self, stream: str, read: Load) -> int:
-        """Count the lines that may be the stream's records. A file's were just as bad when it was synced."""
-        batches = (read.bad_records or NO_ROWS).batches() if self._source.selection.kind != "files" else ()
+        """Count the lines that may be the stream's records."""
+        batches = (read.bad_records or NO_ROWS).batches()
         rows = (row for batch in batches for row in batch.select(["stream", "key", "reason", "record"]).to_pylist())
         unread = (row for row in rows if row["reason"] in UNREAD and row["key"] is None)
         # A line of no stream that does not even begin as JSON is the tap's log.

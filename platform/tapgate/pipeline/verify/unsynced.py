@@ -46,7 +46,7 @@ class UnsyncedChanges:
         if not tables_of(self._stored, table.stream):
             return found
         if isinstance(source.reader, FilesSource):
-            files = source.reader.unsynced(table.stream, self._stored.state)
+            files = source.reader.unsynced(table.stream, self._stored.state, table.settings.write == "append")
             scope = files and _resolved(files, table)
             return self._without_scope(found, table, scope) if scope else found
         if source.selection.kind == "database":
