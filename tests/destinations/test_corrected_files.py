@@ -26,6 +26,16 @@ def test_a_corrected_file_replaces_its_rows(files, dataset, keys):
     assert found == [[1, 1.5], [3, 4.5], [9, 1.5]]
 
 
+@pytest.mark.parametrize("dataset", backends_with("holds_rows"), indirect=True)
+def test_a_row_is_deleted_only_once_no_malformed_line_may_be_its_own(files, dataset):
+    files.destination, files.stream["keys"] = dataset.destination, ["id"]
+    for third, ids in (("3,c\n", [[1], [2], [3]]), ("3,c,c\n", [[1], [2], [3]]), ("", [[1], [2]])):
+        files.write("a.csv", "id,v\n1,a\n2,b\n" + third)
+        assert not files.sync()
+        dataset.forget_copy()
+        assert dataset.rows("select id from t where _sdc_deleted_at is null order by id") == ids
+
+
 def test_a_singer_target_gets_new_files_and_no_rewritten_one_unasked(files):
     files.destination = ScriptedTarget().open(files.folder, "raw", Warnings())
     for name in ("b.csv", "a.csv"):

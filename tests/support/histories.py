@@ -215,19 +215,20 @@ class MySqlHistory(_DatabaseHistory):
 
 
 class FileHistory:
-    """Two streams read one folder: `keyed`, where the file with the later name wins, and `plain`."""
+    """Two streams read one folder: `keyed`, where the last of `files` wins, and `plain`."""
 
     def __init__(self, replica, chance):
         self.replica, self.chance, self.numbers = replica, chance, itertools.count(1)
         self.folder, self.files = replica.path / "in", {}
+        self.is_arriving = False  # a file has been added since the last sync
         self.folder.mkdir()
         self.settings = {"files": {"keyed": {"path": "in/*.csv", "keys": ["id"]}, "plain": {"path": "in/*.csv"}}}
         self.add()
         self.untouched = sorted(self.files)
 
     def contents(self):
-        self.untouched = sorted(self.files)
-        rows = [row for name in sorted(self.files) for row in self.files[name]]
+        self.untouched, self.is_arriving = sorted(self.files), False
+        rows = [row for rows in self.files.values() for row in rows]
         return {"keyed": (["id", "n"], list({row[0]: row for row in rows}.values())), "plain": (["id", "n"], rows)}
 
     def change(self):
@@ -242,15 +243,24 @@ class FileHistory:
     def row(self):
         return self.chance.randrange(25), next(self.numbers)
 
-    def free_name(self):
-        return self.chance.choice([name for number in range(10, 99) if (name := f"{number}.csv") not in self.files])
+    def free_name(self, *prefixes):
+        """Only the names that begin with a number show an order."""
+        names = (f"{prefix}{number}.csv" for prefix in prefixes for number in range(10, 99))
+        if self.is_arriving:
+            print("-- sync, so that the order of arrival is known")
+            self.replica.sync()
+        return self.chance.choice([name for name in names if name not in self.files])
 
     def save(self, name, rows):
         self.files[name] = rows
         (self.folder / name).write_text("id,n\n" + "".join(f"{id},{n}\n" for id, n in rows))
 
     def add(self, _=None):
-        self.save(self.free_name(), [self.row() for _ in range(self.chance.randrange(8, 14))])
+        new, self.is_arriving = self.free_name("", "day-31-"), True
+        later = itertools.dropwhile(lambda name: not (name[0].isdigit() and name > new), list(self.files))
+        self.save(new, [self.row() for _ in range(self.chance.randrange(8, 14))])
+        for name in later:
+            self.files[name] = self.files.pop(name)
 
     def grow(self, name):
         id, n = self.row()
@@ -273,9 +283,9 @@ class FileHistory:
         self.save(name, rows)
 
     def move(self, name):
-        new = self.free_name()
+        new = self.free_name("moved-01-")
         (self.folder / name).rename(self.folder / new)
-        self.files[new] = self.files.pop(name)
+        self.files = {new if old == name else old: rows for old, rows in self.files.items()}
 
     def reset(self, _):
         reset_state(self.replica.destination, "db")

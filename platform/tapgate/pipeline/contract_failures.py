@@ -30,6 +30,11 @@ from tapgate.pipeline.table import TableLoader
 
 _COUNTED = ("trimmed", "discarded")  # the actions that count against `max_bad`
 _LAST = 2**63 - 1
+# A record is the same wherever it moves to. A line whose text is left out has only its file to tell it by.
+_PLACE_IN_FILE = re.compile(
+    r'"_sdc_source_file": ?"(?:[^"\\]|\\.)*"|"_sdc_source_lineno": ?\d+'
+    r"|^(?!\{|.*\(the text is left out).*?:\d+: |:\d+: (?=.*\(the text is left out)"
+)
 
 
 # The failures that hold in a destination now.
@@ -91,7 +96,8 @@ def _count_dismissed_before(
 
 def _fingerprints(batches: Iterable[pa.RecordBatch]) -> Counter[int]:
     rows = (row for batch in batches for row in batch.select(["record", "truncated"]).to_pylist())
-    return Counter(hash(row["record"]) for row in rows if row["record"] and not row["truncated"])
+    records = (row["record"] for row in rows if row["record"] and not row["truncated"])
+    return Counter(hash(_PLACE_IN_FILE.sub("", record)) for record in records)
 
 
 def _history(destination: Destination, source: str, stored: StoredSource) -> ContractHistory:

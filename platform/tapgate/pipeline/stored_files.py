@@ -8,6 +8,7 @@ from decimal import Decimal
 from functools import cached_property
 from typing import Any
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -20,8 +21,9 @@ from tapgate.core.load import DELETED_AT, LOAD_ID, OUR_COLUMNS, SEQUENCE, Rows, 
 from tapgate.core.report import Observer
 from tapgate.core.scopes import Values
 from tapgate.core.settings import Contract
-from tapgate.core.stored import STREAM, StoredSource, Table, tables_of
+from tapgate.core.stored import STREAM, SourceFacts, StoredSource, Table, tables_of
 from tapgate.destinations.scratch import Scratch, in_scratch, quote
+from tapgate.pipeline.bookmarks import parse_state
 from tapgate.pipeline.plan import RunPlan
 from tapgate.pipeline.planner import parent_rows
 from tapgate.pipeline.scopes import as_transformed
@@ -30,9 +32,25 @@ from tapgate.pipeline.stream import StreamLoader
 from tapgate.pipeline.stream_registry import StreamRegistry, starts_anew
 from tapgate.schema import types as t
 from tapgate.schema.arrow import arrow_schema, conform
-from tapgate.singer.messages import SOURCE_FILE
+from tapgate.singer.messages import SOURCE_FILE, bookmarks_of
 from tapgate.sources.base import FileRows
 from tapgate.sources.files.config import SOURCE_LINE
+
+
+def facts_under(state: str | None, stored: StoredSource) -> SourceFacts:
+    """Give the facts for a commit of that state. They keep the marks of files that it forgets."""
+    remembered, kept = stored.facts.files_before_reset | _marks_in(stored.state), _marks_in(state)
+    forgotten = {stream: marks for stream, marks in remembered.items() if stream not in kept}
+    return msgspec.structs.replace(stored.facts, files_before_reset=forgotten)
+
+
+def _marks_in(state: str | None) -> dict[str, dict[str, Any]]:
+    found = {}
+    for stream, bookmark in (bookmarks_of(parse_state(state)) or {}).items():
+        with suppress(TypeError, KeyError, AttributeError):  # it is some tap's
+            if bookmark["files"] and all("sha256" in mark for mark in bookmark["files"].values()):
+                found[stream] = bookmark["files"]
+    return found
 
 
 class StoredFileRows:
@@ -40,6 +58,7 @@ class StoredFileRows:
 
     def __init__(self, plan: RunPlan, stored: StoredSource, stream: str) -> None:
         self.next_sequence = stored.next_sequence
+        self.before_reset = stored.facts.files_before_reset.get(stream, {})
         self._plan = plan
         self._stored = stored
         self._stream = stream

@@ -228,6 +228,17 @@ def test_a_catalog_that_says_full_table_doubles_nothing_and_deletes_no_files_row
     assert live(files) == "1a 2a"
 
 
+def test_rows_that_a_rename_has_doubled_are_found_by_verify(files):
+    os.utime(files.write("a.csv", csv("1a")), (1, 1))
+    assert not sync(files, {"write": "append"}, c="1a")
+    move(files, "a.csv", "b.csv")
+    (files.folder / "in/c.csv").unlink()  # which was only alike
+    assert not files.sync(write="append")  # as the last release did by default
+    assert files.source(write="append").verify(files.destination, Warnings()).streams["t"].matches
+    assert files.source().verify(files.destination, Warnings(), repair=True).streams["t"].extra == 1
+    assert sorted(files.column("select _sdc_source_file from t")) == ["in/b.csv", "in/c.csv"]
+
+
 def test_append_keeps_appending(files):
     for rows in ("1a 2a", "1a 2b"):
         assert not sync(files, {"write": "append"}, a=rows)
@@ -261,8 +272,8 @@ def test_with_keys_such_rows_are_updated_until_a_key_is_in_no_file(files):
 @pytest.mark.parametrize("settings", [{}, HASHED, {"write": "merge"}], ids=["plain", "hashed", "merge"])
 def test_an_older_file_does_not_undo_a_newer_one_which_is_not_read_again(files, settings):
     files.stream["keys"] = ["id"]
-    assert not sync(files, settings, b="1b 2b", d="1d 5d 6d")
-    for name, rows in (("b", "1x 2x"), ("b", "1x 2x 5x 3x"), ("a", "6y 2y 4y")):
+    assert not sync(files, settings, p2="1b 2b", p4="1d 5d 6d")
+    for name, rows in (("p2", "1x 2x"), ("p2", "1x 2x 5x 3x"), ("p1", "6y 2y 4y")):
         assert not sync(files, settings, **{name: rows})
         assert sent(files) == 1
     assert files.column("select v from t order by v") == ["d", "d", "d", "x", "x", "y"]
@@ -270,10 +281,12 @@ def test_an_older_file_does_not_undo_a_newer_one_which_is_not_read_again(files, 
 
 def test_outdated_rows_are_left_out_of_columns_too(files):
     files.stream["keys"] = ["id"]
-    assert not sync(files, b="2b")
-    files.write("a.parquet", parquet({"id": [1, 2, 3], "v": ["a"] * 3}))
+    assert not sync(files, b="0b")
+    files.write("2.parquet", parquet({"id": [2], "v": ["b"]}))
     assert not files.sync()
-    assert live(files) == "1a 2b 3a"
+    files.write("1.parquet", parquet({"id": [1, 2, 3], "v": ["a"] * 3}))
+    assert not files.sync()
+    assert live(files) == "0b 1a 2b 3a"
 
 
 def test_a_deleted_file_outranks_an_old_file_but_not_a_new_one(files):
@@ -309,8 +322,8 @@ def test_an_older_file_does_not_supersede_a_newer_ones_bad_record(files):
 
 def test_the_tap_sends_the_newer_files_again_after_an_older_one(files):
     settings = {"tap": TAP, "config": {"streams": {"t": files.stream | {"keys": ["id"]}}}}
-    assert not sync(files, settings, b="1b")
-    assert not sync(files, settings, a="1a 2a")
+    assert not sync(files, settings, p2="1b")
+    assert not sync(files, settings, p1="1a 2a")
     assert live(files) == "1b 2a"
 
 
@@ -326,7 +339,7 @@ def test_unsynced_names_the_new_changed_and_deleted_files(files):
 
 @KEYS
 @seeds(2)
-def test_random_changes_end_as_a_first_read_would(files, seed, keys):
+def test_random_changes_end_as_the_files_give_them_in_order_of_arrival(files, seed, keys):
     chance, held = random.Random(seed), {}
     files.stream["keys"] = keys
 
@@ -334,8 +347,9 @@ def test_random_changes_end_as_a_first_read_would(files, seed, keys):
         return [f"{chance.randrange(30)}{chance.choice('abcdefgh')}" for _ in range(count)]
 
     for _ in range(12):
+        order = list(held)
         for _ in range(chance.randint(1, 3)):
-            free = chance.choice([name for name in "abcdefghijklmnopqrstuvwxyz0123456789_" if name not in held])
+            free = chance.choice([name for name in "abcdefghijklmnopqrstuvwxyz" if name not in held])
             name = chance.choice(list(held) or [None])
             match name and chance.choice(["new", "grow", "correct", "correct", "move", "reset"]):
                 case None | "new":
@@ -345,14 +359,16 @@ def test_random_changes_end_as_a_first_read_would(files, seed, keys):
                 case "correct":
                     held[name][chance.randrange(len(held[name]))] = some_rows(1)[0]
                 case "move":  # alone, as a file that is also changed is a new one
-                    if not files.sync():
+                    if list(held) == order and not files.sync():
                         move(files, f"{name}.csv", f"{free}.csv")
-                        held[free] = held.pop(name)
+                        held = {free if old == name else old: rows for old, rows in held.items()}
+                        order = list(held)
                     break
                 case "reset":
                     reset_state(files.destination, "raw")
             files.write(f"{name}.csv", csv(" ".join(held[name])))
         if said := files.sync(checkpoint={"rows": 1}):
             assert keys and "--full-refresh" in said and not files.sync(full_refresh=True)
-        rows = [row for name in sorted(held, key=lambda name: (not name.isdigit(), name)) for row in held[name]]
+        held = {name: held[name] for name in (*order, *sorted(held.keys() - set(order)))}
+        rows = [row for rows in held.values() for row in rows]
         assert live(files) == " ".join(sorted({row[:-1]: row for row in rows}.values() if keys else rows))

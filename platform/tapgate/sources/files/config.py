@@ -72,6 +72,7 @@ class FileStream:
     xml: "XmlFormat | None"  # with an XSD, which then gives `schema`
     folder: Path  # where a relative `path` starts
     source_columns: bool
+    decimal_numbers: bool = False  # so one with more digits than a double holds is inferred as a number too
 
 
 def read_config(path: Path) -> list[FileStream]:

@@ -92,7 +92,7 @@ class Kinds:
     def is_text(self) -> bool:
         return self.schema(has_csv=True) == _TEXT
 
-    def schema(self, *, has_csv: bool) -> dict[str, Any]:
+    def schema(self, *, has_csv: bool, as_decimal: bool = False) -> dict[str, Any]:
         kinds = self.found - {"code"} if "number" in self.found else self.found
         if self.why_text:
             return dict(_TEXT)
@@ -102,7 +102,7 @@ class Kinds:
             types = ["string"]
         elif kinds <= _WHOLE_KINDS:
             types = ["integer"]
-        elif kinds <= {"integer", "number"}:
+        elif kinds <= (_NUMBER_KINDS if as_decimal else {"integer", "number"}):
             types = ["number"]
         elif kinds in ({"boolean"}, {"object"}, {"array"}):
             types = list(kinds)
@@ -277,7 +277,7 @@ def _schemas(stream: FileStream, kinds: dict[str, Kinds], has_csv: bool, warn: W
     for name, found in kinds.items():
         if found.why_text:
             warn(f"Stream {stream.name}: `{name}` is inferred as text, as {found.why_text}.")
-    return {name: found.schema(has_csv=has_csv) for name, found in kinds.items()}
+    return {name: found.schema(has_csv=has_csv, as_decimal=stream.decimal_numbers) for name, found in kinds.items()}
 
 
 class _Sample:

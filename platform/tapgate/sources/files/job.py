@@ -13,6 +13,7 @@ from tapgate.schema.types import FieldPath, Type
 from tapgate.sources.base import StoredFiles
 from tapgate.sources.files.config import FileStream
 from tapgate.sources.files.readers import cell_types
+from tapgate.sources.files.snapshot import Mark
 
 _SCHEMAS: dict[type, dict[str, Any]] = {
     t.Text: {"type": ["null", "string"]},
@@ -42,8 +43,10 @@ class StreamJob:
     stored: Mapping[str, Type] = field(default_factory=dict)  # the columns of its table
     rebuilds: bool = False  # its table takes new types
     chosen: Mapping[str, Type] = field(default_factory=dict)  # the types that settings give
-    # Where the run replaces a table that has rows: the state with which those were read.
-    replaced_state: dict[str, Any] | None = None
+    # Where the run starts without a bookmark: the files as they were last read, also before a state reset.
+    earlier: Mapping[str, Mark] = field(default_factory=dict)
+    replaces_rows: bool = False  # the run replaces a table that has some
+    was_appended: bool = False  # its table may hold a key several times
     history: StoredFiles | None = None  # where a file's rows replace its earlier ones
     since: int = 0  # as in the `Mark` of a file that this run begins
     write: Write | None = None

@@ -1,4 +1,4 @@
-"""Gives each key the row of the last file by name that has it, in whatever order the files arrive and change."""
+"""Gives each key the row of the last file that has it, by the files' places and not by which was read last."""
 
 from collections.abc import Iterable, Sequence
 
@@ -6,13 +6,17 @@ import numpy as np
 
 from tapgate.schema.arrow import Mask
 from tapgate.sources.base import FileRows, StoredFiles
-from tapgate.sources.files.snapshot import natural_order
 from tapgate.sources.files.steps import Draft, Step
 
 
 def keep_key_order(draft: Draft, released: Sequence[np.ndarray], has_replacements: bool) -> None:
     """Narrow the steps and add to them. `released` are the keys whose stored rows their file gives up."""
-    history = draft.job.history
+    history, places = draft.job.history, draft.places
+    if draft.job.was_appended:  # the merge keeps a key's last row, so send them in order, but undo no deleted file
+        last_gone = max((places[name] for name in draft.marks.keys() - draft.paths.keys()), default=0)
+        first = min([last_gone, *(places[step.name] for step in draft.steps)])
+        _repeat(draft, (name for name in draft.paths if places[name] > first))
+        return
     if not (has_replacements or _late_steps(draft)):
         return
     # The table does not show which file deleted a key, or gave which part of a row.
@@ -24,8 +28,8 @@ def keep_key_order(draft: Draft, released: Sequence[np.ndarray], has_replacement
     if history and has_replacements:
         _repeat(draft, draft.paths)
     elif draft.steps:
-        first = min(natural_order(step.name) for step in draft.steps)
-        _repeat(draft, (name for name in draft.paths if natural_order(name) > first))
+        first = min(places[step.name] for step in draft.steps)
+        _repeat(draft, (name for name in draft.paths if places[name] > first))
 
 
 def _staying(draft: Draft) -> set[str]:
@@ -35,17 +39,17 @@ def _staying(draft: Draft) -> set[str]:
 
 def _late_steps(draft: Draft) -> list[Step]:
     """List the steps that a stored file may outrank. A deleted one outranks old files only, as inboxes get emptied."""
-    staying = _staying(draft)
-    last = max(map(natural_order, staying), default=natural_order(""))
-    last_there = max(map(natural_order, staying & draft.paths.keys()), default=natural_order(""))
-    return [step for step in draft.steps if natural_order(step.name) < (last if step.replaces else last_there)]
+    staying, places = _staying(draft), draft.places
+    last = max((places[name] for name in staying), default=0)
+    last_there = max((places[name] for name in staying & draft.paths.keys()), default=0)
+    return [step for step in draft.steps if places[step.name] < (last if step.is_known else last_there)]
 
 
 def _leave_out_outdated_rows(draft: Draft, history: StoredFiles) -> None:
     if not (late := _late_steps(draft)):
         return
-    first = min(natural_order(step.name) for step in late)
-    later = {name for name in _staying(draft) if natural_order(name) > first}
+    first = min(draft.places[step.name] for step in late)
+    later = {name for name in _staying(draft) if draft.places[name] > first}
     if troubled := history.files_with_bad_keys() & later & draft.paths.keys():
         _repeat_bad_keys(draft, late, troubled)
         late = _late_steps(draft)
@@ -57,12 +61,13 @@ def _leave_out_outdated_rows(draft: Draft, history: StoredFiles) -> None:
     files = np.repeat(np.arange(len(holders)), [len(stored[name].digests) for name in holders])
     order = np.argsort(keys)
     keys, files = keys[order], files[order]
-    places = [(natural_order(name), name in draft.paths) for name in holders]
+    places = [(draft.places[name], name in draft.paths) for name in holders]
     for step in late:
-        own = natural_order(step.name)
-        outranks = np.array([place > own and (is_there or bool(step.replaces)) for place, is_there in places])
+        own = draft.places[step.name]
+        outranks = np.array([place > own and (is_there or step.is_known) for place, is_there in places])
         is_stored, found = _find(step.digests, keys)
         step.rows = ~(is_stored & outranks[files[found]])
+        step.outdated = int((~step.rows).sum())
 
 
 def _repeat_bad_keys(draft: Draft, late: Sequence[Step], troubled: set[str]) -> None:
@@ -77,8 +82,8 @@ def _regain_keys(draft: Draft, keys: np.ndarray) -> None:
     """Send the rows that earlier files have for those keys, which are sorted."""
     if not len(keys):
         return
-    last = max(natural_order(name) for step in draft.steps for name in step.replaces)
-    if earlier := _unchanged_parts(draft, {name for name in draft.paths if natural_order(name) < last}):
+    last = max(draft.places[step.name] for step in draft.steps if step.replaces)
+    if earlier := _unchanged_parts(draft, {name for name in draft.paths if draft.places[name] < last}):
         draft.compare(earlier, ())
     for step in earlier:
         step.rows, _ = _find(step.digests, keys)
@@ -90,7 +95,7 @@ def _unchanged_parts(draft: Draft, names: set[str]) -> list[Step]:
     """Give a step for what was read before of each of those files, unless this run reads it whole or cannot."""
     whole = {step.name for step in draft.steps if not step.known_bytes}
     wanted = (names & draft.marks.keys()) - whole - draft.unreadable.keys()
-    return [Step(draft.paths[name], draft.marks[name], is_needed=True) for name in sorted(wanted, key=natural_order)]
+    return [Step(draft.paths[name], draft.marks[name], is_needed=True) for name in sorted(wanted)]
 
 
 def _repeat(draft: Draft, names: Iterable[str]) -> None:

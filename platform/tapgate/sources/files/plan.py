@@ -4,14 +4,19 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator
 
 import numpy as np
+from msgspec.structs import replace
 
 from tapgate.core.errors import ConfigError
+from tapgate.formats.text import UnreadableFile
 from tapgate.sources.base import FileRows, StoredFiles
+from tapgate.sources.files.config import FileStream
+from tapgate.sources.files.file_order import file_order
 from tapgate.sources.files.key_order import keep_key_order
+from tapgate.sources.files.readers import is_in_lines
 from tapgate.sources.files.snapshot import Mark, Snapshot, digests_at, is_untouched, natural_order, take_snapshot
 from tapgate.sources.files.steps import Draft, Step, StoredRows
 
-_FORGOTTEN = Mark(0, "")  # of a file that may have rows in the table, though the state was reset
+_FORGOTTEN = Mark(0, "")  # of a file that may have rows in the table, though nothing says how it was read
 _MOST_GROWN_MOVES = 100  # each costs every new file a digest
 # Of its stored rows, the share that a corrected file may lack. Deltas share some keys, and by chance even a few rows.
 _MOST_LOST_KEYS, _MOST_LOST_ROWS = 0.5, 0.9
@@ -21,6 +26,10 @@ _VERSIONS = "lacks rows that the table has kept from earlier versions of it"
 _DELETED = "is gone but has stored rows, and only the catalog says that the stream is FULL_TABLE"
 _UNNAMED = "may replace stored rows, but `_sdc_source_file` does not say which"
 _UNREADABLE = "may replace stored rows, but a Singer target cannot be asked which"
+CUT_SHORT = (
+    "it has shrunk and ends within a line, so it may still be being written, and its old rows are kept. If it is "
+    "complete, end its last line"
+)
 
 
 def plan_steps(draft: Draft) -> None:
@@ -28,24 +37,31 @@ def plan_steps(draft: Draft) -> None:
 
     Of the marks, it changes only what holds whether or not the steps are carried out.
     """
-    changes, history = _Changes(draft), draft.job.history
+    changes, job, history = _Changes(draft), draft.job, draft.job.history
     if history and history.has_table and not draft.marks:
         stored = history.files() if draft.names_files else set()
-        if draft.job.full_table and (gone := stored - draft.paths.keys()):
+        if job.full_table and (gone := stored - draft.paths.keys()):
             raise changes.refusal(min(gone), _DELETED)
-        draft.marks.update(dict.fromkeys(sorted({*stored, *draft.paths}), _FORGOTTEN))
-    for name, path in draft.paths.items():
-        if name in draft.marks:
-            changes.survey(Step(path))
-        else:
-            draft.steps.append(Step(path))
+        forgotten = (stored if job.earlier else stored | draft.paths.keys()) - job.earlier.keys()
+        in_order = sorted(forgotten, key=lambda name: (name in draft.paths, natural_order(name)))
+        draft.marks.update(dict.fromkeys(in_order, _FORGOTTEN))
+        draft.marks.update({name: replace(mark, due=True) for name, mark in job.earlier.items()})
+    changes.survey_all(finds_moves=bool(history))
     if history:
-        changes.find_moves()
-        changes.find_forgotten_moves()
         changes.replace_rows(history)
-    if draft.job.merges and draft.steps and draft.marks:
-        keep_key_order(draft, changes.released, has_replacements=bool(changes.successors))
-    draft.steps.sort(key=lambda step: natural_order(step.name))
+    if job.keys and job.earlier and not draft.marks:  # all files are read anew, in the order that a sync gives them
+        as_synced = _Changes(draft.with_marks(job.earlier))
+        as_synced.survey_all(finds_moves=True)
+        draft.places = as_synced.places()
+    elif job.keys and (draft.steps or job.was_appended):
+        draft.places = changes.places()
+        if job.merges and draft.marks:
+            keep_key_order(draft, changes.released, has_replacements=bool(changes.successors))
+    draft.steps.sort(key=lambda step: (draft.places.get(step.name, 0), natural_order(step.name)))
+
+
+def may_be_cut_short(stream: FileStream, path: str, mark: Mark, earlier: Mark) -> bool:
+    return 0 < mark.size < earlier.size and not mark.ends_line and is_in_lines(stream, path)
 
 
 class _Changes:
@@ -53,27 +69,39 @@ class _Changes:
         self.successors: dict[str, Step] = {}  # by a file's name, the step whose rows may replace its stored ones
         self.released: list[np.ndarray] = []  # keys whose row must now come from another file, if one has them
         self._continued: set[str] = set()  # the files whose successor begins with all their bytes
+        self._held: set[str] = set()  # those whose successor lacks keys, and has malformed lines that may be theirs
+        self._moved: dict[str, str] = {}  # the paths that files have now, by those that they had
         self._draft = draft
         self._job = draft.job
         self._marks = draft.marks
 
-    def survey(self, step: Step) -> None:
+    def survey_all(self, finds_moves: bool) -> None:
+        for name, path in self._draft.paths.items():
+            if name in self._marks:
+                self._survey(Step(path))
+            else:
+                self._draft.steps.append(Step(path))
+        if finds_moves:
+            self._find_moves()
+
+    def _survey(self, step: Step) -> None:
         """Add the step of a known file, if that has changed."""
         draft, job = self._draft, self._job
         path, earlier = job.stream.folder / step.path, self._marks[step.name]
-        if not earlier.gone and is_untouched(path, earlier):
+        if not (earlier.gone or earlier.due) and is_untouched(path, earlier):
             return
         with draft.skipping_unreadable(step), take_snapshot(path, earlier) as snapshot:
             step.mark, step.known_bytes = snapshot.mark, snapshot.known_bytes
-            has_returned = earlier.gone and job.merges  # an older file may have taken its keys meanwhile
-            if snapshot.mark.sha256 == earlier.sha256 and not has_returned:
+            # While a file was gone, an older one may have taken its keys.
+            is_due = earlier.due or (earlier.gone and job.merges)
+            if snapshot.mark.sha256 == earlier.sha256 and not is_due:
                 self._marks[step.name] = snapshot.mark.after(earlier)
                 return
             if not step.known_bytes:
                 step.is_rewritten = bool(earlier.size)
                 if earlier.size or not earlier.has_one_version:
                     self.successors[step.name] = step
-            elif job.history and (has_returned or draft.reader.was_cut(step.path, snapshot)):
+            elif job.history and (is_due or draft.reader.was_cut(step.path, snapshot)):
                 self._continue(step.name, step)
             draft.steps.append(step)
 
@@ -81,14 +109,14 @@ class _Changes:
         self.successors[name] = step
         self._continued.add(name)
 
-    def find_moves(self) -> None:
+    def _find_moves(self) -> None:
         """Find the files that begin with all the bytes that another path had and has no more."""
         draft, rewritten = self._draft, self.successors.keys() - self._continued
         left = {name: mark for name, mark in self._marks.items() if name in rewritten or name not in draft.paths}
         usual = {mark.sha256 for name, mark in self._marks.items() if name not in left}
         by_digest = defaultdict(list)
         for name, mark in left.items():
-            if mark.size:
+            if mark.size and mark.heir in (None, name):
                 by_digest[mark.sha256].append(name)
         recent = sorted((name for name in left if not left[name].gone), key=lambda name: name not in rewritten)
         sizes = {left[name].size for name in recent[:_MOST_GROWN_MOVES]}
@@ -108,26 +136,29 @@ class _Changes:
                 step.mark = snapshot.mark
                 if origin := next(origins(snapshot), None):
                     step.is_needed = True
+                    self._moved[origin] = step.name
                     self._continue(origin, step)
                     if step.known_bytes:
                         self._continue(step.name, step)
         for step in self.successors.values():
             step.known_bytes = 0
 
-    def find_forgotten_moves(self) -> None:
-        """After a state reset, find the files that have no stored rows, and just the rows of a path that is gone."""
-        draft = self._draft
-        left = [name for name, mark in self._marks.items() if mark == _FORGOTTEN and name not in draft.paths]
-        if not left or self._job.merges or not draft.names_files:  # keys double no row
-            return
-        steps = [step for step in draft.steps if self._marks.get(step.name) == _FORGOTTEN]
-        stored = draft.compare(steps, {*left, *(step.name for step in steps)}, by_values=True) if steps else {}
-        by_rows = {np.sort(stored[name].digests).tobytes(): name for name in left if name in stored}
-        for step in steps:
-            origin = by_rows.get(np.sort(step.digests[step.digests > 0]).tobytes())
-            if origin and origin not in self._continued and step.name not in stored:
-                step.is_needed = True
-                self._continue(origin, step)
+    def places(self) -> dict[str, int]:
+        """Number the files in their order, and the marks too. A file keeps its place when it is changed or moved."""
+        draft, marks, moved = self._draft, self._marks, self._moved
+        reused = {step.name for step in draft.steps if step.is_rewritten and marks[step.name].gone} | moved.keys()
+        new = {name for name in draft.paths if name in reused or name not in marks} - set(moved.values())
+        placed = sorted((name for name in marks if marks[name].place), key=lambda name: marks[name].place)
+        # The last release kept no places, but its marks are in the order of arrival.
+        arrived = [name for name in marks if not marks[name].place]
+        unsure = reused | (marks.keys() - draft.paths.keys())
+        order = file_order(placed, arrived, sorted(new, key=natural_order), unsure)
+        before = {name: place for place, (name, is_new) in enumerate(order, 1) if not is_new}
+        marks.update({name: replace(marks[name], place=place) for name, place in before.items()})
+        places = before | {name: place for place, (name, is_new) in enumerate(order, 1) if is_new}
+        for origin, name in moved.items():  # one that was moved over another may correct it
+            places[name] = max(before[origin], 0 if name in moved else before.get(name, 0))
+        return places
 
     def replace_rows(self, history: StoredFiles) -> None:
         """Settle which files' stored rows go."""
@@ -137,6 +168,10 @@ class _Changes:
         for name in self.successors.keys() - self._continued:
             if job.keeps_rows or (name in moved_over and self._marks[name].shared):
                 del self.successors[name]
+        self._leave_files_cut_short()
+        for name, mark in self._marks.items():
+            if mark.heir in self.successors and name not in draft.paths and name not in self.successors:
+                self._continue(name, self.successors[mark.heir])
         stored: StoredRows = {}
         if self.successors and draft.names_files and history.has_rows:
             is_certain = all(name in self._continued and self._marks[name].has_one_version for name in self.successors)
@@ -148,10 +183,32 @@ class _Changes:
         refused = self._judge(stored)
         for name, step in self.successors.items():
             if name not in refused:
-                step.replaces.append(name)
+                (step.holds if name in self._held else step.replaces).append(name)
                 step.is_needed = True
             elif not (job.keeps_rows or name in moved_over):
                 raise self.refusal(name, refused[name])
+
+    def _leave_files_cut_short(self) -> None:
+        """Leave a file that may be the start of its old content, and ends in part of a row, for the next run."""
+        draft = self._draft
+        for name, step in self.successors.items():
+            earlier = self._marks[name]
+            if step.is_needed or not (step.mark and may_be_cut_short(self._job.stream, step.path, step.mark, earlier)):
+                continue
+            is_cut = earlier.ends_line
+            if draft.names_files:
+                stored = self._compare([name], by_values=True).get(name, FileRows()).digests
+                is_stored = np.isin(step.digests, stored) | (step.digests == 0)
+                has_whole_end = np.isin(step.digests[-1:], stored).any()
+                is_start = is_stored[:-1].all() and len(stored) > is_stored[:-1].sum() + 1
+                is_cut = not has_whole_end and bool(is_cut or is_start)
+            if is_cut:
+                self._leave(step, CUT_SHORT)
+        self._forget_unreadable()
+
+    def _leave(self, step: Step, cause: str) -> None:
+        with self._draft.skipping_unreadable(step):
+            raise UnreadableFile(cause)
 
     def _compare(self, names: Collection[str], by_values: bool) -> StoredRows:
         steps = list(dict.fromkeys(self.successors[name] for name in names))
@@ -167,11 +224,15 @@ class _Changes:
         for name, step in self.successors.items():
             mark, (digests, has_versions) = self._marks[name], stored.get(name, FileRows())
             if merges:
-                lost_keys = digests[~np.isin(digests, step.digests)]
-                released[name] = digests if natural_order(step.name) < natural_order(name) else lost_keys
-                lost = len(lost_keys)
+                released[name] = digests[~np.isin(digests, step.digests)]
+                lost = len(released[name])
             else:
                 lost = len(digests) - _count_common(digests, step.digests)
+            # Lines that were just as malformed before gave no stored row.
+            is_in_doubt = lost and step.unread and (mark.heir or step.unread != mark.unread)
+            if is_in_doubt and merges:
+                self._held.add(name)
+                del released[name]
             if lost and (mark.shared or (has_versions and not mark.since)):
                 refused[name] = _VERSIONS
             elif lost and name not in self._continued:
@@ -179,12 +240,15 @@ class _Changes:
                     refused[name] = _UNRELATED
                 elif merges:
                     doubted.append(name)
+                elif is_in_doubt:  # without keys, nothing tells which of the rows to keep
+                    cause = f"it lacks stored rows, and malformed lines such as line {step.bad_line} may be theirs"
+                    self._leave(step, f"{cause}, so its old rows are kept. Mend or remove those lines")
         if doubted:
             stored = self._compare(doubted, by_values=True)
             for name in doubted:
                 if not _count_common(stored.get(name, FileRows()).digests, self.successors[name].digests):
                     refused[name] = _UNRELATED
-            self._forget_unreadable()
+        self._forget_unreadable()
         self.released = [keys for name, keys in released.items() if name in self.successors and name not in refused]
         return refused
 

@@ -27,6 +27,10 @@ _FORMATS: dict[str, FileFormat] = {
 }
 
 
+def is_in_lines(stream: FileStream, path: str) -> bool:
+    return _named_format(stream, path) in ("csv", "jsonl")
+
+
 def is_csv(stream: FileStream, path: str) -> bool:
     return _named_format(stream, path) == "csv"
 

@@ -1,5 +1,6 @@
 """A stream's schema and its files' rows, with the fields that are added, respelt and left out."""
 
+import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import compress
@@ -135,7 +136,8 @@ class RecordBuilder:
         self.dropped = {*deselected, *names.respell(deselected).values()}
         # The run drops excluded fields itself, and must see them to notice when one is renamed.
         self._unsent = {name for name in self.dropped if (name,) not in job.excluded}
-        self.rows_sent = self.bad_rows_sent = 0
+        self.rows_sent = self.bad_rows_sent = self.last_bad_line = 0
+        self.unread = 0  # as in `Mark`, over all files
         self._names = names
         self._job = job
         self._name = job.stream.name
@@ -212,6 +214,8 @@ class RecordBuilder:
 
     def _malformed(self, path: str, row: BadRow) -> Unreadable:
         self.bad_rows_sent += 1
+        self.last_bad_line = row.line
+        self.unread += 1 + zlib.crc32(printable(row.text).encode()) % 2**16  # too short to give a hidden value away
         fault = f"{path}:{row.line}: {row.cause}"
         if self._job.hides_values:
             text = f"{fault}: (the text is left out, as it may hold hidden fields)"

@@ -41,11 +41,16 @@ class Mark(msgspec.Struct, frozen=True, omit_defaults=True):
     since: int = 0  # no row of it has a lower sequence number
     shared: bool = False  # the table also has rows of a former content of its path
     gone: bool = False  # an earlier run found it deleted
+    due: bool = False  # the state was reset, so it is read again even if unchanged
+    place: int = 0  # in the order of a stream with keys, from 1
+    ends_line: bool = False  # it is known to end with a line end
+    unread: int = 0  # a checksum of its malformed lines
+    heir: str | None = None  # the file, most often itself, whose malformed lines may be those of some of its rows
 
     @property
     def has_one_version(self) -> bool:
         """Tell whether all stored rows of its path are known to be of this content."""
-        return bool(self.since) and not self.shared
+        return bool(self.since) and not (self.shared or self.heir)
 
     @property
     def modified(self) -> list[str]:
@@ -54,7 +59,8 @@ class Mark(msgspec.Struct, frozen=True, omit_defaults=True):
 
     def after(self, earlier: "Mark", is_rewritten: bool = False) -> "Mark":
         """Give the mark for a file whose earlier rows stay."""
-        return msgspec.structs.replace(self, since=earlier.since, shared=earlier.shared or is_rewritten, gone=False)
+        kept = {"since": earlier.since, "place": earlier.place, "unread": earlier.unread, "heir": earlier.heir}
+        return msgspec.structs.replace(self, **kept, shared=earlier.shared or is_rewritten, gone=False, due=False)
 
 
 @dataclass(frozen=True)
@@ -143,20 +149,22 @@ def _copy(path: Path, copy: IO[bytes], earlier: Mark | None, most_bytes: int | N
         raise UnreadableFile("it is not an ordinary file. Narrow the stream's `path`")
     digest = hashlib.sha256()
     size = known_bytes = 0
-    earlier_size = earlier.size if earlier else 0
+    earlier_size, end = earlier.size if earlier else 0, b""
     with path.open("rb") as file:
         content = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(_GZIP) else file
         while chunk := content.read(min(_CHUNK_BYTES, earlier_size - size) if size < earlier_size else _CHUNK_BYTES):
             copy.write(chunk)
             digest.update(chunk)
             size += len(chunk)
+            end = (end + chunk[-4:])[-4:]
             if earlier and size == earlier.size and digest.hexdigest() == earlier.sha256:
                 known_bytes = size
             if most_bytes is not None and size >= most_bytes:
                 copy.truncate(size - len(chunk) + _whole_lines(chunk))
                 break
     copy.flush()  # so that a full disk shows here
-    return Snapshot(copy, Mark(size, digest.hexdigest(), stamp), known_bytes)
+    ends_line = end.rstrip(b"\0").endswith((b"\n", b"\r"))
+    return Snapshot(copy, Mark(size, digest.hexdigest(), stamp, ends_line=ends_line), known_bytes)
 
 
 def _whole_lines(chunk: bytes) -> int:

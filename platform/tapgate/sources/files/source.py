@@ -1,9 +1,9 @@
 """The `files` source: what the tap does, in this process."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,7 +20,7 @@ from tapgate.sources.base import Request
 from tapgate.sources.files.catalog import catalog_of
 from tapgate.sources.files.config import FileStream, file_stream
 from tapgate.sources.files.job import StreamJob, chosen_columns, stored_columns
-from tapgate.sources.files.sync import read_streams, unsynced_files
+from tapgate.sources.files.sync import earlier_marks, read_streams, unsynced_files
 
 
 class WrittenStream(NamedTuple):
@@ -48,10 +48,12 @@ class FilesSource:
     folder: Path
     work_folder: Path
     has_masks: bool = False
+    decimal_streams: Collection[str] = ()  # those with `numbers: decimal`
 
     @property
     def identity(self) -> object:
-        return [[stream.name, stream.settings, self._schema_digest(stream)] for stream in self.streams]
+        streams = [[stream.name, stream.settings, self._schema_digest(stream)] for stream in self.streams]
+        return [*streams, *self.decimal_streams]
 
     def redact(self, text: str) -> str:
         return text
@@ -82,10 +84,10 @@ class FilesSource:
             with suppress(ValueError):  # a commit failed while the other thread was reading on; it stops by itself
                 events.close()
 
-    def unsynced(self, stream: str, state: str | None) -> Values | None:
+    def unsynced(self, stream: str, state: str | None, appends: bool = False) -> Values | None:
         """Give the files whose stored rows need not be what they hold now: the new, changed and deleted ones."""
         (written,) = (written for written in self.streams if written.name == stream)
-        names = unsynced_files(self._stream(written), _parsed(state))
+        names = unsynced_files(self._stream(written), _parsed(state), appends)
         return Values(SOURCE_FILE, tuple(names)) if names else None
 
     def _job(self, written: WrittenStream, request: Request) -> StreamJob:
@@ -109,7 +111,9 @@ class FilesSource:
             stored=stored_columns(tables, settings),
             rebuilds=request.full_refresh,
             chosen=chosen_columns(settings),
-            replaced_state=_parsed(request.stored_state) if replaces and has_rows else None,
+            earlier=earlier_marks(_parsed(request.stored_state), written.name, stored.before_reset if stored else {}),
+            replaces_rows=replaces and has_rows,
+            was_appended=any(table.appended for table in tables),
             history=stored if by_file else None,
             since=stored.next_sequence if stored and (by_file or replaces) else 0,
             write=settings.write,
@@ -117,7 +121,8 @@ class FilesSource:
         )
 
     def _stream(self, written: WrittenStream) -> FileStream:
-        return file_stream(*written, self.folder, source_columns=True)
+        stream = file_stream(*written, self.folder, source_columns=True)
+        return replace(stream, decimal_numbers=written.name in self.decimal_streams)
 
     def _schema_digest(self, written: WrittenStream) -> str | None:
         if isinstance(path := written.settings.get("schema"), str):

@@ -33,14 +33,23 @@ class Step:
     known_bytes: int = 0  # the rows in this much of it are stored
     rows: Mask | None = None  # which of the others are sent, if not all
     replaces: list[str] = field(default_factory=list)  # the files whose stored rows go
+    holds: list[str] = field(default_factory=list)  # those whose rows stay until its malformed lines are mended
+    outdated: int = 0  # its rows that are not sent, as later files have their keys
     is_rewritten: bool = False  # its path had other content before
     is_needed: bool = False  # the other steps are right only if they commit with this one
     digests: np.ndarray = field(default_factory=lambda: FileRows().digests)  # of its rows, when last compared
+    unread: int = 0  # as in `Mark`, and the last such line, when last compared
+    bad_line: int = 0
 
     @property
     def name(self) -> str:
         """Give the path as the state and the table have it."""
         return printable(self.path)
+
+    @property
+    def is_known(self) -> bool:
+        """Tell whether it reads an old file again, and no new data under an old name."""
+        return bool(self.replaces or self.holds)
 
     def snapshot(self, folder: Path) -> AbstractContextManager[Snapshot]:
         return snapshot_as(folder / self.path, self.mark, self.known_bytes)
@@ -56,9 +65,13 @@ class Draft:
         self.paths = {printable(path): path for path in paths}  # by name
         self.marks = marks
         self.steps: list[Step] = []
+        self.places: dict[str, int] = {}  # by name, as in `Mark` once the steps are done
         self.unreadable: dict[str, str] = {}  # messages, by name
         self.names_files = bool(job.history and job.history.names_files)  # until a comparison shows otherwise
         self._new_reader = new_reader
+
+    def with_marks(self, marks: Mapping[str, Mark]) -> "Draft":
+        return Draft(self.job, list(self.paths.values()), dict(marks), self._new_reader)
 
     @cached_property
     def reader(self) -> "FileReader":
@@ -87,8 +100,9 @@ class Draft:
             yield reader.schema()
             for step in steps:
                 with self.skipping_unreadable(step), step.snapshot(self.job.stream.folder) as snapshot:
-                    step.mark = snapshot.mark
+                    step.mark, before = snapshot.mark, reader.records.unread
                     yield from reader.events(step.path, snapshot)
+                    step.unread, step.bad_line = reader.records.unread - before, reader.records.last_bad_line
                 ends.append(reader.batcher.next_arrival)
             yield from reader.batcher.flush()
 

@@ -34,7 +34,7 @@ from tapgate.sources.files.catalog import schema_of
 from tapgate.sources.files.config import FileStream
 from tapgate.sources.files.inference import infer_columns, infer_folder_columns
 from tapgate.sources.files.job import StreamJob, with_fixed_types
-from tapgate.sources.files.plan import plan_steps
+from tapgate.sources.files.plan import CUT_SHORT, may_be_cut_short, plan_steps
 from tapgate.sources.files.readers import cell_types, format_of, is_csv, json_rows, open_csv, open_typed, xml_rows
 from tapgate.sources.files.records import Chunk, RecordBuilder, RowBatcher, only_rows
 from tapgate.sources.files.snapshot import Mark, Snapshot, folder_cells, is_untouched, matching_files, take_snapshot
@@ -64,15 +64,22 @@ def _bookmark_in(state: dict[str, Any], stream: str) -> _Bookmark:
         ) from None
 
 
-def unsynced_files(stream: FileStream, state: dict[str, Any]) -> list[str]:
+def earlier_marks(state: dict[str, Any], stream: str, before_reset: dict[str, Any]) -> dict[str, Mark]:
+    with suppress(ConfigError, msgspec.ValidationError):
+        return _bookmark_in(state, stream).files or msgspec.convert(before_reset, dict[str, Mark])
+    return {}
+
+
+def unsynced_files(stream: FileStream, state: dict[str, Any], appends: bool) -> list[str]:
     """List the files that are new, changed or deleted, and those of which the table keeps former rows too."""
     marks = _bookmark_in(state, stream.name).files
-    names = set(marks)
-    for path in matching_files(stream.path, stream.folder):
-        names.add(name := printable(path))
-        if (mark := marks.get(name)) and not mark.shared and _is_unchanged(stream.folder / path, mark):
-            names.remove(name)
-    return sorted(names)
+    paths = {printable(path): path for path in matching_files(stream.path, stream.folder)}
+    same = {name for name in marks.keys() & paths if _is_unchanged(stream.folder / paths[name], marks[name])}
+    # The last release stored a renamed file again, so the rows of its old path are wrong.
+    twins = set() if appends else {(marks[name].sha256, *marks[name].modified) for name in same}
+    gone = {name: marks[name] for name in marks.keys() - paths if marks[name].modified and not marks[name].since}
+    same.update(name for name, mark in gone.items() if (mark.sha256, *mark.modified) in twins)
+    return sorted({*marks, *paths} - {name for name in same if not (marks[name].shared or marks[name].heir)})
 
 
 def _is_unchanged(path: Path, mark: Mark) -> bool:
@@ -160,6 +167,9 @@ class _StreamSync:
         yield reader.schema()
         if replaced := tuple(name for step in plan.steps for name in step.replaces):
             yield Complete(self.name, Values(SOURCE_FILE, replaced))  # no checkpoint comes before their new rows
+        if held := tuple(name for step in plan.steps for name in step.holds):
+            # No row lies in this scope, but their earlier malformed lines do.
+            yield Complete(self.name, Values(SOURCE_FILE, held, inside=Values(SOURCE_FILE, held, all_but=True)))
         for name in replaced:
             del self._marks[name]
         awaited = sum(step.is_needed for step in plan.steps)
@@ -175,7 +185,7 @@ class _StreamSync:
                 self._marks[name] = msgspec.structs.replace(self._marks[name], gone=True)
         yield from self._checkpoint()
         has_rows = reader.records.rows_sent > reader.records.bad_rows_sent
-        if self._job.replaced_state is not None and not has_rows and not unreadable:
+        if self._job.replaces_rows and not has_rows and not unreadable:
             cause = "its files have no good row" if plan.paths else f"no file matches {stream.path}"
             unreadable.append(f"Stream {stream.name} keeps its table, as {cause}. Check its `path` and the export.")
         if unreadable:
@@ -190,10 +200,13 @@ class _StreamSync:
     def _file(self, step: Step, snapshot: Snapshot) -> Iterator[Event | None]:
         """Send one step's rows and mark its file. Raise `UnreadableFile` only before its first good row."""
         records, batcher, mark = self._reader.records, self._reader.batcher, snapshot.mark
-        good_before = records.rows_sent - records.bad_rows_sent
+        last = self._job.earlier.get(step.name) if self._job.replaces_rows else None
+        if last and last.ends_line and may_be_cut_short(self._job.stream, step.path, mark, last):
+            raise UnreadableFile(CUT_SHORT)
+        good_before, unread_before = records.rows_sent - records.bad_rows_sent, records.unread
         yield from self._reader.events(step.path, snapshot, step.rows)
         count, self._progress.rows = batcher.next_arrival - self._progress.rows, batcher.next_arrival
-        if records.rows_sent - records.bad_rows_sent == good_before and self._had_other_content(step.name, mark):
+        if records.rows_sent - records.bad_rows_sent == good_before and last and last.sha256 not in ("", mark.sha256):
             raise UnreadableFile("it has no good row now, so its old rows are kept. Export it again, or remove it")
         if step.is_rewritten and not (self._job.keys or self._job.in_process):
             self._observer.warning(
@@ -201,15 +214,25 @@ class _StreamSync:
             )
         added = " since the last run" if step.known_bytes else ""
         self._observer.info(f"Rows read from {step.name}{added}: {count}")
-        if earlier := self._marks.get(step.name):
-            self._marks[step.name] = mark.after(earlier, step.is_rewritten)
-        else:
-            self._marks[step.name] = Mark(mark.size, mark.sha256, mark.stamp, self._job.since)
+        if step.outdated:
+            self._observer.warning(f"Rows of {step.name} left out, as later files have their keys: {step.outdated:,}")
+        if step.holds:
+            self._observer.warning(
+                f"{step.name} has malformed lines, such as line {step.bad_line}, which may be those of the keys that "
+                "it now lacks. Their rows stay until you mend or remove those lines."
+            )
+        self._mark(step, mark, records.unread - unread_before)
 
-    def _had_other_content(self, name: str, mark: Mark) -> bool:
-        """Tell whether the table that this run replaces was loaded from another version of the file."""
-        earlier = _bookmark_in(self._job.replaced_state or {}, self.name).files.get(name)
-        return earlier is not None and earlier.sha256 not in ("", mark.sha256)
+    def _mark(self, step: Step, mark: Mark, unread: int) -> None:
+        marks, replace = self._marks, msgspec.structs.replace
+        if earlier := marks.get(step.name):
+            mark = mark.after(earlier, step.is_rewritten and step.name not in step.holds)
+            unread += earlier.unread if step.known_bytes else 0
+        else:
+            mark = replace(mark, since=self._job.since)
+        marks[step.name] = replace(mark, place=self._plan.places.get(step.name, 0), unread=unread)
+        for name in step.holds:  # their rows were found to be of one version
+            marks[name] = replace(marks[name], heir=step.name, since=marks[name].since or 1)
 
 
 class FileReader:

@@ -116,9 +116,7 @@ def _jobs(streams: list[FileStream], catalog: Catalog | None) -> Iterator[Stream
         unwanted = (field_path(breadcrumb) for breadcrumb, node in entry.nodes.items() if node.wanted is False)
         deselected = {path for path in unwanted if path and not (len(path) == 1 and path[0] in stream.keys)}
         full_table = entry.metadata().replication_method == "full_table"
-        yield StreamJob(
-            stream, entry.schema, deselected, full_table, stream.keys, replaced_state={} if full_table else None
-        )
+        yield StreamJob(stream, entry.schema, deselected, full_table, stream.keys, replaces_rows=full_table)
 
 
 def _selected(streams: list[FileStream], catalog: Catalog | None) -> list[tuple[FileStream, CatalogStream]]:
