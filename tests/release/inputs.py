@@ -1,12 +1,13 @@
 """What both sides load, and the differences between them that are known."""
 
 import json
+import re
 import tomllib
 from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
 
-from support.streams import Generator
+from support.streams import AWKWARD, Generator
 from support.warehouse import messages
 from tapgate.destinations.own_tables import ERASED
 
@@ -21,6 +22,11 @@ KNOWN_DIFFERENCES = {
     ),
 }
 
+# The release left a column null where a number had too many digits for it.
+_WITHOUT_LONG_NUMBERS = [
+    text for text in AWKWARD if not re.fullmatch(r'"?-?(\d{16,}|.*\.\d{3,}|\d{9,}\.\d+|.*[eE]-\d+|1\..*e.*)"?', text)
+]
+
 # The release takes no globs under `exclude`, and tells `b` from `B`.
 EXCLUDED_NAMES = {"b*": ["b", "B"], "a.a*": ["a.a"]}
 
@@ -33,7 +39,7 @@ class Input:
 
 
 def seeded(seed):
-    generator = Generator(seed)
+    generator = Generator(seed, _WITHOUT_LONG_NUMBERS)
     streams = {name: generator.rng.choice([["id"], ["id"], [], None]) for name in ("t", "u")}
     runs = [generator.run(streams, version) for version in (1, 2)]
     return Input(f"seed {seed}", runs, [generator.settings()] * 2)

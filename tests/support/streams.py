@@ -56,7 +56,8 @@ MODES = ["evolve", "evolve", "freeze-and-trim", "freeze-and-discard"]
 
 
 class Generator:
-    def __init__(self, seed):
+    def __init__(self, seed, awkward=AWKWARD):
+        self.awkward = awkward
         self.rng = random.Random(seed)
         self.noise = self.rng.choice([0.02, 0.1, 0.3])
 
@@ -98,7 +99,7 @@ class Generator:
         if isinstance(schema.get("type"), str) and rng.random() < 0.7:
             either = [schema | {"type": [schema["type"], "null"]}, {"anyOf": [schema, {"type": "null"}]}]
             schema = either[rng.random() < 0.2]
-        return schema, lambda: rng.choice(AWKWARD) if rng.random() < self.noise else make()
+        return schema, lambda: rng.choice(self.awkward) if rng.random() < self.noise else make()
 
     def _object(self, depth, more=list):
         rng = self.rng
@@ -112,14 +113,14 @@ class Generator:
 
         def make():
             pairs = [(name, value()) for name, (_, value) in fields.items() if rng.random() > self.noise / 2]
-            pairs += [("new", rng.choice(["null", rng.choice(AWKWARD)]))] if rng.random() < self.noise / 2 else []
+            pairs += [("new", rng.choice(["null", rng.choice(self.awkward)]))] if rng.random() < self.noise / 2 else []
             return "{" + ", ".join(f"{json.dumps(name)}: {value}" for name, value in pairs + more()) + "}"
 
         return schema, make
 
     def _key_and_delete(self):
         rng = self.rng
-        key = rng.choice(AWKWARD) if rng.random() < self.noise / 4 else str(rng.randrange(40))
+        key = rng.choice(self.awkward) if rng.random() < self.noise / 4 else str(rng.randrange(40))
         deleted = rng.choice(["null", '"2024-05-05T00:00:00Z"'])
         return [("id", key), *([("_sdc_deleted_at", deleted)] if rng.random() < 0.1 else [])]
 
@@ -142,7 +143,7 @@ class Generator:
             stream = rng.choice(list(streams))
             more = f', "version": {version}' if versioned else ""
             if rng.random() < 0.5:
-                when = rng.choice(AWKWARD) if rng.random() < self.noise else '"2024-06-01T00:00:00Z"'
+                when = rng.choice(self.awkward) if rng.random() < self.noise else '"2024-06-01T00:00:00Z"'
                 more += f', "time_extracted": {when}'
             lines.append(f'{{"type": "RECORD", "stream": "{stream}", "record": {makers[stream]()}{more}}}')
             if rng.random() < 0.04:
