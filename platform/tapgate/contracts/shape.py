@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from tapgate.contracts.context import StreamPlan, TableContext
 from tapgate.contracts.record_fit import Finding, Found
+from tapgate.contracts.required import required_paths
 from tapgate.contracts.rules import Rules, is_ours
 from tapgate.core.errors import ConfigError, SourceError
 from tapgate.core.layout import child_lists, flattened_names, stored_name, widest, with_names
@@ -20,7 +21,7 @@ from tapgate.core.stored import Table, Unnesting, with_shape_of
 from tapgate.schema import types as t
 from tapgate.schema.evolve import Growth, inner_struct, known_part, offer_at, pruned, union, walk, with_type
 from tapgate.schema.field_names import FieldSet
-from tapgate.schema.jsonschema.nodes import INFERRED, Node, SchemaError, parse_schema
+from tapgate.schema.jsonschema.nodes import INFERRED, SchemaError, parse_schema
 from tapgate.schema.jsonschema.to_row import TypeChoices, declared_row
 from tapgate.schema.scalars import MISFIT, nearest, variant_for
 from tapgate.schema.values import Number, dump_json, parse_json
@@ -502,31 +503,3 @@ def _can_grow_into(column: t.Type, chosen: t.Type) -> bool:
     if isinstance(column, t.Numeric) and isinstance(chosen, t.Numeric):
         return column.scale == chosen.scale
     return type(column) is type(chosen)
-
-
-# The fields that a schema says every record has a value for.
-
-
-def required_paths(nodes: Sequence[Node], struct: t.Struct, path: t.FieldPath = ()) -> Iterator[t.FieldPath]:
-    """Required and not nullable wherever their object is present. `struct` is what the nodes declare."""
-    parts = [part for node in nodes for part in _certain(node)]
-    required = {name for part in parts for name in part.required}
-    for source, field in struct.base_fields().items():
-        inner, type_ = [part.properties[source] for part in parts if source in part.properties], field.type
-        if source in required and any("null" not in node.kinds for node in inner):
-            yield (*path, source)
-        while isinstance(type_, t.List):
-            inner, type_ = [part.items for node in inner for part in _certain(node) if part.items], type_.item
-        if isinstance(type_, t.Struct):
-            yield from required_paths(inner, type_, (*path, source))
-
-
-def _certain(node: Node) -> Iterator[Node]:
-    """The schemas that hold for any value but null. One of several alternatives need not."""
-    yield node
-    for part in node.all_of:
-        yield from _certain(part)
-    for branches in node.choices.values():
-        possible = [branch for branch in branches if branch.kinds != {"null"}]
-        if len(possible) == 1:
-            yield from _certain(possible[0])

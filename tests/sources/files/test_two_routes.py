@@ -12,7 +12,7 @@ from tapgate.formats.csv.file import CsvFile
 from tapgate.formats.csv.layout import CsvOptions
 from tapgate.formats.text import BadRow, RowColumns, TextFile, UnreadableFile
 from tapgate.schema.values import dump_json
-from tapgate.sources.files import sync
+from tapgate.sources.files import contents
 from tapgate.sources.files.readers import cell_types
 
 INTEGERS = ["0", "7", "-12", "9007199254740993", "", "007", "-0", " 5", "(3)", "1 000", "12.0", "9" * 19, "n/a", "~"]
@@ -108,7 +108,7 @@ def test_both_routes_give_the_same_tables(tmp_path, monkeypatch, seed):
     }
     cut, results = chance.randint(min(40, len(text)), len(text)), []
     for route, from_bytes in {"bulk": 0, "rows": 2**60}.items():
-        monkeypatch.setattr(sync, "BULK_FROM_BYTES", from_bytes)
+        monkeypatch.setattr(contents, "BULK_FROM_BYTES", from_bytes)
         files = FilesProject(tmp_path / route)
         files.stream |= stream | {"encoding": "utf-8"}
         said = []

@@ -1,18 +1,15 @@
 """Sends the files that are new or have changed, and keeps the state of which were read."""
 
 import pickle
-import sys
 import tempfile
 import time
-from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from copy import copy
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
-import pyarrow.compute as pc
 
 from tapgate.core.errors import ConfigError, SourceError
 from tapgate.core.events import Checkpoint, Complete, Event, StreamFailed, StreamSchema
@@ -21,21 +18,21 @@ from tapgate.core.report import Observer
 from tapgate.core.scopes import Values
 from tapgate.core.settings import CheckpointSettings
 from tapgate.core.spool import spooled_file
-from tapgate.formats.csv.cells import CellType, read_cell
-from tapgate.formats.csv.columns import text_parts, typed_parts
+from tapgate.formats.csv.cells import read_cell
 from tapgate.formats.spellings import FieldNames, loose_name
-from tapgate.formats.text import Part, RowColumns, TextFile, UnreadableFile
+from tapgate.formats.text import UnreadableFile
 from tapgate.schema.arrow import Mask
 from tapgate.schema.types import Text
-from tapgate.schema.values import dump_json, is_unicode, printable
+from tapgate.schema.values import dump_json, printable
 from tapgate.singer.messages import SOURCE_FILE
 from tapgate.sources.base import CheckpointClock
 from tapgate.sources.files.catalog import schema_of
 from tapgate.sources.files.config import FileStream
-from tapgate.sources.files.inference import infer_columns, infer_folder_columns
+from tapgate.sources.files.contents import Opener
+from tapgate.sources.files.inference import infer_folder_columns
 from tapgate.sources.files.job import StreamJob, with_fixed_types
 from tapgate.sources.files.plan import CUT_SHORT, may_be_cut_short, plan_steps
-from tapgate.sources.files.readers import cell_types, format_of, is_csv, json_rows, open_csv, open_typed, xml_rows
+from tapgate.sources.files.readers import cell_types, is_csv
 from tapgate.sources.files.records import Chunk, RecordBuilder, RowBatcher, only_rows
 from tapgate.sources.files.snapshot import Mark, Snapshot, folder_cells, is_untouched, matching_files, take_snapshot
 from tapgate.sources.files.steps import Draft, Step
@@ -43,9 +40,6 @@ from tapgate.sources.files.steps import Draft, Step
 _SMALL_STATE = 64 * 1024
 _HELD_IN_MEMORY = 32 * 2**20
 _LONGEST_HOLD_SECONDS = 1  # so that a run over many small files shows its progress
-
-
-BULK_FROM_BYTES = 64 * 1024  # the rows of a smaller CSV file are quicker one by one
 
 
 class _Bookmark(msgspec.Struct):
@@ -363,92 +357,3 @@ def _held_to_the_end(chunks: Iterable[Chunk]) -> Iterator[Iterator[Chunk]]:
         except OSError as error:
             raise UnreadableFile(f"{error.strerror or error}. Check that {tempfile.gettempdir()} has room") from None
         yield (pickle.load(held) for _ in range(count))
-
-
-# What one file holds: its rows, the fields that it adds to the stream's schema, and how much was read before.
-
-
-@dataclass(frozen=True)
-class Contents:
-    parts: Iterable[Part] = ()
-    known_lines: int = 0
-    fields: dict[str, Any] = field(default_factory=dict)
-    may_fail_late: bool = False  # `parts` may raise `UnreadableFile` after its first
-    is_empty: bool = False  # it has not even a header
-
-
-class Opener(NamedTuple):
-    job: StreamJob
-    types: dict[str, CellType | None]  # of the fields known so far
-    dropped: Collection[str]
-    names: FieldNames
-    warn: Callable[[str], None]
-
-    def open(self, path: str, snapshot: Snapshot) -> Contents:
-        """Open a file in its format, or raise `UnreadableFile`."""
-        stream, known_bytes = self.job.stream, snapshot.known_bytes
-        format_ = format_of(stream, path)
-        if not snapshot.mark.size:
-            return Contents(is_empty=True)
-        if format_ == "xml":  # no record can follow a document's end
-            rows = xml_rows(stream, snapshot.data, lambda text: self.warn(f"{path}: {text}"))
-            return Contents(rows, sys.maxsize if known_bytes else 0, may_fail_late=True)
-        if format_ in ("avro", "parquet"):
-            file = open_typed(format_, snapshot.data)
-            respelt = self.names.respell(file.schema["properties"])
-            fields = [(respelt.get(name, name), field) for name, field in file.schema["properties"].items()]
-            own = {name: field for name, field in fields if stream.schema is None or name not in self.types}
-            return Contents(file.parts(), file.records_within(known_bytes) if known_bytes else 0, own, True)
-        text = TextFile.open(snapshot.data, stream.encoding)
-        if format_ != "json":  # which is not read by lines
-            text.check_lines()
-        known_lines = text.lines_within(known_bytes) if known_bytes else 0
-        if format_ == "csv":
-            return self._csv(path, text, known_lines, snapshot.mark.size >= BULK_FROM_BYTES)
-        return Contents(json_rows(stream, format_, text), known_lines, may_fail_late=format_ == "json")
-
-    def was_cut(self, path: str, snapshot: Snapshot) -> bool:
-        """Tell whether a file that has grown ended in a half-written row when it was last read."""
-        stream = self.job.stream
-        format_ = format_of(stream, path)
-        if format_ in ("xml", "avro", "parquet"):
-            return format_ == "parquet"  # whose rows are all read again
-        text = TextFile.open(snapshot.data, stream.encoding)
-        if text.cuts_a_line(snapshot.known_bytes) or stream.csv.footer_lines:
-            return True
-        file = open_csv(stream, path, text, self.names.known) if format_ == "csv" else None
-        if file is None:
-            return False
-        last = text.lines_within(snapshot.known_bytes)
-        for part in text_parts(file):  # a quoted cell may hold line ends
-            if isinstance(part, RowColumns):
-                if pc.and_(pc.less_equal(part.lines, last), pc.greater(part.last_lines, last)).true_count:
-                    return True
-            elif part.last_line > last:
-                return part.line <= last
-        return False
-
-    def _csv(self, path: str, text: TextFile, known_lines: int, in_bulk: bool) -> Contents:
-        stream = self.job.stream
-        file = open_csv(stream, path, text, self.names.known)
-        if file is None:
-            return Contents(is_empty=True)
-        layout = file.layout
-        for cell, name in zip(layout.header.record, layout.names, strict=True):
-            if (cell.strip(),) in self.job.hidden and (name,) not in self.job.hidden:
-                raise UnreadableFile(
-                    f"its header repeats the hidden `{cell.strip()}`, which would be stored as `{name}`. "
-                    "Add that name to `exclude` or `transforms`"
-                )
-        if layout.header.line > 1 and stream.csv.header_line is None and not stream.csv.column_names:
-            self.warn(
-                f"{path}: line {layout.header.line} is taken as the header, and the lines above it are skipped. "
-                "Set the stream's `header_line` to say so."
-            )
-        new = [name for name in layout.names[: layout.named_width] if name not in self.types and is_unicode(name)]
-        fields = {}
-        if new and stream.schema is None:
-            fields = with_fixed_types(infer_columns(stream, file, new, self.warn), self.job.fixed_types)
-        types = self.types | cell_types({"properties": fields})
-        wanted = {name: type_ for name, type_ in types.items() if type_ and name not in self.dropped}
-        return Contents(typed_parts(file, wanted) if in_bulk else file.typed_rows(wanted), known_lines, fields)
