@@ -31,7 +31,7 @@ test: compiled
 	.venv/bin/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 test-fast: compiled
-	.venv/bin/pytest --numprocesses auto --maxprocesses 4 --dist worksteal -m "not (server or emulator or e2e)"
+	.venv/bin/pytest --numprocesses auto --maxprocesses 4 --dist worksteal -m "not (server or emulator or e2e)" --ignore tests/destinations
 
 lint: $(READY)
 	.venv/bin/ruff check .

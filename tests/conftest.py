@@ -14,11 +14,15 @@ os.environ.update(
     UV_PYTHON_DOWNLOADS="never",
 )
 
-# By marker: the fixtures, folders and destinations that give it.
+STARTING_TAPS = {
+    *("test_process", "test_tap", "test_dry_run", "test_mirror", "test_taps"),
+    *("test_contract_failures", "test_stream_failures", "test_sync"),
+}
+# By marker: the fixtures, folders, modules and destinations that give it.
 MARKERS = {
     "server": {"running", "postgres", "database"},
     "emulator": {"bigquery", "snowflake", "cluster"},
-    "e2e": {"project", "instance", "end_to_end", "faults", "release", "processes"},
+    "e2e": {"project", "instance", "end_to_end", "faults", "release", "processes", *STARTING_TAPS},
 }
 
 
@@ -36,7 +40,7 @@ def warehouse(tmp_path):
 
 def pytest_collection_modifyitems(items):
     for item in items:
-        uses = set(item.fixturenames) | set(item.path.parent.relative_to(Path(__file__).parent).parts)
+        uses = set(item.fixturenames) | set(item.path.relative_to(Path(__file__).parent).with_suffix("").parts)
         parameters = item.callspec.params if hasattr(item, "callspec") else {}
         uses |= {parameters.get(name) for name in ("dataset", "backend") if isinstance(parameters.get(name), str)}
         for marker, signs in MARKERS.items():

@@ -159,9 +159,10 @@ def test_an_interrupt_ends_even_a_tap_that_ignores_sigterm(make_tap):
 def test_nothing_outlives_our_own_death(make_tap, tmp_path, number):
     tap = make_tap(f"{FAMILY}time.sleep(60)")
     script = f"""
-import os, pathlib
+import os, pathlib, signal
 from tapgate.core.report import Observer
 from tapgate.sources.singer import Tap
+signal.signal(signal.SIGTERM, signal.SIG_DFL)  # a test run in the background may pass it on as ignored
 with Tap({tap.command!r}, {{}}, pathlib.Path(), pathlib.Path()).run(None, None, Observer()) as run:
     for block in run.blocks():
         os.write(1, block)
@@ -169,6 +170,7 @@ with Tap({tap.command!r}, {{}}, pathlib.Path(), pathlib.Path()).run(None, None, 
     with subprocess.Popen([sys.executable, "-c", script], cwd=tmp_path, stdout=subprocess.PIPE) as host:
         seen = json.loads(host.stdout.readline())
         host.send_signal(number)
+    assert host.returncode == -number
     assert eventually(lambda: not any(map(is_running, seen["pids"])))
     assert not Path(seen["config"]).exists()
 
