@@ -91,6 +91,8 @@ class _DatabaseHistory:
         self.run(f"alter table logged add column {name} varchar(20) {default}")
         if default and self.chance.random() < 0.5:
             self.run(f"alter table logged alter column {name} drop default")
+            if self.schema == "shop":  # MySQL would now refuse an insert that leaves the column out
+                self.run(f"alter table logged alter column {name} set default null")
 
     def drop_column(self):
         for name in set(self.columns("logged")).intersection([self.chance.choice(["note", "zone"])]):
