@@ -46,6 +46,15 @@ def bad_rows(load: Load) -> Rows:
     return Rows(BAD_RECORDS_SCHEMA, sum(rows.count for rows in (load.revised, load.bad_records) if rows), batches)
 
 
+def discarded_rows(load: Load) -> Rows:
+    """Give those of the load's bad records that have no row. A trimmed one has."""
+    added = bad_rows(load)
+    batches = added.batches
+    return Rows(
+        added.schema, added.count, lambda: (rows.filter(pc.field("action") == "discarded") for rows in batches())
+    )
+
+
 def kept_after(stored: Iterable[pa.RecordBatch], added: Rows) -> pa.Table:
     """Give `KEPT_COLUMNS` of the records that are kept once `added` joins the stored kept ones."""
     old = pa.Table.from_batches([conform(batch, _KEPT_SCHEMA) for batch in stored], _KEPT_SCHEMA)

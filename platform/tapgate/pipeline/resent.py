@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from decimal import MAX_EMAX, MAX_PREC, MIN_EMIN, Context, Decimal
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -18,9 +17,8 @@ from tapgate.pipeline.staging import StagedBatch, Staging
 from tapgate.pipeline.table import TableLoader
 from tapgate.schema import types as t
 from tapgate.schema.arrow import arrow_schema, conform
-from tapgate.schema.values import Number, parse_json
+from tapgate.schema.values import canonical_json, parse_json
 
-_EXACT = Context(MAX_PREC, Emin=MIN_EMIN, Emax=MAX_EMAX)
 _BY_KEY = "SELECT digest IN (SELECT digest FROM sent) AS is_sent FROM stored"
 # Each sent row stands for one stored row that is equal to it. `sequence` is null where it has none.
 _PAIRED = """
@@ -174,15 +172,5 @@ def _plain(value: Any, type_: t.Type) -> Any:
         case t.Struct():
             return [_plain((value or {}).get(field.name), field.type) for field in type_.fields]
         case t.Json() if value is not None:
-            return _in_order(parse_json(value))
-    return value
-
-
-def _in_order(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {name: _in_order(value[name]) for name in sorted(value)}
-    if isinstance(value, list):
-        return [_in_order(item) for item in value]
-    if isinstance(value, Number) or type(value) is int:
-        return (value.decimal() if isinstance(value, Number) else Decimal(value)).normalize(_EXACT)
+            return canonical_json(parse_json(value))
     return value

@@ -110,3 +110,18 @@ def is_deeper(value: Any, levels: int) -> bool:
             return False
         layer = [child for item in containers for child in (item.values() if type(item) is dict else item)]
     return True
+
+
+def canonical_json(value: Any) -> Any:
+    """Give parsed JSON in one spelling, so that the order of fields and the form of numbers do not count."""
+    if isinstance(value, dict):
+        return {name: canonical_json(value[name]) for name in sorted(value)}
+    if isinstance(value, list):
+        return [canonical_json(item) for item in value]
+    if type(value) not in (int, Number):
+        return value
+    sign, digits, exponent = (value.decimal() if isinstance(value, Number) else Decimal(value)).as_tuple()
+    spelt = "".join(map(str, digits)).rstrip("0")
+    if not isinstance(exponent, int):  # NaN or Infinity
+        return value
+    return Number(f"{'-' * sign}{spelt}e{exponent + len(digits) - len(spelt)}") if spelt else 0

@@ -10,7 +10,6 @@ from itertools import chain
 from typing import NoReturn
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from tapgate.core.bad_records import BadRecordCount, BadRecordFilter
 from tapgate.core.capabilities import Capabilities
@@ -21,7 +20,7 @@ from tapgate.core.stored import StoredSource, Table
 from tapgate.core.table_ops import DeleteWhere, KeptKeys
 from tapgate.destinations.base import Destination, Located
 from tapgate.destinations.changes import TableChanges
-from tapgate.destinations.own_tables import bad_rows, kept_after, kept_of
+from tapgate.destinations.own_tables import discarded_rows, kept_after, kept_of
 from tapgate.destinations.singer_target.messages import TableMessages, Versions
 from tapgate.destinations.sql.destination import SqlDestination
 from tapgate.processes.process import Process
@@ -144,8 +143,7 @@ class SingerTarget:
         stored = self.bad_records(
             load.source, BadRecordFilter(streams=[stream], actions=["discarded"], statuses=["kept"])
         )
-        added = bad_rows(load)
-        discarded = Rows(added.schema, added.count, lambda: map(_only_discarded, added.batches()))
+        discarded = discarded_rows(load)
         its_kept = kept_of(part, kept_after(stored, discarded))
         return bool(len(changes.kept_keys(its_kept, KeptKeys(part.activation.since, part.activation.version))))
 
@@ -197,10 +195,6 @@ class SingerTarget:
 
     def notes(self, source: str, topic: str, newest: int = 1) -> list[str]:
         return self._companion.notes(source, topic, newest)
-
-
-def _only_discarded(bad_records: pa.RecordBatch) -> pa.RecordBatch:
-    return bad_records.filter(pc.equal(bad_records["action"], "discarded"))
 
 
 def _streams_losing_rows(part: TableLoad) -> list[str]:

@@ -14,8 +14,7 @@ from tapgate.core.stored import STREAM
 from tapgate.destinations.scratch import Scratch, in_scratch, quote
 from tapgate.schema import types as t
 from tapgate.schema.arrow import Mask, arrow_type, conform, has_value
-from tapgate.schema.scalars import exact
-from tapgate.schema.values import Number, dump_json, parse_json
+from tapgate.schema.values import canonical_json, dump_json, parse_json
 
 _POSITION = "_tapgate_row"
 # DuckDB gives some unequal values of other types one hash, such as the decimals 0 and -0.01, or [] and null.
@@ -170,21 +169,7 @@ def _by_value(cell: Any, type_: t.Type, compared: Compared) -> Any:
         return {field.name: _by_value(cell[field.name], field.type, compared) for field in type_.fields}
     if cell is not None and isinstance(type_, t.Json):
         try:
-            return dump_json(_sorted_json(parse_json(cell)))
+            return dump_json(canonical_json(parse_json(cell)))
         except (ValueError, RecursionError):  # someone has changed it by hand
             return cell
     return cell
-
-
-def _sorted_json(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {name: _sorted_json(value[name]) for name in sorted(value)}
-    if isinstance(value, list):
-        return [_sorted_json(item) for item in value]
-    if type(value) not in (int, Number):
-        return value
-    sign, digits, exponent = exact(value).as_tuple()
-    spelt = "".join(map(str, digits)).rstrip("0")
-    if not isinstance(exponent, int):  # NaN or Infinity
-        return value
-    return Number(f"{'-' * sign}{spelt}e{exponent + len(digits) - len(spelt)}") if spelt else 0

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from tapgate.core.capabilities import Capabilities
 from tapgate.core.layout import ColumnPlace
@@ -17,7 +16,7 @@ from tapgate.core.stored import STREAM, as_seen_by
 from tapgate.core.table_ops import KeptKeys
 from tapgate.destinations.base import Destination
 from tapgate.destinations.changes import TableChanges
-from tapgate.destinations.own_tables import bad_rows, kept_after, kept_of
+from tapgate.destinations.own_tables import discarded_rows, kept_after, kept_of
 from tapgate.pipeline.verify.comparison import Differences, unmatched
 from tapgate.pipeline.verify.report import SAMPLES, DifferingRow, Kind
 from tapgate.pipeline.verify.rows import Compared, Side, key_hashes
@@ -130,8 +129,7 @@ class TableComparison:
         found = Differences(expected, stored, self.keys)
         if not (self.keys and stored.count):
             return found
-        added = bad_rows(load)
-        discarded = Rows(added.schema, added.count, lambda: map(_discarded, added.batches()))
+        discarded = discarded_rows(load)
         kept_keys = self._changes.kept_keys(kept_of(self.part, kept_after((), discarded)), KeptKeys(since=0))
         return found.without_keys(key_hashes(iter(kept_keys.to_batches()), self.keys), self.keys)
 
@@ -148,10 +146,6 @@ class TableComparison:
         if not self.keys and kind == "extra" and self.settings.hides_values:
             names = [SEQUENCE]  # the row may be from before a mask
         return excerpt({name: _as_json(row[name]) for name in names}, _SHOWN_CHARACTERS)
-
-
-def _discarded(bad_records: pa.RecordBatch) -> pa.RecordBatch:
-    return bad_records.filter(pc.equal(bad_records["action"], "discarded"))
 
 
 def _as_json(value: Any) -> Any:
