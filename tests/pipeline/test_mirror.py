@@ -5,7 +5,7 @@ import json
 import pytest
 
 from support.mirroring import BY_V, FULL, at, marks, rows, table, tap
-from support.played_tap import sends
+from support.played_tap import Source, entry, sends
 
 
 def live(source):
@@ -317,3 +317,20 @@ def test_load_replaces_the_rows_at_the_bookmark_once_all_have_come(warehouse, gi
     warehouse.load("\n".join([rows((4, 30), (5, 30)), marks(a=at(30))]))
     assert warehouse.load("\n".join(given), is_piped=True).exit == 0
     assert warehouse.column("select id from a order by id") == ids
+
+
+@pytest.mark.parametrize(
+    ("field", "was", "now"),
+    [
+        ('{"type":"string","format":"singer.decimal"}', '"0"', '"-0.000000001"'),
+        ('{"type":["array","null"],"items":{"type":"integer"}}', "[]", "null"),
+    ],
+)
+def test_a_row_that_differs_in_any_value_has_not_come_again(warehouse, field, was, now):
+    source = Source(warehouse)
+    source.entries = [entry("a", **{"table-key-properties": []})]
+    script = f'SCHEMA a [] {{"v":{field}}}\nRECORD a {{"v":%s}}'
+    assert source.sync(script % was).error is None
+    stored = warehouse.rows("select v from a")
+    assert "did not come again" in str(source.sync(script % now).error)
+    assert warehouse.rows("select v from a") == stored

@@ -50,6 +50,11 @@ def listed(names: Iterable[str]) -> str:
     return ", ".join(map(quote, names))
 
 
+def digest(names: Iterable[str]) -> str:
+    """Hash those columns as text. As they are, DuckDB gives the decimals 0 and -0.01 one hash, and [] and null too."""
+    return f"hash({', '.join(f'CAST({quote(name)} AS VARCHAR)' for name in names) or 'NULL'})"
+
+
 def duckdb_type(type_: t.Type) -> str:
     match type_:
         case t.Numeric():

@@ -11,7 +11,7 @@ from tapgate.core.layout import layout_of
 from tapgate.core.load import DELETED_AT, SEQUENCE, SEQUENCE_FIELD, Rows, staged_schema
 from tapgate.core.stored import STREAM
 from tapgate.destinations.base import Destination
-from tapgate.destinations.scratch import Scratch, in_scratch, listed, quote
+from tapgate.destinations.scratch import Scratch, digest, in_scratch, quote
 from tapgate.pipeline.planner import parent_rows
 from tapgate.pipeline.staging import StagedBatch, Staging
 from tapgate.pipeline.table import TableLoader
@@ -160,8 +160,7 @@ def _register(scratch: Scratch, value: str, **sides: Sequence[Rows]) -> None:
         selects = ["SELECT NULL::UBIGINT AS digest, NULL AS value, NULL::BIGINT AS sequence WHERE FALSE"]
         for number, rows in enumerate(tables):
             scratch.register(f"{side}_{number}", rows)
-            columns = listed(rows.schema.names[:-1]) or "0"
-            selects.append(f"SELECT hash({columns}), {value}, {SEQUENCE} FROM {side}_{number}")
+            selects.append(f"SELECT {digest(rows.schema.names[:-1])}, {value}, {SEQUENCE} FROM {side}_{number}")
         scratch.execute(f"CREATE TEMPORARY VIEW {side} AS {' UNION ALL '.join(selects)}")
 
 

@@ -22,7 +22,7 @@ from tapgate.core.report import Observer
 from tapgate.core.scopes import Values
 from tapgate.core.settings import Contract
 from tapgate.core.stored import STREAM, SourceFacts, StoredSource, Table, tables_of
-from tapgate.destinations.scratch import Scratch, in_scratch, quote
+from tapgate.destinations.scratch import Scratch, digest, in_scratch, quote
 from tapgate.pipeline.bookmarks import parse_state
 from tapgate.pipeline.plan import RunPlan
 from tapgate.pipeline.planner import parent_rows
@@ -228,8 +228,7 @@ def _query(rows: Rows, query: str) -> pa.Table:
 
 
 def _digest(columns: Sequence[t.Field]) -> str:
-    # As text, since DuckDB gives some unequal decimals one hash.
-    return f"hash({', '.join(f'CAST({quote(column.name)} AS VARCHAR)' for column in columns) or 'NULL'})"
+    return digest(column.name for column in columns)
 
 
 def _filled_columns(rows: Rows) -> set[str]:
