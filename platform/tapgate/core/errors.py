@@ -15,6 +15,10 @@ class SourceError(TapgateError):
     """The source failed or its output ended early. What came before its last STATE still commits."""
 
 
+class SourceUnavailableError(SourceError):
+    """The source's server is away, has dropped the connection or has gone silent. Another try may succeed."""
+
+
 class DestinationError(TapgateError):
     """The destination refused a read or a load, and nothing of that load is stored."""
 

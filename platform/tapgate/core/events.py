@@ -134,6 +134,32 @@ class Complete:
 
 
 @dataclass(frozen=True)
+class SnapshotStart:
+    """All the stream's rows follow, in parts, after its schema. Readers see none of them before `SnapshotEnd`.
+
+    The stream's bookmark must stay as it is until then.
+    """
+
+    stream: str
+    kept: tuple[str, ...] = ()  # the notes in `Request.snapshots` whose rows count as sent. The other parts are dropped
+
+
+@dataclass(frozen=True)
+class SnapshotPart:
+    """The rows since the start or the last part are one part, which outlasts the run from its next commit on."""
+
+    stream: str
+    note: str  # all that the source needs to go on from here
+
+
+@dataclass(frozen=True)
+class SnapshotEnd:
+    """The snapshot is whole. It follows the last part, and the stream's changes may follow it."""
+
+    stream: str
+
+
+@dataclass(frozen=True)
 class Checkpoint:
     """The source can go on from this state once all that came before it is committed."""
 
@@ -148,4 +174,5 @@ class StreamFailed:
     error: TapgateError
 
 
-Event = StreamSchema | ChangeBatch | Unreadable | Complete | Checkpoint | StreamFailed
+SnapshotEvent = SnapshotStart | SnapshotPart | SnapshotEnd
+Event = StreamSchema | ChangeBatch | Unreadable | Complete | SnapshotEvent | Checkpoint | StreamFailed

@@ -17,6 +17,9 @@ from tapgate.core.events import (
     Checkpoint,
     Complete,
     Event,
+    SnapshotEnd,
+    SnapshotPart,
+    SnapshotStart,
     StreamFailed,
     StreamSchema,
     Unreadable,
@@ -99,6 +102,8 @@ class Run:
                 match event:
                     case Checkpoint():
                         self._checkpoint(SourceState(parse_state(event.state)))
+                    case SnapshotStart() | SnapshotPart() | SnapshotEnd():
+                        pass
                     case Unreadable():
                         self._add_unreadable(event)
                     case _:

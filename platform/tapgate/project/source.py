@@ -39,6 +39,7 @@ from tapgate.schema.values import dump_json
 from tapgate.singer.catalog import Catalog
 from tapgate.singer.selection import Selection, SelectionError, select
 from tapgate.sources.base import Decoder, LogKeeper, Reader
+from tapgate.sources.database.base import DatabaseSettings
 from tapgate.sources.database.source import Database, kind_of, with_default_replication
 from tapgate.sources.database.stream import log_positions
 from tapgate.sources.files.source import FilesSource
@@ -213,8 +214,9 @@ class Source:
     def reader(self) -> Reader:
         environment = Environment(self.folder)
         if database := self.options.database:
+            given = {key: environment.fill(value, self.where("database", key)) for key, value in database}
             where = self.where("database", "url")
-            return Database(environment.fill(database.url, where), self.folder, self.folder / WORK_FOLDER, where)
+            return Database(DatabaseSettings(**given), self.folder, self.folder / WORK_FOLDER, where)
         if self.options.files:
             streams = stream_settings(self.options.files, environment, self.where)
             settings = self.options.settings()

@@ -78,6 +78,7 @@ class Request:
     tables: Mapping[str, Sequence[Table]] = field(default_factory=dict)  # that each stream is stored in
     stored_files: Callable[[str], StoredFiles] | None = None  # by stream
     full_refresh: bool = False
+    snapshots: Mapping[str, Sequence[str]] = field(default_factory=dict)  # by stream, the notes of an unfinished one
     wants: Callable[[str], bool] = bool  # whether the run loads the stream that a tap calls so
 
 

@@ -13,6 +13,7 @@ from tapgate.project.config.setting_types import Cron, Form, Interval, Window, e
 from tapgate.project.config.source_options import FilesOptions, KafkaOptions
 from tapgate.project.config.validation import Section, Text, key_error, nearest
 from tapgate.schema.names import Naming
+from tapgate.sources.database.base import DatabaseSettings
 
 _NAME = "[A-Za-z][A-Za-z0-9_]*"
 _NAMES: Form = {"propertyNames": {"pattern": f"^{_NAME}$"}}
@@ -77,6 +78,18 @@ class ProgramOptions(Section):
 
 class DatabaseOptions(Section):
     url: Text = Field(repr=False, description="A `postgresql://`, `mysql://` or `mariadb://` URL.")
+    publication: Text | None = Field(
+        default=None, description="Postgres: a publication that the DBA made. Default: Tapgate makes its own."
+    )
+    slot: Text | None = Field(
+        default=None, description="Postgres: a `pgoutput` slot that the DBA made. Default: Tapgate makes its own."
+    )
+    connections: Count = Field(
+        default=DatabaseSettings.connections, le=64, description="The most connections that read a snapshot."
+    )
+    timeout_seconds: Seconds = Field(
+        default=DatabaseSettings.timeout_seconds, description="How long a server may be silent before the run gives up."
+    )
 
 
 class TapOptions(ProgramOptions):

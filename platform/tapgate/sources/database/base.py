@@ -1,21 +1,32 @@
-"""What a kind of database must supply: a module `session` whose `connect(url, observer)` gives its session.
+"""What a kind of database must supply: a module `session` whose `connect(settings, observer)` gives its session.
 
 `connect` is a context manager. Every method raises `SourceError` or `ConfigError`, never the driver's own errors.
 """
 
-from collections.abc import Callable, Collection, Generator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Generator, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 import pyarrow as pa
 
 from tapgate.core.errors import SourceError
 from tapgate.core.events import ChangeBatch, Complete, StreamFailed
+from tapgate.core.findings import Finding
 from tapgate.core.scopes import FieldScope
+from tapgate.core.settings import Replication
 from tapgate.sources.database.changes import BatchLimits
 
 LogPosition = Mapping[str, Any]  # the log's own entries in a bookmark, as JSON
 FILLED_AT = "filled_at"  # in a bookmark: the position of the snapshot from which its last `Gap` was read
+
+
+@dataclass(frozen=True)
+class DatabaseSettings:
+    url: str = field(repr=False)
+    publication: str | None = None  # these two are the DBA's, and are never altered or dropped
+    slot: str | None = None
+    connections: int = 4  # that read a snapshot
+    timeout_seconds: float = 300  # for which a server may be silent
 
 
 class TableName(NamedTuple):
@@ -251,6 +262,12 @@ class DatabaseSession(Protocol):
 
     def log(self, owner: str, positions: Sequence[LogPosition]) -> ChangeLog:
         """Give the log, without a query. `owner` names this source and destination; `positions` are as stored."""
+        ...
+
+    def check(
+        self, replication_of: Callable[[TableName], Replication | None], owner: str, positions: Sequence[LogPosition]
+    ) -> Iterable[Finding]:
+        """Try each right and setting that a sync needs, and change nothing. A table that is not selected has None."""
         ...
 
     def interrupt(self) -> None:

@@ -4,7 +4,7 @@ import importlib
 import re
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing, contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -15,7 +15,7 @@ from tapgate.processes.log import Redactor
 from tapgate.singer.catalog import Catalog
 from tapgate.singer.selection import Selection
 from tapgate.sources.base import Reading, Request
-from tapgate.sources.database.base import DatabaseSession
+from tapgate.sources.database.base import DatabaseSession, DatabaseSettings
 from tapgate.sources.database.discovery import catalog_of
 from tapgate.sources.database.reader import DatabaseReading
 from tapgate.sources.database.stream import log_positions
@@ -38,14 +38,14 @@ def with_default_replication(settings: LoadSettings, selection: Selection) -> Lo
 
 @dataclass(frozen=True)
 class Database:
-    url: str = field(repr=False)
+    settings: DatabaseSettings
     folder: Path
     work_folder: Path
     where: str  # of the URL, in the project file
 
     @property
     def identity(self) -> object:
-        return {"database": self.url}
+        return {"database": self.settings.url}
 
     def redact(self, text: str) -> str:
         return self._redactor(text)
@@ -56,7 +56,10 @@ class Database:
 
     @contextmanager
     def read(self, request: Request, observer: Observer) -> Iterator[Reading]:
-        with self._session(observer) as session, closing(DatabaseReading(session, request, observer)) as reading:
+        with (
+            self._session(observer) as session,
+            closing(DatabaseReading(session, self.settings, request, observer)) as reading,
+        ):
             yield reading
 
     def lag(self, owner: str, state: str | None) -> int | None:
@@ -69,7 +72,7 @@ class Database:
 
     @cached_property
     def _redactor(self) -> Redactor:
-        return Redactor({"url": self.url}, (), None)
+        return Redactor({"url": self.settings.url}, (), None)
 
     @contextmanager
     def _session(self, observer: Observer) -> Iterator[DatabaseSession]:
@@ -80,7 +83,7 @@ class Database:
             raise type(error)(self.redact(str(error))) from None
 
     def _connect(self, observer: Observer) -> AbstractContextManager[DatabaseSession]:
-        kind = kind_of(self.url)
+        kind = kind_of(self.settings.url)
         if kind is None:
             raise ConfigError(f"{self.where}: must start with postgresql://, mysql:// or mariadb://. Correct it.")
         try:
@@ -90,5 +93,5 @@ class Database:
                 f"{self.where}: a {kind} source needs the module {error.name}, which is not installed. "
                 f'In a clone of Tapgate, run: pip install ".[{kind}]"'
             ) from None
-        session: AbstractContextManager[DatabaseSession] = module.connect(self.url, observer)
+        session: AbstractContextManager[DatabaseSession] = module.connect(self.settings, observer)
         return session

@@ -7,7 +7,7 @@ from support.databases.mysql import LOGGED, Shop
 from support.harness import free_port, lacking
 from support.servers.mariadb import PASSWORD, mariadb_server
 from tapgate.core.scopes import parse_range
-from tapgate.sources.database.base import TableName
+from tapgate.sources.database.base import DatabaseSettings, TableName
 from tapgate.sources.database.mysql import connection as mysql_connection
 from tapgate.sources.database.mysql import snapshot
 from tapgate.sources.database.mysql.session import connect
@@ -33,7 +33,7 @@ def test_discovery_and_whole_tables_from_the_command_line(shop):
 def test_a_snapshot_is_of_one_moment_and_comes_in_batches(shop, monkeypatch):
     monkeypatch.setattr(mysql_connection, "_BATCH_ROWS", 2)
     shop.run("CREATE TABLE t (id int); INSERT INTO t VALUES (1), (2), (3)")
-    with connect(shop.url, shop) as session:
+    with connect(DatabaseSettings(shop.url), shop) as session:
         session.snapshot([TableName("shop", "t")])
         shop.run("DELETE FROM t")
         [table] = session.tables()

@@ -10,7 +10,7 @@ from tapgate.core.events import ChangeBatch
 from tapgate.core.report import Observer
 from tapgate.core.settings import CheckpointSettings
 from tapgate.formats.batches import BATCH_BYTES
-from tapgate.sources.database.base import FollowedStream
+from tapgate.sources.database.base import DatabaseSettings, FollowedStream
 from tapgate.sources.database.changes import BatchLimits
 from tapgate.sources.database.postgres.session import connect
 
@@ -99,7 +99,7 @@ def test_json_that_nests_too_deep_is_loaded_as_text(db, replica):
 def test_large_rows_come_in_bounded_batches(db, replica, route):
     db.execute("create table t (id int primary key, body text)")
     fill = "insert into t select n, repeat('x', 1000000) from generate_series(1, 40) n"
-    with connect(replica.url, Observer()) as session:
+    with connect(DatabaseSettings(replica.url), Observer()) as session:
         (table,) = session.tables()
         log, stream = (
             session.log("bounded", []),

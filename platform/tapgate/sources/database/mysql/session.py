@@ -13,6 +13,7 @@ from tapgate.schema.scalars import NUMBER_TEXT
 from tapgate.sources.database.base import (
     ChangeLog,
     DatabaseSession,
+    DatabaseSettings,
     Fingerprint,
     LogPosition,
     RowRange,
@@ -37,8 +38,8 @@ from tapgate.sources.database.mysql.tables import (
 
 
 @contextmanager
-def connect(url: str, observer: Observer) -> Iterator[DatabaseSession]:
-    with MySqlConnection(login_of(url)) as connection:
+def connect(settings: DatabaseSettings, observer: Observer) -> Iterator[DatabaseSession]:
+    with MySqlConnection(login_of(settings.url)) as connection:
         yield MySqlSession(connection, observer)
 
 

@@ -10,6 +10,7 @@ from tapgate.core.report import Observer
 from tapgate.sources.database.base import (
     ChangeLog,
     DatabaseSession,
+    DatabaseSettings,
     Fingerprint,
     LogPosition,
     RowRange,
@@ -32,8 +33,8 @@ from tapgate.sources.database.postgres.tables import as_pg_table, read_tables
 
 
 @contextmanager
-def connect(url: str, observer: Observer) -> Iterator[DatabaseSession]:
-    with closing(PgConnection(parameters_of(url))) as connection:
+def connect(settings: DatabaseSettings, observer: Observer) -> Iterator[DatabaseSession]:
+    with closing(PgConnection(parameters_of(settings.url))) as connection:
         yield PgSession(connection, observer)
 
 
