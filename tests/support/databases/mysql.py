@@ -18,6 +18,7 @@ class Shop(Observer):
     def __init__(self, server, folder):
         self.server, self.folder, self.warnings = server, folder, []
         self.url = server.url("shop", "tapgate", PASSWORD)
+        self.database = {}  # its settings beside the URL
         self.db = server.connect()
         self.run(
             "DROP DATABASE IF EXISTS shop; CREATE DATABASE shop CHARACTER SET utf8mb4; USE shop",
@@ -38,7 +39,7 @@ class Shop(Observer):
 
     def configure(self, settings=None, **tables):
         streams = {f"shop-{table}": options for table, options in tables.items()}
-        source = {"database": {"url": self.url}, "streams": streams, **(settings or {})}
+        source = {"database": {"url": self.url, **self.database}, "streams": streams, **(settings or {})}
         source |= {"select": list(streams)} if streams else {}
         document = {"destinations": {"w": {"url": "duckdb:///warehouse.duckdb"}}, "sources": {"shop": source}}
         self.folder.write("tapgate.yaml", json.dumps(document))

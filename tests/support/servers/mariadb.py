@@ -52,6 +52,10 @@ class Server:
         self._process.kill() if kill else self._process.terminate()
         self._process.wait()
 
+    @property
+    def pid(self):
+        return self._process.pid
+
     def _answers(self):
         assert self._process.poll() is None, Path(self._folder, "log").read_text()
         with suppress(pymysql.OperationalError), self.connect():

@@ -1,11 +1,12 @@
 """A connection whose settings cannot change a value, and whose failures name the next step."""
 
+import io
 import socket
 import ssl
 import struct
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 from urllib.parse import unquote, urlsplit
@@ -15,16 +16,26 @@ import pyarrow as pa
 import pymysql
 from pymysql.constants import COMMAND, CR
 
-from tapgate.core.errors import ConfigError, SourceError
+from tapgate.core.errors import ConfigError, SourceError, SourceUnavailableError
 from tapgate.sources.database.changes import NULL, Cells, join_messages, numbers_at
+from tapgate.sources.database.mysql.waits import Activity, Patience, WatchedSocket
 
 _DAY = 86_400
-_ENDS_THE_SNAPSHOT = (1205, 1213, 2013)  # a lock timeout, a deadlock and a lost connection
+_ENDS_THE_SNAPSHOT = (1205, 1213)  # a lock timeout and a deadlock
 # The write timeout covers our pause during a slow commit. A server's own limits would cut a result short.
 _SETTINGS = (
     "SET SESSION sql_mode = 'ALLOW_INVALID_DATES', time_zone = '+00:00', sql_select_limit = 18446744073709551615, "
-    f"sql_big_selects = 1, sql_auto_is_null = 0, net_write_timeout = {_DAY}, wait_timeout = {7 * _DAY}"
+    f"sql_big_selects = 1, sql_auto_is_null = 0, net_write_timeout = {_DAY}, net_read_timeout = {_DAY}, "
+    f"wait_timeout = {7 * _DAY}, lock_wait_timeout = {7 * _DAY} "
+    "/*!50708 , max_execution_time = 0 */ "  # only MySQL runs this comment, and only MariaDB the next
+    "/*M!100300 , max_statement_time = 0, idle_transaction_timeout = 0, idle_readonly_transaction_timeout = 0 */"
 )
+_CONNECT_SECONDS = 15
+_HEARTBEAT_NANOSECONDS = 10**9
+_CROWDED = (1040, 1203, 1226)
+# Shutting down, not yet ready or offline; the query or the connection killed; the network.
+_AWAY = (1047, 1053, 3032, 1317, 1927, 3169, 4031, 1152, 1158, 1159, 1160, 1161, 2003, 2006, 2013)
+_SENDING = ("Sending to client", "Writing to net")
 _ADVICE = {
     (1045, 1698): "Check the user and password in the URL; a server that demands TLS or a certificate says this too.",
     (1044, 1142, 1143): "Grant the user SELECT on it.",
@@ -35,7 +46,8 @@ _ADVICE = {
     (1412,): "The table was altered during the snapshot. Sync again.",
     (2003,): "Check the host, the port and the ssl- parameters in the URL, and that the server is running.",
     (2026, 3159): "Check the ssl- parameters in the URL against the server's TLS settings.",
-    (1053, 1317, 1927, 2006, 2013): "Check the server and its port, and sync again: nothing is lost.",
+    _CROWDED: "Lower `database.connections`, or allow the user more connections.",
+    _AWAY: "Check the server and its port, and sync again: nothing is lost.",
 }
 
 
@@ -67,13 +79,14 @@ class MySqlLogin:
     database: str  # "" for all that the user can see
     password: str = field(repr=False)
     tls: dict[str, Any]
+    patience: Patience
 
     @property
     def label(self) -> str:
         return f"mysql://{self.host}:{self.port}/{self.database}"
 
 
-def login_of(url: str) -> MySqlLogin:
+def login_of(url: str, patience: Patience) -> MySqlLogin:
     """Parse the URL. No error quotes it: a part of it that is out of place may be the password."""
     try:
         parts = urlsplit(url)
@@ -85,7 +98,7 @@ def login_of(url: str) -> MySqlLogin:
     pairs = (pair.partition("=") for pair in parts.query.split("&") if pair)
     tls = _tls({name: unquote(value) for name, _, value in pairs})
     user, database, password = (unquote(part or "") for part in (parts.username, parts.path[1:], parts.password))
-    return MySqlLogin(parts.hostname, port, user, database, password, tls)
+    return MySqlLogin(parts.hostname, port, user, database, password, tls, patience)
 
 
 def _tls(given: dict[str, str]) -> dict[str, Any]:
@@ -121,12 +134,30 @@ class ServerError(SourceError):
     cause = ""
 
 
-def _explanation(login: MySqlLogin, error: pymysql.Error) -> ServerError:
+class ServerUnavailableError(SourceUnavailableError):
+    code = 0
+
+
+def _explanation(login: MySqlLogin, error: pymysql.Error) -> ServerError | ServerUnavailableError:
     code, cause = error.args[0] if error.args else 0, str(error.args[-1] if error.args else error).rstrip(". ")
+    if isinstance(error, pymysql.InterfaceError):  # it was closed after an earlier error
+        code, cause = CR.CR_SERVER_LOST, "Lost the connection"
     advice = next((text for codes, text in _ADVICE.items() if code in codes), "Mend that, and sync again.")
-    explained = ServerError(f"{login.label}: {cause}. {advice}")
-    explained.code, explained.cause = code, cause
+    explained: ServerError | ServerUnavailableError
+    if code in _AWAY + _CROWDED and not _is_wrong_address(getattr(error, "original_exception", None)):
+        explained = ServerUnavailableError(f"{login.label}: {cause}. {advice}")
+    else:
+        explained = ServerError(f"{login.label}: {cause}. {advice}")
+        explained.cause = cause
+    explained.code = code
     return explained
+
+
+def _is_wrong_address(error: OSError | None) -> bool:
+    """Tell whether connecting failed on the host's name or on TLS, as it would again."""
+    if isinstance(error, socket.gaierror):
+        return error.errno != socket.EAI_AGAIN
+    return isinstance(error, ssl.SSLError) and not isinstance(error, ssl.SSLEOFError)
 
 
 def quoted(*names: str) -> str:
@@ -134,8 +165,11 @@ def quoted(*names: str) -> str:
 
 
 class MySqlConnection:
-    def __init__(self, login: MySqlLogin) -> None:
+    def __init__(self, login: MySqlLogin, is_watched: bool = True) -> None:
+        """One that is not watched is for a quick question, and waits no longer than its login's patience."""
         self.login = login
+        self._id: int | None = None
+        seconds = min(login.patience.limit, _CONNECT_SECONDS)
         with self._explained():
             self._driver = pymysql.connect(
                 host=login.host,
@@ -145,15 +179,17 @@ class MySqlConnection:
                 database=login.database or None,
                 charset="utf8mb4",
                 autocommit=True,
-                read_timeout=30,
+                connect_timeout=seconds,
+                read_timeout=seconds,
+                write_timeout=login.patience.seconds,
                 program_name="tapgate",
                 init_command=_SETTINGS,
                 **login.tls,
             )
-        prepare_for_long_reads(self._driver)
+        if is_watched:
+            _prepare_for_long_reads(self._driver, login, self._activity)
         [(version, self._id)] = self.rows("SELECT VERSION(), CONNECTION_ID()")
         self.is_mariadb = "mariadb" in version.lower()
-        self.rows(f"SET SESSION {'max_statement_time' if self.is_mariadb else 'max_execution_time'} = 0")
 
     def __enter__(self) -> "MySqlConnection":
         return self
@@ -173,13 +209,38 @@ class MySqlConnection:
         """Tell whether the connection, and so any snapshot, has outlived an error."""
         try:
             self.rows("DO 0")
-        except ServerError:
+        except SourceError:
             return False
         return True
 
     def interrupt(self) -> None:
-        with suppress(ServerError), MySqlConnection(self.login) as other:
-            other.rows("KILL QUERY %s", self._id)
+        self.login.patience.hurry()
+        try:
+            with self._aside(self.login.patience.limit) as other:
+                other.rows("KILL QUERY %s", self._id)
+        except SourceError:
+            _hang_up(self._driver)
+
+    def _aside(self, seconds: float) -> "MySqlConnection":
+        return MySqlConnection(replace(self.login, patience=Patience(seconds)), is_watched=False)
+
+    def _activity(self, seconds: float) -> Activity:
+        """Ask what this connection is doing. Every user may see its own."""
+        sql = "SELECT COMMAND, STATE FROM information_schema.PROCESSLIST WHERE ID = %s"
+        try:
+            with self._aside(seconds) as other:
+                found = other.rows(sql, self._id)
+        except (ServerError, ServerUnavailableError) as error:
+            if error.code in _AWAY:
+                return Activity(False, "the server does not answer another connection either")
+            return Activity(True, "the server is up, but refuses a second connection that would ask for the cause")
+        command, state = found[0] if found else ("", "")
+        if command != "Query" or state in _SENDING:
+            return Activity(False, "the server answers other connections, but nothing arrives on this one")
+        if state and state.startswith("Waiting for"):
+            advice = "Another session is in the way: an administrator finds it with SHOW FULL PROCESSLIST"
+            return Activity(True, f"connection {self._id} is {state.lower()}. {advice}")
+        return Activity(True, f"the server is working on the query ({state or 'running'})", is_held_up=False)
 
     @cached_property
     def variables(self) -> dict[str, str]:
@@ -198,7 +259,7 @@ class MySqlConnection:
         try:
             with self._explained():
                 yield from _result_batches(self._driver, sql)
-        except ServerError:
+        except SourceError:
             raise
         except BaseException:
             self.close()  # the rest of the result may still be on its way
@@ -207,8 +268,10 @@ class MySqlConnection:
     def binlog_packets(self, file: str, offset: int) -> Iterator[bytes]:
         """Stream the binlog from there. The connection serves nothing else afterwards."""
         checksum = "@@global.binlog_checksum"
+        heartbeat = int(_HEARTBEAT_NANOSECONDS * min(1, self.login.patience.seconds / 4))
         self.rows(
             f"SET @master_binlog_checksum = {checksum}, @source_binlog_checksum = {checksum}, "
+            f"@master_heartbeat_period = {heartbeat}, @source_heartbeat_period = {heartbeat}, "
             "@mariadb_slave_capability = 4"  # or MariaDB rewrites the events that old replicas do not know
         )
         with self._explained():
@@ -220,7 +283,8 @@ class MySqlConnection:
             yield
         except pymysql.Error as error:
             explained = _explanation(self.login, error)
-            if explained.code in _ENDS_THE_SNAPSHOT and hasattr(self, "_driver"):
+            is_over = explained.code in _ENDS_THE_SNAPSHOT or isinstance(explained, SourceUnavailableError)
+            if is_over and hasattr(self, "_driver"):
                 self.close()
             raise explained from None
 
@@ -255,19 +319,34 @@ class PacketReader:
         return self.take(len(self.data) - self.at)
 
 
-def prepare_for_long_reads(connection: Any) -> None:
-    """Read in large pieces. A query may take any time, so after the greeting only a peer that has gone ends a wait."""
+def _prepare_for_long_reads(connection: Any, login: MySqlLogin, ask: Callable[[float], Activity]) -> None:
+    """Read in large pieces, and leave all waiting to a `WatchedSocket`."""
     connection._rfile.close()
-    connection._rfile = connection._sock.makefile("rb", _READ_BYTES)
-    connection._read_timeout = None
+    connection._rfile = io.BufferedReader(
+        WatchedSocket(connection._sock, login.label, login.patience, ask), _READ_BYTES
+    )
+    connection._read_timeout = 0
     for name, value in (("TCP_KEEPIDLE", 60), ("TCP_KEEPINTVL", 10), ("TCP_KEEPCNT", 6)):
         if hasattr(socket, name):
             connection._sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
 
 
+def _hang_up(connection: Any) -> None:
+    """End a read that another thread is waiting in."""
+    if sock := connection._sock:
+        with suppress(OSError):
+            socket.socket.shutdown(sock, socket.SHUT_RD)  # below TLS, which that thread is using
+
+
+def _send(connection: Any, command: int, argument: str | bytes) -> None:
+    connection._execute_command(command, argument)
+    connection._sock.settimeout(0)  # as the driver does before it reads
+    connection._current_timeout = 0
+
+
 def _result_batches(connection: Any, sql: str) -> Iterator[list[pa.Array]]:
     """Give the result as columns of cells, each the bytes that the server sent."""
-    connection._execute_command(COMMAND.COM_QUERY, sql)
+    _send(connection, COMMAND.COM_QUERY, sql)
     width = len(list(_packets(connection))) - 1  # their number, then one for each column
     rows: list[bytes] = []
     size = 0
@@ -284,7 +363,7 @@ def _result_batches(connection: Any, sql: str) -> Iterator[list[pa.Array]]:
 def binlog_packets(connection: Any, file: str, offset: int, is_mariadb: bool) -> Iterator[bytes]:
     """Read the binlog as server 0, like mysqlbinlog: any other id would disconnect the replica that has it."""
     flags = _STOP_AT_END | (_WITH_ANNOTATIONS if is_mariadb else 0)
-    connection._execute_command(COMMAND.COM_BINLOG_DUMP, struct.pack("<IHI", offset, flags, 0) + file.encode())
+    _send(connection, COMMAND.COM_BINLOG_DUMP, struct.pack("<IHI", offset, flags, 0) + file.encode())
     return _packets(connection)
 
 

@@ -35,11 +35,18 @@ from tapgate.sources.database.mysql.tables import (
     read_rows,
     read_tables,
 )
+from tapgate.sources.database.mysql.waits import Patience
 
 
 @contextmanager
 def connect(settings: DatabaseSettings, observer: Observer) -> Iterator[DatabaseSession]:
-    with MySqlConnection(login_of(settings.url)) as connection:
+    for name, value in (("publication", settings.publication), ("slot", settings.slot)):
+        if value is not None:
+            raise ConfigError(
+                f"`database.{name}` is only for Postgres: MySQL and MariaDB keep nothing for a reader of their binlog. "
+                "Remove it."
+            )
+    with MySqlConnection(login_of(settings.url, Patience(settings.timeout_seconds, observer))) as connection:
         yield MySqlSession(connection, observer)
 
 
