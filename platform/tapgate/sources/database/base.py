@@ -92,6 +92,25 @@ class RowRange:
         return f"({within}) OR {quoted} IS NULL" if self.or_null else within
 
 
+class TableSize(NamedTuple):
+    """An estimate."""
+
+    rows: int = 0
+    bytes: int = 0
+    is_divisible: bool = False  # the server can read it in splits, and tell whether one has changed
+    pages: int = 0  # of its largest partition, where a split can go by pages
+
+
+Bound = int | tuple[str, ...]  # a page, or the values of the primary key as the server prints them
+
+
+class Split(NamedTuple):
+    """Some of a table's rows. Two splits that meet in a bound leave no row out, and share none."""
+
+    low: Bound | None = None
+    high: Bound | None = None
+
+
 class Fingerprint(NamedTuple):
     """Some rows, as the server sums them up."""
 
@@ -190,6 +209,10 @@ class ChangeLog(Protocol):
         """Give each stream's changes after its own position, and last a boundary at `end` or later."""
         ...
 
+    def reaches(self, position: LogPosition) -> bool:
+        """Tell whether the log still has all changes since an earlier run's snapshot."""
+        ...
+
     def stamps(self, follow: FollowedStream) -> LogPosition:
         """Give further entries for the bookmark of a table that has just been read in the snapshot."""
         ...
@@ -213,7 +236,46 @@ class ChangeLog(Protocol):
         ...
 
 
+class SplitReader(Protocol):
+    """One connection in the session's snapshot."""
+
+    def rows(self, table: SourceTable, columns: Sequence[SourceColumn], split: Split) -> Generator[pa.RecordBatch]: ...
+
+    def interrupt(self) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class Splitter(SplitReader, Protocol):
+    """The session's own connection, which leads a snapshot."""
+
+    def sizes(self, tables: Collection[TableName]) -> Mapping[TableName, TableSize]: ...
+
+    def invite(self, tables: Collection[TableName], count: Callable[[], int], is_logged: bool) -> None:
+        """Get so many helpers ready for the next snapshot, on a server where they cannot join it later."""
+        ...
+
+    def helpers(self, count: int) -> Sequence[SplitReader]:
+        """Give further connections that see exactly this snapshot, or fewer. None may wait long for a lock."""
+        ...
+
+    def bound_after(self, table: SourceTable, size: TableSize, rest: Split, rows: int, by_key: bool) -> Bound | None:
+        """Give the bound after about so many rows of `rest`, if it has more and the table can be split."""
+        ...
+
+    def proof(self, table: SourceTable, columns: Sequence[SourceColumn], split: Split, may_sum: bool) -> str | None:
+        """Give what `is_unchanged` needs in a later snapshot. Unless it `may_sum` them, it tells nothing of values."""
+        ...
+
+    def is_unchanged(
+        self, table: SourceTable, columns: Sequence[SourceColumn], split: Split, rows: int, proof: str
+    ) -> bool: ...
+
+
 class DatabaseSession(Protocol):
+    @property
+    def splits(self) -> Splitter: ...
+
     @property
     def database(self) -> str | None: ...
 

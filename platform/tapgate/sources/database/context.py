@@ -15,9 +15,11 @@ from tapgate.sources.database.base import (
     DatabaseSession,
     DatabaseSettings,
     Gap,
+    LogPosition,
     TableName,
 )
 from tapgate.sources.database.discovery import table_of
+from tapgate.sources.database.part_notes import noted_position
 from tapgate.sources.database.stream import (
     TableStream,
     check_hidden_columns,
@@ -38,7 +40,11 @@ class ReadContext:
         self.observer = observer
         self.marks = read_bookmarks(request.state)
         self.logged = [id for id, stream in request.selection.streams.items() if stream.replication == "log_based"]
-        self.log = session.log(request.owner, log_positions(request.stored_state))
+        # By stream, the position of a snapshot that is not yet whole. The log must be kept from there.
+        self.unfinished: dict[str, LogPosition] = {
+            id: position for id in self.logged if (position := noted_position(request.snapshots.get(id, ())))
+        }
+        self.log = session.log(request.owner, [*log_positions(request.stored_state), *self.unfinished.values()])
         self.time = time.time_ns() // 1000
         self.failed: set[str] = set()
         self.gaps: dict[str, Gap] = {}  # by stream

@@ -1,25 +1,29 @@
 """Reading tables, or parts of them, as of one moment."""
 
-from collections.abc import Collection, Generator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 
 import pyarrow as pa
 
 from tapgate.core.errors import SourceError
-from tapgate.core.events import WHOLE, ChangeBatch, Complete, Event
-from tapgate.core.scopes import Range
+from tapgate.core.events import WHOLE, ChangeBatch, Complete
+from tapgate.core.scopes import FieldScope, Range
 from tapgate.sources.database.base import (
     FILLED_AT,
     Gap,
     LogPosition,
     RowRange,
+    TableSize,
     UnreadableTableError,
     read_anew,
 )
 from tapgate.sources.database.context import Events, ReadContext
 from tapgate.sources.database.gaps import scopes_to_replace
 from tapgate.sources.database.increments import IncrementPlanner, of_range
+from tapgate.sources.database.read_ahead import Batches, Step, in_order
+from tapgate.sources.database.table_copy import Pace, TableCopy, split_rows
 from tapgate.sources.database.stream import (
     Bookmark,
     TableStream,
@@ -33,6 +37,10 @@ class SnapshotReader:
     def __init__(self, run: ReadContext) -> None:
         self._run = run
         self._planners: dict[str, IncrementPlanner] = {}
+        self._notes = dict(run.request.snapshots)  # each holds only until its stream begins a snapshot
+        self._pace = Pace(run.request.settings.checkpoint, 0)
+        self.behind: dict[str, TableStream] = {}  # resumed streams, which are right once the log has been read
+        self.caught_up_at: LogPosition = {}
 
     def read_range(self, within: Range) -> Events:
         self._run.log.protect_server()
@@ -54,20 +62,56 @@ class SnapshotReader:
                     self._planners[id] = IncrementPlanner(self._run.session, stream, mark, stored)
 
     def read(self, ids: Collection[str], entries: Mapping[str, LogPosition]) -> Events:
+        run, splits = self._run, self._run.session.splits
         if (start := self._begin_snapshot(ids)) is None:
             return
-        for id, stream in self._run.streams(self._run.remaining(ids)).items():
+        streams = run.streams(run.remaining(ids))
+        sizes = self._sizes(streams)
+        self._pace = Pace(run.request.settings.checkpoint, sum(size.rows for size in sizes.values()))
+        run.observer.expect({id: size.rows for id, size in sizes.items()})
+        if helpers := splits.helpers(self._helpers_for(sizes)):
+            run.observer.info(f"Reading the snapshot on up to {1 + len(helpers)} connections.")
+        with closing(in_order(self._steps(streams, sizes, start, entries), splits, helpers)) as steps:
+            for step, batches in steps:
+                if step.stream not in run.failed:
+                    with run.failing_alone(step.stream):
+                        yield from step.send(batches)
+        run.observer.expect(dict.fromkeys(run.failed.intersection(sizes), 0))
+        run.session.end_snapshot()
+
+    def _sizes(self, ids: Collection[str]) -> dict[str, TableSize]:
+        """Estimate the tables that will be read whole."""
+        whole = [id for id in ids if id not in self._run.gaps and not (id in self._planners and id in self._run.marks)]
+        names = self._run.names(whole)
+        sizes = self._run.session.splits.sizes(names) if whole else {}
+        return {id: sizes[name] for id, name in zip(whole, names, strict=True)}
+
+    def _helpers_for(self, sizes: Mapping[str, TableSize]) -> int:
+        splits = sum(size.rows / split_rows(size, self._run.request.settings.checkpoint) for size in sizes.values())
+        return max(min(self._run.settings.connections, int(splits)) - 1, 0)
+
+    def _steps(
+        self,
+        streams: Mapping[str, TableStream],
+        sizes: Mapping[str, TableSize],
+        start: LogPosition,
+        entries: Mapping[str, LogPosition],
+    ) -> Iterator[Step]:
+        for id, stream in streams.items():
+            position = {**start, **entries.get(id, {})}
             with self._run.failing_alone(id):
-                if id not in self._run.gaps or not (yield from self._fill(stream, self._run.gaps[id], start)):
-                    yield from self._read_table(stream, {**start, **entries.get(id, {})})
-        self._run.session.end_snapshot()
+                if (gap := self._run.gaps.get(id)) and (scopes := self._scopes_to_fill(stream, gap)) is not None:
+                    yield Step(id, partial(self._fill, stream, gap, scopes, start))
+                else:
+                    yield from self._table_steps(stream, sizes.get(id), position)
 
     def _begin_snapshot(self, ids: Collection[str]) -> LogPosition | None:
         """Give its place in the log, which is empty where no stream needs one. Give None where no stream is left."""
         while ids := self._run.remaining(ids):
-            names = self._run.names(ids)
+            names, has_log = self._run.names(ids), any(id in self._run.logged for id in ids)
+            self._run.session.splits.invite(names, lambda: self._helpers_for(self._sizes(ids)), has_log)
             try:
-                if any(id in self._run.logged for id in ids):
+                if has_log:
                     return self._run.log.snapshot(names)
                 self._run.session.snapshot(names)
                 return {}
@@ -78,15 +122,13 @@ class SnapshotReader:
                 self._run.fail(ids[names.index(error.table)], SourceError(str(error)))
         return None
 
-    def _read_table(self, stream: TableStream, position: LogPosition) -> Events:
+    def _table_steps(self, stream: TableStream, size: TableSize | None, position: LogPosition) -> Iterator[Step]:
         before, where, increment = self._run.marks.get(stream.id, {}), None, None
         mark: Bookmark = {"replication": stream.selected.replication}
         if stream.selected.replication == "incremental":
             increment = self._planners[stream.id].plan(self._run.observer.warning)
             where = increment.where
             mark |= increment.bookmark
-        elif stream.selected.replication == "log_based":
-            mark |= {**position, **stream.outline()}
         if stream.settings.replaces:  # it starts without its bookmark, but its table keeps its keys
             before = read_bookmarks(self._run.request.stored_state).get(stream.id, {})
             before = before if before.get("keys_repeat") else {}
@@ -97,9 +139,27 @@ class SnapshotReader:
                 "it is stored without keys, and every run reads and replaces all its rows."
             )
             where, mark = None, {"replication": stream.selected.replication, "keys_repeat": True}
-        version = before.get("version") if where else self._run.new_version(stream)
-        rows = self._rows(stream, where, version)
-        yield from increment.undoubled(rows) if increment and not stream.keys_repeat else rows
+            increment = None
+        if increment and where:
+            rows = increment.undoubled(self._rows(stream, where, before.get("version")))
+            yield Step(stream.id, lambda _: (yield from rows))
+            yield Step(stream.id, lambda _: self._finish(stream, mark, before.get("version")))
+            return
+        size = size or self._run.session.splits.sizes([stream.table.name])[stream.table.name]
+        copy = TableCopy(self._run, stream, size, self._pace, position, self._notes.pop(stream.id, ()))
+        if is_logged(mark):
+            mark |= {**copy.position, **stream.outline()}
+        if copy.is_behind:
+            self.behind[stream.id], self.caught_up_at = stream, self._run.log.end()
+
+        def send(batches: Batches) -> Events:
+            events = self._batches(stream, batches, copy.version)
+            yield from increment.undoubled(events) if increment else events
+
+        yield from copy.steps(send)
+        yield Step(stream.id, lambda _: self._finish(stream, mark, copy.version))
+
+    def _finish(self, stream: TableStream, mark: Bookmark, version: int | None) -> Events:
         if is_logged(mark):
             mark |= self._run.log.stamps(stream.follow(None, is_incomplete=False))
         if stream.keys_repeat or not stream.settings.replaces:
@@ -107,28 +167,33 @@ class SnapshotReader:
             yield from self._run.activation(stream.id)
         yield self._run.checkpoint()
 
-    def _fill(self, stream: TableStream, gap: Gap, start: LogPosition) -> Generator[Event, None, bool]:
-        """Read only the gap's rows. Return false where the whole table must be read instead."""
-        mark, scopes = self._run.marks[stream.id], scopes_to_replace(gap, stream, self._run.request)
-        if scopes is None or not stream.outline().items() <= mark.items():
+    def _scopes_to_fill(self, stream: TableStream, gap: Gap) -> Sequence[FieldScope] | None:
+        """Give None where the whole table must be read instead."""
+        scopes = scopes_to_replace(gap, stream, self._run.request)
+        if scopes is None or not stream.outline().items() <= self._run.marks[stream.id].items():
             self._run.observer.warning(read_anew(stream.id, gap.cause))
-            return False
+            return None
         self._run.observer.info(f"{stream.id}: {gap.cause}, so the rows that this concerns are read anew.")
+        return scopes
+
+    def _fill(self, stream: TableStream, gap: Gap, scopes: Sequence[FieldScope], start: LogPosition, _: Batches) -> Events:
+        mark = self._run.marks[stream.id]
         for scope in scopes:
             yield Complete(stream.id, scope, is_ahead=True)
+        yield stream.schema()
         yield from self._batches(stream, gap.rows(scopes), mark.get("version"))
         mark |= {**gap.entries, FILLED_AT: start}
         yield self._run.checkpoint()
-        return True
 
     def _rows(self, stream: TableStream, where: RowRange | None, version: int | None) -> Events:
+        yield stream.schema()
         yield from self._batches(stream, self._run.session.rows(stream.table, stream.columns, where), version)
 
-    def _batches(self, stream: TableStream, rows: Generator[pa.RecordBatch], version: int | None) -> Events:
-        yield stream.schema()
+    def _batches(self, stream: TableStream, rows: Batches, version: int | None) -> Events:
         with closing(rows):
             for data in rows:
                 batch = ChangeBatch.of(stream.id, data, version, self._run.time)
                 if stream.id in self._run.logged and stream.clears_dropped_columns:
                     batch = replace(batch, meta={**batch.meta, WHOLE: pa.repeat(True, batch.count)})
+                self._pace.rows += batch.count
                 yield batch

@@ -169,6 +169,7 @@ class MySqlConnection:
         """One that is not watched is for a quick question, and waits no longer than its login's patience."""
         self.login = login
         self._id: int | None = None
+        self.helpers: list[MySqlConnection] = []  # they share its snapshot, and are interrupted and closed with it
         seconds = min(login.patience.limit, _CONNECT_SECONDS)
         with self._explained():
             self._driver = pymysql.connect(
@@ -201,7 +202,12 @@ class MySqlConnection:
     def is_open(self) -> bool:
         return bool(self._driver.open)
 
+    def close_helpers(self) -> None:
+        while self.helpers:
+            self.helpers.pop().close()
+
     def close(self) -> None:
+        self.close_helpers()
         with suppress(pymysql.Error):
             self._driver.close()
 
@@ -214,6 +220,8 @@ class MySqlConnection:
         return True
 
     def interrupt(self) -> None:
+        for helper in list(self.helpers):
+            helper.interrupt()
         self.login.patience.hurry()
         try:
             with self._aside(self.login.patience.limit) as other:

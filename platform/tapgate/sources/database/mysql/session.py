@@ -24,6 +24,7 @@ from tapgate.sources.database.base import (
 from tapgate.sources.database.mysql.binlog.log import Binlog
 from tapgate.sources.database.mysql.connection import MySqlConnection, login_of, quoted
 from tapgate.sources.database.mysql.snapshot import begin_snapshot
+from tapgate.sources.database.mysql.splits import MySqlSplits
 from tapgate.sources.database.mysql.tables import (
     BYTES,
     FLOAT,
@@ -31,6 +32,7 @@ from tapgate.sources.database.mysql.tables import (
     JSON,
     MOST_DIGITS,
     MySqlType,
+    checksum_of,
     kind_of,
     read_rows,
     read_tables,
@@ -53,6 +55,7 @@ def connect(settings: DatabaseSettings, observer: Observer) -> Iterator[Database
 class MySqlSession:
     def __init__(self, connection: MySqlConnection, observer: Observer) -> None:
         self._connection, self._observer = connection, observer
+        self.splits = MySqlSplits(connection, observer)
 
     @property
     def database(self) -> None:
@@ -65,6 +68,7 @@ class MySqlSession:
         begin_snapshot(self._connection, tables)
 
     def end_snapshot(self) -> None:
+        self._connection.close_helpers()
         if self._connection.is_open:
             self._connection.rows("ROLLBACK")
 
@@ -113,12 +117,7 @@ class MySqlSession:
     def fingerprint(
         self, table: SourceTable, columns: Sequence[SourceColumn], where: RowRange, earlier: Fingerprint | None
     ) -> Fingerprint:
-        """Hash each value, as columns of different character sets cannot be joined."""
-        cells = (kind_of(column.sql_type).selected.format(quoted(column.name)) for column in columns)
-        row = ", ".join(f"IFNULL(CRC32({cell}), '')" for cell in cells)
-        total = f"SUM(CRC32(CONCAT_WS(',', {row})))"
-        [(count, digest)] = self._connection.rows(self._select(f"COUNT(*), {total}", table, where))
-        return Fingerprint(count, str(digest or 0))
+        return Fingerprint(*checksum_of(self._connection, table.name, columns, self._condition(where)))
 
     def log(self, owner: str, positions: Sequence[LogPosition]) -> ChangeLog:
         return Binlog(self._connection, self._observer, positions)

@@ -14,6 +14,7 @@ from tapgate.sources.database.mysql.tables import read_tables
 T = TypeVar("T")
 PATIENCE_SECONDS = 5
 _TABLE_CHANGED = 1412
+_SHARING_SECONDS = 2
 
 
 _NEEDED = {"log_bin": "ON", "binlog_format": "ROW", "binlog_row_image": "FULL", "binlog_row_metadata": "FULL"}
@@ -34,7 +35,7 @@ def _holding(connection: MySqlConnection, names: Collection[TableName], begin: C
     tables = [table.name for table in read_tables(connection, names) if not table.is_view]
     attempts = 3
     while True:
-        begun = begin()
+        begun = _with_helpers(connection, begin)
         try:
             for table in tables:
                 connection.rows(f"SELECT 1 FROM {quoted(*table)} LIMIT 1")
@@ -46,6 +47,49 @@ def _holding(connection: MySqlConnection, names: Collection[TableName], begin: C
             return begun
 
 
+def _with_helpers(connection: MySqlConnection, begin: Callable[[], T]) -> T:
+    """Have the helpers begin while nothing commits. Do without them on a server that is never that quiet."""
+    deadline = time.monotonic() + _SHARING_SECONDS
+    while connection.helpers and time.monotonic() < deadline:
+        before = end_of_log(connection)
+        if not (connection.is_mariadb or _commits_finish(connection)):
+            break
+        begun = begin()
+        try:
+            for helper in connection.helpers:
+                _begin(helper)
+            if connection.is_mariadb:
+                is_shared = len({_snapshot_place(member) for member in (connection, *connection.helpers)}) == 1
+            else:
+                is_shared = end_of_log(connection) == before
+        except SourceError:
+            break
+        if is_shared:
+            return begun
+        time.sleep(0.005)
+    connection.close_helpers()
+    return begin()
+
+
+def logs_every_commit(connection: MySqlConnection, schemas: Collection[str]) -> bool:
+    """Tell whether the user can see from the binlog's position that nothing has committed."""
+    variables = connection.variables
+    if variables.get("log_bin") != "ON":
+        return False
+    try:
+        only, never = (set(filter(None, names.split(","))) for names in _status(connection)[2:4])
+        if "ON" not in (variables.get("log_replica_updates"), variables.get("log_slave_updates")) and _is_replica(connection):
+            return False
+    except ServerError:
+        return False
+    return only.issuperset(schemas) if only else never.isdisjoint(schemas)
+
+
+def _snapshot_place(connection: MySqlConnection) -> BinlogOffset:
+    status = {name.lower(): value for name, value in connection.rows("SHOW STATUS LIKE 'binlog_snapshot_%'")}
+    return BinlogOffset(status["binlog_snapshot_file"], int(status["binlog_snapshot_position"]))
+
+
 def _begin(connection: MySqlConnection) -> None:
     connection.rows("SET SESSION TRANSACTION ISOLATION LEVEL REPEATABLE READ")
     connection.rows("START TRANSACTION WITH CONSISTENT SNAPSHOT, READ ONLY")
@@ -54,8 +98,7 @@ def _begin(connection: MySqlConnection) -> None:
 def _begin_placed(connection: MySqlConnection, tables: Collection[TableName]) -> BinlogOffset:
     if connection.is_mariadb:
         _begin(connection)
-        status = {name.lower(): value for name, value in connection.rows("SHOW STATUS LIKE 'binlog_snapshot_%'")}
-        return BinlogOffset(status["binlog_snapshot_file"], int(status["binlog_snapshot_position"]))
+        return _snapshot_place(connection)
     # MySQL logs a commit before it shows it, so one under way would be missed by both.
     place = end_of_log(connection)
     if _commits_finish(connection):

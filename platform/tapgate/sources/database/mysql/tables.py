@@ -87,6 +87,17 @@ def read_rows(
             yield pa.record_batch(arrays, names=list(kinds))
 
 
+def checksum_of(
+    connection: MySqlConnection, table: TableName, columns: Sequence[SourceColumn], condition: str
+) -> tuple[int, str]:
+    """Count and sum up some rows. Hash each value, as columns of different character sets cannot be joined."""
+    cells = (kind_of(column.sql_type).selected.format(quoted(column.name)) for column in columns)
+    row = ", ".join(f"IFNULL(CRC32({cell}), '')" for cell in cells)
+    total = f"SUM(CRC32(CONCAT_WS(',', {row})))"
+    [(count, digest)] = connection.rows(f"SELECT COUNT(*), {total} FROM {quoted(*table)} WHERE {condition}")
+    return count, str(digest or 0)
+
+
 def _column(
     checks: Collection[str],
     is_mariadb: bool,

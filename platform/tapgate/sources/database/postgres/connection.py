@@ -159,6 +159,11 @@ class PgConnection:
         with self._used() as driver:
             return "SQL_ASCII" if driver.pgconn.parameter_status(b"server_encoding") == b"SQL_ASCII" else "UTF8"
 
+    @property
+    def server_version(self) -> int:
+        with self._used() as driver:
+            return driver.info.server_version
+
     def rows(self, query: str, *values: Any) -> list[tuple[Any, ...]]:
         with self._used() as driver:
             cursor = driver.execute(query, values or None)
@@ -290,7 +295,7 @@ def begin_snapshot(connection: PgConnection, tables: Collection[TableName], expo
     if connection.rows(_REWRITTEN, names):
         connection.roll_back()
         return False
-    connection.rows(f"SAVEPOINT {SAVEPOINT}")  # going back to this one keeps the locks
+    connection.rows(f"RELEASE {SAVEPOINT}; SAVEPOINT {SAVEPOINT}")  # going back to this one keeps the locks
     return True
 
 

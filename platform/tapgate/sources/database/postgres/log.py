@@ -114,6 +114,10 @@ class PgLog:
             return now.stamps.entries
         return {}
 
+    def reaches(self, position: LogPosition) -> bool:
+        status = self._status
+        return bool(status and not status.is_lost and status.confirmed <= position["lsn"] <= self.end()["lsn"])
+
     def stamps(self, follow: FollowedStream) -> LogPosition:
         return CatalogEntry(self._connection, follow, self._slot.name).stamps.entries
 

@@ -29,6 +29,7 @@ from tapgate.sources.database.postgres.connection import (
 )
 from tapgate.sources.database.postgres.log import PgLog
 from tapgate.sources.database.postgres.rows import read_rows
+from tapgate.sources.database.postgres.splits import PgSplits
 from tapgate.sources.database.postgres.tables import as_pg_table, read_tables
 
 
@@ -42,6 +43,7 @@ class PgSession:
     def __init__(self, connection: PgConnection, observer: Observer) -> None:
         self._connection = connection
         self._observer = observer
+        self.splits = PgSplits(connection)
 
     @property
     def database(self) -> str:

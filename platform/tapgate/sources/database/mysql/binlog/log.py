@@ -1,6 +1,7 @@
 """The binlog as a change log. The server keeps nothing for us, so a position is checked before each use."""
 
 from collections.abc import Collection, Generator, Mapping, Sequence
+from contextlib import suppress
 from functools import cache, partial
 
 from tapgate.core.errors import ConfigError, SourceError
@@ -103,6 +104,12 @@ class Binlog:
             raise UnreadableBinlogError(f"nothing that can be read after {reached}")
         yield from decoder.catch_up()
         yield Boundary(_position(reached, origin))
+
+    def reaches(self, position: LogPosition) -> bool:
+        with suppress(SourceError):
+            self._check([position])
+            return _place(position).file in log_files(self._connection)
+        return False
 
     def stamps(self, follow: FollowedStream) -> LogPosition:
         """Give none, as the binlog has the statements that change a table."""
