@@ -15,6 +15,9 @@ from tapgate.schema.values import dump_json
 ARRIVAL = "arrival"  # int64, from 0 in each run. Without it, the rows follow all that came before
 VERSION = "version"  # of the table, for `Complete`
 TIME_EXTRACTED = "time_extracted"
+# Timestamp, of a database's change. The changes of one transaction share it, and those of no other.
+COMMITTED_AT = "committed_at"
+SEEN_AT = "seen_at"  # timestamp: rows that were extracted from then on already had this change, which is replayed
 SCHEMA_ID = "schema_id"  # int64: the `StreamSchema` that the row was read under
 WHOLE = "whole"  # bool, true throughout: a field that these records lack is null, whatever `missing_fields` says
 MESSAGE = "message"  # JSON: a Kafka message's topic, partition, offset, timestamp, key and headers

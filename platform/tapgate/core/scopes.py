@@ -41,6 +41,7 @@ class Version:
     """The rows that came with this version of the table, which retires the earlier versions."""
 
     number: int
+    truncated_at: int | None = None  # microseconds since 1970, where a log's TRUNCATE began it
 
 
 @dataclass(frozen=True)

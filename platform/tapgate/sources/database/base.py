@@ -18,6 +18,9 @@ from tapgate.sources.database.changes import BatchLimits
 
 LogPosition = Mapping[str, Any]  # the log's own entries in a bookmark, as JSON
 FILLED_AT = "filled_at"  # in a bookmark: the position of the snapshot from which its last `Gap` was read
+# In a bookmark: the snapshots that gave the stream rows from ahead of its position, oldest first. Each is a pair of its
+# own position and its rows' extraction time.
+READ_AHEAD = "read_ahead"
 
 
 @dataclass(frozen=True)
@@ -116,6 +119,7 @@ class FollowedStream:
 
 class Truncation(NamedTuple):
     stream: str
+    time: int  # of its commit, in microseconds since 1970
 
 
 class Rewrite(NamedTuple):

@@ -9,12 +9,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tapgate.core.events import ChangeBatch
+from tapgate.core.events import COMMITTED_AT, ChangeBatch
 from tapgate.core.load import DELETED_AT
 from tapgate.core.settings import CheckpointSettings
 from tapgate.formats.batches import BATCH_BYTES
 from tapgate.schema.arrow import TIMESTAMP, Mask, as_mask
 
+PLACE = "place"  # in a batch's `meta`, until `LogReader` has seen it: as `RowImages.places`
 NULL, ABSENT = -1, -2  # in place of a cell's size
 RUN_BYTES = 2**20  # of consecutive row messages, which a log's reader hands on together
 
@@ -79,6 +80,11 @@ class Cells(NamedTuple):
         return parts.take(pa.array(np.arange(1, 2 * count, 2), mask=self.sizes < 0)).cast(pa.binary())
 
 
+def place_of(order: Sequence[int]) -> int:
+    """Give a log's `order` as one number. A snapshot at that position has the changes with a lower one."""
+    return sum(part << 40 * level for level, part in enumerate(reversed(order)))
+
+
 def join_messages(messages: Sequence[bytes]) -> tuple[bytes, np.ndarray, np.ndarray]:
     """Give the messages as one text, and where each starts and ends. The padding lets `numbers_at` read past them."""
     sizes = np.fromiter(map(len, messages), np.int64, len(messages))
@@ -102,7 +108,8 @@ class RowImages:
     after: Mapping[str, Cells]
     has_before: Mask
     has_after: Mask
-    times: np.ndarray  # microseconds since 1970
+    times: np.ndarray  # as in `COMMITTED_AT`, in microseconds since 1970
+    places: np.ndarray  # of their commits in the log, as by `place_of`
 
     def key_changes(self, keys: Iterable[str]) -> Mask:
         """Mark the updates that give their row another key."""
@@ -161,4 +168,5 @@ class RowImages:
         if len(deletes):
             columns[DELETED_AT] = pa.array(self.times[changes], TIMESTAMP, mask=~is_delete)
             present[DELETED_AT] = pa.array(is_delete)
-        return ChangeBatch(stream, len(changes), columns, present)
+        meta = {COMMITTED_AT: pa.array(self.times[changes], TIMESTAMP), PLACE: pa.array(self.places[changes])}
+        return ChangeBatch(stream, len(changes), columns, present, meta)

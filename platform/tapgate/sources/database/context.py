@@ -88,11 +88,11 @@ class ReadContext:
         known = (self.marks.get(stream.id, {}).get("version"), self.request.active_versions.get(stream.id))
         return max([time.time_ns() // 10**6, *(version + 1 for version in known if version is not None)])
 
-    def activation(self, id: str) -> Events:
+    def activation(self, id: str, truncated_at: int | None = None) -> Events:
         """Send the version until it has been applied, which takes a run in which the stream ends well."""
         version = self.marks[id].get("version")
         if version is not None and version != self.request.active_versions.get(id):
-            yield Complete(id, Version(version))
+            yield Complete(id, Version(version, truncated_at))
 
     def checkpoint(self) -> Checkpoint:
         return Checkpoint(dump_json({"bookmarks": self.marks}))

@@ -5,10 +5,12 @@ from contextlib import closing
 from dataclasses import replace
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from tapgate.core.events import TIME_EXTRACTED, VERSION, ChangeBatch, Complete, StreamFailed
+from tapgate.core.events import SEEN_AT, TIME_EXTRACTED, VERSION, ChangeBatch, Complete, StreamFailed
 from tapgate.schema.arrow import TIMESTAMP
 from tapgate.sources.database.base import (
+    READ_AHEAD,
     Boundary,
     FollowedStream,
     Gap,
@@ -17,7 +19,7 @@ from tapgate.sources.database.base import (
     Stamped,
     Truncation,
 )
-from tapgate.sources.database.changes import BatchLimits
+from tapgate.sources.database.changes import PLACE, BatchLimits, place_of
 from tapgate.sources.database.context import Events, ReadContext
 from tapgate.sources.database.stream import (
     TableStream,
@@ -44,13 +46,13 @@ class LogReader:
                         yield self._with_meta(event)
                     case Complete():
                         yield event
-                    case Truncation(id):
+                    case Truncation(id, time):
                         if streams[id].settings.write == "append":
                             self._run.observer.warning(
                                 f"{id}: its table was truncated. Under `write: append` no row shows that."
                             )
                         self._run.marks[id]["version"] = self._run.new_version(streams[id])
-                        yield from self._run.activation(id)
+                        yield from self._run.activation(id, truncated_at=time)
                     case Rewrite(id, cause):
                         self._run.marks[id]["rewritten"] = cause  # stored, as this run may yet fail
                     case Gap():
@@ -68,7 +70,11 @@ class LogReader:
                         yield self._run.checkpoint()
 
     def _with_meta(self, batch: ChangeBatch) -> ChangeBatch:
-        meta = {TIME_EXTRACTED: pa.repeat(pa.scalar(self._run.time, TIMESTAMP), batch.count)}
+        meta = {**batch.meta, TIME_EXTRACTED: pa.repeat(pa.scalar(self._run.time, TIMESTAMP), batch.count)}
+        if (places := meta.pop(PLACE, None)) is not None:
+            for position, time in reversed(self._run.marks[batch.stream].get(READ_AHEAD, ())):
+                is_seen = pc.less(places, place_of(self._run.log.order(position)))
+                meta[SEEN_AT] = pc.if_else(is_seen, pa.scalar(time, TIMESTAMP), meta.get(SEEN_AT))
         if (version := self._run.marks[batch.stream].get("version")) is not None:
             meta[VERSION] = pa.repeat(pa.scalar(version, pa.int64()), batch.count)
         return replace(batch, meta=meta)

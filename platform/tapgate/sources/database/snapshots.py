@@ -11,6 +11,7 @@ from tapgate.core.events import WHOLE, ChangeBatch, Complete, Event
 from tapgate.core.scopes import Range
 from tapgate.sources.database.base import (
     FILLED_AT,
+    READ_AHEAD,
     Gap,
     LogPosition,
     RowRange,
@@ -117,7 +118,7 @@ class SnapshotReader:
         for scope in scopes:
             yield Complete(stream.id, scope, is_ahead=True)
         yield from self._batches(stream, gap.rows(scopes), mark.get("version"))
-        mark |= {**gap.entries, FILLED_AT: start}
+        mark |= {**gap.entries, FILLED_AT: start, READ_AHEAD: [[start, self._run.time]]}
         yield self._run.checkpoint()
         return True
 

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from struct import unpack_from
 from typing import NamedTuple
 
@@ -9,8 +10,8 @@ import numpy as np
 import pyarrow as pa
 
 from tapgate.core.errors import SourceError
-from tapgate.core.events import ChangeBatch, StreamFailed
-from tapgate.schema.arrow import Mask
+from tapgate.core.events import COMMITTED_AT, ChangeBatch, StreamFailed
+from tapgate.schema.arrow import TIMESTAMP, Mask
 from tapgate.sources.database.base import FILLED_AT, Boundary, FollowedStream, LogEvent, Rewrite, Stamped, Truncation
 from tapgate.sources.database.changes import ABSENT, NULL, BatchLimits, Cells, RowImages, join_messages, numbers_at
 from tapgate.sources.database.postgres.connection import PgConnection, RefusedValueError
@@ -78,16 +79,16 @@ class PgoutputDecoder:
                     self._relations[oid] = relation
                 case b"T":
                     yield from self._decode_gathered()
-                    yield from self._truncations(message, commit)
+                    yield from self._truncations(message, commit, committed_at)
         yield from self._decode_gathered()
 
-    def _truncations(self, message: bytes, commit: int) -> Iterator[Truncation | Stamped]:
+    def _truncations(self, message: bytes, commit: int, time: int) -> Iterator[Truncation | Stamped]:
         oids = unpack_from(f"!{unpack_from('!I', message, 1)[0]}I", message, 6)
         for stream, table in self.following.items():
             if commit < self._starts[stream] or table.logged.isdisjoint(oids):
                 continue
             if table.logged.issubset(oids):
-                yield Truncation(stream)
+                yield Truncation(stream, time)
             else:
                 table.note_truncation(table.logged.intersection(oids))
                 yield Stamped(stream, table.before.entries)
@@ -107,10 +108,10 @@ class PgoutputDecoder:
             rows = np.flatnonzero(np.isin(oids, list(table.logged)) & (commits >= self._starts[stream]))
             try:
                 if len(rows):
-                    images = self._images(table, data, starts[rows], oids[rows], times[rows])
+                    images = self._images(table, data, starts[rows], oids[rows], times[rows], commits[rows])
                     self._check_labels(table, images)
                     yield self._batch(table.follow, images)
-                    yield from self._survivors(table.follow, images, commits[rows])
+                    yield from self._survivors(table.follow, images)
             except _UnusableChangesError as error:
                 del self.following[stream]
                 yield Rewrite(stream, str(error))
@@ -123,7 +124,13 @@ class PgoutputDecoder:
         self._last_decoded = int(commits[-1])
 
     def _images(
-        self, table: Comparison, data: bytes, starts: np.ndarray, oids: np.ndarray, times: np.ndarray
+        self,
+        table: Comparison,
+        data: bytes,
+        starts: np.ndarray,
+        oids: np.ndarray,
+        times: np.ndarray,
+        commits: np.ndarray,
     ) -> RowImages:
         """Find the cells of the stream's messages. Each partition may have its columns in an order of its own."""
         follow = table.follow
@@ -146,7 +153,7 @@ class PgoutputDecoder:
         for name, cells in after.items():
             rows = np.flatnonzero((cells.sizes == _UNCHANGED) & (before[name].sizes >= 0))
             cells.put(rows, before[name].take(rows))
-        return RowImages(data, before, after, has_before, has_after, times)
+        return RowImages(data, before, after, has_before, has_after, times, commits)
 
     def _check_labels(self, table: Comparison, images: RowImages) -> None:
         """Have the server refuse a label that was added, logged and renamed since the stream's position."""
@@ -156,8 +163,9 @@ class PgoutputDecoder:
                 given = text_array(self._connection, values)
                 self._connection.rows(f"SELECT count(value::{column.sql_type}) FROM unnest({given}) value")
 
-    def _survivors(self, follow: FollowedStream, images: RowImages, commits: np.ndarray) -> Iterator[ChangeBatch]:
+    def _survivors(self, follow: FollowedStream, images: RowImages) -> Iterator[ChangeBatch]:
         """Give again the rows that have a key which another row has left, as after `SET place = place + 1`."""
+        commits, last_time = images.places, pa.scalar(int(images.times[-1]), TIMESTAMP)
         # Until then, a row may have moved to a new partition, of which the log had nothing yet.
         is_partial = commits < (follow.position or {}).get(FILLED_AT, {}).get("lsn", 0)
         if not is_partial.any() and any(columns.issubset(follow.keys) for columns in as_pg_table(follow.table).unique):
@@ -165,7 +173,7 @@ class PgoutputDecoder:
         if keys := images.doubtful_deletes(follow.keys, commits, is_partial | (commits == self._last_decoded)):
             source = with_keys(self._connection, follow, keys)
             for rows in read_rows(self._connection, follow.table.name, follow.columns, [source]):
-                yield ChangeBatch.of(follow.stream, rows)
+                yield replace(ChangeBatch.of(follow.stream, rows), meta={COMMITTED_AT: pa.repeat(last_time, len(rows))})
 
     def _batch(self, follow: FollowedStream, images: RowImages) -> ChangeBatch:
         lacking: dict[str, Mask] = {}

@@ -10,7 +10,7 @@ import numpy as np
 from tapgate.core.events import ChangeBatch
 from tapgate.core.report import Observer
 from tapgate.sources.database.base import FollowedStream, LogEvent, Rewrite, Truncation
-from tapgate.sources.database.changes import BatchLimits
+from tapgate.sources.database.changes import BatchLimits, place_of
 from tapgate.sources.database.mysql.binlog import events
 from tapgate.sources.database.mysql.binlog.cascades import Cascade, ReachedRows
 from tapgate.sources.database.mysql.binlog.charsets import Charsets
@@ -51,6 +51,9 @@ class BinlogDecoder:
         self._name_of = lru_cache(most_maps)(lambda table: self._folded(table_name(table)))
         self._table_map = lru_cache(most_maps)(self._read_table_map)
         self._gathered: dict[str, tuple[bytes, list[bytes]]] = {}  # by stream, a table map and its row events
+        self._commits: dict[str, list[tuple[int, int]]] = defaultdict(list)  # for each of those, as `_commit`
+        self._commit = 0, 0  # the time and the place of the transaction's
+        self._latest_second = self._in_that_second = 0
         self._of_parents: dict[tuple[Cascade, bytes], list[bytes]] = defaultdict(list)  # row events, by table map
         self._temporary: set[tuple[int, QualifiedName]] = set()  # tables, each with its session
         self._rewritten: set[str] = set()
@@ -59,8 +62,11 @@ class BinlogDecoder:
     def wants(self, table: QualifiedName) -> bool:
         return self._folded(table) in self._follows or self._folded(table) in self._cascades
 
-    def add_transaction(self, logged: Iterable[BinlogEvent], streams: set[str]) -> Iterator[LogEvent]:
+    def add_transaction(
+        self, logged: Iterable[BinlogEvent], last: BinlogEvent, streams: set[str]
+    ) -> Iterator[LogEvent]:
         """Apply it to those streams only: the others have it in their snapshots."""
+        self._note_commit(last)
         for event in logged:
             if event.rows is None:
                 yield from self._add_statement(event, streams)
@@ -76,10 +82,17 @@ class BinlogDecoder:
                 if stream in self._gathered and self._gathered[stream][0] != table:
                     yield from self._decode_gathered()
                 self._gathered.setdefault(stream, (table, []))[1].extend(packets)
+                self._commits[stream] += [self._commit] * len(packets)
                 size = sum(map(len, packets))
                 estimate = max(len(packets), size // (_USUAL_CELL_BYTES * len(follow.table.columns)))
                 if self._limits.add(estimate, size):
                     yield from self._decode_gathered()
+
+    def _note_commit(self, last: BinlogEvent) -> None:
+        """Give it a time of its own. The binlog has whole seconds, so the microseconds count their transactions."""
+        self._in_that_second = 0 if last.second > self._latest_second else (self._in_that_second + 1) % 10**6
+        self._latest_second = max(last.second, self._latest_second)
+        self._commit = last.second * 10**6 + self._in_that_second, place_of(last.end.order) - 1
 
     def catch_up(self) -> Iterator[LogEvent]:
         """Give all that the transactions so far have done, so that a checkpoint can follow."""
@@ -105,9 +118,10 @@ class BinlogDecoder:
         gathered, self._gathered = self._gathered, {}
         for stream, (table, packets) in gathered.items():
             keys = self._follows[self._name_of(table)].keys
+            commits = self._commits.pop(stream)
             try:
                 table_map = self._table_map(table, None)
-                for changes in table_map.changes(packets, keys, self._limits.most_rows):
+                for changes in table_map.changes(packets, keys, self._limits.most_rows, commits):
                     yield self._sent(changes.to_batch(stream, keys, table_map.decode))
             except (UnreadableBinlogError, *GARBLED) as error:
                 yield from self._rewrite(stream, f"for its table the binlog has {what_is_wrong(error)}")
@@ -155,7 +169,7 @@ class BinlogDecoder:
                 continue
             if statement.effect == "truncated" and not event.may_use_temporary:
                 yield from self._decode_gathered()
-                yield Truncation(follow.stream)
+                yield Truncation(follow.stream, self._commit[0])
             elif cause := _unlogged_change(statement, follow):
                 yield from self._rewrite(follow.stream, cause)
         if statement.effect in ("written", "replaced") or statement.drops_constraint:

@@ -63,6 +63,7 @@ class BinlogEvent(NamedTuple):
     rows: dict[bytes, list[bytes]] | None = None  # of a ROW_RUN: by a table's description, the packets of its rows
     size: int = 0
     may_use_temporary: bool = False  # of a statement, which may then mean a temporary table by a name
+    second: int = 0  # since 1970, when it was written
 
 
 def events_from(
@@ -89,9 +90,9 @@ def events_from(
             yield BinlogEvent(ROW_RUN, b"", BinlogOffset(file, offset), origin, rows, size)
             rows, size = {}, 0
         if type_ not in ROWS:
-            may_use_temporary = bool(packet[_BODY - 2] & _OF_ONE_SESSION)
+            may_use_temporary, second = bool(packet[_BODY - 2] & _OF_ONE_SESSION), int.from_bytes(packet[1:5], "little")
             yield BinlogEvent(
-                type_, packet[_BODY:], BinlogOffset(file, offset), origin, None, len(packet), may_use_temporary
+                type_, packet[_BODY:], BinlogOffset(file, offset), origin, None, len(packet), may_use_temporary, second
             )
 
 

@@ -89,7 +89,7 @@ class Binlog:
         decoder = BinlogDecoder(self._connection, follows, cascades, limits, self._observer)
         for events, closing in TransactionReader(self._connection.login, files, decoder.wants).since(reached):
             order = closing.end.order
-            yield from decoder.add_transaction(events, {id for id, start in starts.items() if start < order})
+            yield from decoder.add_transaction(events, closing, {id for id, start in starts.items() if start < order})
             if closing.end.offset > LAST_OFFSET:
                 continue
             reached, origin = closing.end, closing.origin

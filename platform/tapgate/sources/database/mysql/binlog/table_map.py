@@ -38,10 +38,13 @@ class TableMap:
     def names(self) -> Collection[str]:
         return self._formats.keys()
 
-    def changes(self, packets: Sequence[bytes], keys: Sequence[str], most_rows: int) -> Iterator[RowImages]:
-        """Find the cells of row events, all at once."""
+    def changes(
+        self, packets: Sequence[bytes], keys: Sequence[str], most_rows: int, commits: Sequence[tuple[int, int]] = ()
+    ) -> Iterator[RowImages]:
+        """Find the cells of row events, all at once. `commits` has each one's time and place, where those matter."""
         data, starts, ends = join_messages(packets)
-        types, times = numbers_at(data, starts + 5, "u1"), numbers_at(data, starts + 1, "<u4").astype(np.int64) * 10**6
+        types = numbers_at(data, starts + 5, "u1")
+        times, places = np.array(commits or [(0, 0)] * len(packets), np.int64).T
         is_update = np.isin(types, list(events.UPDATES))
         has_before, has_after = ~np.isin(types, list(events.INSERTS)), ~np.isin(types, list(events.DELETES))
         images = self._find_images(data, self._skip_headers(data, starts, types, is_update), ends)
@@ -57,7 +60,7 @@ class TableMap:
             self._step_over(data, images[rows], before)
             self._step_over(data, images[rows + is_update[event]], after)
             after = {name: after.get(name) or Cells.absent(len(rows)) for name in (*self._selected, *keys)}
-            yield RowImages(data, before, after, has_before[event], has_after[event], times[event])
+            yield RowImages(data, before, after, has_before[event], has_after[event], times[event], places[event])
 
     def decode(self, name: str, data: bytes, cells: Cells) -> pa.Array:
         return self._formats[name].decode(data, cells, self._selected[name].to_arrow)
