@@ -12,6 +12,7 @@ from tapgate.core.events import WHOLE, ChangeBatch, Complete
 from tapgate.core.scopes import FieldScope, Range
 from tapgate.sources.database.base import (
     FILLED_AT,
+    READ_AHEAD,
     Gap,
     LogPosition,
     RowRange,
@@ -182,7 +183,7 @@ class SnapshotReader:
             yield Complete(stream.id, scope, is_ahead=True)
         yield stream.schema()
         yield from self._batches(stream, gap.rows(scopes), mark.get("version"))
-        mark |= {**gap.entries, FILLED_AT: start}
+        mark |= {**gap.entries, FILLED_AT: start, READ_AHEAD: [[start, self._run.time]]}
         yield self._run.checkpoint()
 
     def _rows(self, stream: TableStream, where: RowRange | None, version: int | None) -> Events:
