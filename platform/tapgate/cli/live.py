@@ -10,6 +10,7 @@ from rich.spinner import Spinner
 from rich.text import Text
 
 from tapgate.cli.terminal import counted, lines, one_line, table
+from tapgate.core.progress import Forecast
 from tapgate.core.report import Observer
 
 _STREAMS_SHOWN = 8
@@ -19,7 +20,7 @@ class LiveProgress(Observer):
     def __init__(self, title: str) -> None:
         self._title = one_line(title)
         self._started = time.monotonic()
-        self._read: dict[str, int] = {}
+        self._forecast = Forecast()
         self._latest = ""
         self._spinner = Spinner("dots")
         # stdout may carry state lines, which must reach their reader untouched.
@@ -40,12 +41,17 @@ class LiveProgress(Observer):
     def warning(self, message: str) -> None:
         self._live.console.print(Text(f"Warning: {lines(message)}", style="yellow"), soft_wrap=True)
 
+    def expect(self, rows: Mapping[str, int]) -> None:
+        self._forecast.expect(rows)
+
     def progress(self, read: Mapping[str, int]) -> None:
-        self._read = {stream: count for stream, count in read.items() if count}
+        self._forecast.note(read)
 
     def _render(self) -> Group:
-        read = self._read
+        read = {stream: count for stream, count in self._forecast.read.items() if count}
         total = f": {counted(sum(read.values()), 'record')} read" if read else ""
+        if forecast := self._forecast.text():
+            total = f": {forecast}"
         self._spinner.update(text=Text(f"{self._title}{total} ({time.monotonic() - self._started:.0f} s)"))
         rows = [[stream, f"{count:,}"] for stream, count in list(read.items())[-_STREAMS_SHOWN:]]
         details = [Text(f"  {line}", no_wrap=True) for line in table(rows)]

@@ -2,6 +2,7 @@
 
 import shlex
 import sys
+import time
 import unicodedata
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -9,11 +10,13 @@ from itertools import islice
 from typing import TextIO
 
 from tapgate.core.errors import TapgateError
+from tapgate.core.progress import Forecast
 from tapgate.core.report import Observer, RunReport, StreamReport
 
 _UNSEEN = {"Cc", "Cf", "Cs", "Zl", "Zp"}
 
 
+_FIRST_PROGRESS_SECONDS, _PROGRESS_SECONDS = 5, 30
 _CHANGES_SHOWN = 10
 _SAMPLES_SHOWN = 30
 _WOULD = {"written": "would load", "trimmed": "would trim", "kept aside": "would keep aside"}
@@ -91,11 +94,29 @@ class Warnings(Observer):
         say(f"Warning: {message}", sys.stderr)
 
 
+class _ProgressLines(Warnings):
+    """Also tells of a long snapshot now and then, for a log file."""
+
+    def __init__(self, title: str) -> None:
+        self._title, self._forecast = title, Forecast()
+        self._next_line = 0.0
+
+    def expect(self, rows: Mapping[str, int]) -> None:
+        self._next_line = self._next_line or time.monotonic() + _FIRST_PROGRESS_SECONDS
+        self._forecast.expect(rows)
+
+    def progress(self, read: Mapping[str, int]) -> None:
+        self._forecast.note(read)
+        if time.monotonic() >= self._next_line and (text := self._forecast.text()):
+            self._next_line = time.monotonic() + _PROGRESS_SECONDS
+            say(f"{one_line(self._title)}: {text}", sys.stderr)
+
+
 @contextmanager
 def watching(title: str) -> Iterator[Observer]:
-    """Yield an observer that prints warnings and, on a terminal, live counts."""
+    """Yield an observer that prints warnings and progress, which on a terminal is live."""
     if not sys.stderr.isatty():
-        yield Warnings()
+        yield _ProgressLines(title)
         return
     from tapgate.cli.live import LiveProgress
 

@@ -126,5 +126,8 @@ class Observer:
     def warning(self, message: str) -> None:
         pass
 
+    def expect(self, rows: Mapping[str, int]) -> None:
+        """Hear about how many rows a snapshot will send in this run, by stream. A later estimate replaces this one."""
+
     def progress(self, read: Mapping[str, int]) -> None:
         """Records read so far, by stream. Called a few times a second at most."""

@@ -45,5 +45,8 @@ class LogFilter(Observer):
     def warning(self, message: str) -> None:
         self._observer.warning(self.filtered(message))
 
+    def expect(self, rows: Mapping[str, int]) -> None:
+        self._observer.expect(rows)
+
     def progress(self, read: Mapping[str, int]) -> None:
         self._observer.progress(read)

@@ -10,10 +10,11 @@ from typing import NoReturn, Self
 import dagster as dg
 
 from tapgate.core.errors import ConfigError, ContractError, TapgateError
+from tapgate.core.progress import Forecast
 from tapgate.core.report import Observer
 
 _FLUSH_SECONDS = 0.5
-_PROGRESS_SECONDS = 15
+_FIRST_PROGRESS_SECONDS, _PROGRESS_SECONDS = 2, 15
 _EVENT_CHARACTERS = 40_000  # Dagster's UI cuts longer ones
 
 
@@ -31,7 +32,8 @@ class RunLog(Observer):
         self._lock = threading.RLock()
         self._closed = threading.Event()
         self._flusher = threading.Thread(target=self._flush_often, name="tapgate-run-log", daemon=True)
-        self._progress_at = time.monotonic()
+        self._forecast = Forecast()
+        self._next_progress = time.monotonic() + _PROGRESS_SECONDS
 
     def __enter__(self) -> Self:
         self._flusher.start()
@@ -52,11 +54,22 @@ class RunLog(Observer):
             self._flush()
             self._log.warning(message)
 
+    def expect(self, rows: Mapping[str, int]) -> None:
+        self._also.expect(rows)
+        if not self._forecast.expected:
+            self._next_progress = time.monotonic() + _FIRST_PROGRESS_SECONDS
+        self._forecast.expect(rows)
+
     def progress(self, read: Mapping[str, int]) -> None:
         self._also.progress(read)
-        if time.monotonic() - self._progress_at >= _PROGRESS_SECONDS:
-            self._progress_at = time.monotonic()
-            self._add("Records read: " + ", ".join(f"{stream} {count:,}" for stream, count in read.items()))
+        self._forecast.note(read)
+        if time.monotonic() < self._next_progress:
+            return
+        self._next_progress = time.monotonic() + _PROGRESS_SECONDS
+        if forecast := self._forecast.text():
+            self._add(f"Snapshot: {forecast}")
+        if counts := [f"{stream} {count:,}" for stream, count in read.items() if count]:
+            self._add(f"Records read: {', '.join(counts)}")
 
     def _add(self, line: str) -> None:
         with self._lock:

@@ -20,6 +20,7 @@ class PartNote(msgspec.Struct, frozen=True, omit_defaults=True):
     version: int | None = None
     proof: str | None = None  # by which the server can tell that these rows are unchanged
     position: dict[str, Any] | None = None  # in place of a proof: the log has all their changes from here on
+    read_ahead: tuple[dict[str, Any], int] | None = None  # as in a bookmark, where a resumed run has read them
 
     @property
     def split(self) -> Split:

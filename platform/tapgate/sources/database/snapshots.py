@@ -150,7 +150,8 @@ class SnapshotReader:
         copy = TableCopy(self._run, stream, size, self._pace, position, self._notes.pop(stream.id, ()))
         if is_logged(mark):
             mark |= {**copy.position, **stream.outline()}
-        if copy.is_behind:
+        if copy.read_ahead:
+            mark[READ_AHEAD] = copy.read_ahead
             self.behind[stream.id], self.caught_up_at = stream, self._run.log.end()
 
         def send(batches: Batches) -> Events:

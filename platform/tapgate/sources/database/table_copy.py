@@ -7,6 +7,7 @@ import hashlib
 import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
+from typing import Any
 
 from tapgate.core.events import SnapshotEnd, SnapshotPart, SnapshotStart
 from tapgate.core.settings import CheckpointSettings
@@ -63,14 +64,20 @@ class TableCopy:
         self._hides_keys = any(stream.hides(column) or column not in stream.columns for column in keys)
         # Changes that come twice must leave no trace, and no row may have moved from a kept part to a new one.
         is_keyed = bool(keys) and set(stream.table.keys) <= set(stream.keys) and not self._hides_keys
-        self._replays = stream.id in run.logged and is_keyed and stream.settings.write not in ("append", "history")
+        self._replays = stream.id in run.logged and is_keyed and stream.settings.write != "append"
         self._kept = {text: note for text, note in read_notes(notes).items() if self._is_kept(note)}
         first = next(iter(self._kept.values()), None)
         self.version = first.version if first else run.new_version(stream)
-        self.is_behind = bool(first and first.position)  # the log must be read from `position` to make it right
         self.position = first.position if first and first.position else position
+        self._read_ahead = (dict(position), run.time) if first and first.position else None
         self._low: Bound | None = None  # of the part that is being sent
         self._rows = self._parts = self._sent = 0
+
+    @property
+    def read_ahead(self) -> list[Any]:
+        """Give the bookmark's entry. With any, the table is right only once the log has been read from `position`."""
+        pairs = filter(None, [*(note.read_ahead for note in self._kept.values()), self._read_ahead])
+        return [[position, time] for time, position in sorted({time: at for at, time in pairs}.items())]
 
     def steps(self, send: Callable[[Batches], Events]) -> Iterator[Step]:
         """Find each split only when a connection is free for it."""
@@ -133,7 +140,7 @@ class TableCopy:
         if not (position or proof):
             return None
         place = (*stretch.place, self._parts)
-        return PartNote(place, self._stamp, self._rows, split.low, split.high, self.version, proof, position)
+        return PartNote(place, self._stamp, self._rows, split.low, split.high, self.version, proof, position, self._read_ahead)
 
     @property
     def _may_sum(self) -> bool:
