@@ -1,7 +1,7 @@
 """One run: a snapshot for the streams that need one, and then the log for the others. Each stream fails alone."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator, Mapping
 
 from tapgate.core.errors import SourceError
 from tapgate.core.events import Event
@@ -70,7 +70,9 @@ class DatabaseReading:
     def _confirm(self, state: str) -> None:
         """Go by the committed state alone, in which a failed stream has its old position."""
         if self._run.logged:
-            self._run.log.confirm(log_positions(state, self._run.logged), self._run.names(self._run.logged))
+            marks = read_bookmarks(state)
+            held = [position for id, position in self._run.unfinished.items() if not is_logged(marks.get(id))]
+            self._run.log.confirm([*log_positions(state, self._run.logged), *held], self._run.names(self._run.logged))
         elif released := self._run.log.release():
             self._run.observer.info(f"No stream is log-based any more. {released}")
 
@@ -87,21 +89,36 @@ class DatabaseReading:
         # First, so that the columns read next cover the log up to here.
         end = self._run.log.end() if any(id in self._run.logged for id in ids) else {}
         streams = self._run.streams(ids)
-        follows = self._admit([stream for id, stream in streams.items() if id in self._run.logged])
+        going_on, entries = self._prepare([stream for id, stream in streams.items() if id in self._run.logged])
+        self._snapshots.plan_increments(streams)
+        yield from self._snapshots.read([id for id in ids if id not in going_on], entries)
+        outdated = yield from self._catch_up()
+        if going_on:
+            yield from LogReader(self._run).read({id: streams[id] for id in going_on}, going_on, end)
+        rewritten = outdated + [id for id in self._run.remaining(going_on) if self._position(streams[id]) is None]
+        self._run.gaps = {id: gap for id, gap in self._run.gaps.items() if id not in rewritten}
+        yield from self._snapshots.read([*rewritten, *self._run.gaps], entries)
+        self._has_ended = True
+
+    def _catch_up(self) -> Generator[Event, None, list[str]]:
+        """Replay the log over the snapshots that were resumed. Name those that must be read anew after all."""
+        streams = {id: self._snapshots.behind[id] for id in self._run.remaining(self._snapshots.behind)}
+        going_on, _ = self._prepare(list(streams.values()))
+        if going_on:
+            followed = {id: streams[id] for id in going_on}
+            yield from LogReader(self._run).read(followed, going_on, self._snapshots.caught_up_at)
+        return [id for id in self._run.remaining(streams) if id not in going_on or self._position(streams[id]) is None]
+
+    def _prepare(self, streams: list[TableStream]) -> tuple[dict[str, FollowedStream], Mapping[str, LogPosition]]:
+        """Give the streams that go on from their position, and the log's entries for the bookmarks of all."""
+        follows = self._admit(streams)
         entries = self._run.log.prepare(follows) if follows else {}
         going_on = {
             follow.stream: follow
             for follow in follows
             if follow.position is not None and entries.get(follow.stream, {}).items() <= follow.position.items()
         }
-        self._snapshots.plan_increments(streams)
-        yield from self._snapshots.read([id for id in ids if id not in going_on], entries)
-        if going_on:
-            yield from LogReader(self._run).read({id: streams[id] for id in going_on}, going_on, end)
-        rewritten = [id for id in self._run.remaining(going_on) if self._position(streams[id]) is None]
-        self._run.gaps = {id: gap for id, gap in self._run.gaps.items() if id not in rewritten}
-        yield from self._snapshots.read([*rewritten, *self._run.gaps], entries)
-        self._has_ended = True
+        return going_on, entries
 
     def _admit(self, streams: list[TableStream]) -> list[FollowedStream]:
         """Give the log-based streams that can be followed, and fail the others."""
@@ -111,7 +128,8 @@ class DatabaseReading:
         follows = []
         for stream in streams:
             with self._run.failing_alone(stream.id):
-                follow = stream.follow(positions[stream.id], stream.id in self._run.request.incomplete)
+                is_incomplete = stream.id in self._run.request.incomplete or stream.id in self._snapshots.behind
+                follow = stream.follow(positions[stream.id], is_incomplete)
                 self._run.log.admit(follow)
                 follows.append(follow)
         return follows

@@ -24,7 +24,6 @@ from tapgate.sources.database.context import Events, ReadContext
 from tapgate.sources.database.gaps import scopes_to_replace
 from tapgate.sources.database.increments import IncrementPlanner, of_range
 from tapgate.sources.database.read_ahead import Batches, Step, in_order
-from tapgate.sources.database.table_copy import Pace, TableCopy, split_rows
 from tapgate.sources.database.stream import (
     Bookmark,
     TableStream,
@@ -32,13 +31,14 @@ from tapgate.sources.database.stream import (
     read_bookmarks,
     with_checked_keys,
 )
+from tapgate.sources.database.table_copy import Pace, TableCopy, split_rows
 
 
 class SnapshotReader:
     def __init__(self, run: ReadContext) -> None:
         self._run = run
         self._planners: dict[str, IncrementPlanner] = {}
-        self._notes = dict(run.request.snapshots)  # each holds only until its stream begins a snapshot
+        self._notes = run.request.snapshots
         self._pace = Pace(run.request.settings.checkpoint, 0)
         self.behind: dict[str, TableStream] = {}  # resumed streams, which are right once the log has been read
         self.caught_up_at: LogPosition = {}
@@ -63,9 +63,13 @@ class SnapshotReader:
                     self._planners[id] = IncrementPlanner(self._run.session, stream, mark, stored)
 
     def read(self, ids: Collection[str], entries: Mapping[str, LogPosition]) -> Events:
+        if (start := self._begin_snapshot(ids)) is not None:
+            yield from self._read_tables(ids, start, entries)
+            self._run.session.end_snapshot()
+        self._notes = {}  # a later snapshot is for a change that the kept parts lack
+
+    def _read_tables(self, ids: Collection[str], start: LogPosition, entries: Mapping[str, LogPosition]) -> Events:
         run, splits = self._run, self._run.session.splits
-        if (start := self._begin_snapshot(ids)) is None:
-            return
         streams = run.streams(run.remaining(ids))
         sizes = self._sizes(streams)
         self._pace = Pace(run.request.settings.checkpoint, sum(size.rows for size in sizes.values()))
@@ -78,7 +82,6 @@ class SnapshotReader:
                     with run.failing_alone(step.stream):
                         yield from step.send(batches)
         run.observer.expect(dict.fromkeys(run.failed.intersection(sizes), 0))
-        run.session.end_snapshot()
 
     def _sizes(self, ids: Collection[str]) -> dict[str, TableSize]:
         """Estimate the tables that will be read whole."""
@@ -147,7 +150,7 @@ class SnapshotReader:
             yield Step(stream.id, lambda _: self._finish(stream, mark, before.get("version")))
             return
         size = size or self._run.session.splits.sizes([stream.table.name])[stream.table.name]
-        copy = TableCopy(self._run, stream, size, self._pace, position, self._notes.pop(stream.id, ()))
+        copy = TableCopy(self._run, stream, size, self._pace, position, self._notes.get(stream.id, ()))
         if is_logged(mark):
             mark |= {**copy.position, **stream.outline()}
         if copy.read_ahead:
@@ -178,7 +181,9 @@ class SnapshotReader:
         self._run.observer.info(f"{stream.id}: {gap.cause}, so the rows that this concerns are read anew.")
         return scopes
 
-    def _fill(self, stream: TableStream, gap: Gap, scopes: Sequence[FieldScope], start: LogPosition, _: Batches) -> Events:
+    def _fill(
+        self, stream: TableStream, gap: Gap, scopes: Sequence[FieldScope], start: LogPosition, _: Batches
+    ) -> Events:
         mark = self._run.marks[stream.id]
         for scope in scopes:
             yield Complete(stream.id, scope, is_ahead=True)

@@ -140,7 +140,9 @@ class TableCopy:
         if not (position or proof):
             return None
         place = (*stretch.place, self._parts)
-        return PartNote(place, self._stamp, self._rows, split.low, split.high, self.version, proof, position, self._read_ahead)
+        return PartNote(
+            place, self._stamp, self._rows, split.low, split.high, self.version, proof, position, self._read_ahead
+        )
 
     @property
     def _may_sum(self) -> bool:

@@ -78,7 +78,9 @@ def logs_every_commit(connection: MySqlConnection, schemas: Collection[str]) -> 
         return False
     try:
         only, never = (set(filter(None, names.split(","))) for names in _status(connection)[2:4])
-        if "ON" not in (variables.get("log_replica_updates"), variables.get("log_slave_updates")) and _is_replica(connection):
+        if "ON" not in (variables.get("log_replica_updates"), variables.get("log_slave_updates")) and _is_replica(
+            connection
+        ):
             return False
     except ServerError:
         return False

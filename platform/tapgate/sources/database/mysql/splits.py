@@ -36,7 +36,9 @@ class MySqlSplits:
             *zip(*tables, strict=True),
         )
         # No snapshot covers the other engines, so only one query sees such a table as of one moment.
-        sizes = {(schema, name): TableSize(n or 0, size or 0, kind == "InnoDB") for schema, name, n, size, kind in found}
+        sizes = {
+            (schema, name): TableSize(n or 0, size or 0, kind == "InnoDB") for schema, name, n, size, kind in found
+        }
         return {table: sizes.get(table, TableSize()) for table in tables}
 
     def invite(self, tables: Collection[TableName], count: Callable[[], int], is_logged: bool) -> None:

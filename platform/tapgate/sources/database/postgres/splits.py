@@ -16,7 +16,8 @@ _SIZES = """
         bool_and(c.relkind IN ('r', 'm', 'p') AND (c.relkind = 'p' OR NOT c.relhassubclass))
             AND has_table_privilege(root, 'SELECT')
     FROM unnest($1::text[]::regclass[]) WITH ORDINALITY given (root, place),
-        LATERAL (SELECT root::oid UNION SELECT relid FROM pg_partition_tree(root)) tree (oid) JOIN pg_class c USING (oid),
+        LATERAL (SELECT root::oid UNION SELECT relid FROM pg_partition_tree(root)) tree (oid)
+            JOIN pg_class c USING (oid),
         LATERAL (SELECT pg_relation_size(c.oid) / current_setting('block_size')::int) size (pages)
     GROUP BY place, root ORDER BY place
 """
