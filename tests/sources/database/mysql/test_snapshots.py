@@ -5,7 +5,7 @@ import threading
 import pytest
 
 from support.databases.mysql import LOGGED, only_mariadb
-from support.databases.snapshots import Watcher, break_off, rows_sent, sync_watched
+from support.databases.snapshots import Watcher, sync_watched
 from support.harness import wait_until
 from support.servers.mariadb import PASSWORD
 
@@ -16,7 +16,9 @@ SPLIT = {"checkpoint": {"rows": 5000}}
 def fill(shop, name="t", key="id int", value="n"):
     names = ", ".join(column.split()[0] for column in key.split(", "))
     digits = "(SELECT 0 d" + "".join(f" UNION SELECT {digit}" for digit in range(1, 20)) + ")"
-    numbers = f"(SELECT 1 + a.d + 20 * b.d + 400 * c.d n FROM {digits} a, {digits} b, {digits} c WHERE c.d < 10) numbers"
+    numbers = (
+        f"(SELECT 1 + a.d + 20 * b.d + 400 * c.d n FROM {digits} a, {digits} b, {digits} c WHERE c.d < 10) numbers"
+    )
     shop.run(f"CREATE TABLE {name} ({key}, v int, PRIMARY KEY ({names}))")
     shop.run(f"INSERT INTO {name} SELECT {value}, n FROM {numbers}", f"ANALYZE TABLE {name}")
 
@@ -30,7 +32,10 @@ def test_tables_with_any_key_are_read_on_four_connections_as_of_one_moment(shop)
         "sparse": ("id bigint unsigned", "18446744073709551615 - n * n * n"),
         "texts": ("id varchar(30) CHARACTER SET latin1", "CONCAT(ELT(n % 3 + 1, 'a', 'B', 'é'), '''\\\\%', n)"),
         "bytes": ("id binary(16)", "UNHEX(MD5(n))"),
-        "skewed": ("day date, id int, kind enum('b','a')", "'2020-01-01' + INTERVAL n DIV 3900 DAY, n DIV 2, n % 2 + 1"),
+        "skewed": (
+            "day date, id int, kind enum('b','a')",
+            "'2020-01-01' + INTERVAL n DIV 3900 DAY, n DIV 2, n % 2 + 1",
+        ),
     }
     for name, (key, value) in keys.items():
         fill(shop, name, key, value)

@@ -5,7 +5,7 @@ import threading
 import psycopg
 import pytest
 
-from support.databases.snapshots import Watcher, break_off, rows_sent, sync_watched
+from support.databases.snapshots import Watcher, sync_watched
 from support.harness import wait_until
 from support.servers.postgres import PASSWORD
 
