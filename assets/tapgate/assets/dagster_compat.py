@@ -13,6 +13,7 @@ from dagster._core.launcher import CheckRunHealthResult, WorkerStatus
 from dagster._core.launcher.sync_in_memory_run_launcher import SyncInMemoryRunLauncher
 from dagster._core.storage.asset_check_execution_record import AssetCheckExecutionRecordStatus
 from dagster._core.storage.event_log import SqliteEventLogStorage
+from dagster._utils.schedules import get_next_cron_tick
 
 __all__ = [
     "CheckError",
@@ -23,6 +24,7 @@ __all__ = [
     "SyncInMemoryRunLauncher",
     "UnresolvedAssetJobDefinition",
     "WorkerStatus",
+    "get_next_cron_tick",
     "last_evaluation",
 ]
 

@@ -12,11 +12,13 @@ from tapgate.pipeline.verify.report import Verification
 from tapgate.project.drift_review import Review
 from tapgate.resources.run_log import RunLog, fail
 from tapgate.singer.catalog import Catalog
+from tapgate.sources.base import Following
 
 
 @dataclass
 class RunOutcome:
     observer: Observer = field(default_factory=Observer)
+    following: Following | None = None  # given by the command
     catalog: Catalog | None = None
     review: Review | None = None
     report: RunReport | None = None

@@ -163,7 +163,15 @@ class _Step:
             contract = parse_run_contract([config.contract], "run config `contract`")
             destination = self._destination(observer)
             within = parse_range(config.range)
-            report = self.source.sync(destination, observer, streams, contract, config.full_refresh, within=within)
+            report = self.source.sync(
+                destination,
+                observer,
+                streams,
+                contract,
+                config.full_refresh,
+                within=within,
+                following=self.run_outcome.following,
+            )
         self.run_outcome.report, self.run_outcome.error = report, report.error
         keys = dict(self.keys) | stream_keys(self.source, [name for name in report.streams if name not in self.keys])
         yield from load_events(report, destination, keys, outputs)
@@ -177,6 +185,8 @@ class _Step:
         if report.error:
             fail(report.error)
         read = {keys[stream] for stream in report.streams}
+        if self.run_outcome.following:  # it leaves out the streams that have no log
+            return {check for check in checks if check.asset_key not in read}
         if gone := sorted(key.to_user_string() for key in outputs - read):
             self.context.log.warning(f"The source no longer offers {', '.join(gone)}. Reload the definitions.")
         return {check for check in checks if check.asset_key not in read}

@@ -206,12 +206,25 @@ def discover(source: str | None, accept: bool) -> None:
     metavar="COLUMN=FROM..TO",
     help="Make only this range of one SOURCE/STREAM equal to its database. Both ends count; either may be left out.",
 )
+@click.option("--follow", is_flag=True, help="Keep reading one source's change log or Kafka topics until stopped.")
 def sync(
-    targets: tuple[str, ...], contract: tuple[str, ...], full_refresh: bool, dry_run: bool, within: str | None
+    targets: tuple[str, ...],
+    contract: tuple[str, ...],
+    full_refresh: bool,
+    dry_run: bool,
+    within: str | None,
+    follow: bool,
 ) -> None:
     """Load sources, as recorded Dagster runs."""
     from tapgate.core.scopes import parse_range
 
+    if follow:
+        if full_refresh or dry_run or within is not None:
+            raise click.UsageError("--follow cannot go with --full-refresh, --dry-run or --range. Run that sync first.")
+        with importing():
+            from tapgate.cli.follow import follow_source
+
+        sys.exit(follow_source(targets, contract))
     if within is not None and not (parse_range(within) and len(targets) == 1):
         raise click.UsageError("--range takes COLUMN=FROM..TO, and one SOURCE/STREAM.")
     if dry_run:

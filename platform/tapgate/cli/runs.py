@@ -69,7 +69,7 @@ def _show_drift(source: Source, review: Review, accept: bool) -> None:
         say(f"{source.name} has no change to accept.\n")
 
 
-def _warn_if_paused(source: Source) -> None:
+def warn_if_paused(source: Source) -> None:
     with suppress(TapgateError):  # the run itself waits for the destination, or says what is wrong with it
         if reason := pause_reason(source.store.open(source.dataset, wait_seconds=0), source.name):
             say(f"Warning: {one_line(reason)} This run goes ahead.", sys.stderr)
@@ -118,7 +118,7 @@ def _sync(
 ) -> None:
     destination = source.store.open(source.dataset)  # a bad URL should not wait for a tap to be installed
     catalog = source_catalog(instance, source)
-    _warn_if_paused(source)
+    warn_if_paused(source)
     streams = named_streams(source, catalog, names)
     keys = stream_keys(source, catalog.streams)
     request = JobRequest(

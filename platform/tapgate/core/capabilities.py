@@ -70,3 +70,4 @@ class Capabilities:
     columns: int | None = None  # the most that `limits.columns` may be
     row_bytes: int | None = None  # of a row once its long values are moved out, as Postgres stores it
     checkpoint_seconds: float = 0  # the least time between two commits of a run
+    rest_seconds: float = 0  # and while a source is followed

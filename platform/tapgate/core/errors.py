@@ -23,11 +23,15 @@ class DestinationError(TapgateError):
     """The destination refused a read or a load, and nothing of that load is stored."""
 
 
-class TransientError(DestinationError):
+class DestinationUnavailableError(DestinationError):
+    """The destination is away or in use, which waiting may mend."""
+
+
+class TransientError(DestinationUnavailableError):
     """The same request may succeed in a moment."""
 
 
-class DestinationBusyError(DestinationError):
+class DestinationBusyError(DestinationUnavailableError):
     """Another program holds the destination for longer than the caller can wait."""
 
 

@@ -167,6 +167,7 @@ class Checkpoint:
     """The source can go on from this state once all that came before it is committed."""
 
     state: str  # JSON
+    is_caught_up: bool = False  # a followed source has no more for now, so a commit should not wait for more
 
 
 @dataclass(frozen=True)

@@ -199,6 +199,7 @@ class Load:
     bad_records: Rows | None = None
     tallies: dict[str, Tally] = field(default_factory=dict)  # by stream
     revised: Rows | None = None  # whole bad records that take the place of those with their ids; marks a replay
+    is_live: bool = False  # of a followed source, so too frequent to read a whole table for
     id: str = field(default_factory=new_load_id)
     time: datetime = field(default_factory=lambda: datetime.now(UTC))
 

@@ -91,6 +91,7 @@ class RunReport:
     unreadable_lines: int = 0  # lines kept as bad records that belong to no stream
     load_ids: list[str] = field(default_factory=list)
     seconds: float = 0.0
+    was_reached: bool = False  # the source has sent something
     stopped: bool = False  # by `freeze-and-raise`: only the offending record was written
     failures: list[StandingFailure] = field(default_factory=list)  # of this run and of earlier ones
     error: TapgateError | None = None

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import IO, NamedTuple
 
-from tapgate.core.events import ChangeBatch, Event, Unreadable
+from tapgate.core.events import ChangeBatch, Checkpoint, Event, Unreadable
 
 MEMORY_BYTES = 32 * 2**20
 _SEGMENT_BYTES = 16 * 2**20  # a file goes as soon as it has been read, so the disk holds little more than the buffer
@@ -55,6 +55,10 @@ class Buffer:
             yield event
         if self._error:
             raise self._error
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._held
 
     @contextmanager
     def committing(self) -> Iterator[None]:
@@ -100,7 +104,7 @@ class Buffer:
         return self._is_closed or not self._held or self._bytes < most
 
     def _keep(self, event: Event) -> None:
-        size = _SMALL_EVENT_BYTES
+        size = _SMALL_EVENT_BYTES + (len(event.state) if isinstance(event, Checkpoint) else 0)
         if isinstance(event, ChangeBatch | Unreadable):
             size = event.nbytes if isinstance(event, ChangeBatch) else len(event.text)
         held: Event | _Spilled = event

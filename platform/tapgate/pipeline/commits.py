@@ -43,6 +43,7 @@ class Committer:
         self.acknowledge: Callable[[str], None] = lambda _: None
         self.state: SourceState | None = None  # the last one sealed
         self.swapped: set[str] = set()  # the streams whose rows the last commit replaced
+        self.is_live = False  # as in `Load`
         self.failures = ContractFailures(plan, stored, staging)
         self._plan = plan
         self._run_id = new_load_id()
@@ -111,6 +112,7 @@ class Committer:
             self._staging.rows(bad, STAGED_BAD_RECORDS),
             reports.tallies(ready, plan.redact),
             revised=self._mirror.superseded_records(plan.source, storing),
+            is_live=self.is_live,
         )
         counts = reports.rehearsed(load) if plan.dry_run else plan.destination.commit(load)
         if plan.on_load:

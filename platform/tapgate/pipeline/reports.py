@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from tapgate.core.layout import layout_of
 from tapgate.core.load import OUR_COLUMNS, Load, Tally, Written
-from tapgate.core.report import Breach, Column, Sample, StreamReport
+from tapgate.core.report import Breach, Column, RunReport, Sample, StreamReport
 from tapgate.core.stored import StoredSource, Table
 from tapgate.pipeline.parts import Part
 from tapgate.pipeline.staging import Pending, add_samples
@@ -114,12 +114,42 @@ def finish_report(stream: StreamLoader, stored: StoredSource, redact: Callable[[
     return report
 
 
-def _add_branch(report: StreamReport, branch: StreamReport) -> None:
+def add_later_report(total: RunReport, later: RunReport) -> None:
+    """Add the counts of a further pass, whose word holds for all else."""
+    for id, stream in later.streams.items():
+        total.streams[id] = _with_earlier(stream, total.streams[id]) if id in total.streams else stream
+    total.unreadable_lines += later.unreadable_lines
+    total.load_ids += later.load_ids
+    total.seconds += later.seconds
+    total.stopped = later.stopped
+    of_others = (failure for failure in total.failures if failure.stream and failure.stream not in later.streams)
+    total.failures = [*later.failures, *of_others]
+
+
+def _with_earlier(later: StreamReport, earlier: StreamReport) -> StreamReport:
+    report = copy(later)
+    report.breaches, report.approximated = later.breaches.copy(), later.approximated.copy()
+    report.samples = later.samples.copy()
+    _add_counts(report, earlier)
+    report.changes = [*earlier.changes, *later.changes]
+    report.warnings = list(dict.fromkeys([*earlier.warnings, *later.warnings]))
+    routed = {part.table: part for part in earlier.routed}
+    for part in later.routed:
+        routed[part.table] = _with_earlier(part, routed[part.table]) if part.table in routed else part
+    report.routed = list(routed.values())
+    return report
+
+
+def _add_counts(report: StreamReport, other: StreamReport) -> None:
     for name in _COUNTS:
-        setattr(report, name, getattr(report, name) + getattr(branch, name))
-    report.breaches.update(branch.breaches)
-    report.approximated.update(branch.approximated)
-    add_samples(report.samples, branch.samples)
+        setattr(report, name, getattr(report, name) + getattr(other, name))
+    report.breaches.update(other.breaches)
+    report.approximated.update(other.approximated)
+    add_samples(report.samples, other.samples)
+
+
+def _add_branch(report: StreamReport, branch: StreamReport) -> None:
+    _add_counts(report, branch)
     report.changes += [f"{branch.table}: {change}" for change in branch.changes]
     if branch.table and (branch.read or branch.table_rows is not None):
         report.routed.append(branch)

@@ -46,6 +46,7 @@ from tapgate.pipeline.tap_start import TapStart
 from tapgate.transforms.logs import LogFilter
 
 _PROGRESS_SECONDS = 0.25
+_GATHERING_SECONDS = 1  # what has arrived during one commit goes into the next, as far as is checked in this time
 
 
 class Run:
@@ -67,6 +68,7 @@ class Run:
         self._records = 0  # with the lines that are kept as bad ones
         self._skipped: Counter[str] = Counter()
         self._unsealed: dict[StreamLoader, None] = {}
+        self._has_news = False  # a stream has sealed something since the last commit
         self._told_of_waiting = False
         self._began = datetime.now(UTC)
         self._started = self._told_progress = time.monotonic()
@@ -99,9 +101,10 @@ class Run:
         self._stop([(stream, stream.refusal) for stream in self._streams if stream.refusal])
         try:
             for event in self._buffer:
+                self._report.was_reached = True
                 match event:
                     case Checkpoint():
-                        self._checkpoint(SourceState(parse_state(event.state)))
+                        self._checkpoint(SourceState(parse_state(event.state)), event.is_caught_up)
                     case SnapshotStart() | SnapshotPart() | SnapshotEnd():
                         pass
                     case Unreadable():
@@ -197,13 +200,15 @@ class Run:
             self._fail(stream, error)
         self._books.without_parent = self._mirror.read_in_full
 
-    def _checkpoint(self, state: SourceState) -> None:
+    def _checkpoint(self, state: SourceState, is_caught_up: bool) -> None:
         self._latest_state = state
+        self._commits.is_live |= is_caught_up
         if self._books.why_shared(state, failures.failed(self._streams)):
             return  # a later state may tell the streams apart
         self._commits.seal(state, [stream for stream in self._unsealed if stream.status is Status.READING])
+        self._has_news |= bool(self._unsealed)
         self._unsealed = {}
-        if not self._is_commit_due() or not self._check_moves(is_final=False):
+        if not self._is_commit_due(is_caught_up) or not self._check_moves(is_final=False):
             return
         self._stop(failures.refused_widenings(self._plan, self._streams))
         self._stop(self._mirror.before_commit())
@@ -215,7 +220,7 @@ class Run:
         elif not self._told_of_waiting:
             self._told_of_waiting = True
             self._plan.observer.info(f"Checkpoints wait for later messages to settle this: {objections[0][1]}")
-        self._last_commit = (self._records, time.monotonic())
+        self._last_commit, self._has_news = (self._records, time.monotonic()), False
 
     def _check_moves(self, is_final: bool) -> bool:
         """Fail each stream whose keys cannot be given one table. Return whether none has."""
@@ -229,10 +234,12 @@ class Run:
                     has_passed = False
         return has_passed
 
-    def _is_commit_due(self) -> bool:
+    def _is_commit_due(self, is_caught_up: bool) -> bool:
         every, (records_then, then) = self._plan.settings.checkpoint, self._last_commit
         seconds = time.monotonic() - then
         is_due = self._records - records_then >= every.rows or seconds >= every.seconds
+        if is_caught_up and self._has_news and seconds >= self._plan.destination.capabilities.rest_seconds:
+            is_due |= self._buffer.is_empty or seconds >= _GATHERING_SECONDS
         is_allowed = seconds >= self._plan.destination.capabilities.checkpoint_seconds
         return is_due and is_allowed and not self._plan.settings.can_stop
 

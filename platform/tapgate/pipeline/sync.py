@@ -32,7 +32,7 @@ from tapgate.pipeline.tap_start import TapStart
 from tapgate.schema.names import Naming
 from tapgate.singer.messages import bookmarks_of, without_bookmarks
 from tapgate.singer.selection import Selection
-from tapgate.sources.base import Reader, Request
+from tapgate.sources.base import Following, Reader, Request
 from tapgate.sources.singer import SplitTap
 from tapgate.transforms.logs import LogFilter
 from tapgate.transforms.schemas import check_routes, check_transforms
@@ -50,11 +50,14 @@ def sync_source(
     dry_run: bool = False,
     within: Range | None = None,
     on_load: Callable[[Load], None] | None = None,
+    following: Following | None = None,
 ) -> RunReport:
     """Load the source. With `on_load`, the caller holds its lock, and gets the loads of a dry run."""
     log_based = tuple(id for id, stream in selection.streams.items() if stream.replication == "log_based")
     check_transforms(selection, settings)
     check_routes(selection, settings, observer.warning)
+    if following and not following.with_other_streams:
+        streams = followed_streams(selection, settings, streams)
     selected_streams = _selected_streams(selection, settings, () if within else log_based, streams, full_refresh)
     if within:
         selected_streams = for_range(selected_streams, within, destination)
@@ -98,10 +101,19 @@ def sync_source(
         request = replace(request, stored_files=partial(StoredFileRows, plan, stored))
         tables = {id: tables_of(stored, id) for id in selected_streams.plans}
         request = replace(request, tables=tables, full_refresh=full_refresh, wants=selected_streams.wants)
+        request = replace(request, following=following)
         if log_based:
             request = replace(request, incomplete=_incomplete(destination, source, stored, settings, log_based))
         with reader.read(request, LogFilter(settings, observer)) as reading:
             return run.execute(reading.events(), reading.acknowledge)
+
+
+def followed_streams(selection: Selection, settings: LoadSettings, asked: Collection[str] | None) -> list[str]:
+    """Give those of the streams that can be read as they change."""
+    ids = [id for id in selection.streams if (asked is None or id in asked) and not settings.of(id).replaces]
+    if selection.kind == "database":
+        return [id for id in ids if selection.streams[id].replication == "log_based"]
+    return ids if selection.kind == "kafka" else []
 
 
 def _active_version(stored: StoredSource, stream: str) -> int | None:
@@ -174,8 +186,8 @@ def _without(state: Any, ids: Collection[str], selected_streams: SelectedStreams
     return None if affected else state
 
 
-def _lock(work_folder: Path, source: str) -> FileLock:
-    folder = work_folder / "locks"
+def _lock(work_folder: Path, source: str, kind: str = "") -> FileLock:
+    folder = work_folder / "locks" / kind
     folder.mkdir(parents=True, exist_ok=True)
     return FileLock(folder / f"{Naming(max_bytes=200).distinct(source, ())}.lock")
 
@@ -195,9 +207,24 @@ def source_lock(work_folder: Path, source: str, observer: Observer) -> Iterator[
         lock.release()
 
 
+@contextmanager
+def follower_lock(work_folder: Path, source: str) -> Iterator[None]:
+    """Mark the source as syncing, also between a follower's runs, where any that wait for its lock get their turn."""
+    try:
+        held = _lock(work_folder, source, "followers").acquire(timeout=1)
+    except Timeout:
+        raise ConfigError(f"Another process is following {source}. Stop that one first.") from None
+    with held:
+        yield
+
+
 def is_syncing(work_folder: Path, source: str) -> bool:
     try:
-        with _lock(work_folder, source).acquire(timeout=0.1):  # past another's look at it
+        # The timeout gets past another's look at them.
+        with (
+            _lock(work_folder, source).acquire(timeout=0.1),
+            _lock(work_folder, source, "followers").acquire(timeout=0.1),
+        ):
             return False
     except Timeout:
         return True

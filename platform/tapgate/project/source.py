@@ -18,6 +18,7 @@ from tapgate.core.stored import is_routed_id
 from tapgate.core.user_input import with_home
 from tapgate.destinations.base import Destination
 from tapgate.pipeline.failures import combined
+from tapgate.pipeline.passes import Passes
 from tapgate.pipeline.plan import RunPlan
 from tapgate.pipeline.replay import replay
 from tapgate.pipeline.sync import all_selected, is_syncing, owner_of, source_lock, sync_source
@@ -38,7 +39,7 @@ from tapgate.schema.names import Naming
 from tapgate.schema.values import dump_json
 from tapgate.singer.catalog import Catalog
 from tapgate.singer.selection import Selection, SelectionError, select
-from tapgate.sources.base import Decoder, LogKeeper, Reader
+from tapgate.sources.base import Decoder, Following, LogKeeper, Reader
 from tapgate.sources.database.base import DatabaseSettings
 from tapgate.sources.database.source import Database, kind_of, with_default_replication
 from tapgate.sources.database.stream import log_positions
@@ -250,8 +251,30 @@ class Source:
         full_refresh: bool = False,
         dry_run: bool = False,
         within: Range | None = None,
+        following: Following | None = None,
     ) -> RunReport:
-        """Load the source.
+        """Load the source, and go on from the last commit when its server has been away."""
+        server = self.options.database or self.options.kafka
+
+        def read(ids: Collection[str] | None) -> RunReport:
+            return self._sync_once(destination, observer, ids, contract, full_refresh, dry_run, within, following)
+
+        if dry_run or not server:
+            return read(streams)
+        return Passes(read, observer, server.timeout_seconds, following).sync(streams)
+
+    def _sync_once(
+        self,
+        destination: Destination,
+        observer: Observer,
+        streams: Collection[str] | None,
+        contract: ContractOptions | None,
+        full_refresh: bool,
+        dry_run: bool,
+        within: Range | None,
+        following: Following | None,
+    ) -> RunReport:
+        """Make one pass over the source.
 
         Discover first where the catalog is missing or stale, and for a full refresh, which takes today's types.
         """
@@ -269,7 +292,17 @@ class Source:
                 observer.warning(f"The contract file names a stream `{stream}` that the catalog lacks. {choices}")
         settings = self._for_selection(settings, selection)
         report = sync_source(
-            self.reader(), selection, destination, self.name, settings, observer, streams, full_refresh, dry_run, within
+            self.reader(),
+            selection,
+            destination,
+            self.name,
+            settings,
+            observer,
+            streams,
+            full_refresh,
+            dry_run,
+            within,
+            following=following,
         )
         self.asset_names.remember(selection.catalog.streams)
         self.asset_names.remember(report.streams)

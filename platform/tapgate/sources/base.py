@@ -1,5 +1,6 @@
 """What a source must supply."""
 
+import threading
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -17,6 +18,8 @@ from tapgate.core.settings import CheckpointSettings, LoadSettings
 from tapgate.core.stored import Table
 from tapgate.singer.catalog import Catalog
 from tapgate.singer.selection import Selection
+
+_ROUND_SECONDS = 0.25
 
 
 class FileRows(NamedTuple):
@@ -63,6 +66,31 @@ class StoredFiles(Protocol):
         ...
 
 
+@dataclass
+class Following:
+    """Asks a source to go on reading once it has caught up, in rounds that each end at a checkpoint.
+
+    The source may end sooner, as for what only the start or the end of a run can do. It is then read again.
+    """
+
+    until: float  # by `time.monotonic`
+    stop: threading.Event = field(default_factory=threading.Event)
+    with_other_streams: bool = True  # those that have no log are read too, once
+    stuck: Collection[str] = ()  # streams that the last run could not load, so that ending this one is no help to them
+    is_live: bool = False  # the source has caught up, and so will soon obey `stop`
+    _round_began: float = 0
+
+    def next_round(self) -> bool:
+        """Wait for the next round, and tell whether there is one."""
+        self.is_live = True
+        goes_on = self.goes_on_at(self._round_began + _ROUND_SECONDS)
+        self._round_began = time.monotonic()
+        return goes_on
+
+    def goes_on_at(self, moment: float) -> bool:
+        return max(moment, time.monotonic()) < self.until and not self.stop.wait(moment - time.monotonic())
+
+
 @dataclass(frozen=True)
 class Request:
     selection: Selection
@@ -79,6 +107,7 @@ class Request:
     stored_files: Callable[[str], StoredFiles] | None = None  # by stream
     full_refresh: bool = False
     snapshots: Mapping[str, Sequence[str]] = field(default_factory=dict)  # by stream, the notes of an unfinished one
+    following: Following | None = None
     wants: Callable[[str], bool] = bool  # whether the run loads the stream that a tap calls so
 
 

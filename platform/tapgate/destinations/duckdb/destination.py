@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
 
+from tapgate.core.capabilities import Capabilities
 from tapgate.core.errors import ConfigError
 from tapgate.core.user_input import with_home
 from tapgate.destinations.address import Address
@@ -34,6 +35,8 @@ def at(address: Address) -> "DuckDB":
 
 
 class DuckDB(SqlDestination):
+    capabilities = Capabilities(rest_seconds=0.5)  # in which other programs can open the file
+
     def __init__(self, address: Address, path: Path) -> None:
         super().__init__(address, str(path))
         self._path = path

@@ -29,6 +29,7 @@ from tapgate.schema.names import Naming
 from tapgate.schema.types import Field
 
 _ROWS_A_BATCH = 2048
+_REST_SECONDS = 10  # each commit adds a file
 
 
 def at(address: Address) -> "FileDestination":
@@ -53,7 +54,7 @@ class FileDestination:
     def __init__(self, address: Address, root: Path, format: str | None) -> None:
         self.label = str(root)
         self.dataset = address.dataset
-        self.capabilities = Capabilities(required_fields=format == "avro")
+        self.capabilities = Capabilities(required_fields=format == "avro", rest_seconds=_REST_SECONDS)
         self._path = root / address.dataset
         self._format = format
         self._wait_seconds = address.wait_seconds

@@ -38,8 +38,8 @@ def copy_in(
     rows: Rows,
     on_quoted: Callable[[str], None],
     is_new: bool,
-) -> None:
-    """Copy rows to `target`, a table with its columns. `on_quoted` hears of numbers that jsonb cannot hold.
+) -> int:
+    """Copy rows to `target`, a table with its columns, and count them. `on_quoted` hears of numbers that jsonb lacks.
 
     The rows of a table that `is_new` in this transaction are frozen, which saves the server writing them twice.
     """
@@ -54,13 +54,15 @@ def copy_in(
         return values if values.type == arrow_type(field.type) else values.cast(arrow_type(field.type))
 
     options = "FORMAT binary, FREEZE" if is_new else "FORMAT binary"
-    with connection.cursor().copy(f"COPY {target} FROM STDIN ({options})") as copy:
+    cursor = connection.cursor()
+    with cursor.copy(f"COPY {target} FROM STDIN ({options})") as copy:
         copy.write(HEADER)
         for batch in rows.batches():
             for part in _slices(batch):
                 copy.write(binary_rows([column(part, field) for field in fields], len(part)))
                 _flush(connection)
         copy.write(TRAILER)
+    return cursor.rowcount
 
 
 def copy_out(connection: psycopg.Connection, query: str, fields: Sequence[t.Field]) -> Iterator[pa.RecordBatch]:

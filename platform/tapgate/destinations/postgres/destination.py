@@ -10,7 +10,13 @@ import psycopg
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
 from tapgate.core.capabilities import POSTGRES_ROW_BYTES, Capabilities
-from tapgate.core.errors import ConfigError, DestinationBusyError, DestinationError, TransientError
+from tapgate.core.errors import (
+    ConfigError,
+    DestinationBusyError,
+    DestinationError,
+    DestinationUnavailableError,
+    TransientError,
+)
 from tapgate.core.user_input import did_you_mean
 from tapgate.destinations.address import Address
 from tapgate.destinations.postgres.session import PostgresSession
@@ -172,7 +178,7 @@ def _connection_error(error: psycopg.Error, label: str, has_connected: bool) -> 
     for pattern, advice in _REFUSALS.items():
         if re.search(pattern, cause):
             return DestinationError(f"{start} {advice}")
-    kind = TransientError if has_connected else DestinationError
+    kind = TransientError if has_connected else DestinationUnavailableError
     return kind(f"{start} Check the host and port, and that the server is running.")
 
 

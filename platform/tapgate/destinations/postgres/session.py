@@ -19,7 +19,17 @@ from tapgate.core.load import Rows
 from tapgate.destinations.json_columns import quoted_numbers, with_text_keys
 from tapgate.destinations.postgres.copy import copy_in, copy_out
 from tapgate.destinations.sql.own_tables import BAD_RECORDS
-from tapgate.destinations.sql.session import STAGED, TARGET, Insert, Policy, SqlSession, Step, TableShape, Value
+from tapgate.destinations.sql.session import (
+    STAGED,
+    TARGET,
+    Insert,
+    Policy,
+    SqlSession,
+    Step,
+    TableShape,
+    Value,
+    lacking_rows,
+)
 from tapgate.schema import types as t
 
 # Whatever the server, the database or the user has set. LOCAL, so that a pooler's other clients get none of it.
@@ -76,6 +86,8 @@ _NUL = f"{_ESCAPE}␀"
 
 class PostgresSession(SqlSession):
     """One transaction, which a commit ends."""
+
+    counts_inserts = True
 
     def __init__(self, connection: psycopg.Connection, dataset: str, warn: Callable[[str], None]) -> None:
         super().__init__(dataset)
@@ -294,9 +306,11 @@ class PostgresSession(SqlSession):
 
     def _copy(self, table: str, fields: Sequence[t.Field], rows: Rows, owner: str) -> None:
         target, is_new = f"{table} ({self.listed(fields)})", table in self._created
-        copy_in(
+        copied = copy_in(
             self._connection, target, fields, rows, lambda column: self._warn(quoted_numbers(owner, column)), is_new
         )
+        if copied < rows.count:
+            raise DestinationError(lacking_rows(owner, rows.count))
 
     def _definition(self, field: t.Field) -> str:
         return f"{self.quote(field.name)} {postgres_type(field.type)}"

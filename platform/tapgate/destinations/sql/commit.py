@@ -28,7 +28,16 @@ from tapgate.destinations.own_tables import (
 )
 from tapgate.destinations.sql import bad_records, own_tables, policies
 from tapgate.destinations.sql.own_tables import BAD_RECORDS, Entry
-from tapgate.destinations.sql.session import STAGED, TARGET, Check, SqlSession, Step, TableShape, insert_of
+from tapgate.destinations.sql.session import (
+    STAGED,
+    TARGET,
+    Check,
+    SqlSession,
+    Step,
+    TableShape,
+    insert_of,
+    lacking_rows,
+)
 from tapgate.destinations.sql.statements import MergeStatements, OpStatements
 from tapgate.destinations.sql.widening import take_back_variants, widened_columns
 from tapgate.schema import types as t
@@ -221,7 +230,8 @@ class CommitAttempt:
     def _with_sizes(self, session: SqlSession, counts: dict[str, Written]) -> dict[str, Written]:
         parts = self._load.tables
         sizes = [f"(SELECT count(*) FROM {session.table(part.table.name)})" for part in parts]
-        found = session.query(f"SELECT {', '.join(sizes)}")[0] if sizes and self._holds_rows else [None] * len(parts)
+        counts_rows = sizes and self._holds_rows and not self._load.is_live
+        found = session.query(f"SELECT {', '.join(sizes)}")[0] if counts_rows else [None] * len(parts)
         seconds_a_row = (time.monotonic() - self._started) / max(1, sum(part.rows.count for part in parts))
         return {
             rows.id: replace(counts[rows.id], table_rows=size, seconds=seconds_a_row * rows.count)
@@ -339,13 +349,14 @@ class SqlTableWriter:
             self.written.subtract(merger.overwritten)
         elif count:
             yield insert_of(self._name, part.layout.columns, changes.inserts(), load.id, keeps_order=not part.merge)
+        if load.is_live and session.counts_inserts:
+            return
         # Replayed and stored rows keep their old numbers. For the rest, the bound saves a scan.
         since = "" if load.revised or changes.has_earlier_rows else f" AND {SEQUENCE} >= {load.run_sequence:d}"
         yield Check(
             f"SELECT count(*) FROM {self._table} WHERE {LOAD_ID} = {session.bind(load.id)}{since}",
             count,
-            f"The table {part.table.name} did not come to hold the load's {count:,} rows, "
-            "so the load was not stored. Look for a trigger, a policy or rows added by hand; if none, report it.",
+            lacking_rows(part.table.name, count),
         )
 
     def _follow_parent(self, child: ChildLayout) -> Iterator[Step]:

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from tapgate.core.bad_records import BAD_RECORDS_SCHEMA, BadRecordCount, BadRecordFilter
 from tapgate.core.capabilities import Capabilities
-from tapgate.core.errors import DestinationError
+from tapgate.core.errors import DestinationError, DestinationUnavailableError
 from tapgate.core.layout import layout_of
 from tapgate.core.load import SEQUENCE, Load, Rows, Tally, Written, new_load_id
 from tapgate.core.stored import StoredSource, Table
@@ -108,7 +108,7 @@ class SqlDestination(ABC):
         try:
             return self._using(look, write=True)
         except DestinationError:
-            raise DestinationError(
+            raise DestinationUnavailableError(
                 f"{error} It is not known whether this load was stored. Its rows and its state are stored together or "
                 "not at all, so the next run goes on from the right place."
             ) from None

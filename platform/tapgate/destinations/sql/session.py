@@ -75,6 +75,13 @@ class Policy:
         return f"{self.name} on {self.column}" if self.column else self.name
 
 
+def lacking_rows(table: str, count: int) -> str:
+    return (
+        f"The table {table} did not come to hold the load's {count:,} rows, so the load was not stored. "
+        "Look for a trigger, a policy or rows added by hand; if none, report it."
+    )
+
+
 class SqlSession(ABC):
     """One connection to one dataset. Names come and go in lower case, as Tapgate gives them.
 
@@ -83,6 +90,7 @@ class SqlSession(ABC):
     """
 
     ddl_in_transaction = True
+    counts_inserts = False  # an `Insert` fails where the table does not take all its rows
     prefers_merge = False  # one MERGE, in place of DELETE, UPDATE and INSERT
 
     def __init__(self, dataset: str) -> None:

@@ -17,6 +17,7 @@ from tapgate.core.settings import Replication
 from tapgate.sources.database.changes import BatchLimits
 
 LogPosition = Mapping[str, Any]  # the log's own entries in a bookmark, as JSON
+Again = Callable[[], bool]  # waits for a followed log's next round, and tells whether there is one
 FILLED_AT = "filled_at"  # in a bookmark: the position of the snapshot from which its last `Gap` was read
 # In a bookmark: the snapshots that gave the stream rows from ahead of its position, oldest first. Each is a pair of its
 # own position and its rows' extraction time.
@@ -158,6 +159,7 @@ class Boundary(NamedTuple):
     """Between two transactions: all before this position has been given."""
 
     position: LogPosition
+    is_caught_up: bool = False  # it ends a round
 
 
 LogEvent = ChangeBatch | Complete | Truncation | Rewrite | Gap | Stamped | StreamFailed | Boundary
@@ -168,6 +170,10 @@ class ChangeLog(Protocol):
 
     def protect_server(self) -> None:
         """Repair or warn of what we have left on the server that harms it. Every run does, log-based or not."""
+        ...
+
+    def watch(self, tables: Collection[TableName]) -> None:
+        """Note how the tables are defined, before a run that follows them reads their columns."""
         ...
 
     def end(self) -> LogPosition:
@@ -190,8 +196,18 @@ class ChangeLog(Protocol):
         """Begin the session's snapshot, and give its position. No change may fall between the two."""
         ...
 
-    def changes(self, follows: Sequence[FollowedStream], end: LogPosition, limits: BatchLimits) -> Generator[LogEvent]:
-        """Give each stream's changes after its own position, and last a boundary at `end` or later."""
+    def changes(
+        self, follows: Sequence[FollowedStream], end: LogPosition, limits: BatchLimits, again: Again | None
+    ) -> Generator[LogEvent]:
+        """Give each stream's changes after its own position, and last a boundary at `end` or later.
+
+        With `again`, read on to the log's newest end for as long as that says so, and ask it after each caught-up
+        boundary. Stop before a change to a table's definition, since the next run must read its columns first.
+        """
+        ...
+
+    def note_committed(self, positions: Sequence[LogPosition]) -> None:
+        """Have `changes`, which runs in another thread, tell the server that these are committed."""
         ...
 
     def stamps(self, follow: FollowedStream) -> LogPosition:

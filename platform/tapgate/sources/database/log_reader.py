@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import replace
+from time import time_ns
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -29,6 +30,7 @@ from tapgate.sources.database.stream import (
 class LogReader:
     def __init__(self, run: ReadContext) -> None:
         self._run = run
+        self._unsettled: set[str] = set()  # streams with work that waits for the end of the run
 
     def read(
         self, streams: Mapping[str, TableStream], follows: Mapping[str, FollowedStream], end: LogPosition
@@ -36,11 +38,15 @@ class LogReader:
         for id, stream in streams.items():
             yield replace(stream.schema(), dropped=stream.dropped_since(self._run.marks[id]))
             self._run.marks[id] |= stream.outline()
-            yield from self._run.activation(id)
+            yield from self._activation(id)
+        self._unsettled.update(id for id in self._run.request.streams if id not in streams)
+        again = self._again if self._run.request.following else None
         widest = max(len(stream.table.columns) for stream in streams.values())
         limits = BatchLimits(self._run.request.settings.checkpoint, widest)
-        with closing(self._run.log.changes(list(follows.values()), end, limits)) as events:
+        with closing(self._run.log.changes(list(follows.values()), end, limits, again)) as events:
             for event in events:
+                if self._run.request.settings.can_stop and isinstance(event, ChangeBatch | Complete):
+                    self._unsettled.add(event.stream)
                 match event:
                     case ChangeBatch():
                         yield self._with_meta(event)
@@ -52,9 +58,10 @@ class LogReader:
                                 f"{id}: its table was truncated. Under `write: append` no row shows that."
                             )
                         self._run.marks[id]["version"] = self._run.new_version(streams[id])
-                        yield from self._run.activation(id, truncated_at=time)
+                        yield from self._activation(id, truncated_at=time)
                     case Rewrite(id, cause):
                         self._run.marks[id]["rewritten"] = cause  # stored, as this run may yet fail
+                        self._unsettled.add(id)
                     case Gap():
                         self._run.gaps[event.stream] = event
                     case Stamped(id, entries):
@@ -63,11 +70,27 @@ class LogReader:
                         self._run.fail(event.stream, event.error)
                         if not self._run.remaining(streams):
                             return
-                    case Boundary(position):
+                    case Boundary(position, is_caught_up):
                         for id in self._run.remaining(streams):
                             if self._run.log.order(position) > self._run.log.order(self._run.marks[id]):
                                 self._run.marks[id] |= position
-                        yield self._run.checkpoint()
+                        yield replace(self._run.checkpoint(), is_caught_up=is_caught_up and self._may_go_on)
+
+    def _activation(self, id: str, truncated_at: int | None = None) -> Events:
+        for event in self._run.activation(id, truncated_at):
+            self._unsettled.add(id)
+            yield event
+
+    @property
+    def _may_go_on(self) -> bool:
+        following = self._run.request.following
+        return following is not None and all(id in following.stuck for id in self._run.remaining(self._unsettled))
+
+    def _again(self) -> bool:
+        following = self._run.request.following
+        goes_on = following is not None and self._may_go_on and following.next_round()
+        self._run.time = time_ns() // 1000
+        return goes_on
 
     def _with_meta(self, batch: ChangeBatch) -> ChangeBatch:
         meta = {**batch.meta, TIME_EXTRACTED: pa.repeat(pa.scalar(self._run.time, TIMESTAMP), batch.count)}

@@ -49,6 +49,8 @@ class DatabaseReading:
 
     def acknowledge(self, state: str) -> None:
         self._acknowledged = state
+        if self._run.request.following:
+            self._run.log.note_committed(log_positions(state, self._run.logged))
 
     def close(self) -> None:
         while not self._in_use.acquire(timeout=0.2):  # the buffer's thread waits for the server
@@ -84,6 +86,8 @@ class DatabaseReading:
     def _read_streams(self) -> Events:
         self._run.log.protect_server()
         ids = self._run.request.streams
+        if self._run.request.following:
+            self._run.log.watch(self._run.names(self._run.logged))
         # First, so that the columns read next cover the log up to here.
         end = self._run.log.end() if any(id in self._run.logged for id in ids) else {}
         streams = self._run.streams(ids)

@@ -17,7 +17,7 @@ from confluent_kafka import (
     TopicPartition,
 )
 
-from tapgate.core.errors import ConfigError, SourceError
+from tapgate.core.errors import ConfigError, SourceError, SourceUnavailableError
 from tapgate.core.report import Observer
 from tapgate.core.schema_retriever import KafkaMessage
 from tapgate.sources.kafka.config import FIXED_CLIENT_SETTINGS, KafkaConfig
@@ -40,6 +40,21 @@ _BATCH_SECONDS = 0.05
 _OUT_OF_RANGE = (KafkaError._AUTO_OFFSET_RESET, KafkaError.OFFSET_OUT_OF_RANGE)
 # librdkafka connects again by itself, and reading needs no group. After other errors it may skip messages.
 _HARMLESS = (KafkaError._TRANSPORT, KafkaError.GROUP_AUTHORIZATION_FAILED)
+_REFUSALS = (KafkaError._AUTHENTICATION, KafkaError._SSL)
+# What a broker's restart causes.
+_PASSING = (
+    KafkaError._TRANSPORT,
+    KafkaError._RESOLVE,
+    KafkaError._ALL_BROKERS_DOWN,
+    KafkaError._TIMED_OUT,
+    KafkaError._TIMED_OUT_QUEUE,
+    KafkaError.REQUEST_TIMED_OUT,
+    KafkaError.LEADER_NOT_AVAILABLE,
+    KafkaError.NOT_LEADER_FOR_PARTITION,
+    KafkaError.BROKER_NOT_AVAILABLE,
+    KafkaError.OFFSET_NOT_AVAILABLE,
+    KafkaError.NETWORK_EXCEPTION,
+)
 
 
 _LOOKING_SECONDS = 10
@@ -54,6 +69,7 @@ class Cluster:
     def __init__(self, config: KafkaConfig) -> None:
         self.config = config
         self._last_error: str | None = None
+        self._is_refused = False  # so a timeout is no sign that the brokers are away
         self._in_use = threading.Lock()  # the thread that reads ahead may outlast the run
         self._is_closed = False
         place = {"bootstrap.servers": config.brokers, "group.id": config.group, "error_cb": self._note}
@@ -77,7 +93,9 @@ class Cluster:
             listed = self._consumer.list_topics(timeout=self.config.timeout_seconds).topics
             wanted = {name: topic for name, topic in sorted(listed.items()) if self.config.stream_of(name)}
         return {
-            name: self.failure(f"describe topic {name}", topic.error.str()) if topic.error else sorted(topic.partitions)
+            name: self.failure(f"describe topic {name}", topic.error.str(), topic.error.code())
+            if topic.error
+            else sorted(topic.partitions)
             for name, topic in wanted.items()
         }
 
@@ -108,9 +126,10 @@ class Cluster:
                 if answer.error:
                     raise KafkaException(answer.error)
 
-    def failure(self, task: str, cause: str) -> SourceError:
+    def failure(self, task: str, cause: str, code: int = KafkaError._TIMED_OUT) -> SourceError:
         detail = f" ({self._last_error})" if self._last_error else ""
-        return SourceError(
+        kind = SourceUnavailableError if code in _PASSING and not self._is_refused else SourceError
+        return kind(
             f"{self.config.where('brokers')}: the brokers at {self.config.brokers} did not {task}: {cause}{detail}. "
             "Check that they are up, the login under `client` and its rights, then try again."
         )
@@ -124,8 +143,10 @@ class Cluster:
             found = self._consumer.offsets_for_times(asked, timeout=self.config.timeout_seconds)
         for answer in found:
             if answer.error or answer.offset < 0:
-                cause = answer.error.str() if answer.error else "it has no leader"
-                raise self.failure(f"give the offsets of {answer.topic}, partition {answer.partition}", cause)
+                error = answer.error or KafkaError(KafkaError.LEADER_NOT_AVAILABLE, "it has no leader")
+                raise self.failure(
+                    f"give the offsets of {answer.topic}, partition {answer.partition}", error.str(), error.code()
+                )
         return {(answer.topic, answer.partition): answer.offset for answer in found}
 
     @contextmanager
@@ -137,11 +158,12 @@ class Cluster:
                 yield
             except KafkaException as error:
                 self._consumer.poll(0)  # which hands over the errors of its connections
-                raise self.failure(task, _said(error)) from None
+                code = error.args[0].code() if isinstance(error.args[0], KafkaError) else KafkaError.UNKNOWN
+                raise self.failure(task, _said(error), code) from None
 
     def _note(self, error: KafkaError) -> None:
         if error.code() != KafkaError._ALL_BROKERS_DOWN:  # that only follows from the others
-            self._last_error = error.str()
+            self._last_error, self._is_refused = error.str(), error.code() in _REFUSALS
 
 
 def _client_log(config: KafkaConfig) -> logging.Logger:
@@ -193,6 +215,16 @@ def spans_from(
             _keep_in_range(span, end, failures)
             spans.append(span)
     return [span for span in spans if span.stream not in failures.errors]
+
+
+def lengthened(cluster: Cluster, spans: Sequence[Span], failures: StreamFailures) -> list[Span]:
+    """Move the spans' ends to the present ones, and give those that then have more to read."""
+    spans = [span for span in spans if span.stream not in failures.errors]
+    bounds = cluster.bounds([(span.topic, span.partition) for span in spans])
+    for span in spans:
+        span.oldest, span.end = bounds[span.topic, span.partition]
+        _keep_in_range(span, span.end, failures)
+    return [span for span in spans if span.next < span.end and span.stream not in failures.errors]
 
 
 def _keep_in_range(span: Span, end: int, failures: StreamFailures) -> None:
@@ -295,7 +327,7 @@ class Fetch:
 
     def _fetch_error(self, error: KafkaError, span: Span | None) -> SourceError:
         if error.code() != KafkaError._BAD_MSG:
-            return self._cluster.failure(f"send {span or 'messages'}", error.str())
+            return self._cluster.failure(f"send {span or 'messages'}", error.str(), error.code())
         return SourceError(
             f"{span or 'A partition'}: the broker sent damaged data ({error.str()}). Sync again. If it is only "
             "that these brokers write no checksums, set `check.crcs: false` under `client`."

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from urllib.parse import quote, unquote, urlsplit
 from uuid import UUID
 
-from tapgate.core.errors import ConfigError, SourceError
+from tapgate.core.errors import ConfigError, SourceError, SourceUnavailableError
 from tapgate.schema.jsonschema.nodes import SchemaError
 from tapgate.sources.kafka.config import RegistryConfig
 
@@ -104,12 +104,15 @@ class Registry:
         except json.JSONDecodeError:
             status = 200
         except Exception as error:  # of whichever HTTP library the client uses
-            raise self._failure(f"cannot be reached ({_reason(error)})", _TRY_AGAIN) from None
+            reason = _reason(error)
+            raise self._failure(f"cannot be reached ({reason})", _TRY_AGAIN, is_away="SSL" not in reason) from None
         else:
             if isinstance(answer, dict) and isinstance(answer.get("schema"), str):
                 return answer
             status = 200
-        raise self._failure(f"answered {path} with status {status} and no schema", _TRY_AGAIN)
+        raise self._failure(
+            f"answered {path} with status {status} and no schema", _TRY_AGAIN, is_away=status in (502, 503, 504)
+        )
 
     def _tls_settings(self, config: RegistryConfig) -> dict[str, Any]:
         """Try the files first, as the client would not say which is at fault."""
@@ -126,8 +129,9 @@ class Registry:
             raise ConfigError(f"{self._where}: its `{key}` cannot be used ({error}). Name a PEM file.") from None
         return settings
 
-    def _failure(self, cause: str, next_step: str) -> SourceError:
-        return SourceError(f"{self._where}: the schema registry at {self._url} {cause}. {next_step}.")
+    def _failure(self, cause: str, next_step: str, is_away: bool = False) -> SourceError:
+        kind = SourceUnavailableError if is_away else SourceError
+        return kind(f"{self._where}: the schema registry at {self._url} {cause}. {next_step}.")
 
 
 def _reason(error: BaseException) -> str:

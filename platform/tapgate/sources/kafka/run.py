@@ -1,4 +1,4 @@
-"""One run: every message up to the ends that the partitions had when it began."""
+"""One run: every message up to the ends that the partitions had when it, or its last round, began."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import msgspec
 import pyarrow as pa
 
-from tapgate.core.errors import SourceError
+from tapgate.core.errors import SourceError, SourceUnavailableError
 from tapgate.core.events import (
     ARRIVAL,
     MESSAGE,
@@ -30,9 +30,9 @@ from tapgate.formats.tokens import ObjectSplitter, as_lines, token_column
 from tapgate.schema.values import dump_json, parse_json, printable
 from tapgate.sources.base import CheckpointClock, Request
 from tapgate.sources.kafka.bad_records import kept_text
-from tapgate.sources.kafka.cluster import Cluster, Fetch, spans_from
+from tapgate.sources.kafka.cluster import Cluster, Fetch, lengthened, spans_from
 from tapgate.sources.kafka.decoders import Forms, RowDecoder, time_of
-from tapgate.sources.kafka.positions import StreamFailures, move_on, state_of, stored_positions
+from tapgate.sources.kafka.positions import Span, StreamFailures, move_on, state_of, stored_positions
 from tapgate.sources.kafka.values import Form, Undecodable
 
 _NAMED_TOPICS = 10
@@ -212,6 +212,7 @@ class KafkaRun:
         self._positions = stored_positions(request.state, request.streams, self._config.source)
         self._stream_of: dict[str, str] = {}
         self._tells_group = True
+        self._has_ended = False
         self._failures = StreamFailures(self._config, observer)
         self._reported: set[str] = set()  # failed streams
 
@@ -220,28 +221,45 @@ class KafkaRun:
         self._stream_of = {span.topic: span.stream for span in spans}
         self._warn_of_missing_topics()
         self._warn_of_new_topics()
-        clock = CheckpointClock(self._request.settings.checkpoint)
         try:
-            for messages in Fetch(self._cluster, spans, self._failures).batches():
-                if messages:
-                    self._batcher.add(messages, self._stream_of)
-                    move_on(self._positions, spans)
-                has_failures = len(self._failures.errors) > len(self._reported)
-                if has_failures or (messages and (clock.is_due(self._batcher.count) or self._batcher.is_full)):
-                    yield from self._flush()
-                yield None
+            yield from self._fetch(spans)
+            while (following := self._request.following) and self._may_go_on():
+                yield from self._flush(is_caught_up=True)
+                if not following.next_round():
+                    break
+                yield from self._fetch(lengthened(self._cluster, spans, self._failures))
         except SourceError:  # what was decoded before it still commits
             if self._batcher.count:
                 yield from self._flush()
             raise
-        move_on(self._positions, spans)
+        self._has_ended = True
         yield from self._flush()
 
-    def _flush(self) -> Iterator[Event]:
+    def _fetch(self, spans: Sequence[Span]) -> Iterator[Event | None]:
+        clock, before = CheckpointClock(self._request.settings.checkpoint), self._batcher.count
+        for messages in Fetch(self._cluster, spans, self._failures).batches() if spans else ():
+            if messages:
+                self._batcher.add(messages, self._stream_of)
+                move_on(self._positions, spans)
+            has_failures = len(self._failures.errors) > len(self._reported)
+            if has_failures or (messages and (clock.is_due(self._batcher.count - before) or self._batcher.is_full)):
+                yield from self._flush()
+            yield None
+        move_on(self._positions, spans)
+
+    def _may_go_on(self) -> bool:
+        """Tell whether nothing waits for the end of the run: a commit, or another try at the brokers."""
+        settings, errors = self._request.settings, self._failures.errors
+        reading = [id for id in self._request.streams if id not in errors]
+        is_held = any(settings.of(id).replaces for id in reading) or (settings.can_stop and self._batcher.count)
+        is_away = any(isinstance(error, SourceUnavailableError) for error in errors.values())
+        return bool(reading) and not (is_held or is_away)
+
+    def _flush(self, is_caught_up: bool = False) -> Iterator[Event]:
         """Send what is gathered, a checkpoint, and the new failures. What a stream sends after its own is dropped."""
         yield from self._report_failures(self._failures.untrusted)
         yield from self._batcher.flush()
-        yield Checkpoint(state_of(self._positions))
+        yield Checkpoint(state_of(self._positions), is_caught_up)
         yield from self._report_failures(self._failures.errors)
 
     def _report_failures(self, streams: Iterable[str]) -> Iterator[StreamFailed]:
@@ -251,6 +269,8 @@ class KafkaRun:
 
     def acknowledge(self, state: str) -> None:
         """Tell the group, so that the usual tools show the lag. No run reads these offsets back."""
+        if self._request.following and not self._has_ended:  # it takes a connection of its own
+            return
         positions = stored_positions(state, self._request.streams, self._config.source)
         offsets = {
             (topic, number): position.next

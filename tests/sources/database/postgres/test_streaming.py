@@ -9,7 +9,7 @@ from support.harness import wait_until
 from tapgate.core.errors import DestinationError, SourceError
 from tapgate.core.report import Observer
 from tapgate.sources.database.postgres.connection import PgConnection, parameters_of
-from tapgate.sources.database.postgres.replication import HEADER, stream_messages
+from tapgate.sources.database.postgres.replication import HEADER, Goal, stream_messages
 
 ROWS = 40_000  # more than the sockets between us and the server hold
 FILL = "insert into t select n, repeat('x', 500) from generate_series(%s::int, %s::int) n"
@@ -32,7 +32,7 @@ def log_end(db):
 
 
 def messages_of(link, slot, end):
-    return (message[HEADER:] for run in stream_messages(link, slot, 0, end) for message in run)
+    return (message[HEADER:] for run in stream_messages(link, slot, 0, Goal(end)) for message in run)
 
 
 def sender(db):

@@ -1,6 +1,7 @@
 """A connection whose settings cannot change a value, and whose failures name the next step."""
 
 import io
+import secrets
 import socket
 import ssl
 import struct
@@ -79,6 +80,7 @@ class MySqlLogin:
     database: str  # "" for all that the user can see
     password: str = field(repr=False)
     tls: dict[str, Any]
+    waits_for_log: bool = field(default=False, kw_only=True)  # at the binlog's end
     patience: Patience
 
     @property
@@ -275,7 +277,9 @@ class MySqlConnection:
             "@mariadb_slave_capability = 4"  # or MariaDB rewrites the events that old replicas do not know
         )
         with self._explained():
-            yield from binlog_packets(self._driver, file, offset, self.is_mariadb)
+            yield from binlog_packets(self._driver, file, offset, self.is_mariadb, self.login.waits_for_log)
+            if self.login.waits_for_log:  # so only a shutdown ends it
+                raise pymysql.OperationalError(CR.CR_SERVER_LOST, "The server has ended the binlog's stream")
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
@@ -360,10 +364,14 @@ def _result_batches(connection: Any, sql: str) -> Iterator[list[pa.Array]]:
         yield _columns(rows, width)
 
 
-def binlog_packets(connection: Any, file: str, offset: int, is_mariadb: bool) -> Iterator[bytes]:
-    """Read the binlog as server 0, like mysqlbinlog: any other id would disconnect the replica that has it."""
-    flags = _STOP_AT_END | (_WITH_ANNOTATIONS if is_mariadb else 0)
-    _send(connection, COMMAND.COM_BINLOG_DUMP, struct.pack("<IHI", offset, flags, 0) + file.encode())
+def binlog_packets(connection: Any, file: str, offset: int, is_mariadb: bool, waits: bool) -> Iterator[bytes]:
+    """Read the binlog as server 0, like mysqlbinlog: any other id would disconnect the replica that has it.
+
+    No server lets 0 wait at the end, so a reader that `waits` draws an id from two billion.
+    """
+    flags = (0 if waits else _STOP_AT_END) | (_WITH_ANNOTATIONS if is_mariadb else 0)
+    server = 2**31 + secrets.randbelow(2**31) if waits else 0
+    _send(connection, COMMAND.COM_BINLOG_DUMP, struct.pack("<IHI", offset, flags, server) + file.encode())
     return _packets(connection)
 
 

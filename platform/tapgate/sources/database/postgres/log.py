@@ -1,12 +1,13 @@
 """Following the write-ahead log.
 
-A position is an LSN before which every commit has been read. Streaming the log moves nothing: the slot is
-advanced apart from that, and only to positions that the destination has committed.
+A position is an LSN before which every commit has been read. The slot moves only to positions that the
+destination has committed.
 """
 
 import secrets
 from collections.abc import Collection, Generator, Mapping, Sequence
 from contextlib import closing
+from functools import partial
 
 import pyarrow as pa
 
@@ -15,6 +16,7 @@ from tapgate.core.events import StreamFailed
 from tapgate.core.report import Observer
 from tapgate.core.scopes import FieldScope
 from tapgate.sources.database.base import (
+    Again,
     Boundary,
     FollowedStream,
     Gap,
@@ -34,9 +36,17 @@ from tapgate.sources.database.postgres.connection import (
     no_snapshot,
     quoted,
 )
+from tapgate.sources.database.postgres.definitions import DefinitionWatch
 from tapgate.sources.database.postgres.pgoutput import PgoutputDecoder
 from tapgate.sources.database.postgres.publication import Publication, repairable_publications
-from tapgate.sources.database.postgres.replication import Slot, SlotStatus, idle_slot_warnings, spelt, stream_messages
+from tapgate.sources.database.postgres.replication import (
+    Goal,
+    Slot,
+    SlotStatus,
+    idle_slot_warnings,
+    spelt,
+    stream_messages,
+)
 from tapgate.sources.database.postgres.rows import read_rows
 from tapgate.sources.database.postgres.stamps import CatalogEntry, Comparison, Stamps
 
@@ -56,6 +66,9 @@ class PgLog:
         self._side = connection.another()
         self._status: SlotStatus | None = None  # of the slot, as the run found it
         self._comparisons: dict[str, Comparison] = {}  # by stream
+        self._definitions: DefinitionWatch | None = None
+        self._may_confirm = False  # while the log is streamed
+        self._goal = Goal(0)
 
     def protect_server(self) -> None:
         for warning in idle_slot_warnings(self._connection, self._slot.name):
@@ -66,6 +79,11 @@ class PgLog:
                     f"Took {table} out of the publication {name}, under which Postgres could refuse updates and "
                     "deletes of it or of a new partition."
                 )
+
+    def watch(self, tables: Collection[TableName]) -> None:
+        self._definitions = DefinitionWatch(self._connection, tables)
+        # Under a `*` there, a reader that confirms may become the standby that the server's commits wait for.
+        self._may_confirm = "*" not in self._connection.value("SELECT current_setting('synchronous_standby_names')")
 
     def end(self) -> LogPosition:
         level, is_standby = self._connection.rows("SELECT current_setting('wal_level'), pg_is_in_recovery()")[0]
@@ -146,14 +164,17 @@ class PgLog:
                 return {"lsn": int(self._connection.value("SELECT $1::pg_lsn - '0/0'", point))}
         raise no_snapshot(self._connection)
 
-    def changes(self, follows: Sequence[FollowedStream], end: LogPosition, limits: BatchLimits) -> Generator[LogEvent]:
+    def changes(
+        self, follows: Sequence[FollowedStream], end: LogPosition, limits: BatchLimits, again: Again | None
+    ) -> Generator[LogEvent]:
         self._advance(self._stored)  # a run that was killed has not
         start = min(follow.position["lsn"] for follow in follows if follow.position)
         decoder = PgoutputDecoder([self._comparisons[follow.stream] for follow in follows], self._side, limits)
+        self._goal = Goal(end["lsn"], again and partial(self._next_end, again, decoder))
         try:
             with (
                 closing(self._side),
-                closing(stream_messages(self._connection, self._slot.name, start, end["lsn"])) as runs,
+                closing(stream_messages(self._connection, self._slot.name, start, self._goal)) as runs,
             ):
                 for event in decoder.events(runs):
                     if isinstance(event, StreamFailed) and self._side.is_lost:
@@ -170,6 +191,18 @@ class PgLog:
                 f"{stream}: {count:,} changes lack large or generated values, as their rows have since been deleted "
                 "or given another key. Those values are null or old until that later change is loaded."
             )
+
+    def _next_end(self, again: Again, decoder: PgoutputDecoder) -> int | None:
+        if any(table.cause_to_read_some() for table in decoder.following.values()) or not again():
+            return None
+        end: int = self.end()["lsn"]
+        assert self._definitions
+        # Asked second, so that the answer holds for all of the log up to that end.
+        return None if end != self._goal.end and self._definitions.have_changed() else end
+
+    def note_committed(self, positions: Sequence[LogPosition]) -> None:
+        if self._may_confirm:
+            self._goal.committed = _earliest(positions) or 0
 
     def _outcome(self, comparison: Comparison) -> Gap | Stamped:
         """Give a stream its new stamps, or the gap that must be filled first."""
@@ -199,9 +232,8 @@ class PgLog:
         self._publication.keep_only(tables, [*entries, *(position.get("published") for position in positions)])
 
     def _advance(self, positions: Sequence[LogPosition]) -> None:
-        lsns = [position.get("lsn") for position in positions]
-        if lsns and all(type(lsn) is int for lsn in lsns):  # a stream without a usable one has failed
-            self._slot.advance(min(position["lsn"] for position in positions))
+        if (lsn := _earliest(positions)) is not None:
+            self._slot.advance(lsn)
 
     def release(self) -> str | None:
         parts = {"slot": self._slot.drop(), "publication": self._publication.drop()}
@@ -213,3 +245,10 @@ class PgLog:
         if self._stored and (status is None or status.is_lost):
             raise self._lost(status)
         return status.kept_bytes if status else None
+
+
+def _earliest(positions: Sequence[LogPosition]) -> int | None:
+    """Give None where one is unusable, as its stream has failed."""
+    if not all(type(position.get("lsn")) is int for position in positions):
+        return None
+    return min((position["lsn"] for position in positions), default=None)

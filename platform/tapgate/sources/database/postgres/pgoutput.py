@@ -42,7 +42,7 @@ class PgoutputDecoder:
     def __init__(self, comparisons: Sequence[Comparison], connection: PgConnection, limits: BatchLimits) -> None:
         # By stream, less those that have failed or are read anew.
         self.following = {comparison.follow.stream: comparison for comparison in comparisons}
-        self.reached = 0  # the end of the last commit
+        self.reached = 0  # the end of the last commit or round
         self.not_found: Counter[str] = Counter()  # by stream, the changes whose row could not be looked up
         # The slot serves the stream that is furthest behind, so the others see again what they have.
         self._starts = {id: (table.follow.position or {})["lsn"] for id, table in self.following.items()}
@@ -53,9 +53,15 @@ class PgoutputDecoder:
         self._messages: list[bytes] = []  # inserts, updates and deletes that are yet to be decoded
         self._runs: list[tuple[int, int, int]] = []  # for each run of those: its length, its commit and its time
 
-    def events(self, runs: Iterable[list[bytes]]) -> Iterator[LogEvent]:
+    def events(self, runs: Iterable[list[bytes] | int]) -> Iterator[LogEvent]:
         commit = committed_at = 0
         for run in runs:
+            if isinstance(run, int):
+                yield from self._decode_gathered()
+                self.reached = max(self.reached, run)
+                yield Boundary({"lsn": self.reached}, is_caught_up=True)
+                self._limits.restart()
+                continue
             message = run[0][HEADER:]
             match message[:1]:
                 case b"I" | b"U" | b"D":

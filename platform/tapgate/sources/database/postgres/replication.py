@@ -1,8 +1,9 @@
 """The replication slot and the stream of its messages."""
 
 import time
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from contextlib import closing
+from dataclasses import dataclass
 from struct import Struct, pack
 from typing import NamedTuple
 
@@ -37,7 +38,7 @@ _IDLE = """
 """
 
 
-# A slot's messages, streamed over the replication protocol. Reading them confirms nothing.
+# A slot's messages, streamed over the replication protocol. Only `Goal.committed` is confirmed.
 #
 # A slow commit in the destination leaves the stream unread, until the server hangs up (`wal_sender_timeout`). We let it
 # and connect again, since a server cannot shut down while it waits for a reader.
@@ -47,19 +48,29 @@ class _DisconnectedError(SourceError):
     """The stream broke off, and the server gave no reason."""
 
 
-def stream_messages(connection: PgConnection, name: str, start: int, end: int) -> Generator[list[bytes]]:
-    """Give the messages of the commits from `start` and before `end`, from the slot and the publication of that name.
+@dataclass
+class Goal:
+    """How far to read."""
 
-    Consecutive inserts, updates and deletes come as one list, and any other message as a list of its own.
+    end: int
+    next_end: Callable[[], int | None] | None = None  # of a log that is followed
+    committed: int = 0  # set by another thread: where the slot may move to meanwhile
+
+
+def stream_messages(connection: PgConnection, name: str, start: int, goal: Goal) -> Generator[list[bytes] | int]:
+    """Give the messages of the commits from `start` and before the goal, from the slot and publication of that name.
+
+    Consecutive inserts, updates and deletes come as one list, and any other message as a list of its own. A followed
+    log also gives each end that it has reached.
     """
     given = (start, 0)  # the last message's commit, and its number in that transaction
     while True:
         resumed_at = given
         commit = number = 0
         try:
-            with closing(_stream_once(connection, name, given[0], end)) as runs:
+            with closing(_stream_once(connection, name, given[0], goal)) as runs:
                 for run in runs:
-                    if run[0][HEADER] in _DESCRIPTIONS:
+                    if isinstance(run, int) or run[0][HEADER] in _DESCRIPTIONS:
                         yield run
                         continue
                     if run[0][HEADER] == _BEGIN:
@@ -76,14 +87,14 @@ def stream_messages(connection: PgConnection, name: str, start: int, end: int) -
         Slot(connection, name).when_idle()
 
 
-def _stream_once(connection: PgConnection, name: str, start: int, end: int) -> Generator[list[bytes]]:
+def _stream_once(connection: PgConnection, name: str, start: int, goal: Goal) -> Generator[list[bytes] | int]:
     """Give the whole transactions that commit from `start`, or from the slot's position if that is later."""
     options = f"proto_version '1', publication_names {connection.literal(quoted(name))}"
     sender = connection.another(replication="database", client_encoding=connection.encoding)
     with closing(sender), sender.wire("the log") as wire:
         wire.start(f"START_REPLICATION SLOT {quoted(name)} LOGICAL {spelt(start)} ({options})")
         try:
-            yield from _read_runs(wire, end)
+            yield from _read_runs(wire, goal)
         except psycopg.Error as error:
             if error.sqlstate:
                 raise
@@ -93,7 +104,7 @@ def _stream_once(connection: PgConnection, name: str, start: int, end: int) -> G
             ) from None
 
 
-def _read_runs(wire: CopyChannel, end: int) -> Generator[list[bytes]]:
+def _read_runs(wire: CopyChannel, goal: Goal) -> Generator[list[bytes] | int]:
     next_message = wire.next_message
     rows: list[bytes] = []
     room, is_drained = RUN_BYTES, False
@@ -110,7 +121,7 @@ def _read_runs(wire: CopyChannel, end: int) -> Generator[list[bytes]]:
             if not is_drained:
                 wire.take_arrived()
             elif not wire.receive(_GATHER_SECONDS):  # a server that is busy with other tables says nothing unasked
-                wire.send(_status_update())
+                wire.send(_status_update(goal))
             is_drained = True
         elif length < 0:
             wire.check_result()
@@ -121,19 +132,32 @@ def _read_runs(wire: CopyChannel, end: int) -> Generator[list[bytes]]:
                 yield rows
                 rows, room = [], RUN_BYTES
             if frame[0] == _DATA:
-                if frame[HEADER] == _BEGIN and _lsn(frame, HEADER + 1)[0] >= end:
+                if frame[HEADER] == _BEGIN and not (yield from _pass(wire, goal, _lsn(frame, HEADER + 1)[0])):
                     return
                 yield [frame.tobytes()]
             elif frame[0] == _KEEPALIVE:
-                if _lsn(frame, 1)[0] >= end:  # all before that has been sent
+                if not (yield from _pass(wire, goal, _lsn(frame, 1)[0])):
                     return
                 if frame[-1]:  # it asks for a reply
-                    wire.send(_status_update())
+                    wire.send(_status_update(goal))
 
 
-def _status_update() -> bytes:
-    """Say that we are alive, and ask for a keepalive. The three positions are 0, which leaves the slot where it is."""
-    return pack("!cQQQq?", b"r", 0, 0, 0, time.time_ns() // 1000 - MICROSECONDS_TO_2000, True)
+def _pass(wire: CopyChannel, goal: Goal, sent: int) -> Generator[int, None, bool]:
+    """Take note that all commits before `sent` have come. Wait until the goal lies beyond that, or return false."""
+    while sent >= goal.end:
+        if goal.next_end is None:
+            return False
+        yield goal.end
+        if (end := goal.next_end()) is None:
+            return False
+        goal.end = end
+        wire.send(_status_update(goal))
+    return True
+
+
+def _status_update(goal: Goal) -> bytes:
+    """Say that we are alive and what is committed, and ask for a keepalive. A 0 leaves the slot where it is."""
+    return pack("!cQQQq?", b"r", *[goal.committed] * 3, time.time_ns() // 1000 - MICROSECONDS_TO_2000, True)
 
 
 # The replication slot, which makes the server keep its log.

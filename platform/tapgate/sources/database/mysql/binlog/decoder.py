@@ -28,6 +28,10 @@ def what_is_wrong(error: Exception) -> str:
     return str(error) if isinstance(error, UnreadableBinlogError) else "bytes that cannot be read"
 
 
+class AlteredTableError(Exception):
+    """The next statement has changed a table, perhaps since the run read its columns."""
+
+
 class BinlogDecoder:
     def __init__(
         self,
@@ -37,6 +41,7 @@ class BinlogDecoder:
         limits: BatchLimits,
         observer: Observer,
     ) -> None:
+        self.knows_columns = True  # they were read after the events that now come were logged
         self._connection, self._limits, self._observer = connection, limits, observer
         self._charsets = Charsets(connection)
         self._ignores_case = connection.variables["lower_case_table_names"] != "0"
@@ -164,6 +169,8 @@ class BinlogDecoder:
         if (statement := self._statement_of(event)) is None:
             return
         named = set(map(self._folded, statement.tables))
+        if not self.knows_columns and statement.effect != "written" and any(map(self.wants, named)):
+            raise AlteredTableError
         for name, follow in self._follows.items():
             if follow.stream not in streams or named.isdisjoint([name, (name[0], "")]):
                 continue

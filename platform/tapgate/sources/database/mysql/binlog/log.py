@@ -1,14 +1,15 @@
 """The binlog as a change log. The server keeps nothing for us, so a position is checked before each use."""
 
 from collections.abc import Collection, Generator, Mapping, Sequence
+from dataclasses import replace
 from functools import cache, partial
 
 from tapgate.core.errors import ConfigError, SourceError
 from tapgate.core.report import Observer
-from tapgate.sources.database.base import Boundary, FollowedStream, LogEvent, LogPosition, Rewrite, TableName
+from tapgate.sources.database.base import Again, Boundary, FollowedStream, LogEvent, LogPosition, Rewrite, TableName
 from tapgate.sources.database.changes import BatchLimits
 from tapgate.sources.database.mysql.binlog.cascades import Cascade, ForeignKeys
-from tapgate.sources.database.mysql.binlog.decoder import BinlogDecoder, what_is_wrong
+from tapgate.sources.database.mysql.binlog.decoder import AlteredTableError, BinlogDecoder, what_is_wrong
 from tapgate.sources.database.mysql.binlog.events import (
     FIRST_OFFSET,
     GARBLED,
@@ -42,6 +43,9 @@ class Binlog:
     def protect_server(self) -> None:
         """Do nothing, as we leave nothing on the server."""
 
+    def watch(self, tables: Collection[TableName]) -> None:
+        """Do nothing, as the binlog has the statements that change a table."""
+
     def end(self) -> LogPosition:
         check_logging(self._connection)
         return self._position_at(end_of_log(self._connection))
@@ -62,7 +66,9 @@ class Binlog:
     def snapshot(self, tables: Collection[TableName]) -> LogPosition:
         return self._position_at(begin_placed_snapshot(self._connection, tables))
 
-    def changes(self, follows: Sequence[FollowedStream], end: LogPosition, limits: BatchLimits) -> Generator[LogEvent]:
+    def changes(
+        self, follows: Sequence[FollowedStream], end: LogPosition, limits: BatchLimits, again: Again | None
+    ) -> Generator[LogEvent]:
         files = list(log_files(self._connection))
         going_on = []
         for follow in follows:
@@ -72,7 +78,7 @@ class Binlog:
                 advice = "Keep binlogs for longer than the gap between syncs (binlog_expire_logs_seconds)"
                 yield Rewrite(follow.stream, f"the server has purged {file}. {advice}")
         try:
-            yield from self._follow(going_on, files, end, limits) if going_on else [Boundary(end)]
+            yield from self._follow(going_on, files, end, limits, again) if going_on else [Boundary(end)]
         except (UnreadableBinlogError, ServerError, *GARBLED) as error:
             if isinstance(error, ServerError) and error.code != _CANNOT_SEND_BINLOG:
                 raise
@@ -80,19 +86,36 @@ class Binlog:
             yield Boundary(end)
 
     def _follow(
-        self, follows: Sequence[FollowedStream], files: Sequence[str], end: LogPosition, limits: BatchLimits
+        self,
+        follows: Sequence[FollowedStream],
+        files: Sequence[str],
+        end: LogPosition,
+        limits: BatchLimits,
+        again: Again | None,
     ) -> Generator[LogEvent]:
         starts = {follow.stream: self.order(follow.position or end) for follow in follows}
         position = min((follow.position or end for follow in follows), key=self.order)
         reached, origin, last = _place(position), position["log_origin"], self.order(end)
         cascades = [cascade for follow in follows for cascade in self._cascades[follow.stream]]
         decoder = BinlogDecoder(self._connection, follows, cascades, limits, self._observer)
-        for events, closing in TransactionReader(self._connection.login, files, decoder.wants).since(reached):
+        login = replace(self._connection.login, waits_for_log=bool(again))
+        for events, closing in TransactionReader(login, files, decoder.wants).since(reached):
             order = closing.end.order
-            yield from decoder.add_transaction(events, closing, {id for id, start in starts.items() if start < order})
+            try:
+                yield from decoder.add_transaction(events, closing, {id for id, at in starts.items() if at < order})
+            except AlteredTableError:
+                break
             if closing.end.offset > LAST_OFFSET:
                 continue
             reached, origin = closing.end, closing.origin
+            while again and order >= last:
+                yield from decoder.catch_up()
+                yield Boundary(_position(reached, origin), is_caught_up=True)
+                limits.restart()
+                decoder.knows_columns = False
+                if not again() or (newest := end_of_log(self._connection).order) < last:  # or the log was reset
+                    break
+                last = newest
             if order >= last:
                 break
             if limits.is_checkpoint_due:
@@ -103,6 +126,9 @@ class Binlog:
             raise UnreadableBinlogError(f"nothing that can be read after {reached}")
         yield from decoder.catch_up()
         yield Boundary(_position(reached, origin))
+
+    def note_committed(self, positions: Sequence[LogPosition]) -> None:
+        """Do nothing, as in `confirm`."""
 
     def stamps(self, follow: FollowedStream) -> LogPosition:
         """Give none, as the binlog has the statements that change a table."""

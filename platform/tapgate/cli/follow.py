@@ -1,0 +1,205 @@
+"""`tapgate sync --follow`: one recorded run after another, until a signal or an error that waiting cannot mend."""
+
+import ctypes
+import gc
+import os
+import re
+import signal
+import sys
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from datetime import UTC, datetime
+
+import dagster as dg
+
+from tapgate.assets.dagster_compat import get_next_cron_tick
+from tapgate.assets.jobs import sync_job, sync_run_config
+from tapgate.assets.keys import stream_keys
+from tapgate.assets.run_outcome import RunOutcome
+from tapgate.assets.schedule import source_schedule
+from tapgate.cli.recorded_run import JobRequest, execute, open_instance
+from tapgate.cli.runs import named_streams, source_catalog, warn_if_paused
+from tapgate.cli.targets import streams_by_source
+from tapgate.cli.terminal import counted, one_line, say
+from tapgate.core.errors import ConfigError, DestinationUnavailableError, SourceUnavailableError
+from tapgate.core.report import Observer, RunReport
+from tapgate.pipeline.passes import BackOff, can_follow_on
+from tapgate.pipeline.sync import followed_streams, follower_lock
+from tapgate.project.config.options import parse_run_contract
+from tapgate.project.project import Project, find_project
+from tapgate.project.source import Source
+from tapgate.project.store import WORK_FOLDER
+from tapgate.sources.base import Following
+
+_RUN_SECONDS = 60
+# After a signal, how long a run has to end well: one that has caught up, and one that has not.
+_LIVE_GRACE_SECONDS, _GRACE_SECONDS = 30, 3
+_STREAMS_SHOWN = 5
+
+
+def follow_source(targets: Sequence[str], contract: Sequence[str]) -> int:
+    project = find_project()
+    wanted = streams_by_source(project, targets)
+    if len(wanted) != 1:
+        raise ConfigError("--follow is for one source at a time. Name it, and start a process for each other one.")
+    ((name, streams),) = wanted.items()
+    source = project.sources[name]
+    if not (source.options.database or source.options.kafka):
+        raise ConfigError(f"{name} has no log to follow, as only `database` and `kafka` have. Give it a `schedule`.")
+    parse_run_contract(contract, "--contract")
+    source_schedule(source)  # refuses a bad one
+    with follower_lock(source.folder / WORK_FOLDER, name):
+        _until_stopped(_Follower(project, source, streams, ",".join(contract)))
+    say(f"Stopped following {name}. The next sync goes on from the last commit.", sys.stderr)
+    return 0
+
+
+class _Follower:
+    def __init__(self, project: Project, source: Source, names: Sequence[str] | None, contract: str) -> None:
+        self.stop = threading.Event()
+        self.outcome = RunOutcome()  # of the present run
+        self._project, self._source, self._names, self._contract = project, source, names, contract
+        self._destination = source.store.open(source.dataset)
+        self._others_at: datetime | None = datetime.now(UTC)  # when the streams without a log are next read
+        self._repeats = _Repeats()
+
+    def follow(self) -> None:
+        self._begin()
+        back_off = BackOff(self.stop)
+        while not self.stop.is_set():
+            outcome = self._run()
+            report, error = outcome.report, outcome.error
+            if report and (news := _news(report)):
+                say(one_line(f"{datetime.now():%H:%M:%S} {news}"))
+            is_loading = bool(report and can_follow_on(report))
+            is_away = isinstance(error, SourceUnavailableError | DestinationUnavailableError)
+            if error and not (is_loading or is_away):
+                raise error
+            if error and not self.stop.is_set() and self._repeats.is_new(str(error)):
+                say(f"Warning: {error}\nStill following {self._source.name}, and trying that again.", sys.stderr)
+            if is_loading and not is_away:
+                back_off = BackOff(self.stop)
+            else:
+                back_off.wait()
+            self._repeats.end_run()
+
+    def _begin(self) -> None:
+        source = self._source
+        with open_instance(self._project) as instance:
+            catalog = source_catalog(instance, source)
+        selection, asked = source.select(catalog), named_streams(source, catalog, self._names)
+        if not (followed := followed_streams(selection, source.settings(), asked or None)):
+            step = "Set `replication: log_based`" if source.options.database else "Remove `write: replace`"
+            raise ConfigError(
+                f"{source.where()}: none of these streams can be followed. {step}, or sync on a schedule."
+            )
+        warn_if_paused(source)
+        say(one_line(f"Following {counted(len(followed), 'stream')} of {source.name} -> {self._destination.label}"))
+        if others := len(asked or selection.streams) - len(followed):
+            when = "now, and by its `schedule`" if source.options.schedule else "only now, as it has no `schedule`"
+            say(f"{counted(others, 'stream')} without a log: read {when}.")
+
+    def _run(self) -> RunOutcome:
+        source, now = self._source, datetime.now(UTC)
+        with_others = self._others_at is not None and self._others_at <= now
+        seconds = max(_RUN_SECONDS, self._destination.capabilities.checkpoint_seconds)
+        following = Following(time.monotonic() + seconds, self.stop, with_others)
+
+        def job(outcome: RunOutcome) -> dg.JobDefinition:
+            self._repeats.shown_by = outcome.observer
+            outcome.observer, outcome.following = self._repeats, following
+            self.outcome = outcome
+            return sync_job(source, outcome)
+
+        # Opened for each run, so that nothing of the earlier ones stays open.
+        with open_instance(self._project) as instance:
+            catalog = source_catalog(instance, source)
+            streams = named_streams(source, catalog, self._names)
+            keys = stream_keys(source, catalog.streams)
+            config = sync_run_config(source, self._contract, full_refresh=False)
+            assets = [keys[stream] for stream in streams] or None
+            outcome = execute(instance, JobRequest(f"Following {source.name}", job, config, assets))
+        if with_others and not following.with_other_streams:
+            cron = source.options.schedule
+            self._others_at = get_next_cron_tick(cron, now, "UTC") if cron else None
+        gc.collect()
+        return outcome
+
+
+class _Repeats(Observer):
+    """Shows a warning only when it begins, though every run may have it. Dagster's log gets them all."""
+
+    def __init__(self) -> None:
+        self.shown_by = Observer()
+        self._before: set[str] = set()
+        self._now: set[str] = set()
+
+    def is_new(self, message: str) -> bool:
+        gist = re.sub(r"\b[\dA-F][\dA-F.,/]*( (bytes|[kMGT]B))?\b", "", message)
+        is_new = gist not in self._before and gist not in self._now
+        self._now.add(gist)
+        return is_new
+
+    def end_run(self) -> None:
+        self._before, self._now = self._now, set()
+
+    def info(self, message: str) -> None:
+        self.shown_by.info(message)
+
+    def warning(self, message: str) -> None:
+        if self.is_new(message):
+            self.shown_by.warning(message)
+
+    def progress(self, read: Mapping[str, int]) -> None:
+        self.shown_by.progress(read)
+
+
+def _news(report: RunReport) -> str:
+    """Say in one line what a run has loaded, if anything."""
+    streams = sorted(report.streams.values(), key=lambda stream: -stream.read)
+    counts = [f"{stream.stream} {stream.read:,}" for stream in streams if stream.read]
+    more = [f"{len(counts) - _STREAMS_SHOWN:,} more"] if len(counts) > _STREAMS_SHOWN else []
+    parts = [
+        f"{counted(sum(stream.read for stream in streams), 'record')} ({', '.join(counts[:_STREAMS_SHOWN] + more)})"
+    ]
+    parts = parts if counts else []
+    if bad := sum(stream.bad for stream in streams):
+        parts.append(f"{bad:,} bad, see `tapgate bad-records list {report.source}`")
+    parts += [f"{stream.stream}: {change}" for stream in streams for change in stream.changes][:_STREAMS_SHOWN]
+    return "; ".join(parts)
+
+
+def _until_stopped(follower: _Follower) -> None:
+    """Follow in a second thread. In the first, Dagster would take each signal as the order to cancel its run."""
+    signals: list[float] = []
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: signals.append(time.monotonic()))
+    with ThreadPoolExecutor(1, "tapgate-follow") as pool:
+        thread = pool.submit(threading.get_ident).result()
+        work = pool.submit(follower.follow)
+        while not _has_ended(work, 0.1):
+            if not signals:
+                continue
+            follower.stop.set()
+            outcome = follower.outcome
+            is_ending = outcome.report or (outcome.following and outcome.following.is_live)
+            if len(signals) > 1 or time.monotonic() > signals[0] + (
+                _LIVE_GRACE_SECONDS if is_ending else _GRACE_SECONDS
+            ):
+                _interrupt(thread, work)
+                return
+    work.result()
+
+
+def _interrupt(thread: int, work: Future[None]) -> None:
+    """Cancel the run as Ctrl-C cancels any other. A commit is all or nothing, so even a blocked one can be left."""
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(KeyboardInterrupt))
+    if not _has_ended(work, _GRACE_SECONDS):
+        say("Stopped in the middle of a run. The next sync goes on from the last commit.", sys.stderr)
+        os._exit(0)
+
+
+def _has_ended(work: Future[None], seconds: float) -> bool:
+    return bool(wait([work], seconds).done)
