@@ -41,10 +41,8 @@ def test_changes_are_committed_as_they_come_and_the_slot_follows_the_commits(db,
         (confirmed,) = slots().values()
         db.execute("create table other as select 1 as id")
         (end,) = db.execute("select pg_current_wal_flush_lsn() - '0/0'").fetchone()
-        wait_until(
-            lambda: db.execute("select sent_lsn - '0/0' >= %s from pg_stat_replication", [end]).fetchone()[0], ""
-        )
-        db.execute("insert into other values (2)")
+        is_sent = "select from pg_stat_replication where sent_lsn - '0/0' >= %s"
+        wait_until(lambda: db.execute(is_sent, [end]).rowcount, "the follower has been told of that")
         assert [*slots().values()] == [confirmed]
     report = follower.report
     assert report.streams["public-items"].read == 5
