@@ -51,7 +51,8 @@ class KnownStreams:
 
 def known_streams(source: Source) -> KnownStreams:
     """Without a usable catalog, these are the streams that the settings name."""
-    streams: Collection[str] = source.options.streams or {}
+    globs = source.options.globs(source.asset_names.known())
+    streams: Collection[str] = [key for key in source.options.streams or () if key not in globs]
     selected: dict[str, SelectedStream | None] = dict.fromkeys(streams)
     problem = None
     try:
@@ -113,7 +114,7 @@ def _specs(source: Source, known: KnownStreams) -> dict[str, dg.AssetSpec]:
     plain, specs = stream_specs(source, known.keys), {}
     for stream, chosen in known.selected.items():
         spec = plain[stream]
-        if window := source.options.freshness_of(stream):
+        if window := source.options.freshness_of(stream, known.keys):
             spec = spec.replace_attributes(freshness_policy=dg.FreshnessPolicy.time_window(fail_window=window))
         if description := chosen and _description(chosen):
             spec = spec.replace_attributes(description=description)

@@ -87,6 +87,7 @@ def _discover_and_list(instance: dg.DagsterInstance, source: Source, accept: boo
     for stream, key in sorted(stream_keys(source, catalog.streams).items()):
         if chosen := selected.get(stream):
             method = " by ".join(filter(None, [chosen.replication, chosen.replication_key]))
+            method += f" ({chosen.unsuited})" if chosen.unsuited else ""
             rows.append([stream, key.to_user_string(), ", ".join(chosen.keys) or "-", method or "-"])
         else:
             rows.append([stream, "(not selected)", "", ""])

@@ -1,13 +1,14 @@
 """Loading settings, resolved: every override is already applied."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from dataclasses import field as attribute
 from datetime import datetime, timedelta
 from decimal import Decimal
 from enum import StrEnum
-from functools import cached_property
+from fnmatch import fnmatchcase
+from functools import cache, cached_property
 from typing import Any, Literal, Protocol
 
 from tapgate.schema.field_names import FieldSet
@@ -216,6 +217,7 @@ class StreamSettings:
     replication: Replication | None = None
     replication_key: str | None = None
     lookback: timedelta | int | None = None
+    shares_replication: bool = False  # its method is the source's or a glob's, which need not suit every stream
 
     @property
     def replaces(self) -> bool:
@@ -229,6 +231,10 @@ class StreamSettings:
     @property
     def hides_values(self) -> bool:
         return bool(self.hidden_fields)
+
+    def hides_more_than(self, other: "StreamSettings") -> bool:
+        masks = (transform for transform in self.transforms if transform.hides and not transform.is_alias)
+        return not set(self.exclude) <= set(other.exclude) or any(mask not in other.transforms for mask in masks)
 
     def adding(self) -> "StreamSettings":
         """For a load of only some rows, which must not replace the others."""
@@ -249,32 +255,70 @@ class Limits:
     tables: int = 500  # that one stream is routed to
 
 
+def glob_matches(glob: str, stream: str) -> bool:
+    """Match a stream's id, which may itself hold the characters of a glob."""
+    return stream == glob or fnmatchcase(stream, glob)
+
+
 @dataclass(frozen=True)
 class LoadSettings:
     defaults: StreamSettings = field(default_factory=StreamSettings)
-    streams: Mapping[str, StreamSettings] = field(default_factory=dict)
+    streams: Mapping[str, StreamSettings] = field(default_factory=dict)  # by id, with the globs that match it
     checkpoint: CheckpointSettings = CheckpointSettings()
     limits: Limits = Limits()
     agreed: Mapping[str, AgreedTable] | None = None  # by stream; None without a contract file
     retention_days: float | None = None  # of bad records
     buffer_megabytes: int = 256
+    globs: Mapping[str, StreamSettings] = field(default_factory=dict)  # each alone over the defaults
+    # For a stream that only globs name, which may be met first in a message.
+    under_globs: Callable[[str], StreamSettings] | None = field(default=None, compare=False, repr=False)
+    implied: frozenset[str] = frozenset()  # those of `streams` that the user has not named
 
     def of(self, stream: str) -> StreamSettings:
-        return self.streams.get(stream, self.defaults)
+        if stream in self.streams:
+            return self.streams[stream]
+        return self.under_globs(stream) if self.under_globs else self.defaults
+
+    def shared_by(self, stream: str) -> list[StreamSettings]:
+        """List what the stream takes along with others: the source's settings, and those of each matching glob."""
+        return [self.defaults, *(shared for glob, shared in self.globs.items() if glob_matches(glob, stream))]
+
+    @property
+    def every(self) -> list[StreamSettings]:
+        """List the settings of the source, of each glob and of each named stream."""
+        return [self.defaults, *self.globs.values(), *self.streams.values()]
+
+    def changed(self, change: Callable[[StreamSettings], StreamSettings]) -> "LoadSettings":
+        """Change the settings of every stream, known or not."""
+        before = self.under_globs
+        return replace(
+            self,
+            defaults=change(self.defaults),
+            streams={stream: change(own) for stream, own in self.streams.items()},
+            globs={glob: change(shared) for glob, shared in self.globs.items()},
+            under_globs=cache(lambda stream: change(before(stream))) if before else None,
+        )
+
+    def implying(self, streams: Mapping[str, StreamSettings]) -> "LoadSettings":
+        """Give those streams settings that follow from the catalog."""
+        implied = self.implied.union(streams.keys() - self.streams.keys())
+        return replace(self, streams={**self.streams, **streams}, implied=implied)
+
+    def names(self, stream: str) -> bool:
+        """Tell whether the user has given the stream an entry of its own."""
+        return stream in self.streams and stream not in self.implied
 
     def hides_more_of(self, stream: str) -> bool:
         """Tell whether the stream has masks or exclusions beyond the source's."""
-        own = self.of(stream)
-        masks = (transform for transform in own.transforms if transform.hides and not transform.is_alias)
-        return own.exclude != self.defaults.exclude or any(mask not in self.defaults.transforms for mask in masks)
+        return self.of(stream).hides_more_than(self.defaults)
 
     @property
     def transforms(self) -> list[Transform]:
-        return [transform for own in (self.defaults, *self.streams.values()) for transform in own.transforms]
+        return [transform for own in self.every for transform in own.transforms]
 
     @property
     def rules_of_routes(self) -> list[Rule]:
-        return [rule for own in (self.defaults, *self.streams.values()) for rule in own.route]
+        return [rule for own in self.every for rule in own.route]
 
     @property
     def reads_messages(self) -> bool:
@@ -284,8 +328,8 @@ class LoadSettings:
 
     @property
     def hides_values(self) -> bool:
-        return any(own.hides_values for own in (self.defaults, *self.streams.values()))
+        return any(own.hides_values for own in self.every)
 
     @property
     def can_stop(self) -> bool:
-        return any(own.contract.can_stop for own in (self.defaults, *self.streams.values()))
+        return any(own.contract.can_stop for own in self.every)

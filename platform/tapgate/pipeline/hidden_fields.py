@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from tapgate.contracts.context import StreamPlan
 from tapgate.core.layout import layout_of
 from tapgate.core.load import SEQUENCE
-from tapgate.core.settings import StreamSettings
+from tapgate.core.settings import StreamSettings, glob_matches
 from tapgate.core.stored import STREAM, HiddenFields, StoredSource, Table, is_routed_id, routed_tables_of, streams_of
 from tapgate.core.user_input import did_you_mean
 from tapgate.destinations.base import Destination
@@ -75,7 +75,8 @@ class HiddenFieldCheck:
     def objections(self, loaders: Loaders, skipped: Collection[str], state: Any) -> Iterator[Objection]:
         """Say why a stream, or with None the whole run, may store nothing yet. Later messages may lift that."""
         if self._settings.hides_values:
-            yield from ((None, message) for message in self._renamed_streams(loaders))
+            yield from self._renamed_streams(loaders)
+            yield from self._unmet_globs(loaders)
             yield from self._renamed_fields(loaders)
             yield from self._unmet_fields(loaders)
             yield from ((None, message) for message in self._hidden_bookmarks(loaders, state))
@@ -106,21 +107,45 @@ class HiddenFieldCheck:
 
     def _unmet_fields(self, loaders: Loaders) -> Iterator[Objection]:
         """A misspelt name would let its field in clear."""
-        shared = names_to_meet(self._settings.defaults)
+        settings = self._settings
         read = [stream for stream, loader in loaders.items() if loader.seen]
         for stream in read:
-            for field in names_to_meet(self._settings.of(stream)).keys() - shared.keys():
+            shared = {field for level in settings.shared_by(stream) for field in names_to_meet(level)}
+            for field in names_to_meet(settings.of(stream)).keys() - shared:
                 if not self._has_met(stream, field):
                     yield stream, self._unmet(f"Stream {stream!r} has had no", field, [stream])
-        streams = dict.fromkeys([*loaders, *streams_of(self._stored)])
-        if not read:
-            return
-        for field, names in shared.items():
-            is_left_out = any(
-                self._allows(stream, name) for stream in self._plan.selected_streams.left_out for name in names
-            )
+        of_source = names_to_meet(settings.defaults)
+        for field in self._met_by_none("*", of_source, loaders) if read else ():
+            yield None, self._unmet("No stream has had the", field, read)
+        for glob, level in settings.globs.items():
+            matching = [stream for stream in read if glob_matches(glob, stream)]
+            fields = {field: names for field, names in names_to_meet(level).items() if field not in of_source}
+            for field in self._met_by_none(glob, fields, loaders) if matching else ():
+                message = self._unmet(f"No stream that `{glob}` matches has had the", field, matching)
+                yield from ((stream, message) for stream in matching)
+
+    def _met_by_none(self, glob: str, fields: Mapping[str, set[str]], loaders: Loaders) -> Iterator[str]:
+        """Yield those of the fields that no matching stream has had, or may have outside this run."""
+        streams = [stream for stream in {*loaders, *streams_of(self._stored)} if glob_matches(glob, stream)]
+        left_out = [stream for stream in self._plan.selected_streams.left_out if glob_matches(glob, stream)]
+        for field, names in fields.items():
+            is_left_out = any(self._allows(stream, name) for stream in left_out for name in names)
             if not (is_left_out or any(self._has_met(stream, field) for stream in streams)):
-                yield None, self._unmet("No stream has had the", field, read)
+                yield field
+
+    def _unmet_globs(self, loaders: Loaders) -> Iterator[Objection]:
+        """A misspelt glob would let its streams in clear. Where there is a catalog, the selection has refused it."""
+        settings, stored = self._settings, streams_of(self._stored)
+        if self._selection or not any(loader.seen for loader in loaders.values()):
+            return
+        for glob, level in settings.globs.items():
+            is_met = any(glob_matches(glob, stream) for stream in [*loaders, *stored])
+            if not is_met and level.hides_more_than(settings.defaults):
+                message = (
+                    f"No message named a stream that `{glob}` matches, which has masks or exclusions. The streams are: "
+                    f"{', '.join(loaders)}. Correct it under `streams`, or have the tap send such a stream's SCHEMA."
+                )
+                yield None, message
 
     def _has_met(self, stream: str, field: str) -> bool:
         own = self._settings.of(stream)
@@ -142,31 +167,43 @@ class HiddenFieldCheck:
             "If the field is yet to come, give it a type under `columns`."
         )
 
-    def _renamed_streams(self, loaders: Loaders) -> Iterator[str]:
-        """A stream's own masks do not follow it to another name."""
-        settings, stored = self._settings, streams_of(self._stored)
+    def _renamed_streams(self, loaders: Loaders) -> Iterator[Objection]:
+        """A stream's own masks, and those of a glob, do not follow it to another name."""
+        settings, stored = self._settings, dict.fromkeys(streams_of(self._stored))
         catalog = self._selection.catalog.streams if self._selection else None
         read = [stream for stream, loader in loaders.items() if loader.seen]
-        new = [stream for stream in read if stream not in stored and stream not in settings.streams]
+        new = [stream for stream in read if stream not in stored and not self._is_expected(stream)]
         unknown = new if catalog is None else [stream for stream in read if stream not in catalog]
-        for stream, own in settings.streams.items():
+        for stream in dict.fromkeys([*settings.streams, *stored, *loaders]):
             if is_routed_id(stream) or not settings.hides_more_of(stream):
                 continue
+            own = settings.of(stream)
             is_silent = not loaders[stream].spoke if stream in loaders else catalog is None
             for other in unknown:
                 is_alike = catalog is not None or normalised(other) == normalised(stream)
-                if is_silent or (is_alike and self._shows_fields_of(other, own)):
-                    yield self._alias(stream, other)
+                escapes = own.hides_more_than(settings.of(other))
+                if escapes and (is_silent or (is_alike and self._shows_fields_of(other, own))):
+                    yield None, self._alias(stream, other)
             if stream in stored:
                 for other in new:
                     its, others = self.watch(stream).met.keys(), self.watch(other).met.keys()
                     if len(its & others) >= _ALIKE * len(its | others) and self._shows_fields_of(other, own):
-                        yield self._alias(stream, other)
+                        # A table that someone adds to a database must not stop the others.
+                        yield other if self._kind == "database" else None, self._alias(stream, other)
             if is_silent and catalog is None and stream not in stored and (meant := did_you_mean(stream, read, 0.8)):
-                yield (
+                message = (
                     f"No message named the stream {stream!r}, which has masks or exclusions. {meant}"
                     "Correct its name under `streams`, or have the tap send its SCHEMA."
                 )
+                yield None, message
+
+    def _is_expected(self, stream: str) -> bool:
+        """Tell whether the user has named the stream, or a database had it at a first sync that left it out."""
+        facts = self._stored.facts
+        is_first_sync = facts.unfinished and not facts.settled
+        return self._settings.names(stream) or (
+            self._kind == "database" and (is_first_sync or stream in facts.expected)
+        )
 
     def _shows_fields_of(self, stream: str, other: StreamSettings) -> bool:
         own = self._settings.of(stream)

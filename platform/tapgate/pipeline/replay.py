@@ -306,8 +306,7 @@ def replay(
 
 
 def _without_swaps(plan: RunPlan) -> RunPlan:
-    streams = {stream: own.adding() for stream, own in plan.settings.streams.items()}
-    settings = replace(plan.settings, defaults=plan.settings.defaults.adding(), streams=streams)
+    settings = plan.settings.changed(lambda own: own.adding())
     plans: dict[str, StreamPlan] = {
         id: replace(old, settings=settings.of(id)) for id, old in plan.selected_streams.plans.items()
     }

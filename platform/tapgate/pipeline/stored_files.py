@@ -133,12 +133,12 @@ class StoredFileRows:
     def _rehearse(self, events: Iterable[Event | None], staging: Staging) -> StreamLoader:
         """Transform, route and type the records as the run will, under a contract that refuses as little as it can."""
         plan, id = self._plan, self._stream
-        streams = {name: replace(own, contract=Contract()) for name, own in plan.settings.streams.items()}
+        lenient = plan.settings.changed(lambda own: replace(own, contract=Contract()))
         own = plan.selected_streams.plans[id]
         own = replace(own, settings=replace(own.settings, contract=Contract()))
         plan = replace(
             plan,
-            settings=replace(plan.settings, streams=streams, agreed=None),
+            settings=replace(lenient, agreed=None),
             selected_streams=replace(plan.selected_streams, plans={id: own}),
             observer=Observer(),
         )

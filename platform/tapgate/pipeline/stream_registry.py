@@ -42,7 +42,7 @@ _MOST_REMEMBERED = 10_000
 class StreamRegistry:
     def __init__(self, run: RunPlan, stored: StoredSource, staging: Staging) -> None:
         selected_streams, settings, destination = run.selected_streams, run.settings, run.destination
-        check_hiding(settings)
+        check_hiding(settings.every)
         self.selected_streams = selected_streams
         self.streams: dict[str, StreamLoader] = {}
         self._capabilities = destination.capabilities
@@ -59,7 +59,7 @@ class StreamRegistry:
         self._staging = staging
         self._warn = run.warn
         self._limits = run.limits
-        wanted = (name for own in (settings.defaults, *settings.streams.values()) for name in own.contract.validators)
+        wanted = (name for own in settings.every for name in own.contract.validators)
         self._validators = import_validators(dict.fromkeys(wanted), run.folder, run.redact)
         self._by_name: dict[str, StreamLoader | None] = {}
         self._names = TableNames(run.source, destination, settings, stored, selected_streams.selected)
@@ -100,7 +100,8 @@ class StreamRegistry:
 
     def warn_of_unused_columns(self) -> None:
         """Such a setting is not refused, since records may bring fields that no schema declares."""
-        shared = self._settings.defaults.columns.keys()
+        levels = [self._settings.defaults, *self._settings.globs.values()]
+        shared = {path for level in levels for path in level.columns}
         seen: set[str] = set()
         for stream in self.streams.values():
             paths = {".".join(path) for loader in stream.loaders for path, _, _ in walk(loader.shape.table.row)}
@@ -110,7 +111,7 @@ class StreamRegistry:
                 for path in sorted(own.columns.keys() - shared - paths - names_to_meet(own).keys()):
                     stream.warn(f"`columns` names {path}, which the stream has not had so far")
         if seen and not self.selected_streams.is_partial:
-            for path in sorted(shared - seen - names_to_meet(self._settings.defaults).keys()):
+            for path in sorted(shared - seen - {path for level in levels for path in names_to_meet(level)}):
                 self._warn(f"`columns` names {path}, which no stream has had so far")
 
     def table_for(self, stream: StreamLoader, record: Record, schema: StreamSchema | None) -> TableLoader | Violation:
@@ -130,6 +131,7 @@ class StreamRegistry:
         return stream.branches[name]
 
     def _open(self, plan: StreamPlan) -> StreamLoader:
+        check_hiding([plan.settings])  # as two globs may clash only where they meet
         stored, home = self._stored, routed_home(self._settings, plan.id, self._naming)
         excluded = FieldSet(plan.settings.exclude, paths=plan.deselected)
         check_route_is_loaded(plan.id, Route(plan.id, plan.settings.route), excluded)
@@ -341,7 +343,8 @@ class TableNames:
             if table.unnesting:
                 self._streams |= dict.fromkeys(table.unnesting.tables.values(), f"{stream} ")
         homes = {stream: routed_home(settings, stream, naming) for stream in selected}
-        chosen = {chosen_table(settings, stream, naming) for stream in settings.streams if not is_routed_id(stream)}
+        named = [*settings.streams, *selected]
+        chosen = {chosen_table(settings, stream, naming) for stream in named if not is_routed_id(stream)}
         self._reserved = {name for name in chosen if name}
         new = [stream for stream in selected if homes[stream] is None and stream not in stored.tables]
         taken = {*self._reserved, *self._streams, *filter(None, homes.values())}

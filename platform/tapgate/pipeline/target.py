@@ -9,7 +9,7 @@ from typing import BinaryIO
 
 from tapgate.core.errors import SourceError
 from tapgate.core.report import Observer, RunReport
-from tapgate.core.settings import LoadSettings
+from tapgate.core.settings import LoadSettings, glob_matches
 from tapgate.destinations.base import Destination
 from tapgate.pipeline.bookmarks import parse_state
 from tapgate.pipeline.plan import RunPlan
@@ -40,7 +40,9 @@ def load_messages(
     start = TapStart(plan.selected_streams, stored, parse_state(stored.state), None if is_complete else ending)
     report = Run(plan, stored, start).execute(ending.watching(reader.events(_blocks(input))), acknowledge)
     known = {*report.streams, *(settings.agreed or ())}
-    if unmet := [stream for stream in settings.streams if stream not in known and not report.error]:
+    unmet = [stream for stream in settings.streams if stream not in known]
+    unmet += [glob for glob in settings.globs if not any(glob_matches(glob, stream) for stream in known)]
+    if unmet and not report.error:
         observer.warning(f"No message named {', '.join(map(repr, unmet))}, for which there are settings.")
     return report
 

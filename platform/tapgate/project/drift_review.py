@@ -6,14 +6,13 @@ import uuid
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from fnmatch import fnmatchcase
 from typing import Literal
 
 import msgspec
 
 from tapgate.contracts.drift import StreamOutline, compare, consequence
 from tapgate.core.errors import DestinationError
-from tapgate.core.settings import LoadSettings, StreamSettings
+from tapgate.core.settings import LoadSettings, StreamSettings, glob_matches
 from tapgate.destinations.base import Destination
 from tapgate.project.source import Source
 from tapgate.singer.catalog import Catalog, CatalogStream
@@ -182,7 +181,7 @@ def _chosen(catalog: Catalog, patterns: Sequence[str] | None) -> Collection[str]
 
 
 def _matches(id: str, patterns: Sequence[str]) -> bool:
-    return any(id == pattern or fnmatchcase(id, pattern) for pattern in patterns)
+    return any(glob_matches(pattern, id) for pattern in patterns)
 
 
 def _outline(stream: CatalogStream, settings: StreamSettings) -> StreamOutline:

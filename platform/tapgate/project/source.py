@@ -13,9 +13,9 @@ from tapgate.core.bad_records import BadRecordFilter
 from tapgate.core.errors import ConfigError, TapgateError
 from tapgate.core.report import Observer, ReplayReport, RunReport
 from tapgate.core.scopes import Range
-from tapgate.core.settings import LoadSettings
+from tapgate.core.settings import LoadSettings, glob_matches
 from tapgate.core.stored import is_routed_id
-from tapgate.core.user_input import with_home
+from tapgate.core.user_input import did_you_mean, with_home
 from tapgate.destinations.base import Destination
 from tapgate.pipeline.failures import combined
 from tapgate.pipeline.plan import RunPlan
@@ -37,7 +37,7 @@ from tapgate.schema.jsonschema.nodes import UNDECLARED
 from tapgate.schema.names import Naming
 from tapgate.schema.values import dump_json
 from tapgate.singer.catalog import Catalog
-from tapgate.singer.selection import Selection, SelectionError, select
+from tapgate.singer.selection import Selection, SelectionError, select, without_shared_replication
 from tapgate.sources.base import Decoder, LogKeeper, Reader
 from tapgate.sources.database.base import DatabaseSettings
 from tapgate.sources.database.source import Database, kind_of, with_default_replication
@@ -184,17 +184,31 @@ class Source:
 
     def settings(self, contract: ContractOptions | None = None) -> LoadSettings:
         """Return the loading settings, with the contract file, if there is one."""
-        return settings_under_contract(self.options, self.folder, self.name, contract)
+        return settings_under_contract(self.options, self.folder, self.name, contract, self.glob_like_ids())
+
+    def plain_settings(self, catalog: Catalog | None = None) -> LoadSettings:
+        """Return the loading settings of the project file alone."""
+        return self.options.settings(ids=self.glob_like_ids(catalog))
+
+    def glob_like_ids(self, catalog: Catalog | None = None) -> set[str]:
+        """Give the keys of `streams` that look like globs, but are the ids of streams."""
+        if not (globs := self.options.globs()):
+            return set()
+        if catalog is None and self.options.catalog:
+            catalog = self.known_catalog()
+        return globs.keys() & {*self.asset_names.known(), *(catalog.streams if catalog else ())}
 
     def _settings_of_a_run(self, contract: ContractOptions | None) -> LoadSettings:
         return with_keys_filled(self.settings(contract), Environment(self.folder), self.where("transforms"))
 
     def _for_selection(self, settings: LoadSettings, selection: Selection) -> LoadSettings:
+        unsuited = (id for id, stream in selection.streams.items() if stream.unsuited)
+        settings = settings.implying({id: without_shared_replication(settings.of(id)) for id in unsuited})
         return with_default_replication(settings, selection) if self.options.database else settings
 
     def select(self, catalog: Catalog) -> Selection:
         try:
-            selection = select(catalog, self.options.select, self.options.settings(), self.asset_names.known())
+            selection = select(catalog, self.options.select, self.plain_settings(catalog), self.asset_names.known())
         except SelectionError as error:
             raise ConfigError(f"{self.where(*error.setting)}: {error}") from None
         if files := self.options.files:
@@ -219,12 +233,12 @@ class Source:
             return Database(DatabaseSettings(**given), self.folder, self.folder / WORK_FOLDER, where)
         if self.options.files:
             streams = stream_settings(self.options.files, environment, self.where)
-            settings = self.options.settings()
+            settings = self.options.settings(ids=self.options.files)
             decimal = [stream.name for stream in streams if settings.of(stream.name).numbers == "decimal"]
             return FilesSource(streams, self.folder, self.folder / WORK_FOLDER, settings.hides_values, decimal)
         if self.options.kafka:
             kafka = kafka_config(self.options.kafka, self.name, self.folder, self.where)
-            return Kafka(kafka, self.folder, self.folder / WORK_FOLDER, self.options.settings(), self.known_catalog)
+            return Kafka(kafka, self.folder, self.folder / WORK_FOLDER, self.plain_settings(), self.known_catalog)
         config = environment.fill(self.options.config or {}, self.where("config"))
         tap = self.options.tap
         assert tap
@@ -255,18 +269,16 @@ class Source:
 
         Discover first where the catalog is missing or stale, and for a full refresh, which takes today's types.
         """
-        settings = self._settings_of_a_run(contract)
-        catalog = None if full_refresh else self.known_catalog()
-        selection = self.select(self.discover(observer) if catalog is None else catalog)
+        settings = self._settings_of_a_run(contract)  # first, as a fault in them should not wait for discovery
+        if (catalog := None if full_refresh else self.known_catalog()) is None:
+            catalog, settings = self.discover(observer), self._settings_of_a_run(contract)
+        selection = self.select(catalog)
         if unselected := [stream for stream in streams or () if stream not in selection.streams]:
             raise ConfigError(
                 f"{self.where('select')}: {', '.join(unselected)} is not among the selected streams "
                 f"({', '.join(selection.streams)}). Add it to `select`, or sync one of those."
             )
-        for stream, table in (settings.agreed or {}).items():
-            if not (stream in selection.catalog.streams or is_routed_id(stream) or table.schema.get(UNDECLARED)):
-                choices = nearest(stream, selection.catalog.streams)
-                observer.warning(f"The contract file names a stream `{stream}` that the catalog lacks. {choices}")
+        _tell_of_unused_settings(settings, selection, observer)
         settings = self._for_selection(settings, selection)
         report = sync_source(
             self.reader(), selection, destination, self.name, settings, observer, streams, full_refresh, dry_run, within
@@ -335,7 +347,7 @@ class Source:
 
         A first run may leave a slot and no state.
         """
-        is_set = any(stream.replication == "log_based" for stream in (self.options.streams or {}).values())
+        is_set = any(own.replication == "log_based" for own in self.plain_settings().every)
         reader = self.reader() if self.options.database and (is_set or log_positions(state)) else None
         return reader if isinstance(reader, LogKeeper) else None
 
@@ -349,3 +361,20 @@ class Source:
         inputs = dump_json(self.reader().identity)
         # A slow hash, as the config holds secrets.
         return hashlib.pbkdf2_hmac("sha256", inputs.encode(), self.name.encode(), 100_000).hex()
+
+
+def _tell_of_unused_settings(settings: LoadSettings, selection: Selection, observer: Observer) -> None:
+    ids = selection.catalog.streams
+    for stream, table in (settings.agreed or {}).items():
+        if not (stream in ids or is_routed_id(stream) or table.schema.get(UNDECLARED)):
+            observer.warning(
+                f"The contract file names a stream `{stream}` that the catalog lacks. {nearest(stream, ids)}"
+            )
+    for glob in settings.globs:
+        if not any(glob_matches(glob, id) for id in ids):
+            observer.warning(
+                f"`{glob}` under `streams` matches no stream so far. {did_you_mean(glob, ids, 0.5)}".strip()
+            )
+    for id, chosen in selection.streams.items():
+        if chosen.unsuited:
+            observer.info(f"{id} is read as {chosen.replication or 'its source decides'}, since {chosen.unsuited}.")

@@ -1,14 +1,13 @@
 """Which streams and fields a run takes, and how each stream is replicated."""
 
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from fnmatch import fnmatchcase
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from tapgate.core.errors import ConfigError
-from tapgate.core.settings import LoadSettings, Replication, StreamSettings
+from tapgate.core.settings import LoadSettings, Replication, StreamSettings, glob_matches
 from tapgate.core.user_input import did_you_mean
 from tapgate.schema.field_names import FieldSet, is_glob
 from tapgate.schema.types import FieldPath
@@ -36,6 +35,7 @@ class SelectedStream:
     replication: Replication | None  # None: neither the user nor the catalog says
     replication_key: str | None
     deselected: frozenset[FieldPath]  # to drop even if the tap sends them
+    unsuited: str | None = None  # why it does not take the `replication` of the source or of a glob
 
 
 @dataclass(frozen=True)
@@ -88,6 +88,7 @@ def select(
                 "streams",
                 id,
             )
+    _check_globs(catalog, settings)
     wanted = tuple(pattern for pattern in patterns or () if not pattern.startswith("!"))
     unwanted = tuple(pattern[1:] for pattern in patterns or () if pattern.startswith("!"))
     with _about("select"):
@@ -96,11 +97,17 @@ def select(
             _refuse_field_pattern(catalog, chosen, pattern)
     streams = {}
     for stream in chosen:
-        with _about("streams", stream.id):
+        with _about(*_place_of(stream.id, settings)):
             streams[stream.id] = _selected(stream, settings)
+    _check_methods_suit_some(catalog, streams, settings)
     with _about("exclude"):
         for dotted in settings.defaults.exclude:
-            _check_found_somewhere(catalog, dotted)
+            _check_found_somewhere(catalog.streams.values(), dotted, "No stream")
+    for glob, shared in settings.globs.items():
+        matching = [stream for id, stream in catalog.streams.items() if glob_matches(glob, id)]
+        with _about("streams", glob, "exclude"):
+            for dotted in shared.exclude[len(settings.defaults.exclude) :]:
+                _check_found_somewhere(matching, dotted, f"No stream that `{glob}` matches")
     missed = tuple(id for id in gone if _matches(id, wanted or ["*"]) and not _matches(id, unwanted))
     return Selection(catalog, streams, wanted, unwanted, gone=missed)
 
@@ -111,6 +118,32 @@ def _about(*setting: str) -> Iterator[None]:
         yield
     except ConfigError as error:
         raise SelectionError(str(error), *setting) from None
+
+
+def _place_of(id: str, settings: LoadSettings) -> tuple[str, ...]:
+    """Give the keys of the strongest entry that applies to a stream."""
+    globs = [glob for glob in settings.globs if glob_matches(glob, id)]
+    return "streams", globs[-1] if globs and id not in settings.streams else id
+
+
+def _check_globs(catalog: Catalog, settings: LoadSettings) -> None:
+    """Refuse masks and exclusions that would miss the streams that they are meant for."""
+    for glob, shared in settings.globs.items():
+        if shared.hides_more_than(settings.defaults) and not any(glob_matches(glob, id) for id in catalog.streams):
+            raise SelectionError(
+                f"`{glob}` matches no stream, so its masks and exclusions would hide nothing. "
+                f"{_choices('streams', catalog.streams, glob)} Correct or remove this entry.",
+                "streams",
+                glob,
+            )
+    for id in settings.streams:
+        if "*" in id and settings.hides_more_of(id) and any(o != id and glob_matches(id, o) for o in catalog.streams):
+            raise SelectionError(
+                f"`{id}` is a stream's id, and as a glob it would hide fields of others too. "
+                f"Write `{id.replace('*', '[*]')}` for that one stream, or `{id.replace('*', '**')}` for all.",
+                "streams",
+                id,
+            )
 
 
 def _chosen_streams(
@@ -161,7 +194,7 @@ def _refuse_field_pattern(catalog: Catalog, chosen: Sequence[CatalogStream], pat
 
 
 def _matches(id: str, patterns: Sequence[str]) -> bool:
-    return any(id == pattern or fnmatchcase(id, pattern) for pattern in patterns)
+    return any(glob_matches(pattern, id) for pattern in patterns)
 
 
 def _default_streams(streams: list[CatalogStream]) -> list[CatalogStream]:
@@ -176,6 +209,8 @@ def _selected(stream: CatalogStream, settings: LoadSettings) -> SelectedStream:
     for key in own.keys or ():
         _check_top_level_field(stream, "keys", key)
     keys = stream.keys if own.keys is None else own.keys
+    if unsuited := _why_unsuited(stream, own, keys):
+        own = without_shared_replication(own)
     replication = _replication(stream, own)
     replication_key = _replication_key(stream, own, replication)
     needed: dict[FieldPath, str] = {(key,): "a key" for key in keys}
@@ -183,10 +218,48 @@ def _selected(stream: CatalogStream, settings: LoadSettings) -> SelectedStream:
         needed.setdefault((replication_key,), "the replication key")
     deselected = _deselected_by_catalog(stream) - needed.keys()
     for dotted in own.exclude:
-        deselected |= _excluded(stream, dotted, needed, must_exist=dotted not in settings.defaults.exclude)
+        is_shared = any(dotted in shared.exclude for shared in settings.shared_by(stream.id))
+        deselected |= _excluded(stream, dotted, needed, must_exist=not is_shared)
     return SelectedStream(
-        stream.id, stream.name, stream.schema, keys, replication, replication_key, frozenset(deselected)
+        stream.id, stream.name, stream.schema, keys, replication, replication_key, frozenset(deselected), unsuited
     )
+
+
+def without_shared_replication(settings: StreamSettings) -> StreamSettings:
+    return replace(settings, replication=None, replication_key=None, shares_replication=False)
+
+
+def _why_unsuited(stream: CatalogStream, settings: StreamSettings, keys: tuple[str, ...]) -> str | None:
+    """Say why a stream keeps the catalog's method in place of that of the source or of a glob."""
+    if not settings.shares_replication:
+        return None
+    metadata, method = stream.metadata(), settings.replication or "incremental"
+    if metadata.forced_replication_method not in (None, method):
+        return f"the tap forces {metadata.forced_replication_method}"
+    if method == "full_table" or settings.write == "append":  # whole reads would store each row again and again
+        return None
+    if settings.write == "replace":
+        return "it has `write: replace`"
+    if method == "log_based":
+        if metadata.is_view:
+            return "a view has no log"
+        return None if keys else "it has no key to apply changes by"
+    try:
+        _replication_key(stream, settings, method)
+    except ConfigError:
+        return f"it has no replication key{f' `{settings.replication_key}`' if settings.replication_key else ''}"
+    return None
+
+
+def _check_methods_suit_some(catalog: Catalog, streams: dict[str, SelectedStream], settings: LoadSettings) -> None:
+    """Refuse a shared `replication_key` that no stream has, as it is misspelt."""
+    for place, shared in [((), settings.defaults), *((("streams", glob), s) for glob, s in settings.globs.items())]:
+        key = shared.replication_key
+        asked = [stream for id, stream in streams.items() if key and settings.of(id).replication_key == key]
+        if asked and all(stream.unsuited for stream in asked):
+            with _about(*place, "replication_key"):
+                first, own = catalog.streams[asked[0].id], settings.of(asked[0].id)
+                _replication_key(first, own, _replication(first, own))  # raises the cause
 
 
 def _catalog_replication(stream: CatalogStream) -> Replication | None:
@@ -280,16 +353,16 @@ def _excluded(stream: CatalogStream, dotted: str, needed: dict[FieldPath, str], 
     return set(declared.values())
 
 
-def _check_found_somewhere(catalog: Catalog, dotted: str) -> None:
+def _check_found_somewhere(streams: Iterable[CatalogStream], dotted: str, subject: str) -> None:
     """A glob may stand ready for fields that are yet to come."""
     alternatives = []
-    for stream in catalog.streams.values():
+    for stream in streams:
         search = find_field(stream.schema, dotted, exact=False)
         if search.possible or is_glob(dotted):
             return
         alternatives += search.alternatives
     raise ConfigError(
-        f"No stream has the field `{dotted}`. {_choices('fields', alternatives, dotted)} "
+        f"{subject} has the field `{dotted}`. {_choices('fields', alternatives, dotted)} "
         "Correct the name, or run `tapgate discover` if the field is new."
     )
 

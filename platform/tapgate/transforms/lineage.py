@@ -14,7 +14,9 @@ def joined(of_source: Sequence[Transform], of_stream: Sequence[Transform]) -> tu
 
     A stream's own mask takes the place of the source's on that field, unless it has a `when`.
     """
-    shared = [transform for transform in of_source if not transform.is_alias]
+    # Those that `_with_aliases` adds are added anew. Any others are from a join with a glob's transforms.
+    added = list(_with_aliases([transform for transform in of_source if not transform.is_alias]))
+    shared = [transform for transform in of_source if not (transform.is_alias and transform in added)]
     kept: list[Transform] = []
     for place, transform in enumerate(shared):
         if not transform.hides:

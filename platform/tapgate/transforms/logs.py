@@ -17,8 +17,7 @@ class LogFilter(Observer):
     """Passes on what a source says, less its debug lines and all that follows a hidden field's name in a line."""
 
     def __init__(self, settings: LoadSettings, observer: Observer) -> None:
-        streams = (settings.defaults, *settings.streams.values())
-        patterns = {pattern for stream in streams for pattern in stream.exclude}
+        patterns = {pattern for stream in settings.every for pattern in stream.exclude}
         names = {transform.field for transform in settings.transforms if transform.hides}
         last_names = {pattern.removesuffix(".*").rpartition(".")[2] for pattern in patterns}
         self._hidden = FieldSet(last_names, (name.rpartition(".")[2] for name in names))

@@ -6,7 +6,16 @@ from typing import Any
 from urllib.parse import unquote
 
 from tapgate.core.errors import ConfigError
-from tapgate.core.settings import MAX_DEPTH, METADATA, Kind, LoadSettings, Transform, metadata_name
+from tapgate.core.settings import (
+    MAX_DEPTH,
+    METADATA,
+    Kind,
+    LoadSettings,
+    StreamSettings,
+    Transform,
+    glob_matches,
+    metadata_name,
+)
 from tapgate.core.user_input import did_you_mean
 from tapgate.schema import types as t
 from tapgate.schema.field_names import FieldSet, normalised, steps_along
@@ -176,30 +185,34 @@ def _referred(reference: Any, root: Schema) -> Any:
 
 
 def check_transforms(selection: Selection, settings: LoadSettings) -> None:
-    shared = [transform for transform in settings.defaults.transforms if not transform.is_alias]
-    of_shared: list[tuple[Transform, FieldSearch]] = []
+    """A transform of the source or of a glob must fit one of its streams, and a stream's own must fit that one."""
+    of_shared: list[tuple[str, Transform, FieldSearch]] = []
     for stream in selection.streams.values():
         own = settings.of(stream.id).transforms
+        shared = [transform for level in settings.shared_by(stream.id) for transform in level.transforms]
         transformed_keys(stream.keys, own, stream.id)
         _check_replication_key(stream, own)
         for transform, search in _searches(stream.schema, own):
             _check_rename(stream, transform)
             if transform in shared:
-                of_shared.append((transform, search))
+                of_shared.append((stream.id, transform, search))
             elif not search.possible:
                 raise _no_such_field(f"Stream `{stream.id}` has no", transform, search.alternatives)
-    for transform in shared:
-        found = [search for searched, search in of_shared if searched == transform]
-        found += [_search(stream.schema, transform) for stream in selection.catalog.streams.values()]
-        if transform.kind is not Kind.SET and not any(search.possible for search in found):
-            raise _no_such_field(
-                "No stream has the", transform, [name for search in found for name in search.alternatives]
-            )
+    for glob, level in [(None, settings.defaults), *settings.globs.items()]:
+        streams = {id: entry for id, entry in selection.catalog.streams.items() if not glob or glob_matches(glob, id)}
+        for transform in level.transforms if streams else ():
+            if transform.is_alias or transform.kind is Kind.SET or (glob and transform in settings.defaults.transforms):
+                continue
+            found = [search for id, searched, search in of_shared if searched == transform and id in streams]
+            found += [_search(stream.schema, transform) for stream in streams.values()]
+            if not any(search.possible for search in found):
+                subject = f"No stream that `{glob}` matches has the" if glob else "No stream has the"
+                raise _no_such_field(subject, transform, [name for search in found for name in search.alternatives])
 
 
-def check_hiding(settings: LoadSettings) -> None:
+def check_hiding(settings: Iterable[StreamSettings]) -> None:
     """Refuse settings that would carry an excluded field past `exclude`, or mask one field in two ways."""
-    for own in (settings.defaults, *settings.streams.values()):
+    for own in settings:
         excluded = FieldSet(own.exclude)
         masks: dict[str, Transform] = {}
         for transform in own.transforms:

@@ -177,7 +177,7 @@ class BookmarkWatch:
         stream = next(iter(self._selected.values()), None) if bookmark.label == _WHOLE_STATE else bookmark.stream
         if stream is None or stream.replication == "full_table":
             return False
-        window = self._tick.source.options.freshness_of(stream.id)
+        window = self._tick.source.options.freshness_of(stream.id, self._keys)
         due = since + (window.total_seconds() if window else _STALL_SECONDS)
         if self._tick.now < due:
             return False

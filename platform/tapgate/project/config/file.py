@@ -3,11 +3,13 @@
 import keyword
 import re
 import shlex
+from collections.abc import Collection
 from datetime import timedelta
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, model_validator
 
+from tapgate.core.settings import StreamSettings
 from tapgate.project.config.options import Count, LoadOptions, Seconds
 from tapgate.project.config.setting_types import Cron, Form, Interval, Window, each_set
 from tapgate.project.config.source_options import FilesOptions, KafkaOptions
@@ -156,15 +158,32 @@ class SourceOptions(LoadOptions):
             raise key_error(kinds[1], f"cannot stand beside `{kinds[0]}`. Keep one of the two.")
         if not self.tap and self.config is not None:
             raise key_error("config", f"is for a tap. This source takes its settings under `{kinds[0]}`.")
-        for name, stream in (self.streams or {}).items():
-            is_incremental = stream.replication == "incremental" or (stream.replication_key and not stream.replication)
-            if stream.lookback and not (self.database and is_incremental):
+        if self.replication == "log_based" and (self.files or self.kafka):
+            raise key_error("replication", f"cannot be log_based, as `{kinds[0]}` has no change log. Remove it.")
+        return self
+
+    @model_validator(mode="after")
+    def _lookback_is_used(self) -> Self:
+        def is_incremental(own: StreamSettings) -> bool:
+            return bool(
+                self.database and (own.replication == "incremental" or (own.replication_key and not own.replication))
+            )
+
+        entries = {name: entry for name, entry in (self.streams or {}).items() if entry.lookback}
+        if not (self.lookback or entries):
+            return self
+        settings = self.settings()
+        has_any = any(map(is_incremental, settings.every))
+        if self.lookback and not has_any:
+            raise key_error("lookback", "is for incremental streams of a database. Remove it.")
+        for name in entries:
+            if not (has_any if name in settings.globs else is_incremental(settings.of(name))):
                 raise key_error("streams", f"`lookback` of {name} is for incremental streams of a database. Remove it.")
         return self
 
-    def freshness_of(self, stream: str) -> timedelta | None:
-        own = (self.streams or {}).get(stream)
-        return own.freshness if own and "freshness" in own.model_fields_set else self.freshness
+    def freshness_of(self, stream: str, ids: Collection[str] = ()) -> timedelta | None:
+        given = [entry for entry in self.entries_of(stream, ids) if "freshness" in entry.model_fields_set]
+        return given[-1].freshness if given else self.freshness
 
 
 class DestinationOptions(Section):

@@ -1,9 +1,10 @@
 """Loading settings as users write them, and how they resolve."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 from decimal import Decimal
+from functools import cache, partial
 from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, PlainValidator, WithJsonSchema, model_validator
@@ -23,12 +24,14 @@ from tapgate.core.settings import (
     Rule,
     StreamSettings,
     Write,
+    glob_matches,
 )
 from tapgate.processes.user_code import OBJECT_NAME
 from tapgate.project.config.document import Document
 from tapgate.project.config.setting_types import Form, Lookback, ShortForms, Window, in_any_case, matching, takes
 from tapgate.project.config.transform_options import TransformOptions
 from tapgate.project.config.validation import Section, Text, key_error, nearest, validate
+from tapgate.schema.field_names import is_glob
 from tapgate.schema.types import NAMED_TYPES, OTHER_SPELLINGS, parse_type
 from tapgate.schema.values import Number
 from tapgate.transforms.lineage import joined
@@ -280,8 +283,21 @@ class SharedOptions(Section):
     cluster_by: Annotated[list[Text], AfterValidator(_distinct), AfterValidator(_at_most_four)] | None = Field(
         default=None, description="BigQuery: up to four fields."
     )
+    replication: _Replication = Field(
+        default=None,
+        description="`incremental`, `log_based`, or `full_table`, which makes `replace` the default. Default: "
+        "`incremental` with a `replication_key`, else the catalog's.",
+    )
+    replication_key: Text | None = Field(
+        default=None, description="The field that an incremental stream is bookmarked by. Default: the catalog's."
+    )
+    lookback: Lookback = Field(
+        default=None,
+        description="How far behind its bookmark a database's incremental stream reads, as a time or a number.",
+    )
 
-    def over(self, base: StreamSettings) -> StreamSettings:
+    def over(self, base: StreamSettings, is_shared: bool = True) -> StreamSettings:
+        """Lay these settings over those of the level above. Only a stream's own entry is not shared."""
         given = {key: getattr(self, key, None) for key in StreamSettings.__dataclass_fields__}
         given["contract"] = self.contract and self.contract.over(base.contract)
         given["columns"] = {**base.columns, **(self.columns or {})}
@@ -289,6 +305,9 @@ class SharedOptions(Section):
         given["not_hidden"] = [*base.not_hidden, *(self.not_hidden or ())]
         given["transforms"] = joined(base.transforms, [transform.resolved() for transform in self.transforms or ()])
         given["route"] = self.route and [rule.resolved() for rule in self.route]
+        if self.replication or self.replication_key:
+            given["replication"] = self.replication or (base.replication and "incremental")
+            given["shares_replication"] = is_shared
         changes: dict[str, Any] = {
             key: tuple(value) if isinstance(value, list) else value for key, value in given.items() if value is not None
         }
@@ -296,20 +315,6 @@ class SharedOptions(Section):
 
 
 class StreamOptions(SharedOptions):
-    replication: _Replication = Field(
-        default=None,
-        description="On a stream only: `incremental`, `log_based`, or `full_table`, which makes `replace` the "
-        "default. Default: the catalog's.",
-    )
-    replication_key: Text | None = Field(
-        default=None,
-        description="On a stream only: the field that an incremental stream is bookmarked by. Default: the catalog's.",
-    )
-    lookback: Lookback = Field(
-        default=None,
-        description="On a stream only: how far behind its bookmark a database's incremental stream reads, as a time"
-        " or a number.",
-    )
     freshness: Window = Field(default=None, description="How old a stream's last materialization may be, from `1m`.")
 
 
@@ -337,8 +342,8 @@ class BadRecordOptions(Section):
 class LoadOptions(SharedOptions):
     streams: dict[str, StreamOptions] | None = Field(
         default=None,
-        description="Loading settings for single streams, by `tap_stream_id`; an id that the catalog lacks is an "
-        "error.",
+        description="Loading settings by `tap_stream_id`, or by a glob over ids. Globs apply in their order, and then "
+        "the stream's own entry. An id that the catalog lacks is an error.",
     )
     checkpoint: CheckpointOptions | None = Field(
         default=None, description="A commit falls at the first STATE after either of its limits."
@@ -351,19 +356,49 @@ class LoadOptions(SharedOptions):
         description="Megabytes that are read ahead while a checkpoint commits.",
     )
 
-    def settings(self, run_contract: ContractOptions | None = None) -> LoadSettings:
-        def for_run(settings: StreamSettings) -> StreamSettings:
-            return replace(settings, contract=run_contract.over(settings.contract)) if run_contract else settings
+    def globs(self, ids: Collection[str] = ()) -> dict[str, StreamOptions]:
+        """Pick the entries of `streams` that are globs. One of the source's `ids` is a name, whatever it holds."""
+        return {key: entry for key, entry in (self.streams or {}).items() if is_glob(key) and key not in ids}
 
-        defaults = self.over(StreamSettings())
+    def entries_of(self, stream: str, ids: Collection[str] = ()) -> list[StreamOptions]:
+        """List the entries that apply to a stream, the strongest last."""
+        entries = [entry for glob, entry in self.globs(ids).items() if glob != stream and glob_matches(glob, stream)]
+        return [*entries, self.streams[stream]] if self.streams and stream in self.streams else entries
+
+    def settings(self, run_contract: ContractOptions | None = None, ids: Collection[str] = ()) -> LoadSettings:
+        return self.settings_over(self.over(StreamSettings()), ids).changed(partial(under_contract, run_contract))
+
+    def settings_over(self, defaults: StreamSettings, ids: Collection[str]) -> LoadSettings:
+        """Resolve `streams` over the source's settings."""
+        globs = self.globs(ids)
+        named = {key: entry for key, entry in (self.streams or {}).items() if key not in globs}
+        under_globs = _under_globs(globs, defaults)
         return LoadSettings(
-            defaults=for_run(defaults),
-            streams={name: for_run(options.over(defaults)) for name, options in (self.streams or {}).items()},
+            defaults=defaults,
+            streams={name: entry.over(under_globs(name), is_shared=False) for name, entry in named.items()},
+            globs={glob: entry.over(defaults) for glob, entry in globs.items()},
+            under_globs=under_globs if globs else None,
             checkpoint=CheckpointSettings(**dict(self.checkpoint or {})),
             limits=Limits(**dict(self.limits or {})),
             retention_days=self.bad_records.retention_days if self.bad_records else None,
             buffer_megabytes=self.buffer,
         )
+
+
+def under_contract(contract: ContractOptions | None, settings: StreamSettings) -> StreamSettings:
+    return replace(settings, contract=contract.over(settings.contract)) if contract else settings
+
+
+def _under_globs(globs: dict[str, StreamOptions], defaults: StreamSettings) -> Callable[[str], StreamSettings]:
+    @cache
+    def under(matching: tuple[str, ...]) -> StreamSettings:
+        return globs[matching[-1]].over(under(matching[:-1])) if matching else defaults
+
+    def of(stream: str) -> StreamSettings:
+        matching = (glob for glob in globs if glob_matches(glob, stream))
+        return under(tuple(sorted(matching, key=stream.__eq__)))  # a key that is its very id comes last
+
+    return of
 
 
 def parse_run_contract(parts: Iterable[str], origin: str) -> ContractOptions:

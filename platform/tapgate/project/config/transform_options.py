@@ -118,5 +118,4 @@ def with_keys_filled(settings: LoadSettings, environment: Environment, where: st
     def filled(own: StreamSettings) -> StreamSettings:
         return replace(own, transforms=tuple(replace(mask, key=keys.get(mask.key or "")) for mask in own.transforms))
 
-    streams = {name: filled(own) for name, own in settings.streams.items()}
-    return replace(settings, defaults=filled(settings.defaults), streams=streams)
+    return settings.changed(filled)

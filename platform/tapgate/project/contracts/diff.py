@@ -22,9 +22,9 @@ def diff_contract(source: Source, observer: Observer) -> list[tuple[Drift, str]]
             f"{contract_path(source.folder, source.name)} does not exist. "
             f"Write it with `tapgate contract freeze {source.name}`."
         )
-    settings = file.settings(source.options)
+    settings = file.settings(source.options, ids=source.glob_like_ids())
     catalog = Catalog.read(source.catalog_file) if source.options.catalog else source.reader().discover(observer)
-    offered = outlines(catalog, source.options.select, source.options.settings())
+    offered = outlines(catalog, source.options.select, source.plain_settings(catalog))
     for stream, sent in offered.items():  # the file describes what the transforms leave
         transforms = settings.of(stream).transforms
         schema, keys = (

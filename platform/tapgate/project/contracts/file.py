@@ -3,8 +3,9 @@
 import os
 import re
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -15,7 +16,7 @@ from tapgate.core.settings import AgreedTable, Contract, LoadSettings, Mode, Str
 from tapgate.core.stored import is_routed_id, routed_id
 from tapgate.core.user_input import did_you_mean
 from tapgate.project.config.document import Document, Place, read_document
-from tapgate.project.config.options import ContractOptions, LoadOptions
+from tapgate.project.config.options import ContractOptions, LoadOptions, StreamOptions, under_contract
 from tapgate.project.config.validation import Section, Text, as_written, nearest, validate
 from tapgate.schema import types as t
 from tapgate.schema.jsonschema.nodes import KINDS, UNDECLARED, SchemaError, parse_schema
@@ -89,36 +90,33 @@ class ContractFile:
     contract: ContractOptions | None
     tables: dict[str, FileTable]  # by stream
 
-    def settings(self, options: LoadOptions, run_contract: ContractOptions | None = None) -> LoadSettings:
-        plain = options.settings()
-        # The source's settings once more, this time over frozen modes.
-        shared = _under(options.over(StreamSettings(contract=FROZEN)), self.contract)
-        streams = {stream: own.over(shared) for stream, own in (options.streams or {}).items()}
+    def settings(
+        self, options: LoadOptions, run_contract: ContractOptions | None = None, ids: Collection[str] = ()
+    ) -> LoadSettings:
+        shared = under_contract(self.contract, options.over(StreamSettings(contract=FROZEN)))
+        plain = options.settings_over(shared, ids)
+        streams = dict(plain.streams)
         for stream, table in self.tables.items():
-            settings = streams.get(stream, shared)
-            self._refuse_contradiction(stream, table, options)
+            settings = shared if is_routed_id(stream) else plain.of(stream)
+            if not is_routed_id(stream):
+                self._refuse_contradiction(table, options.entries_of(stream, ids), settings.table)
             keys = settings.keys if table.keys is None else table.keys
-            streams[stream] = replace(_under(settings, table.contract), keys=keys, table=table.name)
-        return replace(
-            plain,
-            defaults=_under(shared, run_contract),
-            streams={stream: _under(settings, run_contract) for stream, settings in streams.items()},
-            agreed={stream: AgreedTable(table.name, table.schema) for stream, table in self.tables.items()},
-        )
+            streams[stream] = replace(under_contract(table.contract, settings), keys=keys, table=table.name)
+        agreed = {stream: AgreedTable(table.name, table.schema) for stream, table in self.tables.items()}
+        return replace(plain, streams=streams, agreed=agreed).changed(partial(under_contract, run_contract))
 
-    def _refuse_contradiction(self, stream: str, table: FileTable, options: LoadOptions) -> None:
+    def _refuse_contradiction(self, table: FileTable, entries: list[StreamOptions], named: str | None) -> None:
         """Refuse settings that contradict the contract file.
 
         Either winning would leave the other saying what is not so.
         """
-        own = (options.streams or {}).get(stream)
+        keys = next((entry.keys for entry in reversed(entries) if entry.keys is not None), None)
         place = ("tables", table.name)
-        if own and own.keys is not None and table.keys is not None and set(own.keys) != set(table.keys):
+        if keys is not None and table.keys is not None and set(keys) != set(table.keys):
             raise self.document.error(
                 (*place, "keys"),
-                f"differs from the stream's `keys` setting, [{', '.join(own.keys)}]. Make them agree, or remove one.",
+                f"differs from the stream's `keys` setting, [{', '.join(keys)}]. Make them agree, or remove one.",
             )
-        named = not is_routed_id(stream) and ((own and own.table) or options.table)
         if named and Naming().distinct(named, ()) != Naming().distinct(table.name, ()):
             raise self.document.error(
                 place, f"the `table` setting calls this table `{named}`. Make them agree, or remove that setting."
@@ -130,10 +128,14 @@ def contract_path(folder: Path, source: str) -> Path:
 
 
 def settings_under_contract(
-    options: LoadOptions, folder: Path, source: str, run_contract: ContractOptions | None = None
+    options: LoadOptions,
+    folder: Path,
+    source: str,
+    run_contract: ContractOptions | None = None,
+    ids: Collection[str] = (),
 ) -> LoadSettings:
     file = find_contract(folder, source)
-    return file.settings(options, run_contract) if file else options.settings(run_contract)
+    return file.settings(options, run_contract, ids) if file else options.settings(run_contract, ids)
 
 
 def find_contract(folder: Path, source: str) -> ContractFile | None:
@@ -188,10 +190,6 @@ def _check_version(document: Document) -> None:
         )
     if type(version) is not int or version < 1:
         raise document.error(("version",), f"is the version of the file's format. Write `version: {VERSION}`.")
-
-
-def _under(settings: StreamSettings, contract: ContractOptions | None) -> StreamSettings:
-    return replace(settings, contract=contract.over(settings.contract)) if contract else settings
 
 
 # Check the JSON Schema in a contract file. A tap's slip is skipped; here it would be a rule that never holds.

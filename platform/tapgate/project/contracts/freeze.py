@@ -69,7 +69,9 @@ def freeze(
     text += "\ntables:\n" + "\n".join(blocks)
 
     # Reading it back also proves that no run will refuse it.
-    settings = parse_contract(parse_document(text, contract_path(source.folder, source.name))).settings(source.options)
+    settings = parse_contract(parse_document(text, contract_path(source.folder, source.name))).settings(
+        source.options, ids=source.glob_like_ids()
+    )
     for draft in drafts:
         if "properties" not in draft.schema:
             observer.warning(
@@ -112,7 +114,7 @@ def _drafts(
 ) -> tuple[Drafter, list[Draft], str]:
     def drafter_for(catalog: Catalog | None) -> Drafter:
         selection = _selection(source, catalog) if catalog else None
-        return Drafter(source.options.settings(), selection, lambda text: observer.warning(text.rstrip(".") + "."))
+        return Drafter(source.plain_settings(), selection, lambda text: observer.warning(text.rstrip(".") + "."))
 
     if origin is not None and origin != CATALOG:
         drafter = drafter_for(source.known_catalog(allow_stale=True))
@@ -132,7 +134,7 @@ def _drafts(
 def _selection(source: Source, catalog: Catalog) -> Selection:
     """Select the streams without the present contract file, which may be the very thing that is broken."""
     try:
-        return select(catalog, source.options.select, source.options.settings())
+        return select(catalog, source.options.select, source.plain_settings(catalog))
     except SelectionError as error:
         raise ConfigError(f"{source.where(*error.setting)}: {error}") from None
 

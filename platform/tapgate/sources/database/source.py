@@ -33,7 +33,7 @@ def with_default_replication(settings: LoadSettings, selection: Selection) -> Lo
     """Have each table that nobody configured replaced, so that it ends equal to the source."""
     whole = [id for id, stream in selection.streams.items() if stream.replication in (None, "full_table")]
     streams = {id: replace(settings.of(id), replication="full_table") for id in whole}
-    return replace(settings, streams={**settings.streams, **streams})
+    return settings.implying(streams)
 
 
 @dataclass(frozen=True)

@@ -218,10 +218,10 @@ def check_hidden_columns(stream: TableStream, request: Request) -> None:
     if not stream.table.relatives:
         return
     catalog, own = request.selection.catalog.streams, stream.settings.hidden_fields
-    for id, settings in request.settings.streams.items():
-        if id not in catalog or table_of(catalog[id]) not in stream.table.relatives:
+    for id in filter(request.settings.hides_more_of, catalog):
+        if table_of(catalog[id]) not in stream.table.relatives:
             continue
-        theirs = settings.hidden_fields
+        theirs = request.settings.of(id).hidden_fields
         for path in ((column.name,) for column in stream.columns):
             is_hidden_there = path in theirs or theirs.names_one_inside(path)
             if is_hidden_there and not (path in own or own.names_one_inside(path)):
