@@ -1,17 +1,28 @@
-"""The peer: dlt_database.py URL DATABASE copies the table `orders` into DuckDB with dlt, on its Arrow backend."""
+"""The peer: dlt_database.py SOURCE DESTINATION copies the table `orders` with dlt, as connectorx streams it in Arrow.
+
+The destination is a DuckDB file or a Postgres URL.
+"""
 
 import sys
-from pathlib import Path
 
 import dlt
 from dlt.sources.sql_database import sql_database
 
 
-def main(url: str, database: str) -> None:
-    folder = Path(database).parent / "dlt"
-    pipeline = dlt.pipeline("bench", str(folder), destination=dlt.destinations.duckdb(database), dataset_name="raw")
-    source = sql_database(url, table_names=["orders"], backend="pyarrow")
-    pipeline.run(source, write_disposition="replace", loader_file_format="parquet")
+def main(url: str, destination: str) -> None:
+    # Each with the quickest file format that needs no further driver.
+    if destination.startswith("postgresql:"):
+        target, file_format = dlt.destinations.postgres(destination), "csv"
+    else:
+        target, file_format = dlt.destinations.duckdb(destination), "parquet"
+    pipeline = dlt.pipeline("bench", "dlt", destination=target, dataset_name="raw")
+    source = sql_database(
+        url.replace("postgresql:", "postgresql+psycopg2:"),
+        table_names=["orders"],
+        backend="connectorx",
+        backend_kwargs={"conn": url, "return_type": "arrow_stream"},
+    )
+    pipeline.run(source, write_disposition="replace", loader_file_format=file_format)
 
 
 if __name__ == "__main__":

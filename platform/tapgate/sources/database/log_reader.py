@@ -33,14 +33,18 @@ class LogReader:
         self._unsettled: set[str] = set()  # streams with work that waits for the end of the run
 
     def read(
-        self, streams: Mapping[str, TableStream], follows: Mapping[str, FollowedStream], end: LogPosition
+        self,
+        streams: Mapping[str, TableStream],
+        follows: Mapping[str, FollowedStream],
+        end: LogPosition,
+        may_follow: bool = True,
     ) -> Events:
         for id, stream in streams.items():
             yield replace(stream.schema(), dropped=stream.dropped_since(self._run.marks[id]))
             self._run.marks[id] |= stream.outline()
             yield from self._activation(id)
         self._unsettled.update(id for id in self._run.request.streams if id not in streams)
-        again = self._again if self._run.request.following else None
+        again = self._again if may_follow and self._run.request.following else None
         widest = max(len(stream.table.columns) for stream in streams.values())
         limits = BatchLimits(self._run.request.settings.checkpoint, widest)
         with closing(self._run.log.changes(list(follows.values()), end, limits, again)) as events:

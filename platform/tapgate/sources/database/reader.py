@@ -50,7 +50,7 @@ class DatabaseReading:
     def acknowledge(self, state: str) -> None:
         self._acknowledged = state
         if self._run.request.following:
-            self._run.log.note_committed(log_positions(state, self._run.logged))
+            self._run.log.note_committed(self._needed(state))
 
     def close(self) -> None:
         while not self._in_use.acquire(timeout=0.2):  # the buffer's thread waits for the server
@@ -72,11 +72,15 @@ class DatabaseReading:
     def _confirm(self, state: str) -> None:
         """Go by the committed state alone, in which a failed stream has its old position."""
         if self._run.logged:
-            marks = read_bookmarks(state)
-            held = [position for id, position in self._run.unfinished.items() if not is_logged(marks.get(id))]
-            self._run.log.confirm([*log_positions(state, self._run.logged), *held], self._run.names(self._run.logged))
+            self._run.log.confirm(self._needed(state), self._run.names(self._run.logged))
         elif released := self._run.log.release():
             self._run.observer.info(f"No stream is log-based any more. {released}")
+
+    def _needed(self, state: str) -> list[LogPosition]:
+        """Give the positions from which the log is still needed: the bookmarks', and unfinished snapshots'."""
+        marks = read_bookmarks(state)
+        held = [position for id, position in self._run.unfinished.copy().items() if not is_logged(marks.get(id))]
+        return [*log_positions(state, self._run.logged), *held]
 
     def _warn_of_streams_left_behind(self) -> None:
         for id, mark in read_bookmarks(self._acknowledged or self._run.request.stored_state).items():
@@ -110,7 +114,7 @@ class DatabaseReading:
         going_on, _ = self._prepare(list(streams.values()))
         if going_on:
             followed = {id: streams[id] for id in going_on}
-            yield from LogReader(self._run).read(followed, going_on, self._snapshots.caught_up_at)
+            yield from LogReader(self._run).read(followed, going_on, self._snapshots.caught_up_at, may_follow=False)
         return [id for id in self._run.remaining(streams) if id not in going_on or self._position(streams[id]) is None]
 
     def _prepare(self, streams: list[TableStream]) -> tuple[dict[str, FollowedStream], Mapping[str, LogPosition]]:
