@@ -12,6 +12,7 @@ import dagster as dg
 from pydantic import Field
 
 from tapgate.assets.checks.streams import check_specs, redactor, run_verdicts, stored_verdicts
+from tapgate.assets.dagster_compat import in_bulk
 from tapgate.assets.keys import customized, routed_key, stream_keys, stream_specs
 from tapgate.assets.run_outcome import RunOutcome
 from tapgate.assets.shared_catalog import sharing_catalog
@@ -22,7 +23,7 @@ from tapgate.destinations.base import Destination
 from tapgate.project.config.options import parse_run_contract
 from tapgate.project.source import Source
 from tapgate.resources.contract_check import Findings, count_kept, with_failures
-from tapgate.resources.io_managers import Receipt, store_of
+from tapgate.resources.io_managers import store_of
 from tapgate.resources.reports import counts, load_metadata, markdown_text, table_metadata
 from tapgate.resources.run_log import fail
 from tapgate.schema.description import RecordShape
@@ -166,9 +167,9 @@ class _Step:
             report = self.source.sync(destination, observer, streams, contract, config.full_refresh, within=within)
         self.run_outcome.report, self.run_outcome.error = report, report.error
         keys = dict(self.keys) | stream_keys(self.source, [name for name in report.streams if name not in self.keys])
-        yield from load_events(report, destination, keys, outputs)
-        yield from routed_events(self.source, report.streams.values(), destination)
-        yield from check_events(self.source, report, destination, keys, outputs, checks)
+        yield from in_bulk(self.context, load_events(report, destination, keys, outputs))
+        yield from in_bulk(self.context, routed_events(self.source, report.streams.values(), destination))
+        yield from in_bulk(self.context, check_events(self.source, report, destination, keys, outputs, checks))
         if isinstance(report.error, ContractError):
             # These tables are as they were. Left out, their checks would show as failed.
             untouched = {keys[name] for name, stream in report.streams.items() if not (stream.finished or stream.read)}
@@ -181,7 +182,7 @@ class _Step:
             self.context.log.warning(f"The source no longer offers {', '.join(gone)}. Reload the definitions.")
         return {check for check in checks if check.asset_key not in read}
 
-    def check_stored(self, checks: Collection[dg.AssetCheckKey]) -> Iterator[dg.AssetCheckResult]:
+    def check_stored(self, checks: Collection[dg.AssetCheckKey]) -> Iterator[Any]:
         """Evaluates what the destination holds, without starting the tap."""
         wanted = {check.asset_key for check in checks}
         streams = {key: stream for stream, key in self.keys.items() if key in wanted}
@@ -189,7 +190,8 @@ class _Step:
             return
         with self.run_outcome.watching(self.context) as observer:
             found = stored_verdicts(self.source, self._destination(observer), streams.values())
-        yield from (found[streams[check.asset_key]][check.name].result(check) for check in sorted(checks))
+        results = (found[streams[check.asset_key]][check.name].result(check) for check in sorted(checks))
+        yield from in_bulk(self.context, results)
 
     def _destination(self, observer: Observer) -> Destination:
         io_manager = getattr(self.context.resources, self.source.destination_name)
@@ -210,8 +212,8 @@ def load_events(
         if not loaded.finished:
             if loaded.read and not loaded.failure:
                 yield dg.AssetObservation(key, "Committed before the run failed.", metadata)
-        elif key in outputs:
-            yield dg.MaterializeResult(asset_key=key, metadata=metadata, value=Receipt(destination.label))
+        elif key in outputs:  # with no value for the IO manager, as the rows are committed already
+            yield dg.MaterializeResult(asset_key=key, metadata={**metadata, "destination": destination.label})
         else:
             yield dg.AssetMaterialization(key, metadata={**metadata, "destination": destination.label})
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import dagster as dg
 
-from tapgate.assets.dagster_compat import KeptOpenEventLog
+from tapgate.assets.dagster_compat import BatchedEventLog
 from tapgate.assets.run_outcome import RunOutcome
 from tapgate.cli.dagster_home import NO_CAPTURE
 from tapgate.cli.terminal import watching
@@ -32,8 +32,8 @@ def open_instance(project: Project) -> Iterator[dg.DagsterInstance]:
     overrides: dict[str, Any] = {"compute_logs": NO_CAPTURE}  # capturing would take over this terminal's output
     if not {"storage", "event_log_storage"} & set(read_document(home / "dagster.yaml").data or ()):
         overrides["event_log_storage"] = {
-            "module": KeptOpenEventLog.__module__,
-            "class": KeptOpenEventLog.__name__,
+            "module": BatchedEventLog.__module__,
+            "class": BatchedEventLog.__name__,
             "config": {"base_dir": str(home / "history" / "runs")},
         }
     with dg.DagsterInstance.local_temp(str(home), overrides=overrides) as instance:

@@ -28,13 +28,6 @@ _DEFAULT_DATASET = "public"
 
 
 @dataclass(frozen=True)
-class Receipt:
-    """What a stream's asset outputs: its rows are committed already, with the other streams' and the state."""
-
-    destination: str
-
-
-@dataclass(frozen=True)
 class AssetTable:
     dataset: str
     source: str
@@ -48,9 +41,6 @@ class DestinationIOManager(dg.IOManager):
         self._store = Store(url, Path.cwd(), type(self).__name__)
 
     def handle_output(self, context: dg.OutputContext, obj: object) -> None:
-        if isinstance(obj, Receipt):
-            context.add_output_metadata({"destination": obj.destination})
-            return
         with expected_failures(), RunLog(context.log) as observer:
             table = _table_of(context, context)
             where = f"Asset {context.asset_key.to_user_string()}"
