@@ -25,7 +25,7 @@ A key with no default is unset, or has the defaults of the keys below it.
 
 ## Top level
 
-`workers` is described under [Scale-out](scale-out.md).
+`workers` is described under [Scale-out](scale-out.md), and `retention` under [Retention](retention.md).
 
 {top}
 

@@ -14,6 +14,7 @@ from dagster._core.definitions.definitions_load_context import DefinitionsLoadCo
 from dagster._core.definitions.unresolved_asset_job_definition import UnresolvedAssetJobDefinition
 from dagster._core.launcher import CheckRunHealthResult, WorkerStatus
 from dagster._core.launcher.sync_in_memory_run_launcher import SyncInMemoryRunLauncher
+from dagster._core.scheduler.instigation import TickStatus
 from dagster._core.storage.asset_check_execution_record import AssetCheckExecutionRecordStatus
 from dagster._core.storage.event_log import SqlEventLogStorage, SqlEventLogStorageMetadata, SqliteEventLogStorage
 from dagster._core.storage.runs import RunStorageSqlMetadata, SqlRunStorage
@@ -25,7 +26,11 @@ __all__ = [
     "CheckRunHealthResult",
     "DefinitionsLoadContext",
     "DefinitionsLoadType",
+    "SqlEventLogStorage",
+    "SqlRunStorage",
+    "SqliteEventLogStorage",
     "SyncInMemoryRunLauncher",
+    "TickStatus",
     "UnresolvedAssetJobDefinition",
     "WorkerStatus",
     "in_bulk",

@@ -14,6 +14,7 @@ from pydantic import Field
 from tapgate.assets.checks.streams import check_specs, redactor, run_verdicts, stored_verdicts
 from tapgate.assets.dagster_compat import in_bulk
 from tapgate.assets.keys import customized, routed_key, stream_keys, stream_specs
+from tapgate.assets.retention import prune
 from tapgate.assets.run_outcome import RunOutcome
 from tapgate.assets.shared_catalog import sharing_catalog
 from tapgate.core.errors import ConfigError, ContractError, DestinationError
@@ -160,6 +161,7 @@ class _Step:
         checks: AbstractSet[dg.AssetCheckKey],
     ) -> Generator[Any, None, AbstractSet[dg.AssetCheckKey]]:
         """Returns the checks of streams that the run did not read."""
+        prune(self.context.instance, self.source.retention, self.context.log)
         with self.run_outcome.watching(self.context) as observer, sharing_catalog(self.context.instance, self.source):
             contract = parse_run_contract([config.contract], "run config `contract`")
             destination = self._destination(observer)

@@ -10,14 +10,12 @@ from typing import Any
 
 import dagster as dg
 
-from tapgate.assets.dagster_compat import BatchedEventLog
 from tapgate.assets.run_outcome import RunOutcome
 from tapgate.cli.dagster_home import NO_CAPTURE
 from tapgate.cli.terminal import watching
 from tapgate.cli.ui import LOCATION, REPOSITORY
 from tapgate.cli.worker_home import dagster_environment
 from tapgate.core.errors import TapgateError
-from tapgate.project.config.document import read_document
 from tapgate.project.project import Project
 
 # The command prints its own report, and the event log takes every level regardless.
@@ -29,13 +27,7 @@ def open_instance(project: Project) -> Iterator[dg.DagsterInstance]:
     variables = dagster_environment(project, needs_broker=False)
     home = Path(variables.pop("DAGSTER_HOME"))
     os.environ.update(variables)  # those that its configuration names
-    overrides: dict[str, Any] = {"compute_logs": NO_CAPTURE}  # capturing would take over this terminal's output
-    if not {"storage", "event_log_storage"} & set(read_document(home / "dagster.yaml").data or ()):
-        overrides["event_log_storage"] = {
-            "module": BatchedEventLog.__module__,
-            "class": BatchedEventLog.__name__,
-            "config": {"base_dir": str(home / "history" / "runs")},
-        }
+    overrides = {"compute_logs": NO_CAPTURE}  # capturing would take over this terminal's output
     with dg.DagsterInstance.local_temp(str(home), overrides=overrides) as instance:
         yield instance
 

@@ -4,16 +4,12 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-import yaml
-
-from tapgate.cli.dagster_home import NO_CAPTURE, ensure_dagster_home
+from tapgate.cli.dagster_home import NO_CAPTURE, STORAGE_KEYS, ensure_dagster_home, home_with, local_home, own_config
 from tapgate.core.errors import ConfigError, TapgateError
 from tapgate.processes.log import Redactor
 from tapgate.project.config.document import read_document
 from tapgate.project.config.workers import Workers
 from tapgate.project.project import Project
-from tapgate.project.source import replace_file
-from tapgate.project.store import WORK_FOLDER
 
 # Dagster shows its configuration in the UI and sends it with each run, so that holds only these names.
 BROKER_VARIABLE, STORAGE_VARIABLE = "_TAPGATE_BROKER", "_TAPGATE_STORAGE"
@@ -27,7 +23,6 @@ _DECIDED = {
         "config": {"broker": {"env": BROKER_VARIABLE}, "backend": {"env": BROKER_VARIABLE}},
     },
 }
-_OLDER_STORAGE_KEYS = ("run_storage", "event_log_storage", "schedule_storage")
 # A run that waits for a free worker counts as starting, which Dagster would allow three minutes.
 _MONITORING = {"enabled": True, "poll_interval_seconds": 30, "start_timeout_seconds": 3600}
 
@@ -36,29 +31,30 @@ def dagster_environment(project: Project, needs_broker: bool = True) -> dict[str
     """Check that Dagster's servers answer, and return the variables under which it opens the project's instance."""
     own_home, workers = ensure_dagster_home(project.folder), project.workers
     if workers is None:
-        return {"DAGSTER_HOME": str(own_home)}
+        return {"DAGSTER_HOME": str(local_home(own_home))}
     if missing := [name for name in ("dagster_celery", "dagster_postgres", "redis") if not find_spec(name)]:
         raise ConfigError(
             f"{workers.where()}: needs the module {missing[0]}, which is not installed. "
             'In a clone of Tapgate, run: pip install ".[celery]"'
         )
     workers.check_shared(project.stores.values())
-    home, config = project.folder / WORK_FOLDER / "dagster_home", _config(own_home / "dagster.yaml")
+    config = _config(own_home)
     # Dagster's statements fail under psycopg 3, which SQLAlchemy takes by default since 2.1.
     storage = f"postgresql+psycopg2://{workers.storage.partition('://')[2]}"
-    variables = {"DAGSTER_HOME": str(home), BROKER_VARIABLE: workers.broker, STORAGE_VARIABLE: storage}
     _require_servers(workers, needs_broker)
-    replace_file(home / "dagster.yaml", yaml.safe_dump(config))
-    return variables
+    return {
+        "DAGSTER_HOME": str(home_with(own_home, config)),
+        BROKER_VARIABLE: workers.broker,
+        STORAGE_VARIABLE: storage,
+    }
 
 
-def _config(file: Path) -> dict[str, Any]:
-    document = read_document(file)  # for its errors, and its lines
-    if not isinstance(document.data or {}, dict):
-        raise ConfigError(f"{file}: must be a mapping of keys to values. Correct it, or delete it to get a new one.")
-    own = yaml.safe_load(file.read_bytes()) or {}
-    if taken := [key for key in (*_DECIDED, *_OLDER_STORAGE_KEYS) if key in own]:
-        raise document.error((taken[0],), "is set by `workers` in tapgate.yaml. Remove one of the two.")
+def _config(home: Path) -> dict[str, Any]:
+    own = own_config(home)
+    if taken := [key for key in (*_DECIDED, *STORAGE_KEYS) if key in own]:
+        raise read_document(home / "dagster.yaml").error(
+            (taken[0],), "is set by `workers` in tapgate.yaml. Remove one of the two."
+        )
     monitoring = _MONITORING | (own.get("run_monitoring") or {})
     # The UI cannot read a worker's disk, so its output is not captured.
     return {"compute_logs": NO_CAPTURE, **own, **_DECIDED, "run_monitoring": monitoring}

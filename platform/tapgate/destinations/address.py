@@ -22,6 +22,7 @@ class Address:
     observer: Observer = field(default_factory=Observer)
     wait_seconds: float | None = None  # for a caller in a hurry: wait no longer for a lock, and retry nothing
     settings: Mapping[str, str] = field(default_factory=dict, repr=False)  # those beside `url` in the project file
+    kept_loads: int | None = None  # of each source, in `_tapgate_loads`; None for all
 
     @property
     def parts(self) -> SplitResult:

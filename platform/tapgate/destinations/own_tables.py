@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from datetime import datetime
-from itertools import takewhile
+from itertools import islice, takewhile
 
 import msgspec
 import pyarrow as pa
@@ -21,6 +21,9 @@ ERASED = {"message": "its values were removed by a hard delete of its key", "vio
 # Such a bad record is erased too once a swap or a scope has removed its row.
 OUTDATED = ("superseded", "replayed", "dismissed")
 
+
+TRIMMED_AT_ONCE = 2_000
+_LOADS_BETWEEN_TRIMS = 100
 
 FIELDS = t.named_fields(
     load_id=t.Text(), run_id=t.Text(), source=t.Text(), revision=t.Integer(), loaded_at=t.Timestamp(), streams=t.Text()
@@ -95,6 +98,25 @@ def row(load: Load, tallies: dict[str, Tally]) -> tuple[str, str, str, int, date
 
 def tallies_in(streams: str) -> dict[str, Tally]:
     return msgspec.json.decode(streams, type=dict[str, Tally])
+
+
+def trimming_to(load: Load, kept_loads: int | None) -> int | None:
+    """Give the revision up to which loads are deleted after this one, or None if it is not their turn."""
+    revision = load.revision + 1
+    if kept_loads and revision > kept_loads and not revision % min(kept_loads, _LOADS_BETWEEN_TRIMS):
+        return revision - kept_loads
+    return None
+
+
+def needless(newest_first: Iterable[tuple[int, str, str]]) -> list[int]:
+    """Pick, from old loads' `revision`, `run_id` and `streams`, the revisions that `last_run` will never read."""
+    last_runs: dict[str, str] = {}
+    revisions = []
+    for revision, run_id, streams in islice(newest_first, TRIMMED_AT_ONCE):
+        names = msgspec.json.decode(streams, type=dict[str, msgspec.Raw])
+        if run_id not in {last_runs.setdefault(stream, run_id) for stream in names}:
+            revisions.append(revision)
+    return revisions
 
 
 def last_run(newest_first: Iterable[tuple[str, str]], stream: str) -> list[Tally]:

@@ -5,9 +5,10 @@ from pathlib import Path
 
 from tapgate.core.errors import ConfigError
 from tapgate.project.config.document import Document, read_document
-from tapgate.project.config.file import DestinationOptions, ProjectOptions
+from tapgate.project.config.file import DestinationOptions, ProjectOptions, RetentionOptions
 from tapgate.project.config.validation import nearest, validate
 from tapgate.project.config.workers import Workers
+from tapgate.project.retention import Retention
 from tapgate.project.source import Source
 from tapgate.project.store import Store, TargetSetup
 
@@ -40,27 +41,32 @@ def read_project(file: Path) -> Project:
     file = file.absolute()
     document = read_document(file)
     options = validate(ProjectOptions, document)
+    kept = options.retention or RetentionOptions()
+    retention = Retention(
+        kept.limit("days"), kept.limit("megabytes"), file.parent, tuple(options.sources), options.retention is not None
+    )
     stores = {
-        name: _store(name, destination, file.parent, document) for name, destination in options.destinations.items()
+        name: _store(name, destination, file.parent, document, kept.limit("loads"))
+        for name, destination in options.destinations.items()
     }
     sources = {}
     for name, source in options.sources.items():
         if problem := options.misdirected(name):
             raise document.error(("sources", name, "destination"), problem)
         destination = options.destination_of(name)
-        sources[name] = Source(name, file.parent, destination, stores[destination], source, document)
+        sources[name] = Source(name, file.parent, destination, stores[destination], source, document, retention)
     workers = Workers(file.parent, options.workers, document) if options.workers else None
     return Project(file, stores, sources, workers)
 
 
-def _store(name: str, options: DestinationOptions, folder: Path, document: Document) -> Store:
+def _store(name: str, options: DestinationOptions, folder: Path, document: Document, kept_loads: int | None) -> Store:
     def where(key: str) -> str:
         return document.where(("destinations", name, key))
 
     target = TargetSetup(options.target, options.config or {}, where("config")) if options.target else None
     # Not NAME.duckdb, which may hold the state of the warehouse that this name stood for before.
     url = options.url or f"duckdb:///{name}-state.duckdb"
-    return Store(url, folder, where("url" if options.url else "target"), options.settings, target)
+    return Store(url, folder, where("url" if options.url else "target"), options.settings, target, kept_loads)
 
 
 def find_project() -> Project:

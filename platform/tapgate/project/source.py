@@ -32,6 +32,7 @@ from tapgate.project.config.source_options import kafka_config, stream_settings
 from tapgate.project.config.transform_options import with_keys_filled
 from tapgate.project.config.validation import nearest
 from tapgate.project.contracts.file import settings_under_contract
+from tapgate.project.retention import Retention
 from tapgate.project.store import WORK_FOLDER, Store
 from tapgate.schema.jsonschema.nodes import UNDECLARED
 from tapgate.schema.names import Naming
@@ -135,6 +136,7 @@ class Source:
     store: Store
     options: SourceOptions = field(repr=False)
     document: Document = field(repr=False)
+    retention: Retention = field(repr=False)
 
     @property
     def dataset(self) -> str:

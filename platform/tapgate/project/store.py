@@ -45,6 +45,7 @@ class Store:
     where: str
     settings: Mapping[str, str] = field(default_factory=dict, repr=False)
     target: TargetSetup | None = None  # the rows go there, and all else to `url`
+    kept_loads: int | None = None
 
     def open(self, dataset: str, observer: Observer | None = None, wait_seconds: float | None = None) -> Destination:
         """Open a dataset.
@@ -56,7 +57,8 @@ class Store:
         settings = environment.fill(dict(self.settings), self.where)
         target, observer = self.target and self.target.target(self.folder), observer or Observer()
         try:
-            destination = open_destination(Address(url, dataset, self.folder, observer, wait_seconds, settings))
+            address = Address(url, dataset, self.folder, observer, wait_seconds, settings, self.kept_loads)
+            destination = open_destination(address)
             return SingerTarget(target, destination, observer) if target else destination
         except ConfigError as error:
             raise ConfigError(f"{self.where}: {error}") from None

@@ -8,6 +8,7 @@ import msgspec
 from tapgate.assets.jobs import sync_job_name
 from tapgate.assets.keys import catalog_key
 from tapgate.assets.last_sync import LastSync, last_sync
+from tapgate.assets.retention import prune
 from tapgate.assets.sensors.bookmarks import BookmarkWatch, SeenBookmark
 from tapgate.assets.sensors.ticks import TICK_SECONDS, SensorCursor, Tick, evaluate
 from tapgate.core.errors import ConfigError, SourceError
@@ -16,6 +17,7 @@ from tapgate.project.drift_review import pause_reason
 from tapgate.project.source import Source
 
 _BACK_OFF_SECONDS = (60, 120, 240, 480, 960)
+_PRUNE_SECONDS = 300
 
 
 _MEGABYTE = 2**20
@@ -78,6 +80,7 @@ def state_sensor(source: Source) -> dg.SensorDefinition:
         default_status=dg.DefaultSensorStatus.RUNNING,
     )
     def follow_state(context: dg.SensorEvaluationContext) -> dg.SensorResult:
+        prune(context.instance, source.retention, context.log, unless_within=_PRUNE_SECONDS)
         return evaluate(source, context, _StateCursor, _follow)
 
     return follow_state

@@ -23,7 +23,7 @@ from tapgate.destinations.files import bad_records, erasure, old_logs, own_table
 from tapgate.destinations.files.encodings import FORMATS
 from tapgate.destinations.files.folder import Folder, SourceEntry, locked
 from tapgate.destinations.files.table_writer import FileTableWriter
-from tapgate.destinations.own_tables import bad_rows, kept_of
+from tapgate.destinations.own_tables import bad_rows, kept_of, trimming_to
 from tapgate.destinations.scratch import scratch_database
 from tapgate.schema.names import Naming
 from tapgate.schema.types import Field
@@ -57,6 +57,7 @@ class FileDestination:
         self._path = root / address.dataset
         self._format = format
         self._wait_seconds = address.wait_seconds
+        self._kept_loads = address.kept_loads
 
     def _locked(self, write: bool = False) -> AbstractContextManager[Folder]:
         return locked(self._path, self._format, write, self._wait_seconds)
@@ -82,6 +83,8 @@ class FileDestination:
                 if (earlier := _counts_if_landed(folder, load)) is not None:
                     return earlier
                 counts = _draft(folder, load)
+                if up_to := trimming_to(load, self._kept_loads):
+                    own_tables.trim_loads(folder, load.source, up_to)
                 folder.commit()
                 return counts
         except DestinationError:

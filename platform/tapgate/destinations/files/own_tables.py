@@ -90,6 +90,15 @@ def landed(folder: Folder, load: Load) -> dict[str, Tally] | None:
     return next((own_tables.tallies_in(row["streams"]) for row in rows), None)
 
 
+def trim_loads(folder: Folder, source: str, up_to: int) -> None:
+    is_its = pc.field("source") == source
+    old = LOADS.newest_first(folder, is_its & (pc.field("revision") <= up_to))
+    if revisions := own_tables.needless((row["revision"], row["run_id"], row["streams"]) for row in old):
+        stays = ~(is_its & pc.field("revision").isin(revisions))
+        # Every file is written again, so that the rows keep their order.
+        LOADS.revise(folder, pc.field("revision") > 0, ["revision"], lambda batch: batch.filter(stays))
+
+
 def last_run(folder: Folder, source: str, stream: str) -> list[Tally]:
     rows = LOADS.newest_first(folder, pc.field("source") == source)
     return own_tables.last_run(((row["run_id"], row["streams"]) for row in rows), stream)

@@ -17,7 +17,7 @@ from tapgate.core.load import SEQUENCE, Load, Rows, Tally, Written, new_load_id
 from tapgate.core.stored import StoredSource, Table
 from tapgate.destinations.address import Address
 from tapgate.destinations.base import Located, chosen_columns
-from tapgate.destinations.own_tables import bad_rows
+from tapgate.destinations.own_tables import bad_rows, trimming_to
 from tapgate.destinations.retry import retried
 from tapgate.destinations.sql import bad_records, own_tables, policies
 from tapgate.destinations.sql.commit import CommitAttempt, landed_shadows, shapes_of
@@ -83,6 +83,17 @@ class SqlDestination(ABC):
         return self._using(read)
 
     def commit(self, load: Load) -> dict[str, Written]:
+        counts = self._commit(load)
+        if up_to := trimming_to(load, self.address.kept_loads):
+            try:
+                self._writing(
+                    load.source, new_load_id(), lambda session: own_tables.trim_loads(session, load.source, up_to)
+                )
+            except DestinationError as error:
+                self._warn_once(f"The load is stored, but old rows of {LOADS} could not be deleted. {error}")
+        return counts
+
+    def _commit(self, load: Load) -> dict[str, Written]:
         commit = CommitAttempt(load, self.capabilities.holds_rows)
         try:
             return self._using(commit.run, write=True)

@@ -179,6 +179,13 @@ def landed(session: SqlSession, load: Load) -> dict[str, Tally] | None:
     return own_tables.tallies_in(found[0][0]) if found else None
 
 
+def trim_loads(session: SqlSession, source: str, up_to: int) -> None:
+    old = f"{_of(session, LOADS, source)} AND revision <= {up_to:d} ORDER BY revision DESC"
+    rows = session.query(f"SELECT revision, run_id, streams FROM {old} LIMIT {own_tables.TRIMMED_AT_ONCE}")
+    if revisions := ", ".join(map(str, own_tables.needless(rows))):
+        session.commit([f"DELETE FROM {_of(session, LOADS, source)} AND revision IN ({revisions})"])
+
+
 def last_run(session: SqlSession, source: str, stream: str) -> list[Tally]:
     def newest_first() -> Iterator[tuple[str, str]]:
         for offset in count(0, _LOADS_A_PAGE):

@@ -231,6 +231,19 @@ class WorkersOptions(Section):
     storage: Text = Field(repr=False, description="The `postgresql://` URL of Dagster's storage.")
 
 
+class RetentionOptions(Section):
+    days: Count | Literal["unlimited"] = Field(30, description="How long Dagster keeps Tapgate's runs and ticks.")
+    megabytes: Count | Literal["unlimited"] = Field(
+        1000, description="About how much room those runs may take. Past it, the oldest go sooner."
+    )
+    loads: Count | Literal["unlimited"] = Field(
+        1000, description="How many of a source's latest commits `_tapgate_loads` keeps."
+    )
+
+    def limit(self, name: str) -> int | None:
+        return None if (given := getattr(self, name)) == "unlimited" else int(given)
+
+
 class ProjectOptions(Section):
     destinations: dict[Annotated[Name, AfterValidator(_no_keyword)], DestinationOptions] = Field(
         min_length=1, json_schema_extra=_NAMES, description="Destinations by name, at least one."
@@ -239,6 +252,7 @@ class ProjectOptions(Section):
         Field(json_schema_extra=_NAMES | {"type": ["object", "null"]}, description="Sources by name.")
     )
     workers: WorkersOptions | None = Field(default=None, description="Sends runs to Celery workers.")
+    retention: RetentionOptions | None = Field(default=None, description="Bounds the record of past runs.")
 
     def destination_of(self, source: str) -> str:
         return self.sources[source].destination or next(iter(self.destinations))
