@@ -1,15 +1,6 @@
 """The project's `dagster_home/`, where Dagster records runs."""
 
 from pathlib import Path
-from typing import Any
-
-import yaml
-
-from tapgate.core.errors import ConfigError
-from tapgate.project.config.document import read_document
-from tapgate.project.retention import DAGSTER_HOME
-from tapgate.project.source import replace_file
-from tapgate.project.store import WORK_FOLDER
 
 CONFIG = """\
 telemetry:
@@ -25,48 +16,11 @@ run_coordinator:
 """
 # For `compute_logs`. The tap's stderr is in the event log anyway.
 NO_CAPTURE = {"module": "dagster._core.storage.noop_compute_log_manager", "class": "NoOpComputeLogManager"}
-STORAGE_KEYS = ("storage", "run_storage", "event_log_storage", "schedule_storage")
-
-# Dagster's defaults, but for the event log's class.
-_PLACES = {
-    "local_artifact_storage": ("dagster._core.storage.root", "LocalArtifactStorage", ""),
-    "run_storage": ("dagster._core.storage.runs", "SqliteRunStorage", "history"),
-    "event_log_storage": ("tapgate.assets.dagster_compat", "BatchedEventLog", "history/runs"),
-    "schedule_storage": ("dagster._core.storage.schedules", "SqliteScheduleStorage", "schedules"),
-    "compute_logs": ("dagster._core.storage.local_compute_log_manager", "LocalComputeLogManager", "storage"),
-}
 
 
 def ensure_dagster_home(project_folder: Path) -> Path:
-    home = project_folder / DAGSTER_HOME
+    home = project_folder / "dagster_home"
     home.mkdir(exist_ok=True)
     if not (home / "dagster.yaml").exists():
         (home / "dagster.yaml").write_text(CONFIG, encoding="utf-8")
     return home
-
-
-def own_config(home: Path) -> dict[str, Any]:
-    """Read the user's `dagster.yaml`."""
-    file = home / "dagster.yaml"
-    if not isinstance(read_document(file).data or {}, dict):  # which also has the better errors
-        raise ConfigError(f"{file}: must be a mapping of keys to values. Correct it, or delete it to get a new one.")
-    return yaml.safe_load(file.read_bytes()) or {}
-
-
-def home_with(home: Path, config: dict[str, Any]) -> Path:
-    """Make a folder for `DAGSTER_HOME` that has this configuration, as the user's file is never changed."""
-    folder = home.parent / WORK_FOLDER / DAGSTER_HOME
-    replace_file(folder / "dagster.yaml", yaml.safe_dump(config))
-    return folder
-
-
-def local_home(home: Path) -> Path:
-    """Give a `DAGSTER_HOME` that stores all in `home` as Dagster would, but writes events in batches."""
-    own = own_config(home)
-    if own.keys() & {*STORAGE_KEYS, "instance_class"}:
-        return home
-    places = {
-        key: {"module": module, "class": name, "config": {"base_dir": str(home / folder)}}
-        for key, (module, name, folder) in _PLACES.items()
-    }
-    return home_with(home, places | own)

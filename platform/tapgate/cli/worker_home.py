@@ -4,7 +4,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from tapgate.cli.dagster_home import NO_CAPTURE, STORAGE_KEYS, ensure_dagster_home, home_with, local_home, own_config
+from tapgate.cli.dagster_config import STORAGE_KEYS, home_with, local_home, own_config
+from tapgate.cli.dagster_home import NO_CAPTURE, ensure_dagster_home
 from tapgate.core.errors import ConfigError, TapgateError
 from tapgate.processes.log import Redactor
 from tapgate.project.config.document import read_document
@@ -41,12 +42,9 @@ def dagster_environment(project: Project, needs_broker: bool = True) -> dict[str
     config = _config(own_home)
     # Dagster's statements fail under psycopg 3, which SQLAlchemy takes by default since 2.1.
     storage = f"postgresql+psycopg2://{workers.storage.partition('://')[2]}"
+    variables = {BROKER_VARIABLE: workers.broker, STORAGE_VARIABLE: storage}
     _require_servers(workers, needs_broker)
-    return {
-        "DAGSTER_HOME": str(home_with(own_home, config)),
-        BROKER_VARIABLE: workers.broker,
-        STORAGE_VARIABLE: storage,
-    }
+    return variables | {"DAGSTER_HOME": str(home_with(own_home, config))}
 
 
 def _config(home: Path) -> dict[str, Any]:

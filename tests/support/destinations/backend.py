@@ -31,8 +31,8 @@ class Backend:
     url = None
     session_class = None  # of a SQL warehouse
 
-    def open(self, folder, dataset, observer):
-        return open_destination(Address(self.url, dataset, folder, observer))
+    def open(self, folder, dataset, observer, kept_loads=None):
+        return open_destination(Address(self.url, dataset, folder, observer, kept_loads=kept_loads))
 
     def steps_of_a_commit(self):
         """Each function through which a commit changes anything, as (owner, name). The last makes it land."""
