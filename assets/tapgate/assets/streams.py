@@ -53,7 +53,8 @@ class KnownStreams:
 
 def known_streams(source: Source) -> KnownStreams:
     """Without a usable catalog, these are the streams that the settings name."""
-    streams: Collection[str] = source.options.streams or {}
+    globs = source.options.globs(source.asset_names.known())
+    streams: Collection[str] = [key for key in source.options.streams or () if key not in globs]
     selected: dict[str, SelectedStream | None] = dict.fromkeys(streams)
     problem = None
     try:
@@ -115,7 +116,7 @@ def _specs(source: Source, known: KnownStreams) -> dict[str, dg.AssetSpec]:
     plain, specs = stream_specs(source, known.keys), {}
     for stream, chosen in known.selected.items():
         spec = plain[stream]
-        if window := source.options.freshness_of(stream):
+        if window := source.options.freshness_of(stream, known.keys):
             spec = spec.replace_attributes(freshness_policy=dg.FreshnessPolicy.time_window(fail_window=window))
         if description := chosen and _description(chosen):
             spec = spec.replace_attributes(description=description)
@@ -166,7 +167,15 @@ class _Step:
             contract = parse_run_contract([config.contract], "run config `contract`")
             destination = self._destination(observer)
             within = parse_range(config.range)
-            report = self.source.sync(destination, observer, streams, contract, config.full_refresh, within=within)
+            report = self.source.sync(
+                destination,
+                observer,
+                streams,
+                contract,
+                config.full_refresh,
+                within=within,
+                following=self.run_outcome.following,
+            )
         self.run_outcome.report, self.run_outcome.error = report, report.error
         keys = dict(self.keys) | stream_keys(self.source, [name for name in report.streams if name not in self.keys])
         yield from in_bulk(self.context, load_events(report, destination, keys, outputs))
@@ -180,6 +189,8 @@ class _Step:
         if report.error:
             fail(report.error)
         read = {keys[stream] for stream in report.streams}
+        if self.run_outcome.following:  # it leaves out the streams that have no log
+            return {check for check in checks if check.asset_key not in read}
         if gone := sorted(key.to_user_string() for key in outputs - read):
             self.context.log.warning(f"The source no longer offers {', '.join(gone)}. Reload the definitions.")
         return {check for check in checks if check.asset_key not in read}
