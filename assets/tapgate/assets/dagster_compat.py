@@ -16,13 +16,9 @@ from dagster._core.launcher import CheckRunHealthResult, WorkerStatus
 from dagster._core.launcher.sync_in_memory_run_launcher import SyncInMemoryRunLauncher
 from dagster._core.scheduler.instigation import TickStatus
 from dagster._core.storage.asset_check_execution_record import AssetCheckExecutionRecordStatus
-<<<<<<< HEAD
 from dagster._core.storage.event_log import SqlEventLogStorage, SqlEventLogStorageMetadata, SqliteEventLogStorage
 from dagster._core.storage.runs import RunStorageSqlMetadata, SqlRunStorage
-=======
-from dagster._core.storage.event_log import SqliteEventLogStorage
 from dagster._utils.schedules import get_next_cron_tick
->>>>>>> int15
 
 __all__ = [
     "TABLES",
@@ -38,11 +34,8 @@ __all__ = [
     "TickStatus",
     "UnresolvedAssetJobDefinition",
     "WorkerStatus",
-<<<<<<< HEAD
-    "in_bulk",
-=======
     "get_next_cron_tick",
->>>>>>> int15
+    "in_bulk",
     "last_evaluation",
     "sql_storages",
 ]
