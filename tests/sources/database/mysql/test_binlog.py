@@ -177,7 +177,7 @@ def test_a_purged_log_has_the_table_read_anew(shop):
     wait_until(is_purged, "the file is purged")
     shop.sync()
     shop.assert_equal()
-    assert f"has purged {file}" in shop.warnings[-1]
+    assert f"lost {file}, which the server has purged" in shop.warnings[-1]
     assert shop.sync() == 0
 
 
@@ -189,7 +189,7 @@ def test_a_reset_log_fails_though_it_has_the_same_file_and_offset(shop):
     wait_until(lambda: int(time.time()) > second, "a file would have another date")
     shop.run(reset, *(f"INSERT INTO t VALUES ({id}, 'x')" for id in range(10, 40)))
     assert status(shop)[0][:2] > position(shop)
-    assert "was reset, or this is another server" in shop.failure()
+    assert "it was reset" in shop.failure()
 
 
 def test_server_settings_are_checked_before_the_snapshot(shop):

@@ -14,7 +14,8 @@ from tapgate.sources.database.mysql.connection import MySqlConnection, MySqlLogi
 QUERY, ROTATE, FORMAT, XID, LOAD_QUERY, TABLE_MAP, INCIDENT, XA_PREPARE = 2, 4, 15, 16, 18, 19, 26, 38
 ROW_RUN = -1  # ours: the row events between two events of other types
 PARTIAL_UPDATE, MARIADB_GTID, COMPRESSED_QUERY = 39, 162, 165
-MYSQL_GTIDS = {33, 34, 42}
+MYSQL_GTID, ANONYMOUS_GTID, TAGGED_GTID = 33, 34, 42
+GTIDS = {MYSQL_GTID, ANONYMOUS_GTID, TAGGED_GTID, MARIADB_GTID}
 INSERTS, UPDATES, DELETES = {23, 30, 166, 169}, {24, 31, 167, 170}, {25, 32, 168, 171}
 ANY_UPDATES = UPDATES | {PARTIAL_UPDATE}
 ROWS = INSERTS | ANY_UPDATES | DELETES
@@ -64,6 +65,7 @@ class BinlogEvent(NamedTuple):
     size: int = 0
     may_use_temporary: bool = False  # of a statement, which may then mean a temporary table by a name
     second: int = 0  # since 1970, when it was written
+    server: int = 0  # the id of the one that first wrote it
 
 
 def events_from(
@@ -90,10 +92,9 @@ def events_from(
             yield BinlogEvent(ROW_RUN, b"", BinlogOffset(file, offset), origin, rows, size)
             rows, size = {}, 0
         if type_ not in ROWS:
-            may_use_temporary, second = bool(packet[_BODY - 2] & _OF_ONE_SESSION), int.from_bytes(packet[1:5], "little")
-            yield BinlogEvent(
-                type_, packet[_BODY:], BinlogOffset(file, offset), origin, None, len(packet), may_use_temporary, second
-            )
+            second, _, server, _, _, flags = _HEADER.unpack_from(packet, 1)
+            end, may_use_temporary = BinlogOffset(file, offset), bool(flags & _OF_ONE_SESSION)
+            yield BinlogEvent(type_, packet[_BODY:], end, origin, None, len(packet), may_use_temporary, second, server)
 
 
 def _checked_packets(login: MySqlLogin, start: BinlogOffset) -> Iterator[tuple[int, bytes, str, int, str]]:

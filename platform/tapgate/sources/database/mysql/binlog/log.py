@@ -1,21 +1,15 @@
 """The binlog as a change log. The server keeps nothing for us, so a position is checked before each use."""
 
 from collections.abc import Collection, Generator, Mapping, Sequence
-from functools import cache, partial
 
-from tapgate.core.errors import ConfigError, SourceError
+from tapgate.core.errors import ConfigError
 from tapgate.core.report import Observer
 from tapgate.sources.database.base import Boundary, FollowedStream, LogEvent, LogPosition, Rewrite, TableName
 from tapgate.sources.database.changes import BatchLimits
 from tapgate.sources.database.mysql.binlog.cascades import Cascade, ForeignKeys
 from tapgate.sources.database.mysql.binlog.decoder import BinlogDecoder, what_is_wrong
-from tapgate.sources.database.mysql.binlog.events import (
-    FIRST_OFFSET,
-    GARBLED,
-    LAST_OFFSET,
-    BinlogOffset,
-    UnreadableBinlogError,
-)
+from tapgate.sources.database.mysql.binlog.events import GARBLED, UnreadableBinlogError
+from tapgate.sources.database.mysql.binlog.positions import Progress, ServerLog, Start, offset_of
 from tapgate.sources.database.mysql.binlog.statements import Words
 from tapgate.sources.database.mysql.binlog.transactions import TransactionReader
 from tapgate.sources.database.mysql.connection import MySqlConnection, ServerError
@@ -23,19 +17,16 @@ from tapgate.sources.database.mysql.snapshot import (
     begin_placed_snapshot,
     check_logging,
     check_schemas,
-    end_of_log,
-    log_files,
-    origin_of,
 )
 
 _CANNOT_SEND_BINLOG = 1236
+_UNREADABLE = (UnreadableBinlogError, ServerError, *GARBLED)
 
 
 class Binlog:
     def __init__(self, connection: MySqlConnection, observer: Observer, positions: Sequence[LogPosition]) -> None:
         self._connection, self._observer, self._stored = connection, observer, positions
-        self._label = connection.login.label
-        self._origin_of = cache(partial(origin_of, connection))
+        self._log: ServerLog  # as of `end`
         self._foreign_keys = ForeignKeys(connection, observer)
         self._cascades: dict[str, list[Cascade]] = {}  # by stream
 
@@ -44,7 +35,8 @@ class Binlog:
 
     def end(self) -> LogPosition:
         check_logging(self._connection)
-        return self._position_at(end_of_log(self._connection))
+        self._log = ServerLog(self._connection)
+        return self._log.bare_position_at(self._log.end)
 
     def open(self, is_resumed: bool) -> None:
         """Do nothing, as the server keeps nothing for us. Each stream's own position is checked."""
@@ -52,7 +44,7 @@ class Binlog:
     def admit(self, follow: FollowedStream) -> None:
         check_schemas(self._connection, [follow.table.name.schema])
         if follow.position is not None:
-            self._check([follow.position])
+            self._log.check(follow.position)
         self._check_table(follow)
         self._cascades[follow.stream] = self._foreign_keys.cascades_into(follow)
 
@@ -60,56 +52,47 @@ class Binlog:
         return {}
 
     def snapshot(self, tables: Collection[TableName]) -> LogPosition:
-        return self._position_at(begin_placed_snapshot(self._connection, tables))
+        place = begin_placed_snapshot(self._connection, tables)
+        return ServerLog(self._connection).position_at(place)
 
     def changes(self, follows: Sequence[FollowedStream], end: LogPosition, limits: BatchLimits) -> Generator[LogEvent]:
-        files = list(log_files(self._connection))
-        going_on = []
+        starts: dict[str, Start] = {}
         for follow in follows:
-            if (file := _place(follow.position or end).file) in files:
-                going_on.append(follow)
-            else:
-                advice = "Keep binlogs for longer than the gap between syncs (binlog_expire_logs_seconds)"
-                yield Rewrite(follow.stream, f"the server has purged {file}. {advice}")
+            tables = [follow.table.name, *(cascade.key.parent for cascade in self._cascades[follow.stream])]
+            try:
+                starts[follow.stream] = self._log.start_of(follow.position or end, () if follow.appends else tables)
+            except _UNREADABLE as error:
+                yield Rewrite(follow.stream, _cause_of(error))
+        going_on = [follow for follow in follows if follow.stream in starts]
         try:
-            yield from self._follow(going_on, files, end, limits) if going_on else [Boundary(end)]
-        except (UnreadableBinlogError, ServerError, *GARBLED) as error:
-            if isinstance(error, ServerError) and error.code != _CANNOT_SEND_BINLOG:
-                raise
-            yield from (Rewrite(follow.stream, f"the binlog has {what_is_wrong(error)}") for follow in going_on)
+            yield from self._follow(going_on, Progress(starts), end, limits) if going_on else [Boundary(end)]
+        except _UNREADABLE as error:
+            cause = _cause_of(error)
+            yield from (Rewrite(follow.stream, cause) for follow in going_on)
             yield Boundary(end)
 
     def _follow(
-        self, follows: Sequence[FollowedStream], files: Sequence[str], end: LogPosition, limits: BatchLimits
+        self, follows: Sequence[FollowedStream], progress: Progress, end: LogPosition, limits: BatchLimits
     ) -> Generator[LogEvent]:
-        starts = {follow.stream: self.order(follow.position or end) for follow in follows}
-        position = min((follow.position or end for follow in follows), key=self.order)
-        reached, origin, last = _place(position), position["log_origin"], self.order(end)
+        yield from progress.starts()
         cascades = [cascade for follow in follows for cascade in self._cascades[follow.stream]]
         decoder = BinlogDecoder(self._connection, follows, cascades, limits, self._observer)
-        for events, closing in TransactionReader(self._connection.login, files, decoder.wants).since(reached):
-            order = closing.end.order
-            yield from decoder.add_transaction(events, closing, {id for id, start in starts.items() if start < order})
-            if closing.end.offset > LAST_OFFSET:
-                continue
-            reached, origin = closing.end, closing.origin
-            if order >= last:
-                break
-            if limits.is_checkpoint_due:
+        reader = TransactionReader(self._connection.login, self._log.files, decoder.wants)
+        for events, closing, gtid in reader.since(progress.reached, offset_of(end)):
+            yield from decoder.add_transaction(events, closing, progress.streams_lacking(gtid, closing))
+            if limits.is_checkpoint_due and progress.can_stop:
                 yield from decoder.catch_up()
-                yield Boundary(_position(reached, origin))
+                yield from progress.boundary()
                 limits.restart()
-        else:
-            raise UnreadableBinlogError(f"nothing that can be read after {reached}")
         yield from decoder.catch_up()
-        yield Boundary(_position(reached, origin))
+        yield from progress.boundary()
 
     def stamps(self, follow: FollowedStream) -> LogPosition:
         """Give none, as the binlog has the statements that change a table."""
         return {}
 
     def order(self, position: LogPosition) -> tuple[int, ...]:
-        return _place(position).order
+        return offset_of(position).order
 
     def warn_of_stalled_stream(self, stream: str) -> None:
         """Say nothing, as it holds nothing back on the server."""
@@ -121,31 +104,10 @@ class Binlog:
         """Do nothing, as there is nothing to give up."""
 
     def lag(self) -> None:
-        self._check(self._stored)
-
-    def _position_at(self, place: BinlogOffset) -> LogPosition:
-        return _position(place, origin_of(self._connection, place.file))
-
-    def _check(self, positions: Sequence[LogPosition]) -> None:
-        """Fail where the server may not be the one that was followed, whose rows must not replace the stored ones."""
-        sizes = log_files(self._connection) if positions else {}
-        for file, offset, origin in {tuple(map(mark.get, ("log_file", "log_pos", "log_origin"))) for mark in positions}:
-            if not (isinstance(file, str) and isinstance(offset, int)):
-                is_same_log = False
-            elif file in sizes:
-                is_same_log = FIRST_OFFSET <= offset <= sizes[file] and origin == self._origin_of(file)
-            else:
-                is_same_log = self._is_purged(BinlogOffset(file, offset), str(origin), next(iter(sizes)))
-            if not is_same_log:
-                raise SourceError(
-                    f"{self._label}: the server lacks the binlog in which the last sync ended ({file}): it was reset, "
-                    "or this is another server. Check the URL. Then run `tapgate sync --full-refresh` for this source."
-                )
-
-    def _is_purged(self, place: BinlogOffset, origin: str, oldest: str) -> bool:
-        is_same_server = origin.partition("@")[0] == self._origin_of(oldest).partition("@")[0]
-        is_same_name = place.file.rpartition(".")[0] == oldest.rpartition(".")[0]
-        return is_same_server and is_same_name and place.order < BinlogOffset(oldest, 0).order
+        if self._stored:
+            log = ServerLog(self._connection)
+            for position in self._stored:
+                log.check(position)
 
     def _check_table(self, follow: FollowedStream) -> None:
         keywords = " ".join(Words(self._foreign_keys.definition_of(follow.table.name), "").keywords)
@@ -156,9 +118,8 @@ class Binlog:
             )
 
 
-def _position(place: BinlogOffset, origin: str) -> LogPosition:
-    return {"log_file": place.file, "log_pos": place.offset, "log_origin": origin}
-
-
-def _place(position: LogPosition) -> BinlogOffset:
-    return BinlogOffset(position["log_file"], position["log_pos"])
+def _cause_of(error: Exception) -> str:
+    """Say why a table must be read anew. Any other error of the server is raised again."""
+    if isinstance(error, ServerError) and error.code != _CANNOT_SEND_BINLOG:
+        raise error
+    return f"the binlog has {what_is_wrong(error)}"

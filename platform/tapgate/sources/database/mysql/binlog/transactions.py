@@ -1,11 +1,14 @@
 """What was committed, in the order of its commits. The binlog also holds work that was undone, or only prepared."""
 
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from tapgate.core.errors import SourceUnavailableError
 from tapgate.sources.database.mysql.binlog import events as e
 from tapgate.sources.database.mysql.binlog.events import BinlogEvent, BinlogOffset, UnreadableBinlogError
+from tapgate.sources.database.mysql.binlog.gtids import Gtid, gtid_of
 from tapgate.sources.database.mysql.binlog.statements import QUERIES, query_of
 from tapgate.sources.database.mysql.connection import MySqlLogin
 
@@ -17,12 +20,14 @@ _STEERING = (b"BEGIN", b"COMMIT", b"ROLLBACK", b"SAVEPOINT ", b"XA ")
 class Transaction(NamedTuple):
     events: Iterable[BinlogEvent]  # statements, and the rows of the wanted tables
     last: BinlogEvent  # a reader may start at its end
+    gtid: Gtid | None  # None for the server's own events between transactions
 
 
 @dataclass
 class _LoggedTransaction:
     start: BinlogOffset
     is_open: bool = False  # or else its first statement ends it
+    gtid: Gtid | None = None
     held: list[BinlogEvent] = field(default_factory=list)
     count: int = 0
     size: int = 0
@@ -38,16 +43,16 @@ class TransactionReader:
         self._login, self._files, self._wants = login, files, wants
         self._prepared: dict[bytes, _LoggedTransaction] = {}
 
-    def since(self, start: BinlogOffset) -> Iterator[Transaction]:
-        """Give one for each place between two transactions, so most may be empty."""
+    def since(self, start: BinlogOffset, end: BinlogOffset) -> Iterator[Transaction]:
+        """Give one for each place between two transactions up to `end`, so most may be empty."""
         earlier = self._prepared_before(start)
-        for work, last in self._ended(start):
+        for work, last in self._ended_until(start, end):
             if work.is_prepared:
                 self._prepared[work.xid] = work
-                yield Transaction((), last)
+                yield Transaction((), last, work.gtid)
             elif work.settles.startswith(b"XA ROLLBACK"):
                 self._prepared.pop(work.xid, None)
-                yield Transaction((), last)
+                yield Transaction((), last, work.gtid)
             elif work.settles:
                 while work.xid not in self._prepared:
                     if (found := next(earlier, None)) is None:
@@ -56,9 +61,27 @@ class TransactionReader:
                             "for longer than a transaction stays prepared"
                         )
                     self._prepared = found | self._prepared
-                yield Transaction(self._surviving(self._prepared.pop(work.xid)), last)
+                yield Transaction(self._surviving(self._prepared.pop(work.xid)), last, work.gtid)
             else:
-                yield Transaction(self._surviving(work), last)
+                yield Transaction(self._surviving(work), last, work.gtid)
+
+    def gtids(self, start: BinlogOffset, end: BinlogOffset) -> Iterator[Gtid]:
+        if start.order < end.order:
+            yield from (work.gtid for work, _ in self._ended_until(start, end) if work.gtid)
+
+    def _ended_until(self, start: BinlogOffset, end: BinlogOffset) -> Iterator[tuple[_LoggedTransaction, BinlogEvent]]:
+        """Ask again where the log ends early: the server sends nothing that it has yet to flush to its disk."""
+        last_order = end.order
+        for pause in (0, 0.05, 0.5, 5):
+            time.sleep(pause)
+            for work, last in self._ended(start):
+                yield work, last
+                start = last.end
+                if start.order >= last_order and start.offset <= e.LAST_OFFSET:
+                    return
+        raise SourceUnavailableError(
+            f"{self._login.label}: the server stopped sending its binlog at {start}. Sync again: nothing is lost."
+        )
 
     def _prepared_before(self, start: BinlogOffset) -> Iterator[dict[bytes, _LoggedTransaction]]:
         """Search the files backwards, as a transaction may be prepared before a run and commit after it."""
@@ -83,11 +106,9 @@ class TransactionReader:
                 work.held.append(event)
                 if work.size > HELD_BYTES:
                     work.held.clear()
-            if type_ in e.MYSQL_GTIDS or type_ == e.MARIADB_GTID:
-                work, is_between = (
-                    _LoggedTransaction(start, is_open=type_ == e.MARIADB_GTID and not event.body[12] & 1),
-                    False,
-                )
+            if type_ in e.GTIDS:
+                is_open = type_ == e.MARIADB_GTID and not event.body[12] & 1
+                work, is_between = _LoggedTransaction(start, is_open, gtid_of(event)), False
             elif type_ in QUERIES:
                 ends = _steer(work, query_of(event).sql)
             elif type_ in (e.XID, e.XA_PREPARE):
