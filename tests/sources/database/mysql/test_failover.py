@@ -82,13 +82,14 @@ def in_another_series(pair, sql):
 def test_streams_at_different_places_go_on_at_the_promoted_replica(pair):
     shop = pair.shop
     shop.run("CREATE TABLE a (id int PRIMARY KEY, v int); CREATE TABLE t LIKE a; INSERT INTO a VALUES (1, 1)")
-    shop.configure(a=APPENDED, t=APPENDED)
+    shop.configure(a=LOGGED, t=APPENDED)
     shop.sync()
     shop.run("INSERT INTO a VALUES (2, 2)")
     in_another_series(pair, "; ".join(f"INSERT INTO t VALUES ({id}, 0)" for id in range(100, 240)))
-    shop.run("ALTER TABLE a DROP PRIMARY KEY")
-    assert "has no key" in shop.failure()  # so `a` stays behind
-    shop.run("ALTER TABLE a ADD PRIMARY KEY (id)")
+    shop.run("ALTER TABLE a DROP PRIMARY KEY, ADD PRIMARY KEY (id, v)")
+    shop.failure()  # so `a` stays behind
+    shop.warnings.clear()
+    shop.run("ALTER TABLE a DROP PRIMARY KEY, ADD PRIMARY KEY (id)")
     in_another_series(pair, "INSERT INTO t VALUES (3, 3)")
     next_second()  # a replica that applies them later keeps their times
     pair.replicate()

@@ -105,9 +105,9 @@ class Binlog:
 
     def lag(self) -> None:
         if self._stored:
-            log = ServerLog(self._connection)
-            for position in self._stored:
-                log.check(position)
+            self.end()
+        for position in self._stored:
+            self._log.check(position)
 
     def _check_table(self, follow: FollowedStream) -> None:
         keywords = " ".join(Words(self._foreign_keys.definition_of(follow.table.name), "").keywords)
