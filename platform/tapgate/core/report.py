@@ -91,6 +91,7 @@ class RunReport:
     unreadable_lines: int = 0  # lines kept as bad records that belong to no stream
     load_ids: list[str] = field(default_factory=list)
     seconds: float = 0.0
+    was_reached: bool = False  # the source has sent something
     stopped: bool = False  # by `freeze-and-raise`: only the offending record was written
     failures: list[StandingFailure] = field(default_factory=list)  # of this run and of earlier ones
     error: TapgateError | None = None
@@ -125,6 +126,9 @@ class Observer:
 
     def warning(self, message: str) -> None:
         pass
+
+    def expect(self, rows: Mapping[str, int]) -> None:
+        """Hear about how many rows a snapshot will send in this run, by stream. A later estimate replaces this one."""
 
     def progress(self, read: Mapping[str, int]) -> None:
         """Records read so far, by stream. Called a few times a second at most."""

@@ -17,6 +17,7 @@ from tapgate.core.settings import Replication
 from tapgate.sources.database.changes import BatchLimits
 
 LogPosition = Mapping[str, Any]  # the log's own entries in a bookmark, as JSON
+Again = Callable[[], bool]  # waits for a followed log's next round, and tells whether there is one
 FILLED_AT = "filled_at"  # in a bookmark: the position of the snapshot from which its last `Gap` was read
 # In a bookmark: the snapshots that gave the stream rows from ahead of its position, oldest first. Each is a pair of its
 # own position and its rows' extraction time.
@@ -95,6 +96,25 @@ class RowRange:
         return f"({within}) OR {quoted} IS NULL" if self.or_null else within
 
 
+class TableSize(NamedTuple):
+    """An estimate."""
+
+    rows: int = 0
+    bytes: int = 0
+    is_divisible: bool = False  # the server can read it in splits, and tell whether one has changed
+    pages: int = 0  # of its largest partition, where a split can go by pages
+
+
+Bound = int | tuple[str, ...]  # a page, or the values of the primary key as the server prints them
+
+
+class Split(NamedTuple):
+    """Some of a table's rows. Two splits that meet in a bound leave no row out, and share none."""
+
+    low: Bound | None = None
+    high: Bound | None = None
+
+
 class Fingerprint(NamedTuple):
     """Some rows, as the server sums them up."""
 
@@ -158,6 +178,7 @@ class Boundary(NamedTuple):
     """Between two transactions: all before this position has been given."""
 
     position: LogPosition
+    is_caught_up: bool = False  # it ends a round
 
 
 LogEvent = ChangeBatch | Complete | Truncation | Rewrite | Gap | Stamped | StreamFailed | Boundary
@@ -168,6 +189,10 @@ class ChangeLog(Protocol):
 
     def protect_server(self) -> None:
         """Repair or warn of what we have left on the server that harms it. Every run does, log-based or not."""
+        ...
+
+    def watch(self, tables: Collection[TableName]) -> None:
+        """Note how the tables are defined, before a run that follows them reads their columns."""
         ...
 
     def end(self) -> LogPosition:
@@ -190,8 +215,22 @@ class ChangeLog(Protocol):
         """Begin the session's snapshot, and give its position. No change may fall between the two."""
         ...
 
-    def changes(self, follows: Sequence[FollowedStream], end: LogPosition, limits: BatchLimits) -> Generator[LogEvent]:
-        """Give each stream's changes after its own position, and last a boundary at `end` or later."""
+    def changes(
+        self, follows: Sequence[FollowedStream], end: LogPosition, limits: BatchLimits, again: Again | None
+    ) -> Generator[LogEvent]:
+        """Give each stream's changes after its own position, and last a boundary at `end` or later.
+
+        With `again`, read on to the log's newest end for as long as that says so, and ask it after each caught-up
+        boundary. Stop before a change to a table's definition, since the next run must read its columns first.
+        """
+        ...
+
+    def note_committed(self, positions: Sequence[LogPosition]) -> None:
+        """Have `changes`, which runs in another thread, tell the server that these are committed."""
+        ...
+
+    def reaches(self, position: LogPosition) -> bool:
+        """Tell whether the log still has all changes since an earlier run's snapshot."""
         ...
 
     def stamps(self, follow: FollowedStream) -> LogPosition:
@@ -217,7 +256,46 @@ class ChangeLog(Protocol):
         ...
 
 
+class SplitReader(Protocol):
+    """One connection in the session's snapshot."""
+
+    def rows(self, table: SourceTable, columns: Sequence[SourceColumn], split: Split) -> Generator[pa.RecordBatch]: ...
+
+    def interrupt(self) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class Splitter(SplitReader, Protocol):
+    """The session's own connection, which leads a snapshot."""
+
+    def sizes(self, tables: Collection[TableName]) -> Mapping[TableName, TableSize]: ...
+
+    def invite(self, tables: Collection[TableName], count: Callable[[], int], is_logged: bool) -> None:
+        """Get so many helpers ready for the next snapshot, on a server where they cannot join it later."""
+        ...
+
+    def helpers(self, count: int) -> Sequence[SplitReader]:
+        """Give further connections that see exactly this snapshot, or fewer. None may wait long for a lock."""
+        ...
+
+    def bound_after(self, table: SourceTable, size: TableSize, rest: Split, rows: int, by_key: bool) -> Bound | None:
+        """Give the bound after about so many rows of `rest`, if it has more and the table can be split."""
+        ...
+
+    def proof(self, table: SourceTable, columns: Sequence[SourceColumn], split: Split, may_sum: bool) -> str | None:
+        """Give what `is_unchanged` needs in a later snapshot. Unless it `may_sum` them, it tells nothing of values."""
+        ...
+
+    def is_unchanged(
+        self, table: SourceTable, columns: Sequence[SourceColumn], split: Split, rows: int, proof: str
+    ) -> bool: ...
+
+
 class DatabaseSession(Protocol):
+    @property
+    def splits(self) -> Splitter: ...
+
     @property
     def database(self) -> str | None: ...
 

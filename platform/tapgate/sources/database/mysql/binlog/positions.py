@@ -186,27 +186,27 @@ class Progress:
         for id, position in self._positions.items():
             yield Stamped(id, {name: position[name] for name in _ENTRIES if name in position})
 
-    def streams_lacking(self, gtid: Gtid | None, closing: BinlogEvent) -> set[str]:
-        """Move past a transaction, and give the streams that do not have it yet."""
-        self.reached, self._origin = closing.end, closing.origin
-        if gtid:
-            self._seen.add(gtid)
-            self._second = max(self._second, closing.second)
-        if (order := closing.end.order) > self._last_start:
+    def streams_lacking(self, gtid: Gtid | None, order: tuple[int, int]) -> set[str]:
+        """Give the streams that do not have the transaction which ends there."""
+        if order > self._last_start:
             return self._all
         have_it = {id for id, end in self._overlaps.items() if order <= end and gtid and gtid in (self._had[id] or ())}
         return {id for id, start in self._orders.items() if start < order} - have_it
 
-    @property
-    def can_stop(self) -> bool:
-        """Tell whether a later run could go on from here by the offset alone."""
-        return self.reached.offset <= LAST_OFFSET and self.reached.order >= self._overlap_end
+    def move_past(self, gtid: Gtid | None, closing: BinlogEvent, order: tuple[int, int]) -> bool:
+        """Return false where a later run could not go on from there by the offset alone."""
+        if gtid:
+            self._seen.add(gtid)
+            self._second = max(self._second, closing.second)
+        if closing.end.offset > LAST_OFFSET or order < self._overlap_end:
+            return False
+        self.reached, self._origin = closing.end, closing.origin
+        return True
 
-    def boundary(self) -> Iterator[Stamped | Boundary]:
+    def boundary(self, is_caught_up: bool = False) -> Iterator[Stamped | Boundary]:
         """Give each stream its own GTIDs, as one that began further on has more."""
-        gtids = cache(lambda had: had | self._seen)
+        entries = cache(lambda had, second: _gtid_entries(had | self._seen, max(second, self._second)))
         for id, had in self._had.items():
             if had is not None:
-                second = max(self._second, self._positions[id].get("gtids_until") or 0)
-                yield Stamped(id, _gtid_entries(gtids(had), second))
-        yield Boundary(position_of(self.reached, self._origin))
+                yield Stamped(id, entries(had, self._positions[id].get("gtids_until") or 0))
+        yield Boundary(position_of(self.reached, self._origin), is_caught_up)

@@ -43,10 +43,10 @@ class TransactionReader:
         self._login, self._files, self._wants = login, files, wants
         self._prepared: dict[bytes, _LoggedTransaction] = {}
 
-    def since(self, start: BinlogOffset, end: BinlogOffset) -> Iterator[Transaction]:
-        """Give one for each place between two transactions up to `end`, so most may be empty."""
+    def since(self, start: BinlogOffset, end: BinlogOffset | None) -> Iterator[Transaction]:
+        """Give one for each place between two transactions up to any `end`, so most may be empty."""
         earlier = self._prepared_before(start)
-        for work, last in self._ended_until(start, end):
+        for work, last in self._ended_until(start, end) if end else self._ended(start):
             if work.is_prepared:
                 self._prepared[work.xid] = work
                 yield Transaction((), last, work.gtid)
