@@ -213,7 +213,7 @@ def test_a_folder_that_cannot_be_used_says_why(lake):
     with pytest.raises(DestinationError, match=r"0000000001\.parquet, which cannot be read"):
         lake.destination.scan("t").to_table()
     manifest = folder / "_tapgate" / "manifest.json"
-    for text, words in [('{"format_version": 2, "tables": 7}', "Upgrade Tapgate"), ("{", "is damaged")]:
+    for text, words in [('{"format_version": 99, "tables": 7}', "Upgrade Tapgate"), ("{", "is damaged")]:
         manifest.write_text(text)
         assert words in lake.load('RECORD t {"id":3}').said
     manifest.unlink()

@@ -131,6 +131,12 @@ class Shape:
     def take_row(self, row: t.Struct) -> None:
         self.table = with_names(replace(self.table, row=row), self.context.naming, self.context.name_table)
 
+    def start_from(self, row: t.Struct) -> None:
+        """Take the columns that an earlier run gave the same records, and keep any that have come since."""
+        now = self.table.row
+        self.take_row(row)
+        self._add(now)
+
     def writable(self, row: t.Struct) -> t.Struct:
         """The row type less the stored fields that a contract file has given up."""
         if self._agreed is None or not self._frozen:

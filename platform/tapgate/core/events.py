@@ -145,6 +145,7 @@ class SnapshotStart:
 
     stream: str
     kept: tuple[str, ...] = ()  # the notes in `Request.snapshots` whose rows count as sent. The other parts are dropped
+    unique: tuple[str, ...] = ()  # fields in which the source lets no two rows agree
 
 
 @dataclass(frozen=True)

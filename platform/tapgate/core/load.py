@@ -13,7 +13,7 @@ import pyarrow as pa
 from tapgate.core.layout import TableLayout, layout_of
 from tapgate.core.spool import Spool
 from tapgate.core.stored import Activation, SourceFacts, Table
-from tapgate.core.table_ops import DeleteWhere, Evolve, Merge, Swap, TableOp, UpdateWhere
+from tapgate.core.table_ops import DeleteWhere, Evolve, Merge, Promote, Swap, TableOp, UpdateWhere
 from tapgate.schema import types as t
 from tapgate.schema.arrow import arrow_schema
 
@@ -122,6 +122,10 @@ class TableLoad:
         return [op.stream for op in self.ops if isinstance(op, Swap) and op.stream is not None]
 
     @property
+    def promote(self) -> Promote | None:
+        return next((op for op in self.ops if isinstance(op, Promote)), None)
+
+    @property
     def merge(self) -> Merge | None:
         return next((op for op in self.ops if isinstance(op, Merge)), None)
 
@@ -199,6 +203,7 @@ class Load:
     bad_records: Rows | None = None
     tallies: dict[str, Tally] = field(default_factory=dict)  # by stream
     revised: Rows | None = None  # whole bad records that take the place of those with their ids; marks a replay
+    dropped: Sequence[Table] = ()  # shadows that are of no more use once it has landed
     id: str = field(default_factory=new_load_id)
     time: datetime = field(default_factory=lambda: datetime.now(UTC))
 

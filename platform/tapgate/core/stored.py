@@ -11,13 +11,15 @@ from tapgate.schema import types as t
 from tapgate.schema.scalars import reader_for
 from tapgate.schema.types import Field, FieldPath, Struct
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 STREAM = "_tapgate_stream"
 BY_RECORD = ""  # in `SourceFacts.routed_to`
 NO_STREAM = ""  # in `ContractHistory.failed`, for lines that belong to none
 _ID_PREFIX = "_tapgate_table:"
+SHADOW_PREFIX = "_tapgate_new_"  # of a table that is filled out of sight, to take the place of another
+_SHADOW_ID = "_tapgate_shadow:"
 _FIELD = t.Field("_tapgate_stream (routed)", t.Text(), STREAM)  # a source's own `_tapgate_stream` stays another field
 _COMMON = ("row", "keys", "keys_required", "required", "loaded", "unnesting")
 
@@ -66,6 +68,28 @@ class Member(msgspec.Struct, frozen=True, omit_defaults=True):
     key_scope: str | None = None
 
 
+class StoredPart(msgspec.Struct, frozen=True, omit_defaults=True):
+    """One part of a snapshot in its shadow, with what the check counted in it."""
+
+    note: str  # the source's
+    since: int  # its records have the sequence numbers from here
+    until: int
+    rows: int = 0
+    read: int = 0
+    kept_aside: int = 0
+    trimmed: int = 0
+    has_deletes: bool = False
+    breaches: tuple[tuple[str, str, str, int], ...] = ()
+
+
+class UnfinishedSnapshot(msgspec.Struct, frozen=True, omit_defaults=True):
+    stream: str
+    fingerprint: str  # of all that decided its rows, but for the source
+    parts: tuple[StoredPart, ...] = ()
+    refresh: Literal["stream", "source"] | None = None  # what a full refresh that it is part of covers
+    has_failed: bool = False  # and was not just interrupted, so only another refresh goes on with a refresh
+
+
 class Table(msgspec.Struct, frozen=True, omit_defaults=True):
     name: str
     stream: str
@@ -87,6 +111,7 @@ class Table(msgspec.Struct, frozen=True, omit_defaults=True):
     key_scope: str | None = None  # of a route by record, as in `pipeline/moves.py`: what its rows were stored under
     appended: bool | None = None  # whether a table with keys was last appended to; None where that was not noted
     members: dict[str, Member] = {}  # of a routed table, by stream
+    snapshot: UnfinishedSnapshot | None = None  # only of a shadow
 
     @property
     def key_columns(self) -> list[str]:
@@ -161,6 +186,16 @@ class StoredSource:
     tables: Mapping[str, Table] = field(default_factory=dict)  # by stream
     owners: Mapping[str, str | None] = field(default_factory=dict)  # the dataset's tables; None: not made by Tapgate
     dropped: frozenset[str] = frozenset()  # streams whose table someone has removed
+    shadows: Mapping[str, Table] = field(default_factory=dict)  # by `shadow_id`
+
+
+def shadow_id(stream: str, holds: Literal["rows", "bad"]) -> str:
+    """Stand for the stream of a table in which a snapshot's rows or bad records wait until it is whole."""
+    return f"{_SHADOW_ID}{holds}:{stream}"
+
+
+def is_shadow_id(stream: str) -> bool:
+    return stream.startswith(_SHADOW_ID)
 
 
 # Routed tables. One is stored once, with a column for the stream; each stream sees it as a table of its own.

@@ -1,6 +1,7 @@
 """What a commit does to one table. The planner decides, and each destination only carries the operations out.
 
-They come in this order: `Evolve`, any `Swap`s, one `Append` or `Merge`, and then those that have a `RowFilter`.
+They come in this order: `Evolve`, any `Swap`s, any `Promote`, one `Append` or `Merge`, and then those that have a
+`RowFilter`.
 """
 
 from collections.abc import Mapping
@@ -49,6 +50,7 @@ class RowFilter:
 
     stream: str | None = None  # of a routed table
     from_sequence: int | None = None
+    sequences: tuple[range, ...] | None = None
     of_earlier_runs: bool = False
     has_version: bool | None = None
     outdated_by: Activation | None = None  # they have a lower version, or none
@@ -71,6 +73,14 @@ class Swap:
     """Remove the stored rows, or those of one stream, so that the load's rows take their place."""
 
     stream: str | None = None
+
+
+@dataclass(frozen=True)
+class Promote:
+    """Fill the table, which is new or swapped, from a shadow that has its columns and no key twice."""
+
+    shadow: str
+    rows: int
 
 
 @dataclass(frozen=True)
@@ -116,4 +126,4 @@ class UpdateKept:
     where: RowFilter
 
 
-TableOp = Evolve | Swap | Append | Merge | UpdateWhere | DeleteWhere | UpdateKept
+TableOp = Evolve | Swap | Promote | Append | Merge | UpdateWhere | DeleteWhere | UpdateKept

@@ -1,16 +1,18 @@
 """A run's commits: what has been sealed, with the state that covers it, as loads."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+import msgspec
 import pyarrow as pa
 
 from tapgate.core.bad_records import STAGED_BAD_RECORDS, UNDONE, BadRecord, bad_record_batch
-from tapgate.core.errors import ContractError
-from tapgate.core.load import Load, new_load_id
+from tapgate.core.errors import ContractError, DestinationError, TapgateError
+from tapgate.core.load import Load, TableLoad, new_load_id
 from tapgate.core.report import Breach, RunReport, Sample
-from tapgate.core.stored import StoredSource
+from tapgate.core.stored import SourceFacts, StoredSource
 from tapgate.pipeline import reports
 from tapgate.pipeline.bookmarks import BLOCKED, UNCHANGED, Bookkeeper, SourceState, dump_state
 from tapgate.pipeline.contract_failures import ContractFailures
@@ -20,6 +22,8 @@ from tapgate.pipeline.mask_history import MaskHistory
 from tapgate.pipeline.mirror import Mirror
 from tapgate.pipeline.parts import note_commit, parts_of, table_loads
 from tapgate.pipeline.plan import RunPlan
+from tapgate.pipeline.snapshots.registry import SnapshotRegistry
+from tapgate.pipeline.snapshots.snapshot import Snapshot
 from tapgate.pipeline.staging import StagedBatch, Staging
 from tapgate.pipeline.stream import Status, StreamLoader
 from tapgate.pipeline.stream_registry import StreamRegistry
@@ -44,6 +48,7 @@ class Committer:
         self.state: SourceState | None = None  # the last one sealed
         self.swapped: set[str] = set()  # the streams whose rows the last commit replaced
         self.failures = ContractFailures(plan, stored, staging)
+        self.snapshots = SnapshotRegistry(plan, stored, staging)
         self._plan = plan
         self._run_id = new_load_id()
         self._registry = registry
@@ -80,14 +85,54 @@ class Committer:
         self._state_is_new |= state is not self.state
         self.state = state
         for stream in streams:
-            stream.seal()
+            self.snapshots.seal(stream)
         self._stage_lines()
         self._sealed_lines += self._open_lines
         self._open_lines = []
 
+    def store_parts(self, next_sequence: int, snapshots: Iterable[Snapshot]) -> None:
+        """Commit those snapshots' parts to their shadows, which changes no table that readers know, and no state."""
+        behind = [snapshot for snapshot in snapshots if snapshot.is_behind]
+        if not behind:
+            return
+        facts = msgspec.structs.replace(self._saved_facts, unfinished=True)
+        tables = {snapshot: snapshot.shadow_loads() for snapshot in behind}
+        self._commit_shadows([load for loads in tables.values() for load in loads], facts, next_sequence)
+        for snapshot, loads in tables.items():
+            snapshot.note_stored(loads)
+        self._state_is_new = False  # the same state again needs no commit of its own
+        self._free_staging()
+
+    def hand_over_snapshots(self, next_sequence: int, streams: Iterable[StreamLoader]) -> None:
+        """Make the whole snapshots of those streams part of their sealed work."""
+        whole = self.snapshots.whole(streams)
+        self.store_parts(next_sequence, [snapshot for snapshot in whole if snapshot.may_be_promoted])
+        for snapshot in whole:
+            snapshot.hand_over()
+
+    def leave_snapshots(self, error: TapgateError) -> None:
+        """Keep later syncs from taking up a refresh or a shadow with which they would only fail again."""
+        if (tables := self.snapshots.as_failed(error)) or self.snapshots.unneeded(()):
+            with suppress(DestinationError):  # then it is no fault of the refresh
+                self._commit_shadows(tables, self._saved_facts, self._committed_sequence)
+
+    def _commit_shadows(self, tables: Sequence[TableLoad], facts: SourceFacts, next_sequence: int) -> None:
+        state, dropped = dump_state(self._books.committed), self.snapshots.unneeded(())
+        load = Load(self._plan.source, self._revision, state, facts, next_sequence, self._run_id, self._first_sequence)
+        self._plan.destination.commit(replace(load, tables=tables, dropped=dropped))
+        self.snapshots.note_commit((), dropped)
+        self._revision, self._saved_facts, self._committed_sequence = self._revision + 1, facts, next_sequence
+
+    def _free_staging(self) -> None:
+        pending = (work for loader in self._registry.every_loader() for work in (loader.open, loader.sealed))
+        has_work = any(work.rows or work.bad_records for work in pending)
+        if not (self._open_lines or self._sealed_lines or has_work or self.snapshots.has_staged_parts):
+            self._staging.close()
+
     def commit(self, next_sequence: int, is_final: bool) -> None:
         """Commit the sealed work. Before the final commit, only if a state can go with it."""
         streams, plan = self._registry.streams.values(), self._plan
+        self.hand_over_snapshots(next_sequence, (stream for stream in streams if not stream.is_held))
         waiting = {stream.id for stream in streams if stream.is_held and stream.status is not Status.DONE}
         state = self._state_to_commit(waiting, is_final)
         ready = [loader for stream in streams for loader in _ready_loaders(stream)]
@@ -111,6 +156,7 @@ class Committer:
             self._staging.rows(bad, STAGED_BAD_RECORDS),
             reports.tallies(ready, plan.redact),
             revised=self._mirror.superseded_records(plan.source, storing),
+            dropped=self.snapshots.unneeded(storing),
         )
         counts = reports.rehearsed(load) if plan.dry_run else plan.destination.commit(load)
         if plan.on_load:
@@ -126,9 +172,8 @@ class Committer:
         note_commit(parts.values(), load.tables)
         for loader in ready:
             reports.record_commit(loader, parts.get(loader), counts.get(loader.id), plan.redact)
-        pending = (work for loader in self._registry.every_loader() for work in (loader.open, loader.sealed))
-        if not (self._open_lines or any(work.rows or work.bad_records for work in pending)):
-            self._staging.close()
+        self.snapshots.note_commit(storing, load.dropped)
+        self._free_staging()
         if moves:
             is_news = self._state_is_new or state != self._books.committed
             self._books.committed, self._state_is_new = state, False

@@ -197,7 +197,9 @@ class MaskHistory:
         """List the tables whose rows this run is to replace."""
         plan, stored = self._plan, self.stored
         own = plan.selected_streams.plans.get(stream)
-        restarts = plan.selected_streams.full_refresh or (own.settings if own else plan.settings.of(stream)).replaces
+        restarts = (
+            plan.selected_streams.refreshes(stream) or (own.settings if own else plan.settings.of(stream)).replaces
+        )
         return tables_of(stored, stream) if restarts and not self._is_left(stream) else []
 
     def _with_clear_values(self, table: Table, rule: FieldRule, before: int) -> Iterator[StoredColumn]:
@@ -209,14 +211,14 @@ class MaskHistory:
         for column in columns_of(self.stored, table):
             can_search = capabilities.holds_rows and column.may_hold(fields)
             is_assumed = goes_by_columns and column.is_declared_with(fields)
-            if is_assumed or (can_search and self._holds_values(column, fields, before)):
+            if is_assumed or (can_search and self._holds_values(table.stream, column, fields, before)):
                 yield column
 
-    def _holds_values(self, column: StoredColumn, fields: FieldSet, before: int) -> bool:
+    def _holds_values(self, stream: str, column: StoredColumn, fields: FieldSet, before: int) -> bool:
         try:
             return any(True for _ in column.values_of(fields, self._plan.destination, range(before)))
         except DestinationError as error:
-            if self._plan.selected_streams.full_refresh:
+            if self._plan.selected_streams.refreshes(stream):
                 return True
             raise DestinationError(
                 f"{column.table}.{column.field.name} could not be searched for hidden values. If you dropped that "

@@ -1,5 +1,6 @@
 """Turning what the streams have sealed into the tables of a load."""
 
+import dataclasses
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -44,7 +45,7 @@ class Part:
 
     @property
     def count(self) -> int:
-        return sum(staged.num_rows for staged in self.sealed.rows)
+        return self.sealed.row_count
 
     @property
     def rows(self) -> list[StagedBatch]:
@@ -133,6 +134,7 @@ def _table_load(parts: Sequence[Part], staging: Staging, plan: RunPlan) -> Table
     ]
     before = routed.stored if routed else loader.stored
     staged = StagedTable(rows, streams, completed, routed.keyed_from if routed else first.sealed.keyed_from, outdated)
+    staged = dataclasses.replace(staged, promote=first.sealed.promote)
     staged.dropped.extend((part.loader.plan.id, name) for part in parts for name in part.sealed.dropped)
     mode = WriteMode(
         merges=settings.write != "append",

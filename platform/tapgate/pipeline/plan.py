@@ -22,6 +22,10 @@ class SelectedStreams:
     selected: Collection[str] = ()  # all that the source selects
     full_refresh: bool = False
     selection: Selection | None = None
+    refreshed: Collection[str] = ()  # where that is not all of them
+
+    def refreshes(self, stream: str) -> bool:
+        return self.full_refresh or stream in self.refreshed
 
     @property
     def is_partial(self) -> bool:

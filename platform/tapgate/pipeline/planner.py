@@ -20,6 +20,7 @@ from tapgate.core.table_ops import (
     KeptKeys,
     Merge,
     Partitioning,
+    Promote,
     RowFilter,
     Swap,
     TableOp,
@@ -59,6 +60,7 @@ class StagedTable:
     keyed_from: int | None = None  # the sequence number at which an inferred table got its keys
     outdated_records: Sequence[str] = ()  # the ids of earlier runs' bad records that lie in a completed scope
     dropped: list[tuple[str, str]] = field(default_factory=list)  # each a stream, and a field that it no longer has
+    promote: Promote | None = None  # the rows that come before these
 
 
 def table_load(table: Table, before: Table | None, staged: StagedTable, mode: WriteMode) -> TableLoad:
@@ -77,6 +79,8 @@ def plan_writes(table: Table, staged: StagedTable, mode: WriteMode) -> list[Tabl
     merges = mode.merges and bool(table.key_columns)
 
     ops: list[TableOp] = [Evolve(mode.rebuild and is_swapped, mode.partitioning), *swaps]
+    if staged.promote:
+        ops.append(staged.promote)
     appended = None if staged.keyed_from else mode.appended  # new keys merge all stored rows
     ops.append(Merge(mode.hard_deletes, mode.keeps_missing, staged.keyed_from, appended) if merges else Append())
     ops += [UpdateKept(_SUPERSEDED, RowFilter(swap.stream, of_earlier_runs=True)) for swap in swaps]

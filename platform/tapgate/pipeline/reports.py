@@ -48,11 +48,13 @@ def _tally(loaders: Sequence[TableLoader], redact: Callable[[str], str]) -> Tall
     for loader in loaders:
         sealed.absorb(loader.sealed)
     is_cancelled = stream.is_held and stream.status is not Status.DONE
+    promoted = sealed.promote.rows if sealed.promote else 0
     return Tally(
         read=sealed.read,
+        written=0 if is_cancelled else promoted,
         kept_aside=sealed.kept_aside,
         trimmed=sealed.trimmed,
-        cancelled=sum(staged.num_rows for staged in sealed.rows) if is_cancelled else 0,
+        cancelled=sealed.row_count + promoted if is_cancelled else 0,
         breaches=[(redact(field), reason, keyword, n) for (field, reason, keyword), n in sealed.breaches.items()],
         failure=stream.report.failure,
     )
@@ -76,7 +78,7 @@ def record_commit(
     """Add the committed counts to the loader's report and clear its sealed work."""
     counted = _tally([loader], redact)
     if part and written:
-        counted = replace(counted, written=written.written, superseded=written.superseded)
+        counted = replace(counted, written=counted.written + written.written, superseded=written.superseded)
         loader.report.table_rows = written.table_rows
         loader.report.seconds = written.seconds  # earlier commits fall within its reading time
         loader.stored, loader.has_committed = part.table, True

@@ -18,6 +18,7 @@ from tapgate.core.events import (
     Complete,
     Event,
     SnapshotEnd,
+    SnapshotEvent,
     SnapshotPart,
     SnapshotStart,
     StreamFailed,
@@ -82,6 +83,7 @@ class Run:
                 self._end(self._read())
             except TapgateError as error:
                 self._report.error = self._fit_to_show(error)
+                self._commits.leave_snapshots(error)
         report = self._finish_report()
         self._commits.failures.conclude(report)
         return report
@@ -102,8 +104,6 @@ class Run:
                 match event:
                     case Checkpoint():
                         self._checkpoint(SourceState(parse_state(event.state)))
-                    case SnapshotStart() | SnapshotPart() | SnapshotEnd():
-                        pass
                     case Unreadable():
                         self._add_unreadable(event)
                     case _:
@@ -114,7 +114,7 @@ class Run:
             return error
         return None
 
-    def _add(self, event: StreamSchema | ChangeBatch | Complete | StreamFailed) -> bool:
+    def _add(self, event: StreamSchema | ChangeBatch | Complete | SnapshotEvent | StreamFailed) -> bool:
         """Hand the event to its stream. Return false once reading on is of no use."""
         stream = self._registry.stream_named(event.stream)
         if isinstance(event, ChangeBatch) and event.count:
@@ -127,7 +127,8 @@ class Run:
         if stream.refusal:
             return self._fail(stream, stream.refusal)
         self._unsealed[stream] = None
-        self._mirror.see(stream, event)
+        if not isinstance(event, SnapshotEvent):
+            self._mirror.see(stream, event)
         try:
             match event:
                 case StreamSchema():
@@ -138,6 +139,8 @@ class Run:
                     stream.complete(replace(scope, since=self._next_sequence))
                 case Complete():
                     stream.complete(event.scope)
+                case SnapshotStart() | SnapshotPart() | SnapshotEnd():
+                    self._arrivals += self._commits.snapshots.add(stream, event, self._next_sequence)
                 case StreamFailed():
                     raise event.error
         except ContractStop as stop:
@@ -211,7 +214,9 @@ class Run:
             return
         if not (objections := self._objections()):
             with self._buffer.committing():
-                self._commits.commit(self._next_sequence, is_final=False)
+                self._commits.store_parts(self._next_sequence, self._commits.snapshots.held())
+                if not self._plan.settings.can_stop:
+                    self._commits.commit(self._next_sequence, is_final=False)
         elif not self._told_of_waiting:
             self._told_of_waiting = True
             self._plan.observer.info(f"Checkpoints wait for later messages to settle this: {objections[0][1]}")
@@ -234,7 +239,7 @@ class Run:
         seconds = time.monotonic() - then
         is_due = self._records - records_then >= every.rows or seconds >= every.seconds
         is_allowed = seconds >= self._plan.destination.capabilities.checkpoint_seconds
-        return is_due and is_allowed and not self._plan.settings.can_stop
+        return is_due and is_allowed and (not self._plan.settings.can_stop or self._commits.snapshots.has_staged_parts)
 
     def _objections(self) -> list[Objection]:
         registry, state = self._registry, self._commits.state
@@ -288,6 +293,7 @@ class Run:
             stream.warn_at_end()
         self._registry.warn_of_unused_columns()
         self._commits.seal(self._latest_state, streams)
+        self._commits.hand_over_snapshots(self._next_sequence, streams)
         dismissed = self._commits.failures.count_dismissed_before
         error = failures.judge_bad_records(self._plan, streams, self._commits.unreadable_lines, dismissed)
         cancelled = [stream for stream in streams if stream.status is Status.TOO_MANY_BAD and stream.is_held]
@@ -324,6 +330,7 @@ class Run:
         bookmarks = self._books.by_stream()
         for stream in self._streams:
             report = self._report.streams[stream.id] = finish_report(stream, self._stored, self._plan.redact)
+            self._commits.snapshots.count_for_this_run(stream, report)
             report.bookmark = self._plan.redact(bookmarks[stream.id]) if stream.id in bookmarks else None
             report.error = stream.error and self._fit_to_show(stream.error)
         for name, count in self._skipped.items():
@@ -331,7 +338,7 @@ class Run:
                 f"{name}: not selected for this run, so {count:,} of the tap's messages were skipped"
             )
         committed = self._report.unreadable_lines + sum(report.read for report in self._report.streams.values())
-        if self._report.error and not self._plan.dry_run and (dropped := self._records - committed):
+        if self._report.error and not self._plan.dry_run and (dropped := self._records - committed) > 0:
             self._plan.warn(f"Records read but not committed, which the tap must send again: {dropped:,}.")
         self._report.seconds = time.monotonic() - self._started
         return self._report

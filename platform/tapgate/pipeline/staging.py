@@ -12,6 +12,7 @@ from tapgate.core.report import SAMPLES, Breach, Sample
 from tapgate.core.scopes import RowScope
 from tapgate.core.spool import Spool
 from tapgate.core.stored import Table
+from tapgate.core.table_ops import Promote
 from tapgate.schema.arrow import conform
 
 MEMORY_BYTES = 128 * 2**20
@@ -58,6 +59,7 @@ class Pending:
     table: Table | None = None  # None while nothing has been gathered
     rows: list[StagedBatch] = field(default_factory=list)
     bad_records: list[StagedBatch] = field(default_factory=list)
+    promote: Promote | None = None  # further rows, which wait in the destination
     read: int = 0
     kept_aside: int = 0
     trimmed: int = 0
@@ -70,7 +72,12 @@ class Pending:
     completed: list[RowScope] = field(default_factory=list)  # by the stored names of their fields
     dropped: list[str] = field(default_factory=list)  # as in `StreamSchema`
 
+    @property
+    def row_count(self) -> int:
+        return sum(staged.num_rows for staged in self.rows)
+
     def absorb(self, later: "Pending") -> None:
+        self.promote = self.promote or later.promote
         self.table = later.table
         self.rows += later.rows
         self.bad_records += later.bad_records

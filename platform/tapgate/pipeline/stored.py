@@ -17,6 +17,7 @@ from tapgate.destinations.base import Destination
 from tapgate.pipeline.bookmarks import dump_state, parse_state, refuse_partial_run
 from tapgate.pipeline.planner import plan_version_reset
 from tapgate.pipeline.reports import add_to_report, describe_table
+from tapgate.pipeline.snapshots.shadows import shadows_of
 from tapgate.pipeline.stored_files import facts_under
 from tapgate.schema.values import dump_json
 from tapgate.singer.messages import bookmarks_of, without_bookmarks
@@ -27,7 +28,7 @@ def read_state(destination: Destination, source: str) -> str | None:
 
 
 def set_state(destination: Destination, source: str, state: str) -> None:
-    _commit(destination, source, destination.read_source(source), dump_state(parse_state(state)), ())
+    _commit(destination, source, destination.read_source(source), dump_state(parse_state(state)), (), None)
 
 
 def reset_state(
@@ -42,7 +43,7 @@ def reset_state(
     names = [name for name in bookmarks or () if streams is None or name in streams or name in aliases]
     state = None if streams is None else without_bookmarks(state, names)
     parts = [part for table in stored.tables.values() if (part := _forgetting_versions(table, streams))]
-    _commit(destination, source, stored, dump_state(state), parts)
+    _commit(destination, source, stored, dump_state(state), parts, streams)
     return names
 
 
@@ -60,10 +61,16 @@ def _forgetting_versions(table: Table, streams: Collection[str] | None) -> Table
 
 
 def _commit(
-    destination: Destination, source: str, stored: StoredSource, state: str | None, parts: Sequence[TableLoad]
+    destination: Destination,
+    source: str,
+    stored: StoredSource,
+    state: str | None,
+    parts: Sequence[TableLoad],
+    streams: Collection[str] | None,
 ) -> None:
-    facts = facts_under(state, stored)
-    destination.commit(Load(source, stored.revision, state, facts, stored.next_sequence, tables=parts))
+    """Store a state that the user has chosen for those streams, or for all. Their unfinished snapshots go."""
+    facts, dropped = facts_under(state, stored), shadows_of(stored, streams)
+    destination.commit(Load(source, stored.revision, state, facts, stored.next_sequence, tables=parts, dropped=dropped))
 
 
 def dismiss(destination: Destination, source: str, which: BadRecordFilter, dry_run: bool) -> list[BadRecordCount]:

@@ -74,6 +74,7 @@ class StreamLoader:
         self.restarts = full_refresh or plan.settings.replaces
         self.branches: dict[str, TableLoader] = {}  # by table
         self.status = Status.READING
+        self.is_in_snapshot = False  # until the checkpoint that follows its end
         self.error: TapgateError | None = None
         self.refusal: TapgateError | None = None  # why it must not load at all
         self.stopped_by: BadRecord | None = None  # under `freeze-and-raise`
@@ -99,8 +100,8 @@ class StreamLoader:
 
     @property
     def is_held(self) -> bool:
-        """Tell whether its rows are swapped in at the end, so that nothing of it commits before."""
-        return self.restarts or self.plan.range is not None
+        """Tell whether its rows must show all at once, so that nothing of it commits yet."""
+        return self.restarts or self.plan.range is not None or self.is_in_snapshot
 
     @property
     def appends_rows(self) -> bool:

@@ -137,7 +137,7 @@ class StreamRegistry:
         stream = StreamLoader(
             plan,
             home=home,
-            full_refresh=self.selected_streams.full_refresh,
+            full_refresh=self.selected_streams.refreshes(plan.id),
             first_sequence=stored.next_sequence,
             transformer=self.hidden.transformer(plan),
             table_for=self.table_for,
@@ -215,7 +215,7 @@ class StreamRegistry:
         if name not in self._routed:
             stored = self._stored.tables.get(routed_id(name))
             is_whole = not stored or all(self._may_come(member, name) for member in stored.members)
-            self._routed[name] = RoutedTable(name, stored, self.selected_streams.full_refresh and is_whole)
+            self._routed[name] = RoutedTable(name, stored, self.selected_streams.refreshes(stream.id) and is_whole)
         routed, plan = self._routed[name], stream.plan
         if agreed := self._settings.streams.get(routed_id(name)):  # by a contract file
             own = plan.settings
@@ -225,13 +225,13 @@ class StreamRegistry:
         routed.admit(plan)
         before = routed.stored and as_seen_by(plan.id, routed.stored)
         loader = self._loader(stream, plan, before or Table(name, plan.id), before, anew, routed=routed)
-        if self.selected_streams.full_refresh and not routed.rebuild:
+        if self.selected_streams.refreshes(plan.id) and not routed.rebuild:
             stream.warn(f"{name} keeps its column types, as it holds other streams' rows too")
         return loader
 
     def _may_come(self, stream: str, name: str) -> bool:
         """Tell whether this run is sure to refresh the rows that the stream has in that table."""
-        if stream not in self.selected_streams.plans:
+        if stream not in self.selected_streams.plans or not self.selected_streams.refreshes(stream):
             return False
         home = routed_home(self._settings, stream, self._naming)
         return home == name or (home == BY_RECORD and not self._stored.tables[routed_id(name)].members[stream].fixed)
@@ -246,7 +246,11 @@ class StreamRegistry:
         refusal: str | None = None,
         routed: RoutedTable | None = None,
     ) -> TableLoader:
-        facts, agreed, full_refresh = self._stored.facts, self._settings.agreed, self.selected_streams.full_refresh
+        facts, agreed, full_refresh = (
+            self._stored.facts,
+            self._settings.agreed,
+            self.selected_streams.refreshes(plan.id),
+        )
         listed_as = routed_id(table.name) if routed else plan.id
         if agreed is None:
             is_branch = routed and stream.route.is_by_record

@@ -26,6 +26,7 @@ from tapgate.pipeline.bookmarks import dump_state, parse_state, refuse_partial_r
 from tapgate.pipeline.plan import RunPlan, SelectedStreams
 from tapgate.pipeline.run import Run
 from tapgate.pipeline.scopes import for_range
+from tapgate.pipeline.snapshots.shadows import notes_by_stream, take_up_snapshots
 from tapgate.pipeline.stored_files import StoredFileRows, facts_under
 from tapgate.pipeline.stream_registry import starts_anew
 from tapgate.pipeline.tap_start import TapStart
@@ -65,6 +66,8 @@ def sync_source(
         )
     with nullcontext() if on_load else source_lock(reader.work_folder, source, observer):
         stored = destination.read_source(source)
+        if not dry_run:
+            stored, selected_streams = take_up_snapshots(destination, source, stored, settings, selected_streams)
         state = parse_state(stored.state)
         if selected_streams.is_partial and bookmarks_of(state) is None:
             raise refuse_partial_run(source)
@@ -72,7 +75,11 @@ def sync_source(
         forgotten = {id for id in stored.facts.log_based if id not in selection.streams}
         forgotten.update(id for id in selected_streams.plans if starts_anew(stored, settings, id, destination.naming))
         state = _without(state, forgotten, selected_streams, source)
-        restarted = {id for id, plan in selected_streams.plans.items() if full_refresh or plan.settings.replaces}
+        restarted = {
+            id
+            for id, plan in selected_streams.plans.items()
+            if selected_streams.refreshes(id) or plan.settings.replaces
+        }
         first_state = _without(state, restarted, selected_streams, source)
         start = None
         if selection.kind == "tap":
@@ -98,6 +105,8 @@ def sync_source(
         request = replace(request, stored_files=partial(StoredFileRows, plan, stored))
         tables = {id: tables_of(stored, id) for id in selected_streams.plans}
         request = replace(request, tables=tables, full_refresh=full_refresh, wants=selected_streams.wants)
+        if not dry_run:
+            request = replace(request, snapshots=notes_by_stream(stored))
         if log_based:
             request = replace(request, incomplete=_incomplete(destination, source, stored, settings, log_based))
         with reader.read(request, LogFilter(settings, observer)) as reading:
@@ -143,9 +152,12 @@ def _selected_streams(
     full_refresh: bool,
 ) -> SelectedStreams:
     ids = set(selection.streams if asked is None else asked)
+    refreshed = frozenset(ids if full_refresh else ())
     if ids.intersection(log_based):
-        if full_refresh and not ids.issuperset(log_based):
-            raise ConfigError(f"Log-based streams share one position, so refresh all of them: {', '.join(log_based)}.")
+        if full_refresh and selection.kind == "tap" and not ids.issuperset(log_based):
+            raise ConfigError(
+                f"A tap's log-based streams share one position, so refresh all of them: {', '.join(log_based)}."
+            )
         ids.update(log_based)
     plans = {
         id: StreamPlan(id, settings.of(id), stream.keys, stream.deselected, stream.replication)
@@ -154,7 +166,13 @@ def _selected_streams(
     }
     left_out = selection.catalog.streams.keys() - plans.keys()
     return SelectedStreams(
-        plans, selection.catalog.aliases(), left_out, tuple(selection.streams), full_refresh, selection
+        plans,
+        selection.catalog.aliases(),
+        left_out,
+        tuple(selection.streams),
+        full_refresh and refreshed == ids,
+        selection,
+        refreshed,
     )
 
 

@@ -313,14 +313,18 @@ class TableLoader:
             self.open.bad_records.append(self._staging.keep(bad_record_batch(self._bad)))
             self._bad = []
 
-    def seal(self) -> None:
+    def take_open_work(self) -> Pending:
         self._stage_bad_records()
-        self.open.table = self.shape.table
+        work, self.open = self.open, Pending()
+        work.table = self.shape.table
+        return work
+
+    def seal(self) -> None:
+        work = self.take_open_work()
         if self.routed and self.records.table_allowed:
             self.routed.sealed = self.shape.table
-            self.routed.keyed_from = self.routed.keyed_from or self.open.keyed_from
-        self.sealed.absorb(self.open)
-        self.open = Pending()
+            self.routed.keyed_from = self.routed.keyed_from or work.keyed_from
+        self.sealed.absorb(work)
 
     def drop_work(self, sealed_too: bool) -> None:
         self.open, self._rows, self._bad = Pending(), [], []

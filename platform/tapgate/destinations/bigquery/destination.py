@@ -92,7 +92,11 @@ class BigQuery(SqlDestination):
         return retried(look, self.address, self.label)
 
     def commit(self, load: Load) -> dict[str, Written]:
-        changed = [part for part in load.tables if part.rows.count or part.removes or part.rekeys or part.row_ops]
+        changed = [
+            part
+            for part in load.tables
+            if part.rows.count or part.promote or part.removes or part.rekeys or part.row_ops
+        ]
         if (count := sum(1 + len(part.layout.children) for part in changed)) > _MOST_TABLES:
             raise ConfigError(
                 f"This load changes {count} tables, and one BigQuery transaction has room for {_MOST_TABLES}, so it "

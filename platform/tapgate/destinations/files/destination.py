@@ -15,7 +15,7 @@ from tapgate.core.bad_records import BAD_RECORDS_SCHEMA, BadRecordCount, BadReco
 from tapgate.core.capabilities import Capabilities
 from tapgate.core.errors import ConfigError, DestinationError
 from tapgate.core.load import SEQUENCE, Load, Rows, Tally, Written
-from tapgate.core.stored import StoredSource, Table
+from tapgate.core.stored import StoredSource, Table, is_shadow_id
 from tapgate.core.user_input import with_home
 from tapgate.destinations.address import Address
 from tapgate.destinations.base import OTHER_RUN, Located
@@ -53,7 +53,7 @@ class FileDestination:
     def __init__(self, address: Address, root: Path, format: str | None) -> None:
         self.label = str(root)
         self.dataset = address.dataset
-        self.capabilities = Capabilities(required_fields=format == "avro")
+        self.capabilities = Capabilities(copies_tables=False, required_fields=format == "avro")
         self._path = root / address.dataset
         self._format = format
         self._wait_seconds = address.wait_seconds
@@ -65,15 +65,20 @@ class FileDestination:
         with self._locked() as folder:
             known, entry = folder.manifest.tables, folder.manifest.sources.get(source, SourceEntry())
             owners = {name: known[name].source if name in known else None for name in folder.tables()}
+            shadows = {
+                id: table for id, table in entry.definitions.items() if is_shadow_id(id) and folder.has(table.name)
+            }
         tables = {
             stream: table
             for stream, table in entry.definitions.items()
             if owners.get(table.name) == source and known[table.name].stream == stream
         }
-        dropped = frozenset(entry.definitions.keys() - tables.keys())
+        dropped = frozenset(entry.definitions.keys() - tables.keys() - shadows.keys())
         # The child tables of a dropped table are free to be made again.
         owners = {name: owner for name, owner in owners.items() if owner != source or known[name].stream not in dropped}
-        return StoredSource(entry.revision, entry.state, entry.next_sequence, entry.facts, tables, owners, dropped)
+        return StoredSource(
+            entry.revision, entry.state, entry.next_sequence, entry.facts, tables, owners, dropped, shadows
+        )
 
     def commit(self, load: Load) -> dict[str, Written]:
         counts = None
@@ -160,6 +165,9 @@ def _draft(folder: Folder, load: Load) -> dict[str, Written]:
     if source.revision != load.revision:
         raise DestinationError(OTHER_RUN)
     old_logs.migrate(folder, load)
+    for shadow in load.dropped:
+        folder.empty(shadow.name)
+        del folder.manifest.tables[shadow.name], source.definitions[shadow.stream]
     added, counts, changed, erased = bad_rows(load), {}, [], []
     kept = bad_records.kept(folder, load, added)
     with scratch_database() as scratch:

@@ -190,6 +190,7 @@ class Folder:
             _sync(folder)
 
     def swap_manifest(self) -> None:
+        self.manifest.format_version = FORMAT_VERSION
         _replace_text(self._manifest_file, msgspec.json.encode(self.manifest))
 
     def sweep(self) -> None:

@@ -16,6 +16,7 @@ from psycopg.sql import Literal
 from tapgate.core.capabilities import POSTGRES_ROW_BYTES, is_long, may_overflow
 from tapgate.core.errors import DestinationError
 from tapgate.core.load import Rows
+from tapgate.core.stored import SHADOW_PREFIX
 from tapgate.destinations.json_columns import quoted_numbers, with_text_keys
 from tapgate.destinations.postgres.copy import copy_in, copy_out
 from tapgate.destinations.sql.own_tables import BAD_RECORDS
@@ -76,6 +77,8 @@ _NUL = f"{_ESCAPE}␀"
 
 class PostgresSession(SqlSession):
     """One transaction, which a commit ends."""
+
+    hides_shadows = True
 
     def __init__(self, connection: psycopg.Connection, dataset: str, warn: Callable[[str], None]) -> None:
         super().__init__(dataset)
@@ -153,7 +156,14 @@ class PostgresSession(SqlSession):
         columns = (self._definition(field) + shape.constraint(field) for field in fields)
         self.query(f"CREATE TABLE {self.table(shape.name)} ({', '.join(columns)})")
         self._created.add(self.table(shape.name))
+        if shape.name.startswith(SHADOW_PREFIX):  # with no policy, only its owner sees a row
+            self.query(f"ALTER TABLE {self.table(shape.name)} ENABLE ROW LEVEL SECURITY")
         self._keep_rows_small(self.table(shape.name), fields)
+        self._shaped[shape.name] = shape
+
+    def take_over(self, shadow: str, shape: TableShape) -> None:
+        super().take_over(shadow, shape)
+        self.query(f"ALTER TABLE {self.table(shape.name)} DISABLE ROW LEVEL SECURITY")
         self._shaped[shape.name] = shape
 
     def alter_table(self, shape: TableShape, before: TableShape) -> None:
@@ -261,7 +271,7 @@ class PostgresSession(SqlSession):
 
     def _index_keys(self, shape: TableShape) -> None:
         """Index the keys after the first rows are in, which is far quicker than before."""
-        if not (shape.keys and shape.part and shape.part.merge and shape.part.rows.count):
+        if not (shape.keys and shape.part and shape.part.merge and (shape.part.rows.count or shape.part.promote)):
             return
         table, keys = self.table(shape.name), [field for field in shape.fields if field.name in shape.keys]
         if not self._key_indexes(table):

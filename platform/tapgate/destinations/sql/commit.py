@@ -13,7 +13,7 @@ from tapgate.core.bad_records import BAD_RECORD_ROW, BadRecordFilter
 from tapgate.core.errors import DestinationError
 from tapgate.core.layout import ChildLayout, layout_of
 from tapgate.core.load import DELETED_AT, LOAD_ID, OUR_COLUMNS, SEQUENCE, Load, Rows, TableLoad, Written
-from tapgate.core.stored import STREAM, Table
+from tapgate.core.stored import SHADOW_PREFIX, STREAM, Table
 from tapgate.destinations.base import OTHER_RUN
 from tapgate.destinations.changes import RECORD_ID, TableChanges, keys_of_records
 from tapgate.destinations.own_tables import (
@@ -40,8 +40,6 @@ from tapgate.schema import types as t
 # with policies is never replaced, as its successor would lack them: it is rebuilt in place. A column that
 # cannot be widened in place gets a shadow too, which starts as a copy of the rows.
 
-_SHADOW = "_tapgate_new_"
-
 
 def shapes_of(table: Table, part: TableLoad | None = None) -> dict[str, TableShape]:
     """Give the shapes of the table and its child tables, by name."""
@@ -53,7 +51,7 @@ def shapes_of(table: Table, part: TableLoad | None = None) -> dict[str, TableSha
 
 
 def shadow_of(name: str, load_id: str | None) -> str:
-    return f"{_SHADOW}{hashlib.sha256(f'{load_id} {name}'.encode()).hexdigest()[:20]}"
+    return f"{SHADOW_PREFIX}{hashlib.sha256(f'{load_id} {name}'.encode()).hexdigest()[:20]}"
 
 
 def landed_shadows(entries: Iterable[Entry], live: Collection[str]) -> dict[str, str]:
@@ -73,12 +71,14 @@ class TableShaper:
     def __init__(self, session: SqlSession, load: Load, live: Collection[str], entries: Sequence[Entry]) -> None:
         self.shadows: dict[str, str] = {}
         self.fresh: set[str] = set()  # tables, or their shadows, that are empty for sure
+        self.promoted: set[str] = set()  # tables that were a snapshot's shadow until now
         self.checks: list[Step] = []  # to run before the load's own writes
         self.mends: list[Step] = []  # and after them
         self._session = session
         self._load = load
         self._live = live
         self._own = {entry.name for entry in entries if entry.source == load.source}
+        self._defined = {entry.name for entry in entries if entry.definition}
         self._unwanted: list[str] = []
 
     def shape(self) -> None:
@@ -99,8 +99,13 @@ class TableShaper:
         for name in self._unwanted:
             policies.check_drop(session, name)
         # The shadows of failed commits can go once this one has landed, as those then never will.
-        ours = {shadow_of(name, load.id) for _, shapes, _ in plans for name in shapes}
-        self._unwanted += [name for name in self._own - ours if name.startswith(_SHADOW) and name in self._live]
+        names = {name for _, shapes, _ in plans for name in shapes}
+        ours = {*self._defined, *names, *(shadow_of(name, load.id) for name in names)}
+        self._unwanted += [name for name in self._own - ours if name.startswith(SHADOW_PREFIX) and name in self._live]
+        if session.ddl_in_transaction:
+            self.mends += [f"DROP TABLE IF EXISTS {session.table(shadow.name)}" for shadow in load.dropped]
+        else:
+            self._unwanted += [shadow.name for shadow in load.dropped]
         if new and not session.ddl_in_transaction:
             session.commit([*own_tables.guard(session, load), own_tables.claim(session, load.source, new)])
         for change in changes:
@@ -149,7 +154,11 @@ class TableShaper:
             self.shadows[name] = shadow = shadow_of(name, self._load.id)
             session.drop_table(shadow)  # of an earlier try
             shape = TableShape(shadow, shape.fields, shape.keys, shape.not_null, shape.part)
-        session.create_table(shape)
+        if shape.part and shape.part.promote and session.ddl_in_transaction:
+            self.promoted.add(name)
+            session.take_over(shape.part.promote.shadow, shape)
+        else:
+            session.create_table(shape)
 
     def drop_unwanted(self) -> None:
         """Drop the child tables that a rebuilt table no longer has."""
@@ -248,6 +257,7 @@ class SqlTableWriter:
         self._name = self._shadows.get(part.table.name, part.table.name)
         self._table = session.table(self._name)
         self._is_fresh = shaper is None or part.table.name in shaper.fresh
+        self._copied = None if shaper is None or part.table.name in shaper.promoted else part.promote
         self._changes = TableChanges(part, load.run_sequence, self._rows_to_merge())
         self._statements = OpStatements(session, load, part, self._changes, kept)
         self.written = self._changes.written.copy()  # by stream; final once the steps are read
@@ -256,6 +266,7 @@ class SqlTableWriter:
         session, part = self._session, self._part
         if self._holds_rows:
             yield from self._swap()
+            yield from self._promote()
             yield from self._store()
             yield from self._statements.for_rows(self._name)
             for child in part.layout.children:
@@ -328,13 +339,27 @@ class SqlTableWriter:
             streams = ", ".join(map(self._session.bind, part.swapped_streams))
             yield f"DELETE FROM {self._table} WHERE {STREAM} IN ({streams})"
 
+    def _promote(self) -> Iterator[Step]:
+        session, part = self._session, self._part
+        if self._copied:
+            columns = session.listed((*part.layout.columns, *OUR_COLUMNS))
+            yield f"INSERT INTO {self._table} ({columns}) SELECT {columns} FROM {session.table(self._copied.shadow)}"
+        if part.promote:
+            yield Check(
+                f"SELECT count(*) FROM {self._table}",
+                part.promote.rows,
+                f"The table {part.table.name} did not come to hold the {part.promote.rows:,} rows that waited in "
+                f"{part.promote.shadow}, so the load was not stored. Drop the latter, to have them read again.",
+            )
+
     def _store(self) -> Iterator[Step]:
         session, load, part, changes = self._session, self._load, self._part, self._changes
         if not changes.count:
             return
         count = changes.count - changes.removals
-        if part.merge and not (self._is_fresh or part.is_swapped or part.rekeys):
-            merger = MergeStatements(session, self._name, load, part, changes)
+        if part.merge and (part.promote or not (self._is_fresh or part.is_swapped or part.rekeys)):
+            filled_from = self._copied.shadow if self._copied else None
+            merger = MergeStatements(session, self._name, load, part, changes, filled_from)
             yield from merger.steps()
             self.written.subtract(merger.overwritten)
         elif count:

@@ -170,6 +170,15 @@ class SqlDestination(ABC):
         if plans and self.capabilities.holds_rows:
             self._using(check)
 
+    def is_protected(self, table: Table) -> bool:
+        """Tell whether a policy hides some of the table from readers who would see all of a shadow."""
+
+        def look(session: SqlSession) -> bool:
+            names = () if session.hides_shadows else shapes_of(table).keys() & set(session.tables())
+            return any(policy.hides for name in names for policy in session.policies(name))
+
+        return self._using(look)
+
     def count_rows(self, name: str) -> int:
         return self._using(lambda session: session.number(f"SELECT count(*) FROM {session.table(name)}"))
 

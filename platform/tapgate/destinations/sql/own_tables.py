@@ -9,7 +9,7 @@ import msgspec
 
 from tapgate.core.bad_records import BAD_RECORD_ROW
 from tapgate.core.load import SEQUENCE, Load, Tally
-from tapgate.core.stored import FORMAT_VERSION, SourceFacts, StoredSource, Table
+from tapgate.core.stored import FORMAT_VERSION, SourceFacts, StoredSource, Table, is_shadow_id
 from tapgate.destinations import own_tables
 from tapgate.destinations.base import OTHER_RUN, check_format
 from tapgate.destinations.sql.session import Check, SqlSession, Step, TableShape, Value
@@ -101,6 +101,7 @@ def read_source(
     defined = [msgspec.json.decode(entry.definition, type=Table) for entry in own if entry.definition]
     tables = {table.stream: table for table in defined if table.name in live and table.name not in claimed}
     dropped = frozenset(table.stream for table in defined if table.stream not in tables)
+    shadows = {stream: tables.pop(stream) for stream in list(tables) if is_shadow_id(stream)}
     for entry in own:
         if entry.load_id is None or entry.stream in dropped:
             owners.pop(entry.name, None)  # free to be made again
@@ -112,12 +113,12 @@ def read_source(
     found = session.query(query) if STATE in live else []
     if not found:
         # Numbers must go on rising even if someone has removed the state row.
-        loaded = (table.name for table in tables.values() if holds_rows)
+        loaded = (table.name for table in (*tables.values(), *shadows.values()) if holds_rows)
         used += [session.number(f"SELECT max({SEQUENCE}) FROM {session.table(name)}") for name in loaded]
-        return StoredSource(next_sequence=max(used) + 1, tables=tables, owners=owners, dropped=dropped)
+        return StoredSource(next_sequence=max(used) + 1, tables=tables, owners=owners, dropped=dropped, shadows=shadows)
     revision, state, next_sequence, facts = found[0]
     facts = msgspec.json.decode(facts, type=SourceFacts)
-    return StoredSource(revision, state, max(next_sequence, used[0] + 1), facts, tables, owners, dropped)
+    return StoredSource(revision, state, max(next_sequence, used[0] + 1), facts, tables, owners, dropped, shadows)
 
 
 def revision_of(session: SqlSession, source: str) -> int | None:
@@ -163,6 +164,12 @@ def register(session: SqlSession, load: Load) -> Iterator[Step]:
     changed = [part for part in load.tables if part.table != part.before or part.evolve.rebuild]
     rows: list[tuple[str, str, str | None]] = [(p.table.stream, p.table.name, _json(p.table)) for p in changed]
     rows += [(part.table.stream, child.name, None) for part in changed for child in part.layout.children]
+    if load.dropped:
+        entry = f"WHERE table_name IN ({', '.join(session.bind(shadow.name) for shadow in load.dropped)})"
+        if session.ddl_in_transaction:
+            yield f"DELETE FROM {session.table(TABLES)} {entry}"
+        else:  # as a claim, its table is dropped by the next commit if not by this one
+            yield f"UPDATE {session.table(TABLES)} SET definition = NULL, load_id = NULL {entry}"
     if rows:
         streams = ", ".join(session.bind(part.table.stream) for part in changed)
         names = ", ".join(session.bind(name) for _, name, _ in rows)

@@ -83,6 +83,7 @@ class SqlSession(ABC):
     """
 
     ddl_in_transaction = True
+    hides_shadows = False  # from all users but this one, so that a protected table's rows may wait in one
     prefers_merge = False  # one MERGE, in place of DELETE, UPDATE and INSERT
 
     def __init__(self, dataset: str) -> None:
@@ -168,6 +169,10 @@ class SqlSession(ABC):
 
     def drop_table(self, name: str) -> None:
         self.query(f"DROP TABLE IF EXISTS {self.table(name)}")
+
+    def take_over(self, shadow: str, shape: TableShape) -> None:
+        """Make the shadow a new table of that shape, which it has already. Only used with `ddl_in_transaction`."""
+        self.query(f"ALTER TABLE {self.table(shadow)} RENAME TO {self.quote(shape.name)}")
 
     def copy_over(self, name: str, shadow: str) -> None:
         """Make the table a copy of its shadow in one step. Only needed without `ddl_in_transaction`."""

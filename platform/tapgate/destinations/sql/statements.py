@@ -100,6 +100,9 @@ class OpStatements:
             yield f"{TARGET}.{stream_column} = {self._session.bind(where.stream)}"
         if where.from_sequence is not None:
             yield f"{TARGET}.{SEQUENCE} >= {where.from_sequence:d}"
+        if where.sequences:
+            spans = (f"{TARGET}.{SEQUENCE} BETWEEN {span.start:d} AND {span.stop - 1:d}" for span in where.sequences)
+            yield f"({' OR '.join(spans)})"
         if where.of_earlier_runs:
             yield f"{TARGET}.{SEQUENCE} < {self._load.run_sequence:d}"
         if where.has_version is not None:
@@ -148,7 +151,17 @@ class MergeStatements:
     """A warehouse that prefers MERGE gets all changes staged at once. Any other gets the keys and the patches staged,
     and the whole rows, which are most of the bytes, go straight into the table."""
 
-    def __init__(self, session: SqlSession, name: str, load: Load, part: TableLoad, changes: TableChanges) -> None:
+    def __init__(
+        self,
+        session: SqlSession,
+        name: str,
+        load: Load,
+        part: TableLoad,
+        changes: TableChanges,
+        filled_from: str | None,
+    ) -> None:
+        """`filled_from` is the table whose rows an earlier step copies into this one."""
+        self._stored = f"{session.table(filled_from or name)} AS {TARGET}"
         self.overwritten = Counter[str]()  # by stream, the rows of this run that a change meets; final after `steps`
         self._session = session
         self._name = name
@@ -190,7 +203,7 @@ class MergeStatements:
             f"SELECT count(*), count(DISTINCT {STAGED}.{SEQUENCE}), "
             f"count(DISTINCT CASE WHEN {is_patch} THEN {STAGED}.{SEQUENCE} END), "
             f"count(CASE WHEN {TARGET}.{SEQUENCE} >= {self._load.run_sequence:d} THEN 1 END)"
-            f"{f', {stream}' if is_routed else ''} FROM {self._target} JOIN {self._staged} ON {self._same_key}"
+            f"{f', {stream}' if is_routed else ''} FROM {self._stored} JOIN {self._staged} ON {self._same_key}"
             f"{f' GROUP BY {stream}' if is_routed else ''}"
         )
         for row in found:

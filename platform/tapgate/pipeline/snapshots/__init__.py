@@ -1,0 +1,1 @@
+"""Snapshots that outlast a run."""
