@@ -204,6 +204,7 @@ class Load:
     tallies: dict[str, Tally] = field(default_factory=dict)  # by stream
     revised: Rows | None = None  # whole bad records that take the place of those with their ids; marks a replay
     dropped: Sequence[Table] = ()  # shadows that are of no more use once it has landed
+    is_live: bool = False  # of a followed source, so too frequent to read a whole table for
     id: str = field(default_factory=new_load_id)
     time: datetime = field(default_factory=lambda: datetime.now(UTC))
 

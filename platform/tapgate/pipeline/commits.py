@@ -47,6 +47,7 @@ class Committer:
         self.acknowledge: Callable[[str], None] = lambda _: None
         self.state: SourceState | None = None  # the last one sealed
         self.swapped: set[str] = set()  # the streams whose rows the last commit replaced
+        self.is_live = False  # as in `Load`
         self.failures = ContractFailures(plan, stored, staging)
         self.snapshots = SnapshotRegistry(plan, stored, staging)
         self._plan = plan
@@ -157,6 +158,7 @@ class Committer:
             reports.tallies(ready, plan.redact),
             revised=self._mirror.superseded_records(plan.source, storing),
             dropped=self.snapshots.unneeded(storing),
+            is_live=self.is_live,
         )
         counts = reports.rehearsed(load) if plan.dry_run else plan.destination.commit(load)
         if plan.on_load:
