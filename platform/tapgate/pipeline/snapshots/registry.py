@@ -62,7 +62,6 @@ class SnapshotRegistry:
         if event.kept:
             used = snapshot.resume(found, event.kept)
             self._dropped = [shadow for shadow in self._dropped if shadow.stream not in found]
-            self._plan.observer.info(f"{stream.id}: its snapshot resumes with {snapshot.resumed_rows:,} rows stored.")
         self._open[stream] = snapshot
         return used
 

@@ -105,7 +105,8 @@ class TableCopy:
         if self._replays:
             self._run.unfinished[id] = self.position
         yield self._stream.schema()
-        yield SnapshotStart(id, tuple(self._kept))
+        table = self._stream.table
+        yield SnapshotStart(id, tuple(self._kept), unique=() if table.has_children else table.keys)
 
     def _send(self, send: Callable[[Batches], Events], stretch: Stretch, split: Split, batches: Batches) -> Events:
         if split.low == stretch.split.low:
