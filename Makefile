@@ -53,6 +53,7 @@ bench: compiled
 	.venv/bin/python benchmarks/run_sync.py
 	.venv/bin/python benchmarks/run_changes.py
 	.venv/bin/python benchmarks/run_verify.py
+	.venv/bin/python benchmarks/run_tables.py
 
 reference: $(READY)
 	.venv/bin/python docs/generate.py
