@@ -30,7 +30,8 @@ TABLE = """
     )
 """
 DLT = ["dlt[duckdb,postgres,parquet,sql-database]==1.31.0", "connectorx==0.4.6", "numpy", DUCKDB]
-SLING = ["sling-linux-amd64==1.4.11", "duckdb-cli==1.5.6"]  # it drives DuckDB's own command
+SLINGS_DUCKDB = "1.5.6"  # it drives DuckDB's own command
+SLING = ["sling-linux-amd64==1.4.11", f"duckdb-cli=={SLINGS_DUCKDB}"]
 PEERS = ["dlt", "sling", "singer"]
 _DISTINCT_ROWS = 200_000
 
@@ -56,7 +57,7 @@ def fill(url: str, rows: int) -> list[int]:
 
 
 def commands(url: str, into: str | None, folder: Path, peers: list[str], proxy: str) -> dict[str, tuple[Command, str]]:
-    """Give each command with the table that it loads, into that Postgres or else DuckDB. They run in an empty folder."""
+    """Give each command with the table that it loads, into that Postgres or DuckDB. They run in an empty folder."""
 
     def written(name: str, settings: dict[str, Any]) -> str:
         (folder / name).write_text(json.dumps(settings))
@@ -70,7 +71,7 @@ def commands(url: str, into: str | None, folder: Path, peers: list[str], proxy: 
     if "dlt" in peers:
         python = install_peer("dlt-connectorx", DLT)
         found["dlt (connectorx)"] = [python, HERE / "dlt_database.py", url, into or DATABASE], "orders"
-    if "sling" in peers and (command := sling(url, into, proxy)):
+    if "sling" in peers and (command := sling(url, into, folder, proxy)):
         found["sling"] = command, "orders"
     if "singer" in peers and not into:
         python = install_peer("tap-postgres", ["meltanolabs-tap-postgres==0.10.0"])
@@ -85,7 +86,7 @@ def commands(url: str, into: str | None, folder: Path, peers: list[str], proxy: 
     return found
 
 
-def sling(url: str, into: str | None, proxy: str) -> Command | None:
+def sling(url: str, into: str | None, home: Path, proxy: str) -> Command | None:
     """Give its command. No setting stops its check for updates, so it gets a proxy that refuses every request."""
     try:
         packages = install_peer("sling", SLING).parent.parent
@@ -96,11 +97,17 @@ def sling(url: str, into: str | None, proxy: str) -> Command | None:
         return None
     [program] = packages.glob("lib/*/site-packages/sling_linux_amd64/bin/sling-linux-amd64")
     [duckdb] = packages.glob("lib/*/site-packages/duckdb_cli/duckdb")
-    settings = ["SLING_DISABLE_TELEMETRY=true", "SLING_HOME_DIR=sling", f"DUCKDB_PATH={duckdb}"]
+    # It runs INSTALL json. That is built in, but DuckDB would download it unless a file has its name.
+    extensions = home / ".duckdb" / "extensions" / f"v{SLINGS_DUCKDB}" / "linux_amd64"
+    extensions.mkdir(parents=True, exist_ok=True)
+    (extensions / "json.duckdb_extension").touch()
+    settings = ["SLING_DISABLE_TELEMETRY=true", f"HOME={home}", f"DUCKDB_PATH={duckdb}"]
     settings += [f"{name}={proxy}" for name in ("HTTPS_PROXY", "HTTP_PROXY", "https_proxy", "http_proxy")]
     settings += [f"{name}=127.0.0.1,localhost" for name in ("NO_PROXY", "no_proxy")]
     reading = ["--src-conn", f"{url}?sslmode=disable", "--src-stream", "public.orders"]
-    target = f"{into}?sslmode=disable" if into else f"duckdb://{DATABASE}"
+    # Its default way into DuckDB would download the httpfs extension.
+    settings.append(f"DUCK={json.dumps({'type': 'duckdb', 'instance': DATABASE, 'copy_method': 'named_pipes'})}")
+    target = f"{into}?sslmode=disable" if into else "DUCK"
     writing = ["--tgt-conn", target, "--tgt-object", "raw.orders", "--mode", "full-refresh"]
     return ["env", *settings, program, "run", *reading, *writing]
 

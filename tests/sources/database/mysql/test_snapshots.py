@@ -5,7 +5,7 @@ import threading
 import pytest
 
 from support.databases.mysql import LOGGED, only_mariadb
-from support.databases.snapshots import Watcher, sync_watched
+from support.databases.snapshots import Watcher, break_off, rows_sent, sync_watched
 from support.harness import wait_until
 from support.servers.mariadb import PASSWORD
 
@@ -101,4 +101,34 @@ def test_no_helper_waits_behind_an_alter_that_waits_for_the_snapshot(shop):
 
         sync_watched(shop.source, Watcher(queue_it))
         alter.join()
+    shop.assert_equal()
+
+
+def test_a_resumed_snapshot_reads_only_the_rest_and_the_parts_that_have_changed(shop):
+    fill(shop)
+    shop.configure({"checkpoint": {"rows": 1000}}, t={})
+    break_off(shop.source, commits=3)
+    shop.run("UPDATE t SET v = -v WHERE id = 1500")
+
+    assert rows_sent(shop.source) == 2000
+
+    shop.assert_equal()
+
+
+@pytest.mark.parametrize("is_purged", [False, True])
+def test_a_resumed_log_based_snapshot_replays_the_binlog_if_the_server_still_has_it(shop, is_purged):
+    fill(shop)
+    shop.configure({"checkpoint": {"rows": 1000}}, t=LOGGED)
+    break_off(shop.source, commits=2)
+    shop.run(
+        "UPDATE t SET v = -v WHERE id IN (5, 3500); DELETE FROM t WHERE id IN (6, 3600)",
+        "UPDATE t SET id = 9000 WHERE id = 7; UPDATE t SET id = -1 WHERE id = 3700",
+    )
+    if is_purged:
+        shop.run("FLUSH BINARY LOGS")
+        newest = shop.run("SHOW BINARY LOGS")[-1][0]
+        wait_until(lambda: len(shop.run(f"PURGE BINARY LOGS TO '{newest}'; SHOW BINARY LOGS")) == 1, "it is purged")
+
+    assert rows_sent(shop.source) == (ROWS - 2 if is_purged else 1999)
+
     shop.assert_equal()

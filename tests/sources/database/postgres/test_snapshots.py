@@ -5,9 +5,10 @@ import threading
 import psycopg
 import pytest
 
-from support.databases.snapshots import Watcher, sync_watched
+from support.databases.snapshots import Watcher, break_off, rows_sent, sync_watched
 from support.harness import wait_until
 from support.servers.postgres import PASSWORD
+from tapgate.core.errors import SourceError
 
 ROWS = 4000
 newest = pytest.mark.parametrize("build", ["postgres-18"])
@@ -93,3 +94,92 @@ def test_no_helper_waits_behind_an_alter_that_waits_for_the_snapshot(db, replica
         sync_watched(replica.source, Watcher(queue_it))
         alter.join()
     assert_equal(db, replica)
+
+
+CHANGES = """
+    update t set v = -v where id in (5, 3500); delete from t where id in (6, 3600);
+    update t set id = 9000 where id = 7; update t set id = -1 where id = 3700
+"""
+
+
+@pytest.mark.parametrize("settings", [{}, {"replication_key": "v"}], ids=["full_table", "incremental"])
+def test_a_resumed_snapshot_reads_only_the_rest_and_the_parts_that_have_changed(db, replica, settings):
+    fill(db)
+    configure(replica, "t", rows=900, **settings)
+    break_off(replica.source, commits=3)
+    db.execute("update t set v = -v where id = 1500")  # in the second part
+    break_off(replica.source, commits=1)
+    db.execute("delete from t where id = 5")
+
+    assert 900 < rows_sent(replica.source) <= ROWS - 2 * 900
+
+    assert_equal(db, replica)
+
+
+@pytest.mark.parametrize("write", ["merge", "history"])
+def test_a_resumed_log_based_snapshot_keeps_all_its_parts_and_replays_the_log(db, replica, write):
+    fill(db, "other")
+    configure(replica, "other", replication="log_based")
+    replica.sync()
+    fill(db)
+    configure(replica, "other", "t", rows=1000, replication="log_based", write=write)
+    break_off(replica.source, commits=2)
+    db.execute(CHANGES)
+
+    assert rows_sent(replica.source) == ROWS - 2000 - 2 + 1
+
+    current = "_tapgate_valid_to" if write == "history" else "_sdc_deleted_at"
+    stored = replica.rows(f"select id, v from db.public_t where {current} is null order by id")
+    assert stored == db.execute("select id, v from t order by id").fetchall()
+
+
+@newest
+def test_the_slot_waits_for_an_unfinished_snapshot_while_other_streams_go_on(db, server, replica):
+    fill(db, "other")
+    fill(db)
+    configure(replica, "other", replication="log_based")
+    replica.sync()
+    configure(replica, "other", "t", rows=1000, replication="log_based")
+    break_off(replica.source, commits=2)
+    db.execute(f"{CHANGES}; delete from other where id = 1; alter table t rename to away")
+    with pytest.raises(SourceError, match="is gone"):
+        replica.sync()
+    assert_equal(db, replica, "other")
+    db.execute("alter table away rename to t")
+
+    assert rows_sent(replica.source) < ROWS / 2
+
+    assert_equal(db, replica)
+
+
+@newest
+@pytest.mark.parametrize(
+    ("replication", "change"),
+    [
+        ("full_table", "alter type mood rename value 'ok' to 'fine'"),
+        ("log_based", "alter table t alter v type bigint using v + 1"),
+        ("log_based", "select pg_drop_replication_slot(slot_name) from pg_replication_slots; delete from t where id = 1"),
+    ],
+)
+def test_a_snapshot_starts_again_after_a_change_that_its_parts_would_miss(db, replica, replication, change):
+    fill(db)
+    db.execute("create type mood as enum ('ok'); alter table t add mood mood default 'ok'")
+    configure(replica, "t", rows=1000, replication=replication)
+    break_off(replica.source, commits=2)
+    for statement in change.split("; "):
+        db.execute(statement)
+
+    assert rows_sent(replica.source) >= ROWS - 1
+
+    assert_equal(db, replica, columns="id, v, mood")
+
+
+@newest
+def test_no_note_shows_a_masked_key(db, replica):
+    fill(db, key="id text", value="'secret' || n")
+    configure(replica, "t", rows=900, replication="log_based", transforms=[{"field": "id", "type": "HASH"}])
+    break_off(replica.source, commits=2)
+
+    assert "secret" not in repr(replica.destination.read_source("db"))
+    assert rows_sent(replica.source) <= ROWS - 2 * 900
+    assert replica.live("public_t", "v") == [(n,) for n in range(1, ROWS + 1)]
