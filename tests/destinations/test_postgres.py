@@ -5,6 +5,7 @@ import random
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from decimal import Decimal
 from unittest import mock
 from uuid import uuid4
@@ -16,9 +17,9 @@ import pytest
 
 from destinations.test_commits import FIRST, RETYPED, SCHEMA, refresh
 from support.harness import BIN, free_port, wait_until
-from support.servers.postgres import PASSWORD
+from support.servers.postgres import PASSWORD, frozen
 from support.warehouse import Warehouse, messages
-from tapgate.core.errors import ConfigError, DestinationBusyError
+from tapgate.core.errors import ConfigError, DestinationBusyError, TransientError
 from tapgate.destinations import open_destination, retry
 from tapgate.destinations.address import Address
 from tapgate.destinations.postgres.session import PostgresSession
@@ -348,6 +349,30 @@ def test_a_copy_that_is_broken_off_is_tried_again(dataset, mishap):
     # More than the sockets hold, so that the error comes while rows are still being sent.
     assert dataset.load("\n".join(f'RECORD t {{"id":{n},"v":"{"x" * 20_000}"}}' for n in range(1, 600))).exit == 0
     assert (dataset.backend.ids_in(dataset.destination, "t"), len(dataset.told.heard)) == (list(range(600)), 1)
+
+
+def test_a_commit_outlasts_the_users_timeouts_and_says_what_it_waits_for(dataset):
+    dataset.load(FIRST)
+    timeouts = "%20".join(f"-c{name}_timeout%3D500" for name in ("statement", "lock", "idle_in_transaction_session"))
+    point(dataset, f"{dataset.backend.url}?options={timeouts}", settings={"timeout_seconds": "1"})
+    with ThreadPoolExecutor(1) as pool, psycopg.connect(dataset.backend.url, application_name="report") as other:
+        other.execute(f"lock {dataset.destination.dataset}._tapgate_loads in share mode")
+        loading = pool.submit(dataset.load, f'{SCHEMA}\nRECORD t {{"id":2}}')
+        wait_until(lambda: len(dataset.told.heard) >= 2, "the wait has been told of twice")
+    assert (loading.result().exit, dataset.backend.ids_in(dataset.destination, "t")) == (0, [1, 2])
+    assert all("_tapgate_loads, which is held by" in said and "report" in said for said in dataset.told.heard)
+
+
+def test_a_silent_server_is_given_up_and_its_locks_are_freed(dataset):
+    dataset.load(FIRST)
+    point(dataset, settings={"timeout_seconds": "1"})
+    writing = dataset.destination.connect(write=True)
+    with ExitStack() as thaw, pytest.raises(TransientError, match="has been silent"), writing as session:
+        session.begin("raw", "load")
+        thaw.enter_context(frozen(session.query("select pg_backend_pid()")[0][0]))
+        session.query("select 1")
+    assert dataset.load('RECORD t {"id":2}').exit == 0
+    assert dataset.backend.ids_in(dataset.destination, "t") == [1, 2]
 
 
 def test_a_restart_is_waited_for(dataset):

@@ -43,9 +43,13 @@ class Server:
     def stop(self, mode="fast"):
         self._run("pg_ctl", "-m", mode, "stop")
 
+    @property
+    def pid(self):
+        return int(Path(self._folder, "data", "postmaster.pid").read_text().split()[0])
+
     def kill(self):
         """kill -9 of all its processes. Linux only."""
-        first = int(Path(self._folder, "data", "postmaster.pid").read_text().split()[0])
+        first = self.pid
         os.kill(first, signal.SIGSTOP)  # or it would start others, and have those that are left end in good order
         pids = [*map(int, Path(f"/proc/{first}/task/{first}/children").read_text().split()), first]
         for pid in pids:
@@ -59,6 +63,18 @@ class Server:
     def _run(self, program, *words):
         command = [self.program(program), "-D", f"{self._folder}/data", *words]
         subprocess.run(command, user=self.user, cwd=self._folder, check=True, stdout=subprocess.DEVNULL)
+
+
+@contextmanager
+def frozen(*pids):
+    """Stop those processes of a test's server for a while. Their sockets stay open, and say nothing."""
+    for pid in pids:
+        os.kill(pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        for pid in pids:
+            os.kill(pid, signal.SIGCONT)
 
 
 @contextmanager

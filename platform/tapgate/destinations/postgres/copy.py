@@ -3,6 +3,7 @@
 import io
 import selectors
 import sys
+import time
 from collections.abc import Callable, Iterator, Sequence
 from decimal import Decimal
 from functools import partial
@@ -15,6 +16,7 @@ import pyarrow.csv
 
 from tapgate.core.load import Rows
 from tapgate.destinations.json_columns import JsonWriter, column_from_json, is_json
+from tapgate.postgres.watch import WatchedConnection
 from tapgate.schema import types as t
 from tapgate.schema.arrow import arrow_schema, arrow_type
 
@@ -32,7 +34,7 @@ _NEGATIVE = 0x4000
 
 
 def copy_in(
-    connection: psycopg.Connection,
+    connection: WatchedConnection,
     target: str,
     fields: Sequence[t.Field],
     rows: Rows,
@@ -85,12 +87,14 @@ def _slices(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
     return (batch.slice(start, step) for start in range(0, len(batch), step))
 
 
-def _flush(connection: psycopg.Connection) -> None:
+def _flush(connection: WatchedConnection) -> None:
     """Wait until all is sent. Left alone, libpq would buffer all that the server is not yet ready for."""
     with selectors.DefaultSelector() as selector:
         selector.register(connection.fileno(), selectors.EVENT_READ | selectors.EVENT_WRITE)
         while connection.pgconn.flush():
-            if any(events & selectors.EVENT_READ for _, events in selector.select()):
+            began, ready = time.monotonic(), selector.select(1)
+            connection.note_wait(began, bool(ready))
+            if any(events & selectors.EVENT_READ for _, events in ready):
                 connection.pgconn.consume_input()
 
 

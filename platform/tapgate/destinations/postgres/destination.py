@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
 import psycopg
-from psycopg.conninfo import conninfo_to_dict, make_conninfo
+from psycopg.conninfo import conninfo_to_dict
 
 from tapgate.core.capabilities import POSTGRES_ROW_BYTES, Capabilities
 from tapgate.core.errors import ConfigError, DestinationBusyError, DestinationError, TransientError
@@ -16,9 +16,11 @@ from tapgate.destinations.address import Address
 from tapgate.destinations.postgres.session import PostgresSession
 from tapgate.destinations.sql.destination import SqlDestination
 from tapgate.destinations.sql.session import SqlSession
+from tapgate.postgres.watch import NOT_READY, Watch, WatchedConnection
 from tapgate.schema.names import Naming
 
 _NAME_BYTES = 63
+_TIMEOUT, _TIMEOUT_SECONDS = "timeout_seconds", 300
 
 
 _UNREADABLE = (
@@ -40,7 +42,6 @@ _REFUSALS = {
     "pg_hba": "Allow this user and machine in the server's pg_hba.conf, or set `sslmode` as it demands.",
     "invalid .*value|bad value|certificate|does not support SSL": "Check the destination's parameters.",
 }
-_NOT_READY = "the database system is|too many (clients|connections)|connection slots"
 
 # A lost connection, a deadlock or serialization failure, a shutdown, a session or lock that timed out.
 _TRANSIENT = ("08", "40", "57P01", "57P02", "57P03", "57P05", "25P03", "53300", "55P03")
@@ -57,7 +58,6 @@ _ADVICE = {
     "42501": _RIGHTS,
     "2BP01": _VIEWS,
     "25006": "Point the destination at the primary server, as a user who may write.",
-    "57014": "If it was a timeout, raise the user's statement_timeout or lower `checkpoint.rows`, and run again.",
     "54011": "Dropped columns count too. Drop the table to load it anew, or `exclude` some fields.",
 }
 _TOO_BIG = (
@@ -81,6 +81,8 @@ class Postgres(SqlDestination):
         super().__init__(address, label_of(parameters))
         self.dataset = _schema_name(address.dataset)
         self._parameters = parameters
+        seconds = float(address.settings.get(_TIMEOUT, _TIMEOUT_SECONDS))
+        self._watch = Watch(self.label, seconds, address.observer.warning, usual_seconds=seconds)
         self._has_connected = False
 
     @contextmanager
@@ -102,17 +104,15 @@ class Postgres(SqlDestination):
                 if connection.info.transaction_status is psycopg.pq.TransactionStatus.INTRANS:
                     connection.rollback()  # or the server would log a lost client
             except psycopg.Error as error:
+                if connection.given_up:
+                    raise TransientError(
+                        f"Gave up the work on {self.label}: {connection.given_up}. Check the server and the network."
+                    ) from None
                 raise _statement_error(error, self.label, wait_seconds is not None) from None
 
-    def _connection(self) -> psycopg.Connection:
+    def _connection(self) -> WatchedConnection:
         try:
-            # Nothing is prepared, as a pooler may not keep it.
-            connection = psycopg.connect(
-                make_conninfo("", **self._parameters),
-                autocommit=True,
-                prepare_threshold=None,
-                cursor_factory=psycopg.RawCursor,
-            )
+            connection = WatchedConnection.open(self._parameters, self._watch)
         except psycopg.Error as error:
             raise _connection_error(error, self.label, self._has_connected) from None
         except UnicodeError:
@@ -144,10 +144,11 @@ def parameters_of(address: Address) -> dict[str, str]:
     except (psycopg.Error, UnicodeError):
         raise ConfigError(_UNREADABLE) from None
     known = [option.keyword.decode() for option in psycopg.pq.Conninfo.get_defaults()]
-    for key in sorted(address.settings.keys() - set(known)):
+    settings = {key: value for key, value in address.settings.items() if key != _TIMEOUT}
+    for key in sorted(settings.keys() - set(known)):
         advice = did_you_mean(key, known).strip() or "Remove it."
         raise ConfigError(f"A Postgres destination takes libpq's parameters, and `{key}` is not one. {advice}")
-    given |= address.settings
+    given |= settings
     if not re.fullmatch("[0-9,]*", given.get("port", "")):
         raise ConfigError(_UNREADABLE)
     defaults = {key: value for key, (variable, value) in _DEFAULTS.items() if variable not in os.environ}
@@ -167,7 +168,7 @@ def _connection_error(error: psycopg.Error, label: str, has_connected: bool) -> 
     text = str(error)
     cause = re.split(r"(?:failed|FATAL): +", text.partition("\n")[0])[-1].rstrip(".")
     start = f"Could not connect to {label}: {cause}."
-    if re.search(_NOT_READY, text):
+    if re.search(NOT_READY, text):
         return TransientError(f"{start} Run again when the server takes connections.")
     for pattern, advice in _REFUSALS.items():
         if re.search(pattern, cause):

@@ -7,7 +7,6 @@ from itertools import count
 from typing import Any
 from uuid import uuid4
 
-import psycopg
 import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec.structs import replace
@@ -20,12 +19,12 @@ from tapgate.destinations.json_columns import quoted_numbers, with_text_keys
 from tapgate.destinations.postgres.copy import copy_in, copy_out
 from tapgate.destinations.sql.own_tables import BAD_RECORDS
 from tapgate.destinations.sql.session import STAGED, TARGET, Insert, Policy, SqlSession, Step, TableShape, Value
+from tapgate.postgres.watch import WatchedConnection
 from tapgate.schema import types as t
 
 # Whatever the server, the database or the user has set. LOCAL, so that a pooler's other clients get none of it.
 # With `row_security` off, a policy that would hide rows from this user fails the statement.
 _OPENING = """
-BEGIN ISOLATION LEVEL READ COMMITTED;
 SET LOCAL TimeZone = 'UTC';
 SET LOCAL DateStyle = 'ISO, YMD';
 SET LOCAL extra_float_digits = 3;
@@ -77,7 +76,7 @@ _NUL = f"{_ESCAPE}␀"
 class PostgresSession(SqlSession):
     """One transaction, which a commit ends."""
 
-    def __init__(self, connection: psycopg.Connection, dataset: str, warn: Callable[[str], None]) -> None:
+    def __init__(self, connection: WatchedConnection, dataset: str, warn: Callable[[str], None]) -> None:
         super().__init__(dataset)
         self._connection = connection
         self._warn = warn
@@ -85,6 +84,7 @@ class PostgresSession(SqlSession):
         self._shaped: dict[str, TableShape] = {}
         self._created: set[str] = set()
         self._lock = int.from_bytes(hashlib.sha256(f"tapgate {dataset}".encode()).digest()[:7])
+        connection.lift_timeouts(begin="BEGIN ISOLATION LEVEL READ COMMITTED")
         connection.execute(_OPENING)
 
     def wait_at_most(self, seconds: float) -> None:

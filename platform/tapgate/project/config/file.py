@@ -182,6 +182,9 @@ class DestinationOptions(Section):
     config: dict[str, Any] | None = Field(
         default=None, repr=False, description="The Singer target's own config. Default: empty."
     )
+    timeout_seconds: Seconds | None = Field(
+        default=None, description="Postgres: how long the server may be silent before a try is given up. Default: 300."
+    )
     format: Text | None = Field(
         default=None, description="Files: `parquet` or `avro`. Default: the dataset's, else `parquet`."
     )
@@ -223,7 +226,7 @@ class DestinationOptions(Section):
 
     @property
     def settings(self) -> dict[str, str]:
-        return {key: value for key, value in self if key != "url" and isinstance(value, str)}
+        return {key: str(value) for key, value in self if key != "url" and isinstance(value, str | float)}
 
 
 class WorkersOptions(Section):

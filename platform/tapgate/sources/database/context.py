@@ -5,7 +5,7 @@ from collections.abc import Collection, Generator, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-from tapgate.core.errors import ConfigError, SourceError, TapgateError
+from tapgate.core.errors import ConfigError, SourceError, SourceUnavailableError, TapgateError
 from tapgate.core.events import Checkpoint, Complete, Event, StreamFailed
 from tapgate.core.report import Observer
 from tapgate.core.scopes import Version
@@ -54,7 +54,7 @@ class ReadContext:
         try:
             yield
         except (ConfigError, SourceError) as error:
-            if not self.session.recover():
+            if isinstance(error, SourceUnavailableError) or not self.session.recover():
                 raise
             self.fail(id, error)
 

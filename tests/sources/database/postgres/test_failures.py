@@ -5,7 +5,7 @@ import secrets
 import pytest
 
 from support.servers.postgres import PASSWORD
-from tapgate.core.errors import ConfigError, ContractError, SourceError
+from tapgate.core.errors import ConfigError, ContractError, SourceError, SourceUnavailableError
 
 APPENDED = {"replication": "log_based", "write": "append"}  # so that a change that comes twice shows
 BREAKS = {
@@ -136,7 +136,7 @@ def test_a_failing_query_leaves_the_snapshot_to_the_other_tables(db, replica, us
 
 def test_a_lost_connection_fails_the_whole_source(db, replica):
     db.execute("create view a as select pg_terminate_backend(pg_backend_pid()) as ended; create table b (id int)")
-    with pytest.raises(SourceError, match="Could not read") as caught:
+    with pytest.raises(SourceUnavailableError, match="Could not read") as caught:
         replica.sync()
     assert "other streams" not in str(caught.value)
     assert not replica.state()

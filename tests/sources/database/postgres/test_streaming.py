@@ -8,7 +8,8 @@ import pytest
 from support.harness import wait_until
 from tapgate.core.errors import DestinationError, SourceError
 from tapgate.core.report import Observer
-from tapgate.sources.database.postgres.connection import PgConnection, parameters_of
+from tapgate.sources.database.base import DatabaseSettings
+from tapgate.sources.database.postgres.connection import PgConnection
 from tapgate.sources.database.postgres.replication import HEADER, stream_messages
 
 ROWS = 40_000  # more than the sockets between us and the server hold
@@ -23,7 +24,7 @@ def followed(db, replica):
 
 @pytest.fixture
 def link(replica):
-    with closing(PgConnection(parameters_of(replica.url))) as link:
+    with closing(PgConnection.to(DatabaseSettings(replica.url), Observer())) as link:
         yield link
 
 
@@ -32,7 +33,7 @@ def log_end(db):
 
 
 def messages_of(link, slot, end):
-    return (message[HEADER:] for run in stream_messages(link, slot, 0, end) for message in run)
+    return (message[HEADER:] for run in stream_messages(link, slot, slot, 0, end) for message in run)
 
 
 def sender(db):
@@ -75,7 +76,9 @@ def test_the_stream_has_the_commits_before_its_end_and_no_later_one(db, link, sl
 
 
 @pytest.mark.parametrize("per_transaction", [100, ROWS])
-def test_a_reader_that_is_hung_up_on_gets_each_message_once_and_confirms_nothing(db, link, slots, per_transaction):
+def test_a_reader_that_is_hung_up_on_gets_each_message_once_and_confirms_nothing(
+    db, replica, link, slots, per_transaction
+):
     for first in range(0, ROWS, per_transaction):
         db.execute(FILL, [first, first + per_transaction - 1])
     before, end = slots(), log_end(db)
@@ -83,11 +86,11 @@ def test_a_reader_that_is_hung_up_on_gets_each_message_once_and_confirms_nothing
     assert len(unbroken) >= ROWS + 2
     wait_until(lambda: not sender(db), "the slot is free")
 
-    db.execute(f"alter database {db.info.dbname} set wal_sender_timeout = '1s'")
-    messages = messages_of(link, *before, end)
-    read = [next(messages)]
-    wait_until(lambda: not sender(db), "the server has hung up")
-    read += messages
+    with closing(PgConnection.to(DatabaseSettings(replica.url, timeout_seconds=2), Observer())) as impatient:
+        messages = messages_of(impatient, *before, end)
+        read = [next(messages)]
+        wait_until(lambda: not sender(db), "the server has hung up")
+        read += messages
     assert sum(message.startswith(b"R") for message in read) >= 2  # one for each connection
     assert [message for message in read if not message.startswith(b"R")] == unbroken
     assert slots() == before

@@ -13,10 +13,12 @@ from typing import Any
 import psycopg
 from psycopg import pq, sql
 from psycopg.conninfo import conninfo_to_dict
-from psycopg.pq.abc import PGconn, PGresult
+from psycopg.pq.abc import PGresult
 
-from tapgate.core.errors import ConfigError, SourceError
-from tapgate.sources.database.base import TableName, UnreadableTableError
+from tapgate.core.errors import ConfigError, SourceError, SourceUnavailableError
+from tapgate.core.report import Observer
+from tapgate.postgres.watch import NOT_READY, Watch, WatchedConnection
+from tapgate.sources.database.base import DatabaseSettings, TableName, UnreadableTableError
 
 SAVEPOINT = "tapgate"
 _UNREADABLE = (
@@ -28,10 +30,19 @@ _DEFAULTS = {"connect_timeout": ("PGCONNECT_TIMEOUT", "10"), "application_name":
 _KEEP_ALIVE = {"keepalives_idle": "60", "keepalives_interval": "10", "keepalives_count": "6"}
 _SETTINGS = """
     SET DateStyle = 'ISO, YMD'; SET TimeZone = 'UTC'; SET IntervalStyle = 'iso_8601'; SET extra_float_digits = 3;
-    SET bytea_output = 'hex'; SET lc_monetary = 'C'; SET row_security = off; SET statement_timeout = 0;
-    SET idle_in_transaction_session_timeout = 0; SET standard_conforming_strings = on
+    SET bytea_output = 'hex'; SET lc_monetary = 'C'; SET row_security = off; SET standard_conforming_strings = on
 """
+# A busy sender answers us within half of this. It hangs up on a reader that is slower, which then connects again.
+_SENDER_SECONDS = 60
+# A lost connection, a conflict with another transaction or with recovery, a shutdown or an ended session.
+_PASSING = ("08", "40", "57P", "25P03", "25P04", "53300")
+_AWAY = f"{NOT_READY}|Connection (refused|reset|timed)|timeout expired|closed|terminating|unreachable|No route|SYSCALL"
 _ADVICE = {
+    "conflict with recovery": (
+        "On the standby, run ALTER SYSTEM SET hot_standby_feedback = on; SELECT pg_reload_conf(); and if it happens "
+        "again, raise max_standby_streaming_delay."
+    ),
+    "has been silent": "Check the server and the network, or raise `database.timeout_seconds`.",
     "row-level security": "It would hide rows. Give the user BYPASSRLS, or read a view of the rows that it may see.",
     "replication slots|walsender|wal.sender|replication role": (
         "Log-based streams need a user with REPLICATION, a free WAL sender and two free slots "
@@ -86,18 +97,24 @@ def quoted(*names: str) -> str:
 class CopyChannel:
     """COPY, out or both ways, through libpq itself: `cursor.copy` is slow for each row, and refuses replication."""
 
-    def __init__(self, driver: PGconn, selector: BaseSelector) -> None:
-        self._driver = driver
+    def __init__(self, connection: WatchedConnection, selector: BaseSelector) -> None:
+        self._connection = connection
+        self._driver = driver = connection.pgconn
         self._selector = selector
         selector.register(driver.socket, EVENT_READ)
         # Gives a length and a message. The length is 0 where none has arrived yet, and -1 at the end.
         self.next_message = partial(driver.get_copy_data, 1)
         self.take_arrived = driver.consume_input  # does not wait
 
+    @property
+    def is_given_up(self) -> bool:
+        return self._connection.given_up is not None
+
     def start(self, command: str) -> None:
         self._driver.send_query(command.encode())
         self._flush()
         self.check_result()
+        self._connection.is_streaming = command.startswith("START_REPLICATION")
 
     def send(self, message: bytes) -> None:
         self._driver.put_copy_data(message)
@@ -105,10 +122,11 @@ class CopyChannel:
 
     def receive(self, gather_seconds: float = 0) -> bool:
         """Wait up to a second for more, and tell whether any came. If none is there yet, let it gather that long."""
-        is_ready = bool(self._selector.select(0))
+        began, is_ready = time.monotonic(), bool(self._selector.select(0))
         if not is_ready:
             time.sleep(gather_seconds)
             is_ready = bool(self._selector.select(1))
+        self._connection.note_wait(began, is_ready)
         self._driver.consume_input()
         return is_ready
 
@@ -133,17 +151,24 @@ class CopyChannel:
 class PgConnection:
     """Connects when it is first used, and again after `close`."""
 
-    def __init__(self, parameters: dict[str, Any]) -> None:
+    def __init__(self, parameters: dict[str, Any], watch: Watch) -> None:
         self._parameters = parameters
-        self._driver: psycopg.Connection[Any] | None = None
+        self.watch = watch
+        self.label = watch.label
+        self._driver: WatchedConnection | None = None
         self._money_scale = 2
         self._others: list[PgConnection] = []
+
+    @classmethod
+    def to(cls, settings: DatabaseSettings, observer: Observer) -> "PgConnection":
+        parameters = parameters_of(settings.url)
         port = f":{parameters['port']}" if parameters.get("port") else ""
-        self.label = f"postgresql://{parameters.get('host', '')}{port}/{parameters.get('dbname', '')}"
+        label = f"postgresql://{parameters.get('host', '')}{port}/{parameters.get('dbname', '')}"
+        return cls(parameters, Watch(label, settings.timeout_seconds, observer.warning))
 
     def another(self, **parameters: str) -> "PgConnection":
         """Give a second connection to the database, which is interrupted with this one."""
-        other = PgConnection(self._parameters | parameters)
+        other = PgConnection(self._parameters | parameters, self.watch)
         self._others.append(other)
         return other
 
@@ -207,7 +232,7 @@ class PgConnection:
         """Lend the connection for a COPY. One that is left midway is of no more use, and is closed."""
         with self._used(place) as driver, selectors.DefaultSelector() as selector:
             try:
-                yield CopyChannel(driver.pgconn, selector)
+                yield CopyChannel(driver, selector)
             except BaseException:
                 if driver.info.transaction_status == pq.TransactionStatus.ACTIVE:
                     self.interrupt()
@@ -215,8 +240,20 @@ class PgConnection:
                 raise
 
     @property
-    def is_lost(self) -> bool:
-        return self._driver is not None and self._driver.broken
+    def version(self) -> int:
+        """Give the server's major version."""
+        with self._used() as driver:
+            return driver.info.server_version // 10000
+
+    @contextmanager
+    def expecting(self, wait: str | None) -> Iterator[None]:
+        """Name what a statement may wait for, where the server would not tell."""
+        with self._used() as driver:
+            driver.expected_wait = wait
+            try:
+                yield
+            finally:
+                driver.expected_wait = None
 
     def recover(self) -> bool:
         """Go on after an error, from the transaction's savepoint if it has one. Return false if it is lost."""
@@ -238,8 +275,7 @@ class PgConnection:
         for other in self._others:
             other.interrupt()
         if driver := self._driver:
-            with suppress(psycopg.Error):
-                driver.cancel_safe(timeout=5)
+            driver.interrupt()
 
     def close(self) -> None:
         driver, self._driver = self._driver, None
@@ -247,29 +283,44 @@ class PgConnection:
             driver.close()
 
     @contextmanager
-    def _used(self, place: str = "") -> Iterator[psycopg.Connection[Any]]:
+    def _used(self, place: str = "") -> Iterator[WatchedConnection]:
+        driver = self._driver
         try:
-            yield self._driver or self._connect()
+            if driver is None:
+                self._driver = driver = WatchedConnection.open(self._parameters, self.watch)
+                self._set_up(driver)
+            yield driver
         except psycopg.Error as error:
-            told = error.diag.message_primary or re.split(r"(?:failed|FATAL): +", str(error).partition("\n")[0])[-1]
-            known = (advice for pattern, advice in _ADVICE.items() if re.search(pattern, told, re.IGNORECASE))
-            advice = next(known, "Mend that and run again; the run resumes from its last commit.")
-            what = f"{place} of {self.label}" if place else self.label
-            kind = RefusedValueError if (error.sqlstate or "").startswith(("22", "23")) else SourceError
-            raise kind(f"Could not read {what}: {told}. {advice}") from None
+            raise _error_of(error, driver, f"{place} of {self.label}" if place else self.label) from None
+        except UnicodeError:
+            if driver:
+                raise
+            raise ConfigError(f"The host of {self.label} is not a valid name. Correct the URL.") from None
 
-    def _connect(self) -> psycopg.Connection[Any]:
-        self._driver = driver = psycopg.connect(
-            autocommit=True, prepare_threshold=None, cursor_factory=psycopg.RawCursor, **self._parameters
-        )
-        if "replication" not in self._parameters:
+    def _set_up(self, driver: WatchedConnection) -> None:
+        driver.lift_timeouts()
+        if "replication" in self._parameters:
+            seconds = min(_SENDER_SECONDS, max(1, self.watch.timeout_seconds))
+            driver.execute(f"SET wal_sender_timeout = {seconds * 1000:.0f}")
+        else:
             (self._money_scale,) = driver.execute("SELECT scale(0::money::numeric)").fetchall()[0]
         driver.execute(_SETTINGS)
-        if driver.info.server_version >= 140000:  # it waits while another connection streams the log
-            driver.execute("SET idle_session_timeout = 0")
-        if driver.info.server_version >= 170000:
-            driver.execute("SET transaction_timeout = 0")
-        return driver
+
+
+def _error_of(error: psycopg.Error, driver: WatchedConnection | None, what: str) -> SourceError:
+    """Explain the driver's error. There is no `driver` where the login has failed."""
+    code = error.sqlstate or ""
+    told = error.diag.message_primary or re.split(r"(?:failed|FATAL): +", str(error).partition("\n")[0])[-1]
+    if driver:
+        told, is_passing = driver.given_up or told, driver.broken or code.startswith(_PASSING)
+    else:
+        is_passing = bool(re.search(_AWAY, re.sub('".*?"', "", told)))  # less the names of user and database
+    known = (advice for pattern, advice in _ADVICE.items() if re.search(pattern, told, re.IGNORECASE))
+    otherwise = "Run again when the server is back" if is_passing else "Mend that and run again"
+    message = f"Could not read {what}: {told}. {next(known, f'{otherwise}; the run resumes from its last commit.')}"
+    if is_passing:
+        return SourceUnavailableError(message)
+    return RefusedValueError(message) if code.startswith(("22", "23")) else SourceError(message)
 
 
 # A transaction in which all tables are read as of one moment.
@@ -285,6 +336,8 @@ def begin_snapshot(connection: PgConnection, tables: Collection[TableName], expo
     for table, name in zip(tables, names, strict=True):
         try:
             connection.rows(f"SELECT FROM {name} LIMIT 0")  # LOCK would refuse some views, and need more rights
+        except SourceUnavailableError:
+            raise
         except SourceError as error:
             raise UnreadableTableError(str(error), table) from None
     if connection.rows(_REWRITTEN, names):

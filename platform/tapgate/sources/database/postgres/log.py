@@ -10,7 +10,7 @@ from contextlib import closing
 
 import pyarrow as pa
 
-from tapgate.core.errors import ConfigError, SourceError
+from tapgate.core.errors import ConfigError, SourceError, SourceUnavailableError
 from tapgate.core.events import StreamFailed
 from tapgate.core.report import Observer
 from tapgate.core.scopes import FieldScope
@@ -153,10 +153,12 @@ class PgLog:
         try:
             with (
                 closing(self._side),
-                closing(stream_messages(self._connection, self._slot.name, start, end["lsn"])) as runs,
+                closing(
+                    stream_messages(self._connection, self._slot.name, self._publication.name, start, end["lsn"])
+                ) as runs,
             ):
                 for event in decoder.events(runs):
-                    if isinstance(event, StreamFailed) and self._side.is_lost:
+                    if isinstance(event, StreamFailed) and isinstance(event.error, SourceUnavailableError):
                         raise event.error
                     yield event
         except RefusedValueError:  # the server does not say of which table, and would stop there each time

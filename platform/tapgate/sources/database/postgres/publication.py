@@ -65,11 +65,11 @@ def repairable_publications(connection: PgConnection) -> list[str]:
 class Publication:
     def __init__(self, connection: PgConnection, name: str) -> None:
         self._connection = connection
-        self._name = name
+        self.name = name
 
     def entries(self) -> dict[int, int]:
         """Give a number for each table's oid, which is another once the table has been out of the publication."""
-        return dict(self._connection.rows(_ENTRIES, self._name))
+        return dict(self._connection.rows(_ENTRIES, self.name))
 
     def leaves(self, table: TableName) -> list[int]:
         """Give the oids of the tables that hold its rows: itself, or its partitions."""
@@ -105,7 +105,7 @@ class Publication:
 
     def add(self, oids: Collection[int]) -> None:
         if not self._exists():
-            self._connection.rows(f"CREATE PUBLICATION {quoted(self._name)}")
+            self._connection.rows(f"CREATE PUBLICATION {quoted(self.name)}")
             self._publish_generated_columns()
         self._alter("ADD", self._relations(set(oids) - self.entries().keys()))
 
@@ -124,18 +124,18 @@ class Publication:
 
     def drop(self) -> bool:
         if existed := self._exists():
-            self._connection.rows(f"DROP PUBLICATION {quoted(self._name)}")
+            self._connection.rows(f"DROP PUBLICATION {quoted(self.name)}")
         return existed
 
     def _exists(self) -> bool:
-        return bool(self._connection.rows("SELECT 1 FROM pg_publication WHERE pubname = $1", self._name))
+        return bool(self._connection.rows("SELECT 1 FROM pg_publication WHERE pubname = $1", self.name))
 
     def _publish_generated_columns(self) -> None:
         """Publish stored generated columns, which Postgres 18 demands of those in a replica identity."""
         if int(self._connection.value("SHOW server_version_num")) < _PUBLISHES_GENERATED_FROM:
             return
-        if self._connection.rows("SELECT 1 FROM pg_publication WHERE pubname = $1 AND pubgencols <> 's'", self._name):
-            self._connection.rows(f"ALTER PUBLICATION {quoted(self._name)} SET (publish_generated_columns = stored)")
+        if self._connection.rows("SELECT 1 FROM pg_publication WHERE pubname = $1 AND pubgencols <> 's'", self.name):
+            self._connection.rows(f"ALTER PUBLICATION {quoted(self.name)} SET (publish_generated_columns = stored)")
 
     def _relations(self, oids: Collection[int]) -> list[_PublishedTable]:
         return [_PublishedTable(*row) for row in self._connection.rows(_RELATIONS, list(oids))]
@@ -143,4 +143,4 @@ class Publication:
     def _alter(self, verb: str, tables: Collection[_PublishedTable]) -> None:
         if tables:
             names = ", ".join(f"ONLY {table.name}" for table in tables)
-            self._connection.rows(f"ALTER PUBLICATION {quoted(self._name)} {verb} TABLE {names}")
+            self._connection.rows(f"ALTER PUBLICATION {quoted(self.name)} {verb} TABLE {names}")

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import psycopg
 
-from tapgate.core.errors import SourceError
+from tapgate.core.errors import SourceError, SourceUnavailableError
 from tapgate.sources.database.changes import RUN_BYTES
 from tapgate.sources.database.postgres.connection import CopyChannel, PgConnection, quoted
 
@@ -43,12 +43,14 @@ _IDLE = """
 # and connect again, since a server cannot shut down while it waits for a reader.
 
 
-class _DisconnectedError(SourceError):
+class _DisconnectedError(SourceUnavailableError):
     """The stream broke off, and the server gave no reason."""
 
 
-def stream_messages(connection: PgConnection, name: str, start: int, end: int) -> Generator[list[bytes]]:
-    """Give the messages of the commits from `start` and before `end`, from the slot and the publication of that name.
+def stream_messages(
+    connection: PgConnection, name: str, publication: str, start: int, end: int
+) -> Generator[list[bytes]]:
+    """Give the messages of the commits from `start` and before `end`, from the slot of that name.
 
     Consecutive inserts, updates and deletes come as one list, and any other message as a list of its own.
     """
@@ -57,7 +59,7 @@ def stream_messages(connection: PgConnection, name: str, start: int, end: int) -
         resumed_at = given
         commit = number = 0
         try:
-            with closing(_stream_once(connection, name, given[0], end)) as runs:
+            with closing(_stream_once(connection, name, publication, given[0], end)) as runs:
                 for run in runs:
                     if run[0][HEADER] in _DESCRIPTIONS:
                         yield run
@@ -76,16 +78,17 @@ def stream_messages(connection: PgConnection, name: str, start: int, end: int) -
         Slot(connection, name).when_idle()
 
 
-def _stream_once(connection: PgConnection, name: str, start: int, end: int) -> Generator[list[bytes]]:
+def _stream_once(connection: PgConnection, name: str, publication: str, start: int, end: int) -> Generator[list[bytes]]:
     """Give the whole transactions that commit from `start`, or from the slot's position if that is later."""
-    options = f"proto_version '1', publication_names {connection.literal(quoted(name))}"
+    names = quoted(publication).replace("'", "''")  # this command knows no other escape
+    options = f"proto_version '1', publication_names '{names}'"
     sender = connection.another(replication="database", client_encoding=connection.encoding)
     with closing(sender), sender.wire("the log") as wire:
         wire.start(f"START_REPLICATION SLOT {quoted(name)} LOGICAL {spelt(start)} ({options})")
         try:
             yield from _read_runs(wire, end)
         except psycopg.Error as error:
-            if error.sqlstate:
+            if error.sqlstate or wire.is_given_up:
                 raise
             raise _DisconnectedError(
                 f"Could not read the log of {connection.label}: the connection was lost. "
@@ -187,11 +190,13 @@ class Slot:
         return status
 
     def create(self) -> None:
-        self._connection.rows("SELECT pg_create_logical_replication_slot($1, 'pgoutput')", self.name)
+        with self._connection.expecting("it is making the slot"):
+            self._connection.rows("SELECT pg_create_logical_replication_slot($1, 'pgoutput')", self.name)
 
     def advance(self, lsn: int) -> None:
         if (status := self.when_idle()) and status.confirmed < lsn:
-            self._connection.rows("SELECT pg_replication_slot_advance($1, $2)", self.name, spelt(lsn))
+            with self._connection.expecting("it is reading its log to move the slot on"):
+                self._connection.rows("SELECT pg_replication_slot_advance($1, $2)", self.name, spelt(lsn))
 
     def drop(self) -> bool:
         return bool(self.when_idle() and self._connection.rows("SELECT pg_drop_replication_slot($1)", self.name))

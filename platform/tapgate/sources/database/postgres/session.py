@@ -24,7 +24,6 @@ from tapgate.sources.database.postgres.connection import (
     PgConnection,
     begin_snapshot,
     no_snapshot,
-    parameters_of,
     quoted,
 )
 from tapgate.sources.database.postgres.log import PgLog
@@ -34,7 +33,7 @@ from tapgate.sources.database.postgres.tables import as_pg_table, read_tables
 
 @contextmanager
 def connect(settings: DatabaseSettings, observer: Observer) -> Iterator[DatabaseSession]:
-    with closing(PgConnection(parameters_of(settings.url))) as connection:
+    with closing(PgConnection.to(settings, observer)) as connection:
         yield PgSession(connection, observer)
 
 

@@ -1,0 +1,1 @@
+"""What Postgres as a source and Postgres as a destination share."""
