@@ -15,9 +15,11 @@ from tapgate.sources.database.base import (
     DatabaseSession,
     DatabaseSettings,
     Gap,
+    LogPosition,
     TableName,
 )
 from tapgate.sources.database.discovery import table_of
+from tapgate.sources.database.part_notes import noted_position
 from tapgate.sources.database.stream import (
     TableStream,
     check_hidden_columns,
@@ -38,7 +40,11 @@ class ReadContext:
         self.observer = observer
         self.marks = read_bookmarks(request.state)
         self.logged = [id for id, stream in request.selection.streams.items() if stream.replication == "log_based"]
-        self.log = session.log(request.owner, log_positions(request.stored_state))
+        # By stream, the position of a snapshot that is not yet whole. The log must be kept from there.
+        self.unfinished: dict[str, LogPosition] = {
+            id: position for id in self.logged if (position := noted_position(request.snapshots.get(id, ())))
+        }
+        self.log = session.log(request.owner, [*log_positions(request.stored_state), *self.unfinished.values()])
         self.time = time.time_ns() // 1000
         self.failed: set[str] = set()
         self.gaps: dict[str, Gap] = {}  # by stream
@@ -88,11 +94,11 @@ class ReadContext:
         known = (self.marks.get(stream.id, {}).get("version"), self.request.active_versions.get(stream.id))
         return max([time.time_ns() // 10**6, *(version + 1 for version in known if version is not None)])
 
-    def activation(self, id: str) -> Events:
+    def activation(self, id: str, truncated_at: int | None = None) -> Events:
         """Send the version until it has been applied, which takes a run in which the stream ends well."""
         version = self.marks[id].get("version")
         if version is not None and version != self.request.active_versions.get(id):
-            yield Complete(id, Version(version))
+            yield Complete(id, Version(version, truncated_at))
 
     def checkpoint(self) -> Checkpoint:
         return Checkpoint(dump_json({"bookmarks": self.marks}))

@@ -12,7 +12,7 @@ from support.servers.postgres import frozen
 from tapgate.core.errors import SourceError, SourceUnavailableError
 from tapgate.sources.database.base import DatabaseSettings
 from tapgate.sources.database.postgres.connection import PgConnection
-from tapgate.sources.database.postgres.replication import stream_messages
+from tapgate.sources.database.postgres.replication import Goal, stream_messages
 
 only_newest = pytest.mark.parametrize("build", ["postgres-18"])
 
@@ -77,7 +77,7 @@ def test_an_idle_log_is_not_silent_and_a_stopped_sender_is(db, replica, slots):
     (name,) = slots()
     asked = "select pid from pg_stat_replication where reply_time > backend_start + '2 s'"
     with link_to(replica.url) as link, ThreadPoolExecutor(1) as pool:
-        reading = pool.submit(list, stream_messages(link, name, name, 0, 2**62))
+        reading = pool.submit(list, stream_messages(link, name, name, 0, Goal(2**62)))
         (pid,) = wait_until(lambda: reading.done() or db.execute(asked).fetchone(), "the log has long been idle")
         with frozen(pid), pytest.raises(SourceUnavailableError, match=r"the log of .* has been silent"):
             reading.result()
