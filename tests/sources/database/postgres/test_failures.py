@@ -136,6 +136,7 @@ def test_a_failing_query_leaves_the_snapshot_to_the_other_tables(db, replica, us
 
 def test_a_lost_connection_fails_the_whole_source(db, replica):
     db.execute("create view a as select pg_terminate_backend(pg_backend_pid()) as ended; create table b (id int)")
+    replica.configure(database={"url": replica.url, "timeout_seconds": 1})
     with pytest.raises(SourceUnavailableError, match="Could not read") as caught:
         replica.sync()
     assert "other streams" not in str(caught.value)
