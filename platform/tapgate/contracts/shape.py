@@ -33,6 +33,13 @@ _TOO_LONG_FOR_A_FRACTION = 10 ** (t.MAX_PRECISION - 1)
 _OUTLIVING_A_REBUILD = ("rules", "alternatives", "settled", "unnesting")
 
 
+def without_keys(stream: str) -> ConfigError:
+    return ConfigError(
+        f"Stream {stream!r} has no keys, so `write: history` cannot tell which rows are versions of each other. "
+        "Set `keys`, or `write: append` to keep every record."
+    )
+
+
 class Shape:
     """One stream's view of its table: the owner's columns and keys, with the stream's own rules and versions."""
 
@@ -378,6 +385,8 @@ class Shape:
         stream, table = self.plan.id, self.table
         if dropped := [key for key in keys if (key,) in self.excluded or key == DELETED_AT]:
             raise ConfigError(f"Stream {stream!r}: the key {dropped[0]!r} is excluded. Load it, or set other `keys`.")
+        if not keys and self.plan.settings.write == "history":
+            raise without_keys(stream)
         if not keys and self.plan.settings.write == "merge":
             raise ConfigError(
                 f"Stream {stream!r} has no keys to merge by. Set `keys`, or `write: append` or `replace`."

@@ -13,6 +13,9 @@ from tapgate.schema.names import Naming
 
 ColumnPath = tuple[str, ...]  # column names, through structs
 
+VALID_FROM, VALID_TO = "_tapgate_valid_from", "_tapgate_valid_to"
+_VALIDITY = t.named_fields(**{VALID_FROM: t.Timestamp(), VALID_TO: t.Timestamp()})
+
 
 class ColumnPlace(NamedTuple):
     column: t.Field
@@ -43,10 +46,15 @@ class TableLayout:
     links: tuple[ColumnPlace, ...]
     children: tuple[ChildLayout, ...]
     set_by: dict[str, int]  # for each column, the position in a partial row's mask that says whether it is set
+    validity: tuple[t.Field, ...] = ()  # of a table with history
+
+    @property
+    def staged_columns(self) -> tuple[t.Field, ...]:
+        return tuple(place.column for place in (*self.places, *self.links))
 
     @property
     def columns(self) -> tuple[t.Field, ...]:
-        return tuple(place.column for place in (*self.places, *self.links))
+        return (*self.staged_columns, *self.validity)
 
 
 def layout_of(table: Table) -> TableLayout:
@@ -77,7 +85,7 @@ def layout_of(table: Table) -> TableLayout:
     bases = {field.source: position for position, field in enumerate(table.row.fields) if field.variant is None}
     base_of = {field.name: bases[field.source] for field in table.row.fields}
     set_by = {place.column.name: base_of[place.path[0]] for place in (*places, *links)}
-    return TableLayout(tuple(places), tuple(links), tuple(children), set_by)
+    return TableLayout(tuple(places), tuple(links), tuple(children), set_by, tuple(_VALIDITY) if table.history else ())
 
 
 def with_names(table: Table, naming: Naming, name_table: Callable[[str], str]) -> Table:

@@ -13,7 +13,7 @@ import pyarrow as pa
 from tapgate.core.layout import TableLayout, layout_of
 from tapgate.core.spool import Spool
 from tapgate.core.stored import Activation, SourceFacts, Table
-from tapgate.core.table_ops import DeleteWhere, Evolve, Merge, Swap, TableOp, UpdateWhere
+from tapgate.core.table_ops import DeleteWhere, Evolve, Merge, MergeHistory, Swap, TableOp, UpdateWhere
 from tapgate.schema import types as t
 from tapgate.schema.arrow import arrow_schema
 
@@ -25,6 +25,8 @@ DELETED_AT = "_sdc_deleted_at"
 # Staging only. Null for a whole row, else a 1 or 0 for each field of `Table.row` by position: whether the row sets it.
 # A shorter mask leaves the later fields unset. A variant is set with its base, whatever its own position holds.
 PRESENT = "_tapgate_present"
+# Staging only, for a table with history. They are as in `ChangeBatch.meta`.
+COMMITTED_AT, SEEN_AT = "_tapgate_committed_at", "_tapgate_seen_at"
 
 _SPOOLED_IN_MEMORY = 64 * 2**20  # bytes
 
@@ -36,10 +38,12 @@ STAGED_COLUMNS = (
     SEQUENCE_FIELD,
 )
 OUR_COLUMNS = (*STAGED_COLUMNS, t.Field(LOAD_ID, t.Text(), LOAD_ID))
+LOG_TIMES = t.named_fields(**{COMMITTED_AT: t.Timestamp(), SEEN_AT: t.Timestamp()})
 
 
-def staged_schema(row: t.Struct) -> pa.Schema:
-    return arrow_schema((*row.fields, *STAGED_COLUMNS)).append(pa.field(PRESENT, pa.string()))
+def staged_schema(row: t.Struct, history: bool = False) -> pa.Schema:
+    times = LOG_TIMES if history else ()
+    return arrow_schema((*row.fields, *STAGED_COLUMNS, *times)).append(pa.field(PRESENT, pa.string()))
 
 
 def new_load_id() -> str:
@@ -126,9 +130,14 @@ class TableLoad:
         return next((op for op in self.ops if isinstance(op, Merge)), None)
 
     @property
+    def history(self) -> MergeHistory | None:
+        return self.merge if isinstance(self.merge, MergeHistory) else None
+
+    @property
     def rekeys(self) -> bool:
-        """Whether the table now gets its keys, so that its stored rows are merged and written again."""
-        return bool(self.merge and self.merge.keyed_from)
+        """Whether the table now gets its keys or its history, so that its stored rows are merged and written again."""
+        starts_history = self.history and self.before and not self.before.history
+        return bool(starts_history or (self.merge and self.merge.keyed_from))
 
     @property
     def row_ops(self) -> list[UpdateWhere | DeleteWhere]:
@@ -144,6 +153,11 @@ class TableLoad:
     def removes(self) -> bool:
         """Whether stored rows may go, besides those that the load's own rows replace or delete."""
         return any(isinstance(op, Swap | DeleteWhere) for op in self.ops)
+
+    @property
+    def changes_rows(self) -> bool:
+        clears = self.history and self.history.cleared
+        return bool(self.rows.count or self.removes or self.rekeys or self.row_ops or clears)
 
     @property
     def removes_for_good(self) -> bool:

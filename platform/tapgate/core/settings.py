@@ -14,7 +14,7 @@ from typing import Any, Literal, Protocol
 from tapgate.schema.field_names import FieldSet
 from tapgate.schema.types import Type
 
-Write = Literal["merge", "append", "replace"]
+Write = Literal["merge", "append", "replace", "history"]
 Nesting = Literal["native", "flatten", "tables"]
 Replication = Literal["full_table", "incremental", "log_based"]
 
@@ -221,7 +221,7 @@ class StreamSettings:
 
     @property
     def replaces(self) -> bool:
-        return self.write == "replace" or (self.write is None and self.replication == "full_table")
+        return self.write == "replace" or (self.write in (None, "history") and self.replication == "full_table")
 
     @cached_property
     def hidden_fields(self) -> FieldSet:
@@ -238,7 +238,8 @@ class StreamSettings:
 
     def adding(self) -> "StreamSettings":
         """For a load of only some rows, which must not replace the others."""
-        return replace(self, write=None, replication=None) if self.replaces else self
+        write = None if self.write == "replace" else self.write
+        return replace(self, write=write, replication=None) if self.replaces else self
 
 
 @dataclass(frozen=True)

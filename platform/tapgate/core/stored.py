@@ -22,9 +22,11 @@ _FIELD = t.Field("_tapgate_stream (routed)", t.Text(), STREAM)  # a source's own
 _COMMON = ("row", "keys", "keys_required", "required", "loaded", "unnesting")
 
 
-class Activation(msgspec.Struct, frozen=True):
+class Activation(msgspec.Struct, frozen=True, omit_defaults=True):
     version: int
     since: int  # where the first run that sent it began; rows without a version are current from there on
+    # For a table with history, each TRUNCATE since the active version: the version that it began, and its time.
+    truncations: tuple[tuple[int, int], ...] = ()
 
 
 class Unnesting(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -86,6 +88,8 @@ class Table(msgspec.Struct, frozen=True, omit_defaults=True):
     fixed: bool = False  # its stream came by a route to this table alone, so a route by record leaves it be
     key_scope: str | None = None  # of a route by record, as in `pipeline/moves.py`: what its rows were stored under
     appended: bool | None = None  # whether a table with keys was last appended to; None where that was not noted
+    history: bool = False  # it has a row for each version of a key
+    is_reset: bool = False  # with history: its bookmark was forgotten, so records that it has had may come again
     members: dict[str, Member] = {}  # of a routed table, by stream
 
     @property

@@ -1,12 +1,15 @@
 """What a commit does to one table. The planner decides, and each destination only carries the operations out.
 
-They come in this order: `Evolve`, any `Swap`s, one `Append` or `Merge`, and then those that have a `RowFilter`.
+They come in this order: `Evolve`, any `Swap`s, one `Append`, `Merge` or `MergeHistory`, and then those that have a
+`RowFilter`. In a table with history, such a filter finds only current versions.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from datetime import datetime
 from typing import Any
 
+from tapgate.core.capabilities import Capabilities
 from tapgate.core.stored import Activation
 from tapgate.schema.types import Field
 
@@ -97,6 +100,16 @@ class Merge:
 
 
 @dataclass(frozen=True)
+class MergeHistory(Merge):
+    """Apply the load's rows by key, and keep each row that another replaces as an earlier version."""
+
+    capabilities: Capabilities = field(kw_only=True)  # they tell how values may differ when they are read back
+    uncompared: tuple[str, ...] = ()  # columns that describe the read, so that a change in them makes no version
+    cleared: tuple[tuple[str, str], ...] = ()  # each a stream, and a column whose field it no longer has
+    rereads: bool = False  # the source starts over, so a key's earlier records may come again
+
+
+@dataclass(frozen=True)
 class UpdateWhere:
     values: Mapping[str, int | str | None]  # by column
     where: RowFilter
@@ -109,6 +122,13 @@ class DeleteWhere:
 
 
 @dataclass(frozen=True)
+class CloseWhere(DeleteWhere):
+    """End those versions. Unless it is `soft`, remove all versions of their keys instead."""
+
+    at: datetime | None = None  # by default, the load's time
+
+
+@dataclass(frozen=True)
 class UpdateKept:
     """Change the table's bad records that are still kept, and no row."""
 
@@ -116,4 +136,4 @@ class UpdateKept:
     where: RowFilter
 
 
-TableOp = Evolve | Swap | Append | Merge | UpdateWhere | DeleteWhere | UpdateKept
+TableOp = Evolve | Swap | Append | Merge | MergeHistory | UpdateWhere | DeleteWhere | CloseWhere | UpdateKept

@@ -67,8 +67,13 @@ class Destination(Protocol):
         """List the stream's part in each load of the last run that committed any."""
         ...
 
-    def scan(self, name: str, columns: Sequence[str] | None = None, after: int | None = None) -> Rows:
-        """Read a table, in bounded memory. With `after`, read only the rows with a higher sequence number."""
+    def scan(
+        self, name: str, columns: Sequence[str] | None = None, after: int | None = None, current: bool = False
+    ) -> Rows:
+        """Read a table, in bounded memory. With `after`, read only the rows with a higher sequence number.
+
+        With `current`, leave out the versions that have ended in a table with history.
+        """
         ...
 
     def locate(

@@ -39,7 +39,7 @@ class TableChanges:
     """
 
     def __init__(self, load: TableLoad, run_sequence: int, stored: Iterable[pa.RecordBatch] = ()) -> None:
-        self.fields = (*load.layout.columns, *STAGED_COLUMNS)
+        self.fields = (*load.layout.staged_columns, *STAGED_COLUMNS)
         self.keys = load.key_fields
         self.count = load.rows.count
         self.removals = self.patches = 0
@@ -77,6 +77,11 @@ class TableChanges:
     def patch_rows(self) -> Rows:
         return self._selected((*self.fields, CHANGE_FIELD), self.patches, _is_patch)
 
+    def unreduced(self, stored: bool = False) -> Iterator[pa.RecordBatch]:
+        """Yield every row of the load, or else every stored one, with its `CHANGE`."""
+        batches = self._stored if stored else self._load.rows.batches()
+        return (batch.append_column(CHANGE, self._marks(batch)) for batch in batches if len(batch))
+
     def unset(self, change: str) -> list[str]:
         """List the columns that a value of `CHANGE` leaves as they are."""
         return [name for name, position in self._set_by.items() if change[position : position + 1] == "0"]
@@ -97,10 +102,13 @@ class TableChanges:
         return self._followed_by(latest, kept)
 
     @property
-    def has_hard_deletes(self) -> bool:
+    def has_deletes(self) -> bool:
         """Whether any row is one, though its key may come again."""
-        is_hard = bool(self._merge and self._merge.hard_deletes)
-        return is_hard and any(batch[DELETED_AT].null_count < len(batch) for batch in self._arrived())
+        return any(batch[DELETED_AT].null_count < len(batch) for batch in self._arrived())
+
+    @property
+    def has_hard_deletes(self) -> bool:
+        return bool(self._merge and self._merge.hard_deletes) and self.has_deletes
 
     def hard_deleted(self, records: pa.Table) -> pa.ChunkedArray:
         """Give the ids of those bad records whose key has a later delete."""
@@ -156,7 +164,7 @@ class TableChanges:
             patches = marks.filter(_is_patch(marks))
             self.patches += len(patches)
             self.removals += len(marks) - len(patches)
-            flags = _flags(patches.unique(), self._width)
+            flags = flags_of(patches.unique(), self._width)
             self._patched |= flags.any(axis=0)
             self._spared |= ~flags.all(axis=0)
 
@@ -195,7 +203,7 @@ class TableChanges:
             marks = pc.if_else(pc.less(batch[SEQUENCE], self._merge.keyed_from), early_masks, marks)
         if marks.null_count < len(marks):
             masks = marks.dictionary_encode()
-            marks = self._as_marks(_flags(masks.dictionary, self._width)).take(masks.indices)
+            marks = self._as_marks(flags_of(masks.dictionary, self._width)).take(masks.indices)
         if self._merge.hard_deletes and batch[DELETED_AT].null_count < len(batch):
             marks = pc.if_else(has_value(batch[DELETED_AT]) & self._has_key(batch), REMOVE, marks)
         return marks
@@ -251,7 +259,7 @@ class TableChanges:
         # A hard delete sets every field to null.
         is_removal = _is_removal(histories[CHANGE])
         masks = pc.if_else(is_removal, None, histories[CHANGE]).fill_null("1" * self._width).dictionary_encode()
-        flags, mask_of_row = _flags(masks.dictionary, self._width), masks.indices.to_numpy()[order]
+        flags, mask_of_row = flags_of(masks.dictionary, self._width), masks.indices.to_numpy()[order]
 
         sources: dict[bytes, tuple[pa.Array, Mask]] = {}  # fields that the same masks set come from the same rows
         columns, is_set = {}, np.zeros((len(starts), self._width), bool)
@@ -304,7 +312,7 @@ def _is_patch(marks: pa.Array) -> Mask:
     return as_mask(pc.not_equal(marks, REMOVE))
 
 
-def _flags(masks: pa.Array, width: int) -> Mask:
+def flags_of(masks: pa.Array, width: int) -> Mask:
     """Turn masks, none of them null, into a matrix with a row for each."""
     if not len(masks):
         return np.zeros((0, width), bool)

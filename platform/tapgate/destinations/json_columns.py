@@ -1,6 +1,7 @@
 """Structs, lists and free-form values in a warehouse's JSON type, with every digit kept."""
 
 import math
+import re
 from collections.abc import Callable, Collection, Iterable
 from datetime import UTC, date, time
 from decimal import Decimal
@@ -22,6 +23,11 @@ _MAY_NOT_FIT = r"[0-9.]{16}|[eE][+-]?[0-9]{2}|NaN|Infinity"
 def is_json(type_: t.Type) -> bool:
     """Tell whether a warehouse may store it as JSON."""
     return isinstance(type_, t.Json | t.Struct | t.List)
+
+
+def may_be_quoted(number: str) -> bool:
+    """Tell whether `JsonWriter` may write a number of that spelling as a string."""
+    return bool(re.search(_MAY_NOT_FIT, number))
 
 
 def with_text_keys(fields: Iterable[t.Field], keys: Collection[str]) -> tuple[t.Field, ...]:

@@ -1,6 +1,7 @@
 """Which rows of a load decide what its keys end as. That needs only the keys, and a partition of them at a time."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -54,7 +55,7 @@ class KeyHistories:
         columns = {f"key {place}": _comparable(key) for place, key in enumerate(keys)}
         batch = pa.record_batch(columns | {_SEQUENCE: sequence, _PATCH: patches, _POSITION: positions})
         rows = _deciding_rows(batch, _key_codes(batch))  # already here, so that a busy key fills no partition
-        self._partitions.add(batch, rows, np.sum([_digests(key)[rows] for key in columns.values()], axis=0))
+        self._partitions.add(batch, rows, digests_of_keys(columns.values())[rows])
 
     def fates(self) -> Numbers:
         fates = np.full(self._count, DROPPED, np.int32)
@@ -62,22 +63,22 @@ class KeyHistories:
             codes = _key_codes(partition)
             rows = _deciding_rows(partition, codes)
             codes, positions = codes[rows], partition[_POSITION].to_numpy()[rows]
-            fates[positions] = np.where(np.bincount(codes)[codes] == 1, PASSED, _group_max(codes, positions))
+            fates[positions] = np.where(np.bincount(codes)[codes] == 1, PASSED, group_max(codes, positions))
         return fates
 
 
 def _deciding_rows(batch: pa.RecordBatch, codes: Numbers) -> Numbers:
     """Pick each key's last whole row or delete, and of the later patches the last one with each mask."""
     sequence, is_patch = batch[_SEQUENCE].to_numpy(), has_value(batch[_PATCH])
-    decides = sequence >= _group_max(codes, np.where(is_patch, -1, sequence))
+    decides = sequence >= group_max(codes, np.where(is_patch, -1, sequence))
     patches = np.flatnonzero(decides & is_patch)
     if len(patches):
         alike = _paired(codes[patches], _codes(batch[_PATCH].take(patches)))
-        decides[patches] = sequence[patches] == _group_max(alike, sequence[patches])
+        decides[patches] = sequence[patches] == group_max(alike, sequence[patches])
     return np.flatnonzero(decides)
 
 
-def _group_max(codes: Numbers, values: Numbers) -> Numbers:
+def group_max(codes: Numbers, values: Numbers) -> Numbers:
     """Give each row the highest value among the rows with its code."""
     highest = np.full(int(codes.max()) + 1, -1, values.dtype)
     np.maximum.at(highest, codes, values)
@@ -85,12 +86,17 @@ def _group_max(codes: Numbers, values: Numbers) -> Numbers:
 
 
 def _key_codes(batch: pa.RecordBatch) -> Numbers:
+    return codes_of_keys(batch.drop_columns(_OWN_COLUMNS).columns)
+
+
+def codes_of_keys(keys: Iterable[pa.Array]) -> Numbers:
     """Give small numbers that are equal just where the keys are."""
-    keys = batch.drop_columns(_OWN_COLUMNS).columns
-    codes = _codes(keys[0])
-    for key in keys[1:]:
-        codes = _paired(codes, _codes(key))
-    return codes
+    return reduce(_paired, (_codes(_comparable(key)) for key in keys))
+
+
+def digests_of_keys(keys: Iterable[pa.Array]) -> Numbers:
+    digests: Numbers = np.sum([_digests(_comparable(key)) for key in keys], axis=0)
+    return digests
 
 
 def _codes(column: pa.Array) -> Numbers:

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 import pyarrow as pa
 
-from tapgate.core.load import DELETED_AT, EXTRACTED_AT, PRESENT, SEQUENCE, VERSION, Rows
+from tapgate.core.load import COMMITTED_AT, DELETED_AT, EXTRACTED_AT, PRESENT, SEQUENCE, VERSION, Rows
 from tapgate.core.stored import STREAM
 from tapgate.destinations.base import HOME, Located
 from tapgate.destinations.changes import kept_key, key_type
@@ -18,7 +18,8 @@ NOWHERE = -1  # the table of a delete that names none
 
 _COLUMNS = (
     "0 AS home, 0::BIGINT AS sequence, TRUE AS is_live, '' AS origin, TRUE AS is_partial, "
-    "NULL::TIMESTAMPTZ AS deleted_at, NULL::TIMESTAMPTZ AS extracted_at, 0::BIGINT AS version"
+    "NULL::TIMESTAMPTZ AS deleted_at, NULL::TIMESTAMPTZ AS extracted_at, 0::BIGINT AS version, "
+    "NULL::TIMESTAMPTZ AS committed_at"
 )
 
 
@@ -47,6 +48,7 @@ class KeyEntries:
     def add_staged(self, table: int, rows: Rows, is_partial: str = "FALSE") -> None:
         """`is_partial` is SQL on their `PRESENT`."""
         columns = f"{EXTRACTED_AT} AS extracted_at, {VERSION} AS version, {is_partial} AS is_partial"
+        columns += f", {COMMITTED_AT} AS committed_at"
         self._add_rows(table, rows, "staged", f", {DELETED_AT} AS deleted_at, {columns} FROM given")
 
     def add_stored(self, table: int, stream: str, rows: Rows) -> None:
@@ -120,7 +122,7 @@ class KeyEntries:
         run(
             f"CREATE TABLE moves AS FROM (SELECT {key}, h.home, c.home AS other, c.origin, last_origin, ends_live, "
             "c.sequence, c.sequence > last_row AS is_final, c.sequence < last_row AS comes_back, c.deleted_at, "
-            f"c.extracted_at, c.version FROM {later} AND c.sequence > first_live AND {is_allowed} "
+            f"c.extracted_at, c.version, c.committed_at FROM {later} AND c.sequence > first_live AND {is_allowed} "
             f"QUALIFY row_number() OVER (PARTITION BY {key}, h.home "
             f"ORDER BY c.home = {NOWHERE} AND c.sequence > last_row DESC, c.sequence DESC, c.is_live DESC) = 1) "
             "WHERE (is_final AND ends_live) OR (comes_back AND last_origin = 'staged')"
@@ -146,16 +148,22 @@ class KeyEntries:
             "QUALIFY is_live AND is_partial AND lag(is_live) OVER turns AND lag(home) OVER turns <> home"
         )
 
-    def deletes(self, table: int, row: t.Struct) -> Rows:
-        """Give the staged rows that take the moved keys out of that table."""
-        keys = self._keys[table]
+    def deletes(self, table: int, row: t.Struct, at_each_move: bool) -> Rows:
+        """Give the staged rows that take the moved keys out of that table: in the end, or else each time they leave."""
+        keys, moves = self._keys[table], f"moves WHERE home = {table}"
+        if at_each_move:
+            moves = (
+                f"(FROM contested SEMI JOIN (FROM {moves}) USING ({self._key}) WHERE origin <> 'kept' "
+                f"WINDOW turns AS (PARTITION BY {self._key} ORDER BY sequence, is_live) "
+                f"QUALIFY home <> {table} AND lag(home) OVER turns = {table} AND lag(is_live) OVER turns)"
+            )
         columns = ", ".join(f"CAST({name} AS {key_type(key)}) AS {quote(key.name)}" for key, name in self._named(keys))
         now, mask = literal(datetime.now(UTC).isoformat()), "".join("01"[field in keys] for field in row.fields)
         return result_of(
             self._scratch,
             f"SELECT {columns}, sequence AS {SEQUENCE}, coalesce(deleted_at, {now}::TIMESTAMPTZ) AS {DELETED_AT}, "
-            f"extracted_at AS {EXTRACTED_AT}, version AS {VERSION}, '{mask}' AS {PRESENT} "
-            f"FROM moves WHERE home = {table}",
+            f"extracted_at AS {EXTRACTED_AT}, version AS {VERSION}, '{mask}' AS {PRESENT}, "
+            f"committed_at AS {COMMITTED_AT} FROM {moves}",
         )
 
     def count_final(self, table: int, since: int) -> int:

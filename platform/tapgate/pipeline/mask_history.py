@@ -193,12 +193,16 @@ class MaskHistory:
         is_deselected = bool(plan.selected_streams.plans) and stream not in plan.selected_streams.plans
         return is_deselected or starts_anew(self.stored, plan.settings, stream, plan.destination.naming)
 
+    def _keeps_history(self, stream: str) -> bool:
+        return self._plan.settings.of(stream).write == "history"
+
     def _replaced(self, stream: str) -> list[Table]:
         """List the tables whose rows this run is to replace."""
         plan, stored = self._plan, self.stored
         own = plan.selected_streams.plans.get(stream)
         restarts = plan.selected_streams.full_refresh or (own.settings if own else plan.settings.of(stream)).replaces
-        return tables_of(stored, stream) if restarts and not self._is_left(stream) else []
+        is_kept = self._is_left(stream) or self._keeps_history(stream)
+        return tables_of(stored, stream) if restarts and not is_kept else []
 
     def _with_clear_values(self, table: Table, rule: FieldRule, before: int) -> Iterator[StoredColumn]:
         capabilities, fields = self._plan.destination.capabilities, rule.stored_fields
@@ -235,6 +239,8 @@ class MaskHistory:
             step = f"Clear them where the target stored them. Then, with its earlier `select` and table: {refresh}"
         elif is_left:
             step = f"This run no longer loads there, so {by_hand}"
+        elif self._keeps_history(stream):
+            step = f"Under `write: history` a refresh keeps the earlier versions, so {by_hand}"
         else:
             step = f"{refresh} If the source no longer has them all, {by_hand}"
         fields = ", ".join(f"`{field}`" for field in columns_by_field)

@@ -175,7 +175,10 @@ class _Search:
             if number in left or work.bare_deletes:
                 rows = list(self._without_bare_deletes(work))
                 taken_out = sum(staged.num_rows for staged in work.rows) - sum(staged.num_rows for staged in rows)
-                rows += map(self._staging.keep, entries.deletes(number, self._tables[number].row).batches())
+                rows += map(
+                    self._staging.keep,
+                    entries.deletes(number, self._tables[number].row, branch.keeps_history).batches(),
+                )
                 final = entries.count_final(number, self._stream.first_sequence)
                 moves[branch] = Moves(self._scope, rows, final - taken_out)
         return moves
@@ -185,7 +188,7 @@ class _Search:
             if work.rows:
                 fields = self._tables[number].row.fields
                 whole = "".join("_" if field.variant else "1" for field in fields).rstrip("_")
-                rows = self._staging.rows(work.rows, staged_schema(t.Struct(self._keys[number])))
+                rows = self._staging.rows(work.rows, staged_schema(t.Struct(self._keys[number]), history=True))
                 entries.add_staged(number, rows, f"{PRESENT} NOT LIKE '{whole}%'")
         if self._bare_deletes:
             entries.mark_as_nowhere(self._bare_deletes)
@@ -206,7 +209,7 @@ class _Search:
         if self._compares_stored or run.dry_run:  # to locate keys, a warehouse must be sent them
             for number, table in self._stored.items():
                 columns = [*table.key_columns, STREAM, SEQUENCE, DELETED_AT]
-                entries.add_stored(number, stream, run.destination.scan(table.name, columns))
+                entries.add_stored(number, stream, run.destination.scan(table.name, columns, current=True))
             return
         by_columns: dict[tuple[t.Field, ...], dict[int, str]] = defaultdict(dict)
         for number, table in self._stored.items():

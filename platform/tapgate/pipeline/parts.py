@@ -17,6 +17,7 @@ from tapgate.core.scopes import RowScope, WholeStream
 from tapgate.core.settings import StreamSettings
 from tapgate.core.stored import STREAM, Activation, Table, as_member, as_stored, with_shape_of
 from tapgate.core.table_ops import Appended, Partitioning
+from tapgate.pipeline.history import merge_history
 from tapgate.pipeline.moves import Moves
 from tapgate.pipeline.plan import RunPlan
 from tapgate.pipeline.planner import CompletedScope, StagedTable, WriteMode, table_load
@@ -78,18 +79,20 @@ def _part(loader: TableLoader, sequences: range, moves: Moves | None) -> Part | 
         swap = "rows"  # if there are none, the old table's bad records must still not come back into this one
     activation = table.pending if is_done and loader.activates else None
     if is_done:
-        table = replace(table, settled=True)
+        table = replace(table, settled=True, is_reset=False)
     if activation:
         table = replace(table, active_version=activation.version, pending=None)
     if table.key_columns:
-        table = replace(table, appended=loader.plan.settings.write == "append")
+        write = loader.plan.settings.write
+        table = replace(table, appended=write == "append", history=write == "history")
     if loader.is_branch:
         table = replace(table, key_scope=moves.scope if moves else stored and stored.key_scope)
     loses_keys = bool(moves and moves.rows is not None)
+    leaves_no_trace = loader.plan.settings.deletes == "hard" or table.history  # a key without a version has no row
     removals = (
         stored.removed_until if stored else 0,
         sequences.start if swap or activation else 0,
-        sequences.stop if loader.plan.settings.deletes == "hard" and (sealed.has_deletes or loses_keys) else 0,
+        sequences.stop if leaves_no_trace and (sealed.has_deletes or loses_keys) else 0,
     )
     within = loader.range if is_done else None
     ranges = () if swap else (*table.ranges, *filter(None, [within]))
@@ -117,12 +120,22 @@ def _table_load(parts: Sequence[Part], staging: Staging, plan: RunPlan) -> Table
     first, loader = parts[0], parts[0].loader
     routed, settings = loader.routed, loader.plan.settings
     table = _united(routed, parts) if routed else first.table
-    rows = _rows(parts, table, staging) if routed else staging.rows(first.sealed.rows, staged_schema(table.row))
+    rows = (
+        _rows(parts, table, staging)
+        if routed
+        else staging.rows(first.sealed.rows, staged_schema(table.row, table.history))
+    )
     completed: list[tuple[str, CompletedScope]] = []
     outdated: list[str] = []
     for part in parts:
         stream, stored = part.loader.stream, part.loader.stored
-        scopes: list[CompletedScope | None] = [WholeStream() if part.swap else None, part.activation]
+        is_in_doubt = bool(part.swap and table.history and stream.lost_a_key)
+        if is_in_doubt:
+            stream.warn(f"no version is closed, as {stream.lost_a_key}")
+        scopes: list[CompletedScope | None] = [
+            WholeStream() if part.swap and not is_in_doubt else None,
+            part.activation,
+        ]
         if stored and stored.loaded:
             scopes += column_scopes(part.scopes, part.table, stream.first_sequence)
         completed += [(stream.id, scope) for scope in scopes if scope]
@@ -132,8 +145,9 @@ def _table_load(parts: Sequence[Part], staging: Staging, plan: RunPlan) -> Table
         for part in parts
     ]
     before = routed.stored if routed else loader.stored
-    staged = StagedTable(rows, streams, completed, routed.keyed_from if routed else first.sealed.keyed_from, outdated)
-    staged.dropped.extend((part.loader.plan.id, name) for part in parts for name in part.sealed.dropped)
+    keyed_from = routed.keyed_from if routed else first.sealed.keyed_from
+    dropped = [(part.loader.plan.id, name) for part in parts for name in part.sealed.dropped]
+    staged = StagedTable(rows, streams, completed, keyed_from, outdated, dropped, loader.stream.first_sequence)
     mode = WriteMode(
         merges=settings.write != "append",
         hard_deletes=settings.deletes == "hard",
@@ -141,6 +155,9 @@ def _table_load(parts: Sequence[Part], staging: Staging, plan: RunPlan) -> Table
         appended=_appended(before, settings),
         rebuild=all(part.swap == "table" for part in parts),
         partitioning=partitioning(table, settings, loader.context.capabilities, loader.stream.warn),
+        history=merge_history(
+            table, before, [part.loader.plan.settings for part in parts], loader.context.capabilities
+        ),
     )
     return table_load(table, before, staged, mode)
 
@@ -171,7 +188,7 @@ def _united(routed: RoutedTable, parts: Sequence[Part]) -> Table:
 
 
 def _rows(parts: Sequence[Part], table: Table, staging: Staging) -> Rows:
-    schema = staged_schema(table.row)
+    schema = staged_schema(table.row, table.history)
     of_streams = [(part.loader.plan.id, staging.rows(part.rows, schema)) for part in parts]
 
     def batches() -> Iterator[pa.RecordBatch]:
@@ -199,7 +216,7 @@ def partitioning(
         return None
     sources = {column: ".".join(path) for path, column, field in walk(table.row) if field.variant is None}
     columns = {sources.get(".".join(place.path)): place.column for place in layout_of(table).places}
-    columns |= {column.name: column for column in OUR_COLUMNS}
+    columns |= {column.name: column for column in (*layout_of(table).validity, *OUR_COLUMNS)}
 
     def column(setting: str, field: str, kinds: tuple[type[t.Type], ...], off: str) -> str:
         found = columns.get(field)

@@ -2,23 +2,40 @@
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime, timedelta
 from functools import partial
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from tapgate.core.layout import ChildLayout, ColumnPath, TableLayout, layout_of
-from tapgate.core.load import PRESENT, SEQUENCE, STAGED_COLUMNS, VERSION, Rows, StreamRows, TableLoad, staged_schema
+from tapgate.core.load import (
+    COMMITTED_AT,
+    EXTRACTED_AT,
+    PRESENT,
+    SEEN_AT,
+    SEQUENCE,
+    SEQUENCE_FIELD,
+    STAGED_COLUMNS,
+    VERSION,
+    Rows,
+    StreamRows,
+    TableLoad,
+    staged_schema,
+)
 from tapgate.core.scopes import WholeStream
 from tapgate.core.stored import Activation, Table
 from tapgate.core.table_ops import (
     Append,
     Appended,
+    CloseWhere,
     ColumnScope,
     DeleteWhere,
     Evolve,
     KeptKeys,
     Merge,
+    MergeHistory,
     Partitioning,
     RowFilter,
     Swap,
@@ -47,6 +64,7 @@ class WriteMode:
     appended: Appended | None = None  # set where the stored rows may repeat a key
     rebuild: bool = False  # a swap of all its rows also gives it its columns anew
     partitioning: Partitioning | None = None
+    history: MergeHistory | None = None  # as far as the settings give it
 
 
 @dataclass(frozen=True)
@@ -59,6 +77,7 @@ class StagedTable:
     keyed_from: int | None = None  # the sequence number at which an inferred table got its keys
     outdated_records: Sequence[str] = ()  # the ids of earlier runs' bad records that lie in a completed scope
     dropped: list[tuple[str, str]] = field(default_factory=list)  # each a stream, and a field that it no longer has
+    run_sequence: int = 0  # the run's first sequence number
 
 
 def table_load(table: Table, before: Table | None, staged: StagedTable, mode: WriteMode) -> TableLoad:
@@ -71,6 +90,8 @@ def table_load(table: Table, before: Table | None, staged: StagedTable, mode: Wr
 
 def plan_writes(table: Table, staged: StagedTable, mode: WriteMode) -> list[TableOp]:
     """Store the staged rows, and remove the stored rows of each completed scope that did not come again."""
+    if mode.history:
+        return _plan_versions(table, staged, mode, mode.history)
     replaced = [stream for stream, scope in staged.completed if isinstance(scope, WholeStream)]
     is_swapped = bool(replaced) and _are_all_streams(table, replaced)
     swaps = [Swap()] if is_swapped else [Swap(stream) for stream in replaced]
@@ -94,6 +115,48 @@ def plan_writes(table: Table, staged: StagedTable, mode: WriteMode) -> list[Tabl
     if staged.outdated_records:
         ops.append(UpdateKept(_SUPERSEDED, RowFilter(ids=tuple(staged.outdated_records))))
     return ops
+
+
+def _plan_versions(table: Table, staged: StagedTable, mode: WriteMode, history: MergeHistory) -> list[TableOp]:
+    """Plan as for a merge, but swap and overwrite nothing: what would go is closed."""
+    layout = layout_of(table)
+    sources = {column.name: column.source for column in table.row.fields}
+    places = (*layout.places, *layout.links)
+    cleared = [(id, at.column.name) for id, name in staged.dropped for at in places if sources[at.path[0]] == name]
+    rereads = history.rereads or bool(staged.completed or table.pending)
+    completed, superseding, time = [], [], None
+    if staged.completed:
+        # A resumed snapshot has rows from before this run.
+        since = min([staged.run_sequence, *_extremes(staged.rows, SEQUENCE)])
+        time = max(_extremes(staged.rows, EXTRACTED_AT), default=None)
+    for stream, scope in staged.completed:
+        if isinstance(scope, WholeStream):
+            scope = ColumnScope(SEQUENCE_FIELD, since, or_null=True)
+            superseding.append(UpdateKept(_SUPERSEDED, RowFilter(stream, of_earlier_runs=True)))
+        completed.append((stream, scope))
+
+    ops: list[TableOp] = []
+    for op in plan_writes(table, replace(staged, completed=completed, dropped=[]), replace(mode, history=None)):
+        match op:
+            case Merge():
+                ops.append(replace(history, **vars(op), cleared=tuple(dict.fromkeys(cleared)), rereads=rereads))
+            case DeleteWhere(where, soft):
+                ops += [*_truncations(where, soft), CloseWhere(where, soft, time)]
+            case _:
+                ops.append(op)
+    return [*ops, *superseding]
+
+
+def _extremes(rows: Rows, column: str) -> list[Any]:
+    ends = (end for batch in rows.batches() for end in pc.min_max(batch[column]).as_py().values())
+    return [end for end in ends if end is not None]
+
+
+def _truncations(outdated: RowFilter, soft: bool) -> Iterator[CloseWhere]:
+    """Close the rows that a TRUNCATE removed as of its commit."""
+    for version, time in outdated.outdated_by.truncations if outdated.outdated_by else ():
+        at = datetime.fromtimestamp(0, UTC) + timedelta(microseconds=time)
+        yield CloseWhere(replace(outdated, outdated_by=Activation(version, 0)), soft, at)
 
 
 def plan_version_reset(table: Table, streams: Collection[str]) -> list[TableOp]:
@@ -127,18 +190,17 @@ def _activate(activation: Activation, own_rows: RowFilter, has_keys: bool, hard_
 
 
 def parent_rows(rows: Rows, layout: TableLayout) -> Rows:
-    return _converted(rows, layout.columns, partial(_parent_columns, layout), rows.count)
+    times = [name for name in (COMMITTED_AT, SEEN_AT) if name in rows.schema.names]
+    schema = staged_schema(t.Struct(layout.staged_columns), history=bool(times))
+    return _converted(rows, schema, partial(_parent_columns, layout, times), rows.count)
 
 
 def child_rows(rows: Rows, child: ChildLayout) -> Rows:
     count = sum(len(_items(batch.to_struct_array(), child)[0]) for batch in rows.batches())
-    return _converted(rows, child.columns, partial(_child_columns, child), count)
+    return _converted(rows, staged_schema(t.Struct(child.columns)), partial(_child_columns, child), count)
 
 
-def _converted(
-    rows: Rows, columns: tuple[t.Field, ...], convert: Callable[[pa.StructArray], list[pa.Array]], count: int
-) -> Rows:
-    schema = staged_schema(t.Struct(columns))
+def _converted(rows: Rows, schema: pa.Schema, convert: Callable[[pa.StructArray], list[pa.Array]], count: int) -> Rows:
     return Rows(
         schema,
         count,
@@ -152,9 +214,9 @@ def _at(structs: pa.StructArray, path: ColumnPath) -> pa.Array:
     return pc.struct_field(structs, list(path))
 
 
-def _parent_columns(layout: TableLayout, rows: pa.StructArray) -> list[pa.Array]:
+def _parent_columns(layout: TableLayout, times: list[str], rows: pa.StructArray) -> list[pa.Array]:
     links = (pc.if_else(_at(rows, link.path).is_valid(), rows.field(SEQUENCE), None) for link in layout.links)
-    return [*(_at(rows, place.path) for place in layout.places), *links, *map(rows.field, (*_OURS, PRESENT))]
+    return [*(_at(rows, place.path) for place in layout.places), *links, *map(rows.field, (*_OURS, *times, PRESENT))]
 
 
 def _child_columns(child: ChildLayout, rows: pa.StructArray) -> list[pa.Array]:

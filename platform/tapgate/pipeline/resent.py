@@ -113,7 +113,7 @@ class Comparison:
             names, is_own = [*names, STREAM], is_own & (pc.field(STREAM) == loader.plan.id)
         if since >= loader.stream.first_sequence:
             return self._comparable(fields, iter(()), None)
-        rows = self.destination.scan(loader.stored.name, names, since - 1 if since else None)
+        rows = self.destination.scan(loader.stored.name, names, since - 1 if since else None, current=True)
         return self._comparable(fields, (batch.filter(is_own) for batch in rows.batches() if len(batch)), wanted)
 
     def _sent(self, loader: TableLoader, wanted: pc.Expression | None = None, with_open: bool = True) -> Rows:

@@ -3,17 +3,20 @@
 import dataclasses
 from collections.abc import Collection, Sequence
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec.structs import replace
 
 from tapgate.core.bad_records import BAD_RECORDS_SCHEMA, BadRecordCount, BadRecordFilter
 from tapgate.core.errors import DestinationError
+from tapgate.core.layout import VALID_FROM
 from tapgate.core.load import DELETED_AT, Load, Rows, StreamRows, TableLoad
 from tapgate.core.report import StreamReport
 from tapgate.core.settings import Contract, Mode
 from tapgate.core.stored import BY_RECORD, STREAM, StoredSource, Table, share_id, tables_of
 from tapgate.destinations.base import Destination
+from tapgate.destinations.key_histories import codes_of_keys
 from tapgate.pipeline.bookmarks import dump_state, parse_state, refuse_partial_run
 from tapgate.pipeline.planner import plan_version_reset
 from tapgate.pipeline.reports import add_to_report, describe_table
@@ -55,7 +58,7 @@ def _forgetting_versions(table: Table, streams: Collection[str] | None) -> Table
         for stream, member in table.members.items()
     }
     counted = [StreamRows(share_id(table.name, stream), stream, 0) for stream in chosen]
-    after = replace(table, active_version=None, pending=None, members=members)
+    after = replace(table, active_version=None, pending=None, members=members, is_reset=table.history)
     return TableLoad(after, table, plan_version_reset(table, chosen), counted)
 
 
@@ -100,13 +103,24 @@ def read_stream(
             f"{source}/{stream} is routed to the tables {', '.join(sorted(table.name for table in tables))}. Name the "
             "asset under `deps`, not as an input, and read those in the destination."
         )
+    if include_deleted and tables[0].history:
+        return _last_versions(destination, tables[0], home is not None, columns)
     if include_deleted:
         return read_rows_of(destination, tables[0], home is not None, columns)
     added = _lacking(columns, DELETED_AT)
-    rows = read_rows_of(destination, tables[0], home is not None, columns and [*columns, *added])
+    rows = read_rows_of(destination, tables[0], home is not None, columns and [*columns, *added], current=True)
     if rows[DELETED_AT].null_count < len(rows):  # a filter copies the table
         rows = rows.filter(rows[DELETED_AT].is_null())
     return rows.drop_columns(added)
+
+
+def _last_versions(destination: Destination, table: Table, is_routed: bool, columns: Sequence[str] | None) -> pa.Table:
+    added = [name for needed in (*table.key_columns, VALID_FROM) for name in _lacking(columns, needed)]
+    rows = read_rows_of(destination, table, is_routed, columns and [*columns, *added]).sort_by(
+        [(VALID_FROM, "descending")]
+    )
+    _, latest = np.unique(codes_of_keys(rows[key].combine_chunks() for key in table.key_columns), return_index=True)
+    return rows.take(latest).drop_columns(added)
 
 
 def _lacking(columns: Sequence[str] | None, needed: str) -> list[str]:
@@ -114,13 +128,18 @@ def _lacking(columns: Sequence[str] | None, needed: str) -> list[str]:
 
 
 def read_rows_of(
-    destination: Destination, table: Table, is_routed: bool, columns: Sequence[str] | None, after: int | None = None
+    destination: Destination,
+    table: Table,
+    is_routed: bool,
+    columns: Sequence[str] | None,
+    after: int | None = None,
+    current: bool = False,
 ) -> pa.Table:
     """Of a routed table, only those of the stream that sees it so."""
     if not is_routed:
-        return destination.scan(table.name, columns, after).to_table()
+        return destination.scan(table.name, columns, after, current).to_table()
     added = _lacking(columns, STREAM)
-    rows = destination.scan(table.name, columns and [*columns, *added], after).to_table()
+    rows = destination.scan(table.name, columns and [*columns, *added], after, current).to_table()
     return rows.filter(pc.field(STREAM) == table.stream).drop_columns(added)
 
 

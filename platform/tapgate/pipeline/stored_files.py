@@ -188,7 +188,7 @@ class StoredFileRows:
         if self._stream in self._stored.facts.routed_to:
             names.append(STREAM)
             is_live &= pc.field(STREAM) == self._stream
-        rows = self._plan.destination.scan(table.name, names, since - 1 if since else None)
+        rows = self._plan.destination.scan(table.name, names, since - 1 if since else None, current=True)
 
         def batches() -> Iterator[pa.RecordBatch]:
             for batch in rows.batches():

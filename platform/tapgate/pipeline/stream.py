@@ -83,7 +83,7 @@ class StreamLoader:
         self.lost_a_key: str | None = None  # why a row may be current though nothing will tell so
         self.reading_seconds = 0.0
         self._schemas: dict[int | None, StreamSchema] = {}  # by id
-        self._versions: list[int] = []  # completed so far, for the branches that are yet to come
+        self._versions: list[Version] = []  # completed so far, for the branches that are yet to come
         self._catalog_keys = plan.catalog_keys
         self._table_for = table_for
         self._warn = warn
@@ -227,10 +227,10 @@ class StreamLoader:
                 loader.complete_rows(as_transformed(scope, self.plan))
 
     def _complete_version(self, scope: Version) -> None:
-        if not self._versions or self._versions[-1] != scope.number:
-            self._versions.append(scope.number)
+        if not self._versions or self._versions[-1] != scope:
+            self._versions.append(scope)
         for loader in self.branches.values() if self.route.is_by_record else [self.main]:
-            loader.complete_version(scope.number)
+            loader.complete_version(scope)
 
     def _note_activity(self, records: int) -> None:
         now = time.monotonic()

@@ -24,6 +24,7 @@ from tapgate.core.stored import (
 from tapgate.destinations.base import Destination
 from tapgate.pipeline.earlier_rows import refusal_to_drop
 from tapgate.pipeline.hidden_fields import HiddenFieldCheck
+from tapgate.pipeline.history import refusal_of_history
 from tapgate.pipeline.moves import RowMover
 from tapgate.pipeline.plan import RunPlan
 from tapgate.pipeline.staging import Staging
@@ -128,6 +129,8 @@ class StreamRegistry:
             if cause := self._names.claim_routed(name):
                 return Violation("tables", (), cause)
             self._open_branch(stream, name)
+            if stream.refusal:
+                raise stream.refusal
         return stream.branches[name]
 
     def _open(self, plan: StreamPlan) -> StreamLoader:
@@ -153,7 +156,7 @@ class StreamRegistry:
                 if not table.fixed:
                     self._open_branch(stream, table.name)
         self._check_key_hash(stream)
-        if not (stream.restarts or anew):
+        if not (stream.restarts or anew or stream.refusal):
             stream.refusal = refusal_to_drop(plan.id, plan.settings, stored, self._run.destination)
         if not self._capabilities.holds_rows:
             self._check_for_target(stream)
@@ -217,7 +220,7 @@ class StreamRegistry:
         if name not in self._routed:
             stored = self._stored.tables.get(routed_id(name))
             is_whole = not stored or all(self._may_come(member, name) for member in stored.members)
-            self._routed[name] = RoutedTable(name, stored, self.selected_streams.full_refresh and is_whole)
+            self._routed[name] = RoutedTable(name, stored, self._rebuilds(stream.plan) and is_whole)
         routed, plan = self._routed[name], stream.plan
         if agreed := self._settings.streams.get(routed_id(name)):  # by a contract file
             own = plan.settings
@@ -227,9 +230,13 @@ class StreamRegistry:
         routed.admit(plan)
         before = routed.stored and as_seen_by(plan.id, routed.stored)
         loader = self._loader(stream, plan, before or Table(name, plan.id), before, anew, routed=routed)
-        if self.selected_streams.full_refresh and not routed.rebuild:
+        if self._rebuilds(plan) and not routed.rebuild:
             stream.warn(f"{name} keeps its column types, as it holds other streams' rows too")
         return loader
+
+    def _rebuilds(self, plan: StreamPlan) -> bool:
+        """Tell whether the run gives the stream's tables their columns anew. Earlier versions need theirs."""
+        return self.selected_streams.full_refresh and plan.settings.write != "history"
 
     def _may_come(self, stream: str, name: str) -> bool:
         """Tell whether this run is sure to refresh the rows that the stream has in that table."""
@@ -268,7 +275,7 @@ class StreamRegistry:
             agreed.get(listed_as) if agreed else None,
             refusal,
             tables_frozen=is_frozen and tables_settled,
-            rebuild=routed.rebuild if routed else full_refresh,
+            rebuild=routed.rebuild if routed else self._rebuilds(plan),
             starts_anew=anew,
             is_read_again=anew and plan.id in self.selected_streams.plans,
             is_routed=bool(routed and not refusal),
@@ -286,6 +293,8 @@ class StreamRegistry:
             destination=self._destination,
             routed=routed,
         )
+        if not (self._run.dry_run and self._run.on_load):  # a verification only reads
+            stream.refusal = stream.refusal or refusal_of_history(loader)
         if before and before.loaded and full_refresh and refusal and not plan.settings.replaces:
             if not before.keys or plan.settings.write == "append":
                 raise ConfigError(

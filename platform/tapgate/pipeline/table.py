@@ -15,15 +15,15 @@ from tapgate.contracts.casts import read_metadata
 from tapgate.contracts.check import Checked, check
 from tapgate.contracts.context import StreamPlan, TableContext, TableOwner
 from tapgate.contracts.records import RecordCheck, Verdict
-from tapgate.contracts.shape import Shape
+from tapgate.contracts.shape import Shape, without_keys
 from tapgate.contracts.validators import Validator
 from tapgate.core import events
 from tapgate.core.bad_records import UNREAD, BadRecord, Violation, bad_record_batch
 from tapgate.core.errors import ConfigError
 from tapgate.core.events import ARRIVAL, ChangeBatch, StreamSchema
-from tapgate.core.load import DELETED_AT, EXTRACTED_AT, PRESENT, SEQUENCE, VERSION, staged_schema
+from tapgate.core.load import COMMITTED_AT, DELETED_AT, EXTRACTED_AT, PRESENT, SEEN_AT, SEQUENCE, VERSION, staged_schema
 from tapgate.core.report import SAMPLES, Breach, Sample, StreamReport
-from tapgate.core.scopes import FieldScope
+from tapgate.core.scopes import FieldScope, Version
 from tapgate.core.stored import Activation, SyncedRange, Table, share_id
 from tapgate.destinations.base import Destination
 from tapgate.formats.arrow_records import json_values
@@ -56,6 +56,8 @@ class Stamp(NamedTuple):
     sequence: int
     version: int | None
     extracted_at: int | None
+    committed_at: int | None = None
+    seen_at: int | None = None
 
 
 @dataclass(eq=False)
@@ -74,7 +76,7 @@ class RoutedTable:
             differing = [
                 name for name in _COMMON_SETTINGS if getattr(plan.settings, name) != getattr(other.settings, name)
             ]
-            if (plan.settings.write == "append") != (other.settings.write == "append"):
+            if any((plan.settings.write == mode) != (other.settings.write == mode) for mode in ("append", "history")):
                 differing.append("write")
             if differing:
                 raise ConfigError(
@@ -130,6 +132,10 @@ class TableLoader:
         return self.routed is not None and self.stream.route.is_by_record
 
     @property
+    def keeps_history(self) -> bool:
+        return self.plan.settings.write == "history"
+
+    @property
     def table_name(self) -> str | None:
         return None if self.stream.route.is_by_record and not self.routed else self.shape.table.name
 
@@ -166,9 +172,9 @@ class TableLoader:
         if before.loaded and before.keys is None and self.records.merges:
             self.open.keyed_from = sequence
 
-    def complete_version(self, version: int) -> None:
+    def complete_version(self, scope: Version) -> None:
         """Note the version as pending. It takes effect when the stream ends well."""
-        table = self.shape.table
+        table, version = self.shape.table, scope.number
         if version == table.active_version and self.plan.replication == "log_based":
             return  # a change log repeats it in each run, in case the last one ended before it was applied
         if table.active_version is not None and version < table.active_version:
@@ -178,7 +184,10 @@ class TableLoader:
         elif not (table.pending and self.sent_version and version < table.pending.version):
             self.sent_version = True
             if not table.pending or table.pending.version != version:
-                self.shape.table = replace(table, pending=Activation(version, self.stream.first_sequence))
+                truncations = table.pending.truncations if table.pending else ()
+                if self.keeps_history and scope.truncated_at is not None:
+                    truncations += ((version, scope.truncated_at),)
+                self.shape.table = replace(table, pending=Activation(version, self.stream.first_sequence, truncations))
 
     def complete_rows(self, scope: FieldScope) -> None:
         """Note that all rows of the scope have come. It commits with them."""
@@ -215,6 +224,8 @@ class TableLoader:
 
     def add_batch(self, batch: ChangeBatch, verdicts: Iterable[Verdict] | None = None) -> None:
         """Check and stage the records. Those that a route has refused come with their `verdicts`."""
+        if self.keeps_history and verdicts is None and not self.shape.keys:
+            raise without_keys(self.plan.id)
         self.open.read += batch.count
         stamps = self._stamps(batch)
         if pending := self.shape.table.pending:
@@ -246,13 +257,16 @@ class TableLoader:
                 self.stream.warn(
                     f"time_extracted holds {value}, which is no time; such rows get null for {EXTRACTED_AT}"
                 )
+        if self.keeps_history:
+            for name, given in ((COMMITTED_AT, events.COMMITTED_AT), (SEEN_AT, events.SEEN_AT)):
+                stamps[name] = batch.meta.get(given, pa.nulls(batch.count, TIMESTAMP))
         return stamps
 
     def _add_verdicts(self, verdicts: Sequence[tuple[int, Verdict]], stamps: Mapping[str, pa.Array]) -> None:
         if not verdicts:
             return
         rows = np.array([row for row, _ in verdicts])
-        columns = (stamps[name].take(rows).cast(pa.int64()).to_pylist() for name in (SEQUENCE, VERSION, EXTRACTED_AT))
+        columns = (column.take(rows).cast(pa.int64()).to_pylist() for column in stamps.values())
         for (_, verdict), stamp in zip(verdicts, map(Stamp, *columns), strict=True):
             if verdict.action:
                 details = (verdict.text, self.plan.id, self.table_name, verdict.key, stamp.version, stamp.extracted_at)
@@ -263,7 +277,7 @@ class TableLoader:
 
     def add_row(self, verdict: Verdict, stamp: Stamp) -> None:
         if (row := verdict.row) is not None:
-            row[SEQUENCE], row[VERSION], row[EXTRACTED_AT] = stamp
+            row[SEQUENCE], row[VERSION], row[EXTRACTED_AT], row[COMMITTED_AT], row[SEEN_AT] = stamp
             self._rows.append(row)
             self.open.approximated.update(verdict.approximated)
 
@@ -297,7 +311,7 @@ class TableLoader:
         """Stage the rows that were fitted by column, with those that had a verdict."""
         batches = [] if clean is None else [clean]
         if self._rows:
-            schema = staged_schema(self.shape.table.row)
+            schema = staged_schema(self.shape.table.row, self.keeps_history)
             batches.append(pa.RecordBatch.from_struct_array(pa.array(self._rows, pa.struct(schema))))
             self._rows = []
             if len(batches) > 1 and not self.records.merges:  # appended rows keep their order

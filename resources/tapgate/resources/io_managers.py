@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -138,7 +138,10 @@ def _fail_check(context: dg.OutputContext, findings: Findings) -> None:
 
 def _settings(given: Any, where: str) -> LoadSettings:
     options = validate(SharedOptions, Document(f"{where}, metadata `tapgate`", getattr(given, "value", given)))
-    return LoadSettings(defaults=options.over(StreamSettings(write="replace")))
+    settings = options.over(StreamSettings(write="replace"))
+    if settings.write == "history":  # an asset's value is all its rows
+        settings = replace(settings, replication="full_table")
+    return LoadSettings(defaults=settings)
 
 
 # The IO manager of each kind of destination. They differ only in name and in what Dagster's UI says of them.

@@ -92,7 +92,7 @@ class BigQuery(SqlDestination):
         return retried(look, self.address, self.label)
 
     def commit(self, load: Load) -> dict[str, Written]:
-        changed = [part for part in load.tables if part.rows.count or part.removes or part.rekeys or part.row_ops]
+        changed = [part for part in load.tables if part.changes_rows]
         if (count := sum(1 + len(part.layout.children) for part in changed)) > _MOST_TABLES:
             raise ConfigError(
                 f"This load changes {count} tables, and one BigQuery transaction has room for {_MOST_TABLES}, so it "
@@ -114,6 +114,7 @@ class BigQuery(SqlDestination):
 class BigQuerySession(SqlSession):
     ddl_in_transaction = False
     prefers_merge = True
+    microsecond = "INTERVAL 1 MICROSECOND"
 
     def __init__(
         self, service: Service, staging: BigQueryStaging, scripts: dict[str, BigQueryJob], warn: Callable[[str], None]
@@ -143,6 +144,7 @@ class BigQuerySession(SqlSession):
 
     def read(self, name: str, fields: Sequence[t.Field], clauses: str = "") -> Iterator[pa.RecordBatch]:
         sql = f"SELECT {self.listed(fields, TARGET)} FROM {self.table(name)} AS {TARGET} {clauses}"
+        self._staging.finish(sql)
         is_plain = not any(is_json(field.type) for field in fields)
         columns = list(map(column_for, fields)) if is_plain else self._tables.columns(name)
         return _result_batches(self._service.rows(*self._for_client(sql)), fields, columns)

@@ -107,9 +107,11 @@ class FileDestination:
         with self._locked() as folder:
             return own_tables.last_run(folder, source, stream)
 
-    def scan(self, name: str, columns: Sequence[str] | None = None, after: int | None = None) -> Rows:
+    def scan(
+        self, name: str, columns: Sequence[str] | None = None, after: int | None = None, current: bool = False
+    ) -> Rows:
         with self._locked() as folder:
-            return reading.scan(folder, name, columns, after)
+            return reading.scan(folder, name, columns, after, current)
 
     def locate(
         self, source: str, stream: str, tables: Mapping[int, str], keys: Sequence[Field], wanted: Rows

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import pyarrow.compute as pc
 
 from tapgate.core.errors import DestinationError
-from tapgate.core.layout import ChildLayout, layout_of
+from tapgate.core.layout import VALID_TO, ChildLayout, layout_of
 from tapgate.core.load import DELETED_AT, OUR_COLUMNS, SEQUENCE, SEQUENCE_FIELD, Rows
 from tapgate.core.stored import STREAM, Table
 from tapgate.destinations.base import HOME, Located, chosen_columns
@@ -19,13 +19,16 @@ from tapgate.schema.arrow import arrow_schema, conform
 _PUBLIC = {table.name: table.fields for table in (own_tables.BAD_RECORDS, own_tables.LOADS)}
 
 
-def scan(folder: Folder, name: str, columns: Sequence[str] | None, after: int | None) -> Rows:
+def scan(folder: Folder, name: str, columns: Sequence[str] | None, after: int | None, current: bool = False) -> Rows:
     if name in _PUBLIC:
         rows = folder.rows(name, chosen_columns(name, _PUBLIC[name], columns))
         return Rows.spooled(rows.batches(), rows.schema)
     table, child = _definition(folder, name)
     fields = chosen_columns(name, (*(child or layout_of(table)).columns, *OUR_COLUMNS), columns)
-    batches = _rows(folder, table, child, list(dict.fromkeys((*fields, SEQUENCE_FIELD)))).batches()
+    validity = layout_of(table).validity if current and not child else ()
+    batches = _rows(folder, table, child, list(dict.fromkeys((*fields, *validity, SEQUENCE_FIELD)))).batches()
+    if validity:
+        batches = (batch.filter(batch[VALID_TO].is_null()) for batch in batches)
     if after is not None:
         batches = (batch.filter(pc.greater(batch[SEQUENCE], after)) for batch in batches)
     schema = arrow_schema(fields)

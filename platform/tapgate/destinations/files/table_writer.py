@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tapgate.core.errors import DestinationError
-from tapgate.core.layout import ChildLayout
+from tapgate.core.layout import VALID_FROM, VALID_TO, ChildLayout
 from tapgate.core.load import DELETED_AT, LOAD_ID, NO_ROWS, PRESENT, SEQUENCE, VERSION, Load, Rows, TableLoad
 from tapgate.core.stored import STREAM
 from tapgate.core.table_ops import Merge, RowFilter, UpdateWhere
@@ -18,6 +18,7 @@ from tapgate.destinations.duckdb.session import DuckDBSession
 from tapgate.destinations.files import bad_records
 from tapgate.destinations.files.data_files import FILE, IS_GONE, PLACE, POSITION, DataFiles, Edits
 from tapgate.destinations.files.folder import Folder, TableFiles
+from tapgate.destinations.files.history import versions_and_edits
 from tapgate.destinations.scratch import Scratch, duckdb_type, in_scratch, listed, literal, query, quote, result_of
 from tapgate.destinations.sql.statements import OpStatements
 from tapgate.schema import types as t
@@ -49,7 +50,10 @@ class FileTableWriter:
         part, files, before = self._part, self._files, self._part.layout_before
         if part.rekeys:
             self._folder.empty(files.name)
-        self._store()
+        if part.history:
+            self._store_versions()
+        else:
+            self._store()
         if any(self._may_match(op.where) for op in part.row_ops):
             files.edit(Edits(in_scratch(partial(self._run_row_ops, self._columns_for_row_ops(), kept))))
             if part.activation:
@@ -160,6 +164,12 @@ class FileTableWriter:
             rows = chain(rows, self._patched(met).batches())
         files.edit(Edits(met.select([FILE, POSITION, IS_GONE])), self._stamped(rows))
 
+    def _store_versions(self) -> None:
+        if self.changes.count or (self._part.history and self._part.history.cleared):
+            versions, edits = versions_and_edits(self._folder, self._files, self._load, self._part, self.changes)
+            self._files.edit(edits, self._stamped(versions.rows.batches()))
+            self.written = versions.written
+
     def _patched(self, met: Rows) -> Rows:
         """Give the load's partial rows, filled in from the stored rows that they meet."""
         part, patches, schema = self._part, self.changes.patch_rows(), self._part.rows.schema
@@ -195,10 +205,11 @@ class FileTableWriter:
     @property
     def _updated_columns(self) -> list[str]:
         updates = (op for op in self._part.row_ops if isinstance(op, UpdateWhere))
-        return list(dict.fromkeys([VERSION, DELETED_AT, *(name for op in updates for name in op.values)]))
+        closing = (VALID_TO, LOAD_ID) if self._part.table.history else ()
+        return list(dict.fromkeys([VERSION, DELETED_AT, *closing, *(name for op in updates for name in op.values)]))
 
     def _columns_for_row_ops(self) -> Rows:
-        names = {*self._keys, *self._updated_columns, STREAM, SEQUENCE}
+        names = {*self._keys, *self._updated_columns, STREAM, SEQUENCE, VALID_FROM}
         for op in self._part.row_ops:
             scope = op.where.stale_in
             while scope:
@@ -236,7 +247,7 @@ class FileTableWriter:
         last_stored = files.entry.last_file
         files.add(self._stamped(part.child_rows.get(child.name, NO_ROWS).batches()))
         replaced = self._found_files.difference(parents.numbers())
-        is_as_staged = self.changes.count == part.rows.count and not part.row_ops
+        is_as_staged = self.changes.count == part.rows.count and not (part.row_ops or part.history)
         if replaced or self._load.revised or not is_as_staged:
             files.edit(self._child_edits(files, child.link, replaced, last_stored))
         self._show_columns(files, is_changed=not before or child not in before.children)
@@ -252,16 +263,23 @@ class FileTableWriter:
             replaced=parents.index(replaced, [link]),
             brought=brought,
         )
+        owners = parents.index(
+            parents.numbers() if self._part.history else self._written_now(parents), [link, DELETED_AT]
+        )
+        # Several versions may share their children, which so show no delete.
+        columns = (
+            f"DISTINCT {link}, NULL::TIMESTAMPTZ AS {DELETED_AT}" if self._part.history else f"{link}, {DELETED_AT}"
+        )
         # A replayed record brings its children again, under the same number.
         is_gone = f"p.{link} IS NULL OR (c.{FILE} <= {last_stored:d} AND b.{SEQUENCE} IS NOT NULL)"
         edits = query(
             f"SELECT {PLACE}, {is_gone} AS {IS_GONE}, p.{DELETED_AT} "
             f"FROM children AS c SEMI JOIN links AS l ON l.{SEQUENCE} = c.{SEQUENCE} "
-            f"LEFT JOIN (SELECT {link}, {DELETED_AT} FROM parents) AS p ON p.{link} = c.{SEQUENCE} "
+            f"LEFT JOIN (SELECT {columns} FROM parents) AS p ON p.{link} = c.{SEQUENCE} "
             f"LEFT JOIN brought AS b ON b.{SEQUENCE} = c.{SEQUENCE} "
             f"WHERE {is_gone} OR p.{DELETED_AT} IS DISTINCT FROM c.{DELETED_AT} ORDER BY {PLACE}",
             children=files.index(files.that_may_hold(links), [SEQUENCE, DELETED_AT]),
-            parents=parents.index(self._written_now(parents), [link, DELETED_AT]),
+            parents=owners,
             links=links,
             brought=brought,
         )
@@ -299,7 +317,7 @@ def holding_null(part: TableLoad, paths: set[t.FieldPath]) -> set[t.FieldPath]:
     if not paths:
         return found
     for batch in part.rows.batches():
-        for field in part.layout.columns:
+        for field in part.layout.staged_columns:
             found.update(_nulls(batch[field.name], field.type, (field.name,), paths))
     return found
 

@@ -30,6 +30,7 @@ from tapgate.destinations.sql.session import (
     Value,
     lacking_rows,
 )
+from tapgate.destinations.versions import IS_LAST
 from tapgate.schema import types as t
 
 # Whatever the server, the database or the user has set. LOCAL, so that a pooler's other clients get none of it.
@@ -276,9 +277,11 @@ class PostgresSession(SqlSession):
         if not (shape.keys and shape.part and shape.part.merge and shape.part.rows.count):
             return
         table, keys = self.table(shape.name), [field for field in shape.fields if field.name in shape.keys]
-        if not self._key_indexes(table):
+        # The second finds a key's last version, however many it has.
+        filters = ["", f" WHERE {IS_LAST}"] if shape.part.history else [""]
+        for rows in filters[len(self._key_indexes(table)) :]:
             columns = ", ".join(map(self._indexed, keys[:_INDEX_COLUMNS]))
-            self.query(f"CREATE INDEX {_KEY_INDEX}{uuid4().hex[:16]} ON {table} ({columns})")
+            self.query(f"CREATE INDEX {_KEY_INDEX}{uuid4().hex[:16]} ON {table} ({columns}){rows}")
             self.query(f"ANALYZE {table} ({self.listed(keys)})")
 
     def _key_indexes(self, table: str) -> list[str]:

@@ -152,7 +152,9 @@ class SingerTarget:
             self._warned.add(text)
             self._observer.warning(text)
 
-    def scan(self, name: str, columns: Sequence[str] | None = None, after: int | None = None) -> Rows:
+    def scan(
+        self, name: str, columns: Sequence[str] | None = None, after: int | None = None, current: bool = False
+    ) -> Rows:
         self._cannot_read(name)
 
     def locate(

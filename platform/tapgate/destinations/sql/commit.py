@@ -27,6 +27,7 @@ from tapgate.destinations.own_tables import (
     streams_superseded,
 )
 from tapgate.destinations.sql import bad_records, own_tables, policies
+from tapgate.destinations.sql.history import HistoryStatements
 from tapgate.destinations.sql.own_tables import BAD_RECORDS, Entry
 from tapgate.destinations.sql.session import (
     STAGED,
@@ -266,7 +267,7 @@ class SqlTableWriter:
         session, part = self._session, self._part
         if self._holds_rows:
             yield from self._swap()
-            yield from self._store()
+            yield from self._store_versions() if part.history else self._store()
             yield from self._statements.for_rows(self._name)
             for child in part.layout.children:
                 yield from self._follow_parent(child)
@@ -359,6 +360,13 @@ class SqlTableWriter:
             lacking_rows(part.table.name, count),
         )
 
+    def _store_versions(self) -> Iterator[Step]:
+        part, is_empty = self._part, self._is_fresh or self._part.rekeys
+        if self._changes.count or (part.history and part.history.cleared):
+            history = HistoryStatements(self._session, self._load, part, self._changes, self._shadows, is_empty)
+            yield from history.steps()
+            self.written = history.versions.written
+
     def _follow_parent(self, child: ChildLayout) -> Iterator[Step]:
         """Write a child table. Its rows live as long as a parent's link holds their record's number."""
         session, part, load = self._session, self._part, self._load
@@ -373,6 +381,8 @@ class SqlTableWriter:
         if part.removes or (part.merge and self._changes.count):
             parents, is_parent = f"{self._table} AS {STAGED}", f"{link} = {TARGET}.{SEQUENCE}"
             yield f"DELETE FROM {table} AS {TARGET} WHERE NOT EXISTS (SELECT 1 FROM {parents} WHERE {is_parent})"
+            if part.history:  # several versions may share their children
+                return
             yield (
                 f"UPDATE {table} AS {TARGET} SET {DELETED_AT} = {STAGED}.{DELETED_AT} FROM {parents} "
                 f"WHERE {is_parent} AND {STAGED}.{DELETED_AT} IS DISTINCT FROM {TARGET}.{DELETED_AT}"

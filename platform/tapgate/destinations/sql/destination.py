@@ -12,7 +12,7 @@ import pyarrow as pa
 from tapgate.core.bad_records import BAD_RECORDS_SCHEMA, BadRecordCount, BadRecordFilter
 from tapgate.core.capabilities import Capabilities
 from tapgate.core.errors import DestinationError, DestinationUnavailableError
-from tapgate.core.layout import layout_of
+from tapgate.core.layout import VALID_TO, layout_of
 from tapgate.core.load import SEQUENCE, Load, Rows, Tally, Written, new_load_id
 from tapgate.core.stored import StoredSource, Table
 from tapgate.destinations.address import Address
@@ -25,6 +25,7 @@ from tapgate.destinations.sql.own_tables import BAD_RECORDS, LOADS, NOTES, STATE
 from tapgate.destinations.sql.session import STAGED, TARGET, SqlSession
 from tapgate.destinations.sql.statements import located_rows
 from tapgate.destinations.sql.widening import widened_columns
+from tapgate.destinations.versions import IS_CURRENT
 from tapgate.schema import types as t
 from tapgate.schema.arrow import arrow_schema
 from tapgate.schema.names import Naming
@@ -123,13 +124,19 @@ class SqlDestination(ABC):
     def last_run(self, source: str, stream: str) -> list[Tally]:
         return self._reading(LOADS, lambda session: own_tables.last_run(session, source, stream))
 
-    def scan(self, name: str, columns: Sequence[str] | None = None, after: int | None = None) -> Rows:
+    def scan(
+        self, name: str, columns: Sequence[str] | None = None, after: int | None = None, current: bool = False
+    ) -> Rows:
         def read(session: SqlSession) -> Rows:
             live = checked_tables(session)
             entries = own_tables.entries(session, None)
-            fields = chosen_columns(name, _fields_of(name, entries), columns)
+            known = _fields_of(name, entries)
+            fields = chosen_columns(name, known, columns)
+            conditions = [] if after is None else [f"{SEQUENCE} > {after:d}"]
+            if current and any(field.name == VALID_TO for field in known):
+                conditions.append(IS_CURRENT)
             stored = landed_shadows(entries, live).get(name, name)
-            batches = session.read(stored, fields, "" if after is None else f"WHERE {SEQUENCE} > {after:d}")
+            batches = session.read(stored, fields, f"WHERE {' AND '.join(conditions)}" if conditions else "")
             return Rows.spooled(batches, arrow_schema(fields))
 
         return self._using(read)

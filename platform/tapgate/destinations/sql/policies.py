@@ -26,6 +26,12 @@ def check_rewrite(session: SqlSession, name: str) -> None:
         raise refusal(session.dataset, name, policies, cause, "Sync the stream with --full-refresh")
 
 
+def check_history(session: SqlSession, name: str) -> None:
+    if policies := [policy for policy in session.policies(name) if policy.column]:
+        cause = "History compares its stored rows and writes them back, and they may be read masked"
+        raise refusal(session.dataset, name, policies, cause, "Put the policy on a view of the table instead")
+
+
 def check_rebuild(
     session: SqlSession, shape: TableShape, before: TableShape | None, policies: Sequence[Policy]
 ) -> None:

@@ -92,6 +92,7 @@ class SqlSession(ABC):
     ddl_in_transaction = True
     counts_inserts = False  # an `Insert` fails where the table does not take all its rows
     prefers_merge = False  # one MERGE, in place of DELETE, UPDATE and INSERT
+    microsecond = "INTERVAL '1 microsecond'"
 
     def __init__(self, dataset: str) -> None:
         self.dataset = dataset

@@ -5,14 +5,16 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import pyarrow as pa
 
+from tapgate.core.layout import VALID_FROM, VALID_TO
 from tapgate.core.load import DELETED_AT, LOAD_ID, SEQUENCE, VERSION, Load, Rows, TableLoad
 from tapgate.core.stored import STREAM
-from tapgate.core.table_ops import ColumnScope, DeleteWhere, KeptKeys, RowFilter, UpdateKept, UpdateWhere
+from tapgate.core.table_ops import CloseWhere, ColumnScope, DeleteWhere, KeptKeys, RowFilter, UpdateKept, UpdateWhere
 from tapgate.destinations.base import HOME, Located
 from tapgate.destinations.changes import CHANGE, CHANGE_FIELD, REMOVE, TableChanges
 from tapgate.destinations.json_columns import with_text_keys
 from tapgate.destinations.sql import bad_records
 from tapgate.destinations.sql.session import STAGED, TARGET, SqlSession, Step, Value, insert_of
+from tapgate.destinations.versions import IS_CURRENT
 from tapgate.schema import types as t
 from tapgate.schema.arrow import arrow_schema
 
@@ -62,11 +64,23 @@ class OpStatements:
             match op:
                 case UpdateWhere():
                     yield f"UPDATE {target} SET {self._assignments(op.values)} WHERE {condition}"
+                case CloseWhere():
+                    yield from self._close(name, op, condition)
                 case DeleteWhere(soft=True):
                     deleted = self._assignments({DELETED_AT: self._load.time})
                     yield f"UPDATE {target} SET {deleted} WHERE {condition} AND {DELETED_AT} IS NULL"
                 case DeleteWhere():
                     yield f"DELETE FROM {target} WHERE {condition}"
+
+    def _close(self, name: str, op: CloseWhere, condition: str) -> Iterator[str]:
+        session, load = self._session, self._load
+        table, at = session.table(name), session.bind(op.at or load.time)
+        end = f"CASE WHEN {VALID_FROM} < {at} THEN {at} ELSE {VALID_FROM} + {session.microsecond} END"
+        stamps = self._assignments({DELETED_AT: load.time, LOAD_ID: load.id})
+        yield f"UPDATE {table} AS {TARGET} SET {VALID_TO} = {end}, {stamps} WHERE {condition}"
+        if not op.soft:
+            is_closed = f"{STAGED}.{DELETED_AT} = {session.bind(load.time)} AND {session.same_key(self._changes.keys)}"
+            yield f"DELETE FROM {table} AS {TARGET} WHERE EXISTS (SELECT 1 FROM {table} AS {STAGED} WHERE {is_closed})"
 
     def for_kept(self, name: str, where: str) -> Iterator[str]:
         """Update the kept bad records, which that WHERE clause finds in the table of that name."""
@@ -87,6 +101,8 @@ class OpStatements:
     def _row_condition(self, name: str, where: RowFilter) -> str | None:
         """Return None where no row can match."""
         conditions = list(self._conditions(where, STREAM))
+        if self._part.table.history:
+            conditions.append(f"{TARGET}.{IS_CURRENT}")
         if where.only_keys:
             if not (is_kept := self._has_kept_key(name, where.only_keys)):
                 return None

@@ -1,5 +1,6 @@
 """The writes that make a table's rows equal to its source's."""
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -12,6 +13,7 @@ from msgspec.structs import replace
 from tapgate.core.load import DELETED_AT, PRESENT, SEQUENCE, SEQUENCE_FIELD, VERSION, Rows, StreamRows, TableLoad
 from tapgate.core.stored import STREAM, Member, Table, share_id, with_shape_of
 from tapgate.core.table_ops import Append, ColumnScope, DeleteWhere, Evolve, Merge, RowFilter, TableOp
+from tapgate.pipeline.history import merge_history
 from tapgate.pipeline.verify.comparison import Differences, unmatched
 from tapgate.pipeline.verify.rows import Side, key_hashes
 from tapgate.pipeline.verify.table import TableComparison
@@ -53,8 +55,10 @@ def table_load(repairs: Sequence[Repair], sequences: Iterator[int], since: int) 
     first = repairs[0].table
     part, hard_deletes = first.part, first.settings.deletes == "hard"
     table = _table_after(part)
-    merges = bool(first.keys) and not first.keeps_history
+    merges = bool(first.keys) and not first.appends
     ops: list[TableOp] = [Evolve(partitioning=part.evolve.partitioning), Merge(hard_deletes) if merges else Append()]
+    if history := merge_history(table, None, [repair.table.settings for repair in repairs], first.capabilities):
+        ops[-1] = dataclasses.replace(history, hard_deletes=hard_deletes)
     streams, batches = [], []
     for repair in repairs:
         stream = repair.table.stream

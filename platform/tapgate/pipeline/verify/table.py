@@ -41,7 +41,9 @@ class TableRows:
     def stored(part: TableLoad, destination: Destination) -> "TableRows":
         before = part.layout_before
         known = {part.table.name, *(child.name for child in before.children)} if before else set()
-        return TableRows._conformed(part, lambda name: destination.scan(name) if name in known else NO_ROWS)
+        return TableRows._conformed(
+            part, lambda name: destination.scan(name, current=True) if name in known else NO_ROWS
+        )
 
     @staticmethod
     def staged(part: TableLoad, like: TableLoad) -> "TableRows":
@@ -78,13 +80,13 @@ class TableComparison:
         self.part = part
         self.keys = changes.keys
         # An appended table keeps earlier rows on purpose, so it need only hold the source's.
-        self.keeps_history = settings.write == "append"
+        self.appends = settings.write == "append"
         own = stream if part.is_routed else None
         self.stored = Side.live(stored.rows, stored.children, own)
         self._changes = changes
-        self._capabilities = capabilities
-        expected = TableRows(part.rows if self.keeps_history else changes.inserts(), part.child_rows)
-        if changes.patches and settings.missing_fields == "keep" and not self.keeps_history:
+        self.capabilities = capabilities
+        expected = TableRows(part.rows if self.appends else changes.inserts(), part.child_rows)
+        if changes.patches and settings.missing_fields == "keep" and not self.appends:
             expected = self._with_stored_values()
         self.expected = Side.live(expected.rows, expected.children, own)
 
@@ -99,7 +101,7 @@ class TableComparison:
     @cached_property
     def compared(self) -> Compared:
         columns = [place.column for place in self.part.layout.places if self._is_compared(place)]
-        return Compared(columns, self.part.layout.children, self._capabilities.null_lists)
+        return Compared(columns, self.part.layout.children, self.capabilities.null_lists)
 
     def _is_compared(self, place: ColumnPlace) -> bool:
         source = next(field.source for field in self.part.table.row.fields if field.name == place.path[0])
@@ -124,7 +126,7 @@ class TableComparison:
         expected, stored = self.expected, self.stored
         if self.compared.names:
             expected, stored = unmatched(expected, stored, self.compared)
-        if self.keeps_history:
+        if self.appends:
             return Differences(expected, stored.first(0), ())
         found = Differences(expected, stored, self.keys)
         if not (self.keys and stored.count):

@@ -226,8 +226,8 @@ class SharedOptions(Section):
     )
     write: Write | None = Field(
         default=None,
-        description="How rows reach the table: `merge`, `append` or `replace`. Default: `merge` with keys, else "
-        "`append`.",
+        description="How rows reach the table: `merge`, `append`, `replace`, or `history`, which keeps every "
+        "version of each key. Default: `merge` with keys, else `append`.",
     )
     keys: Annotated[list[Text], AfterValidator(_distinct)] | None = Field(
         default=None, description="A list of the key fields; `[]` for none. Default: the source's own."
