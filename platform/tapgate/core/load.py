@@ -13,7 +13,7 @@ import pyarrow as pa
 from tapgate.core.layout import TableLayout, layout_of
 from tapgate.core.spool import Spool
 from tapgate.core.stored import Activation, SourceFacts, Table
-from tapgate.core.table_ops import DeleteWhere, Evolve, Merge, MergeHistory, Swap, TableOp, UpdateWhere
+from tapgate.core.table_ops import DeleteWhere, Evolve, Merge, MergeHistory, Promote, Swap, TableOp, UpdateWhere
 from tapgate.schema import types as t
 from tapgate.schema.arrow import arrow_schema
 
@@ -126,6 +126,10 @@ class TableLoad:
         return [op.stream for op in self.ops if isinstance(op, Swap) and op.stream is not None]
 
     @property
+    def promote(self) -> Promote | None:
+        return next((op for op in self.ops if isinstance(op, Promote)), None)
+
+    @property
     def merge(self) -> Merge | None:
         return next((op for op in self.ops if isinstance(op, Merge)), None)
 
@@ -157,7 +161,7 @@ class TableLoad:
     @property
     def changes_rows(self) -> bool:
         clears = self.history and self.history.cleared
-        return bool(self.rows.count or self.removes or self.rekeys or self.row_ops or clears)
+        return bool(self.rows.count or self.promote or self.removes or self.rekeys or self.row_ops or clears)
 
     @property
     def removes_for_good(self) -> bool:
@@ -213,6 +217,7 @@ class Load:
     bad_records: Rows | None = None
     tallies: dict[str, Tally] = field(default_factory=dict)  # by stream
     revised: Rows | None = None  # whole bad records that take the place of those with their ids; marks a replay
+    dropped: Sequence[Table] = ()  # shadows that are of no more use once it has landed
     is_live: bool = False  # of a followed source, so too frequent to read a whole table for
     id: str = field(default_factory=new_load_id)
     time: datetime = field(default_factory=lambda: datetime.now(UTC))

@@ -1,5 +1,6 @@
 """Turning what the streams have sealed into the tables of a load."""
 
+import dataclasses
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -45,7 +46,7 @@ class Part:
 
     @property
     def count(self) -> int:
-        return sum(staged.num_rows for staged in self.sealed.rows)
+        return self.sealed.row_count
 
     @property
     def rows(self) -> list[StagedBatch]:
@@ -145,9 +146,9 @@ def _table_load(parts: Sequence[Part], staging: Staging, plan: RunPlan) -> Table
         for part in parts
     ]
     before = routed.stored if routed else loader.stored
-    keyed_from = routed.keyed_from if routed else first.sealed.keyed_from
-    dropped = [(part.loader.plan.id, name) for part in parts for name in part.sealed.dropped]
-    staged = StagedTable(rows, streams, completed, keyed_from, outdated, dropped, loader.stream.first_sequence)
+    staged = StagedTable(rows, streams, completed, routed.keyed_from if routed else first.sealed.keyed_from, outdated)
+    staged = dataclasses.replace(staged, promote=first.sealed.promote, run_sequence=loader.stream.first_sequence)
+    staged.dropped.extend((part.loader.plan.id, name) for part in parts for name in part.sealed.dropped)
     mode = WriteMode(
         merges=settings.write != "append",
         hard_deletes=settings.deletes == "hard",

@@ -4,7 +4,6 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
 from functools import partial
-from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -37,6 +36,7 @@ from tapgate.core.table_ops import (
     Merge,
     MergeHistory,
     Partitioning,
+    Promote,
     RowFilter,
     Swap,
     TableOp,
@@ -77,6 +77,7 @@ class StagedTable:
     keyed_from: int | None = None  # the sequence number at which an inferred table got its keys
     outdated_records: Sequence[str] = ()  # the ids of earlier runs' bad records that lie in a completed scope
     dropped: list[tuple[str, str]] = field(default_factory=list)  # each a stream, and a field that it no longer has
+    promote: Promote | None = None  # the rows that come before these
     run_sequence: int = 0  # the run's first sequence number
 
 
@@ -98,6 +99,8 @@ def plan_writes(table: Table, staged: StagedTable, mode: WriteMode) -> list[Tabl
     merges = mode.merges and bool(table.key_columns)
 
     ops: list[TableOp] = [Evolve(mode.rebuild and is_swapped, mode.partitioning), *swaps]
+    if staged.promote:
+        ops.append(staged.promote)
     appended = None if staged.keyed_from else mode.appended  # new keys merge all stored rows
     ops.append(Merge(mode.hard_deletes, mode.keeps_missing, staged.keyed_from, appended) if merges else Append())
     ops += [UpdateKept(_SUPERSEDED, RowFilter(swap.stream, of_earlier_runs=True)) for swap in swaps]
@@ -124,14 +127,11 @@ def _plan_versions(table: Table, staged: StagedTable, mode: WriteMode, history: 
     places = (*layout.places, *layout.links)
     cleared = [(id, at.column.name) for id, name in staged.dropped for at in places if sources[at.path[0]] == name]
     rereads = history.rereads or bool(staged.completed or table.pending)
-    completed, superseding, time = [], [], None
-    if staged.completed:
-        # A resumed snapshot has rows from before this run.
-        since = min([staged.run_sequence, *_extremes(staged.rows, SEQUENCE)])
-        time = max(_extremes(staged.rows, EXTRACTED_AT), default=None)
+    time = _last_extraction(staged.rows) if staged.completed else None
+    completed, superseding = [], []
     for stream, scope in staged.completed:
         if isinstance(scope, WholeStream):
-            scope = ColumnScope(SEQUENCE_FIELD, since, or_null=True)
+            scope = ColumnScope(SEQUENCE_FIELD, staged.run_sequence, or_null=True)
             superseding.append(UpdateKept(_SUPERSEDED, RowFilter(stream, of_earlier_runs=True)))
         completed.append((stream, scope))
 
@@ -147,9 +147,8 @@ def _plan_versions(table: Table, staged: StagedTable, mode: WriteMode, history: 
     return [*ops, *superseding]
 
 
-def _extremes(rows: Rows, column: str) -> list[Any]:
-    ends = (end for batch in rows.batches() for end in pc.min_max(batch[column]).as_py().values())
-    return [end for end in ends if end is not None]
+def _last_extraction(rows: Rows) -> datetime | None:
+    return max(filter(None, (pc.max(batch[EXTRACTED_AT]).as_py() for batch in rows.batches())), default=None)
 
 
 def _truncations(outdated: RowFilter, soft: bool) -> Iterator[CloseWhere]:

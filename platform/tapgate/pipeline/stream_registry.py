@@ -142,7 +142,7 @@ class StreamRegistry:
         stream = StreamLoader(
             plan,
             home=home,
-            full_refresh=self.selected_streams.full_refresh,
+            full_refresh=self.selected_streams.refreshes(plan.id),
             first_sequence=stored.next_sequence,
             transformer=self.hidden.transformer(plan),
             table_for=self.table_for,
@@ -236,11 +236,11 @@ class StreamRegistry:
 
     def _rebuilds(self, plan: StreamPlan) -> bool:
         """Tell whether the run gives the stream's tables their columns anew. Earlier versions need theirs."""
-        return self.selected_streams.full_refresh and plan.settings.write != "history"
+        return self.selected_streams.refreshes(plan.id) and plan.settings.write != "history"
 
     def _may_come(self, stream: str, name: str) -> bool:
         """Tell whether this run is sure to refresh the rows that the stream has in that table."""
-        if stream not in self.selected_streams.plans:
+        if stream not in self.selected_streams.plans or not self.selected_streams.refreshes(stream):
             return False
         home = routed_home(self._settings, stream, self._naming)
         return home == name or (home == BY_RECORD and not self._stored.tables[routed_id(name)].members[stream].fixed)
@@ -255,7 +255,11 @@ class StreamRegistry:
         refusal: str | None = None,
         routed: RoutedTable | None = None,
     ) -> TableLoader:
-        facts, agreed, full_refresh = self._stored.facts, self._settings.agreed, self.selected_streams.full_refresh
+        facts, agreed, full_refresh = (
+            self._stored.facts,
+            self._settings.agreed,
+            self.selected_streams.refreshes(plan.id),
+        )
         listed_as = routed_id(table.name) if routed else plan.id
         if agreed is None:
             is_branch = routed and stream.route.is_by_record
