@@ -93,6 +93,7 @@ class SqlSession(ABC):
     hides_shadows = False  # from all users but this one, so that a protected table's rows may wait in one
     counts_inserts = False  # an `Insert` fails where the table does not take all its rows
     prefers_merge = False  # one MERGE, in place of DELETE, UPDATE and INSERT
+    microsecond = "INTERVAL '1 microsecond'"
 
     def __init__(self, dataset: str) -> None:
         self.dataset = dataset
