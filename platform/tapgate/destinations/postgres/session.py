@@ -7,7 +7,6 @@ from itertools import count
 from typing import Any
 from uuid import uuid4
 
-import psycopg
 import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec.structs import replace
@@ -31,12 +30,13 @@ from tapgate.destinations.sql.session import (
     Value,
     lacking_rows,
 )
+from tapgate.destinations.versions import IS_LAST
+from tapgate.postgres.watch import WatchedConnection
 from tapgate.schema import types as t
 
 # Whatever the server, the database or the user has set. LOCAL, so that a pooler's other clients get none of it.
 # With `row_security` off, a policy that would hide rows from this user fails the statement.
 _OPENING = """
-BEGIN ISOLATION LEVEL READ COMMITTED;
 SET LOCAL TimeZone = 'UTC';
 SET LOCAL DateStyle = 'ISO, YMD';
 SET LOCAL extra_float_digits = 3;
@@ -91,7 +91,7 @@ class PostgresSession(SqlSession):
     hides_shadows = True
     counts_inserts = True
 
-    def __init__(self, connection: psycopg.Connection, dataset: str, warn: Callable[[str], None]) -> None:
+    def __init__(self, connection: WatchedConnection, dataset: str, warn: Callable[[str], None]) -> None:
         super().__init__(dataset)
         self._connection = connection
         self._warn = warn
@@ -99,6 +99,7 @@ class PostgresSession(SqlSession):
         self._shaped: dict[str, TableShape] = {}
         self._created: set[str] = set()
         self._lock = int.from_bytes(hashlib.sha256(f"tapgate {dataset}".encode()).digest()[:7])
+        connection.lift_timeouts(begin="BEGIN ISOLATION LEVEL READ COMMITTED")
         connection.execute(_OPENING)
 
     def wait_at_most(self, seconds: float) -> None:
@@ -285,9 +286,11 @@ class PostgresSession(SqlSession):
         if not (shape.keys and shape.part and shape.part.merge and (shape.part.rows.count or shape.part.promote)):
             return
         table, keys = self.table(shape.name), [field for field in shape.fields if field.name in shape.keys]
-        if not self._key_indexes(table):
+        # The second finds a key's last version, however many it has.
+        filters = ["", f" WHERE {IS_LAST}"] if shape.part.history else [""]
+        for rows in filters[len(self._key_indexes(table)) :]:
             columns = ", ".join(map(self._indexed, keys[:_INDEX_COLUMNS]))
-            self.query(f"CREATE INDEX {_KEY_INDEX}{uuid4().hex[:16]} ON {table} ({columns})")
+            self.query(f"CREATE INDEX {_KEY_INDEX}{uuid4().hex[:16]} ON {table} ({columns}){rows}")
             self.query(f"ANALYZE {table} ({self.listed(keys)})")
 
     def _key_indexes(self, table: str) -> list[str]:
