@@ -31,12 +31,12 @@ def sync_watched(source, watcher):
 
 
 def break_off(source, commits):
-    """Sync, and stop where one more commit would follow so many."""
+    """Sync, and stop where one more commit of a snapshot's parts would follow so many."""
     destination = source.store.open(source.name)
     commit, left = destination.commit, iter(range(commits, -1, -1))
 
     def last_commit(load):
-        if not next(left):
+        if any(part.table.snapshot for part in load.tables) and not next(left):
             raise _BrokenOff
         return commit(load)
 

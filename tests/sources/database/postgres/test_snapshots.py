@@ -8,7 +8,7 @@ import pytest
 from support.databases.snapshots import Watcher, break_off, rows_sent, sync_watched
 from support.harness import wait_until
 from support.servers.postgres import PASSWORD
-from tapgate.core.errors import SourceError
+from tapgate.core.errors import ConfigError
 
 ROWS = 4000
 newest = pytest.mark.parametrize("build", ["postgres-18"])
@@ -118,11 +118,8 @@ def test_a_resumed_snapshot_reads_only_the_rest_and_the_parts_that_have_changed(
 
 @pytest.mark.parametrize("write", ["merge", "history"])
 def test_a_resumed_log_based_snapshot_keeps_all_its_parts_and_replays_the_log(db, replica, write):
-    fill(db, "other")
-    configure(replica, "other", replication="log_based")
-    replica.sync()
     fill(db)
-    configure(replica, "other", "t", rows=1000, replication="log_based", write=write)
+    configure(replica, "t", rows=1000, replication="log_based", write=write)
     break_off(replica.source, commits=2)
     db.execute(CHANGES)
 
@@ -134,18 +131,17 @@ def test_a_resumed_log_based_snapshot_keeps_all_its_parts_and_replays_the_log(db
 
 
 @newest
-def test_the_slot_waits_for_an_unfinished_snapshot_while_other_streams_go_on(db, server, replica):
+def test_the_slot_waits_for_an_unfinished_snapshot_while_other_streams_go_on(db, replica):
     fill(db, "other")
     fill(db)
-    configure(replica, "other", replication="log_based")
-    replica.sync()
+    replica.follow("other")
     configure(replica, "other", "t", rows=1000, replication="log_based")
     break_off(replica.source, commits=2)
-    db.execute(f"{CHANGES}; delete from other where id = 1; alter table t rename to away")
-    with pytest.raises(SourceError, match="is gone"):
+    db.execute(f"{CHANGES}; delete from other where id = 1; create table child () inherits (t)")
+    with pytest.raises(ConfigError, match="inherit"):
         replica.sync()
     assert_equal(db, replica, "other")
-    db.execute("alter table away rename to t")
+    db.execute("drop table child")
 
     assert rows_sent(replica.source) < ROWS / 2
 
@@ -158,7 +154,10 @@ def test_the_slot_waits_for_an_unfinished_snapshot_while_other_streams_go_on(db,
     [
         ("full_table", "alter type mood rename value 'ok' to 'fine'"),
         ("log_based", "alter table t alter v type bigint using v + 1"),
-        ("log_based", "select pg_drop_replication_slot(slot_name) from pg_replication_slots; delete from t where id = 1"),
+        (
+            "log_based",
+            "select pg_drop_replication_slot(slot_name) from pg_replication_slots; delete from t where id = 1",
+        ),
     ],
 )
 def test_a_snapshot_starts_again_after_a_change_that_its_parts_would_miss(db, replica, replication, change):
@@ -177,7 +176,9 @@ def test_a_snapshot_starts_again_after_a_change_that_its_parts_would_miss(db, re
 @newest
 def test_no_note_shows_a_masked_key(db, replica):
     fill(db, key="id text", value="'secret' || n")
-    configure(replica, "t", rows=900, replication="log_based", transforms=[{"field": "id", "type": "HASH"}])
+    configure(
+        replica, "t", rows=900, replication="log_based", transforms=[{"field": "id", "type": "HASH", "key": False}]
+    )
     break_off(replica.source, commits=2)
 
     assert "secret" not in repr(replica.destination.read_source("db"))
