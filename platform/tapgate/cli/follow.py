@@ -23,9 +23,9 @@ from tapgate.cli.recorded_run import JobRequest, execute, open_instance
 from tapgate.cli.runs import named_streams, source_catalog, warn_if_paused
 from tapgate.cli.targets import streams_by_source
 from tapgate.cli.terminal import counted, one_line, say
-from tapgate.core.errors import ConfigError, DestinationUnavailableError, SourceUnavailableError
+from tapgate.core.errors import ConfigError, ContractError, DestinationUnavailableError
 from tapgate.core.report import Observer, RunReport
-from tapgate.pipeline.passes import BackOff, can_follow_on
+from tapgate.pipeline.passes import BackOff, can_follow_on, source_away
 from tapgate.pipeline.sync import followed_streams, follower_lock
 from tapgate.project.config.options import parse_run_contract
 from tapgate.project.project import Project, find_project
@@ -34,8 +34,9 @@ from tapgate.project.store import WORK_FOLDER
 from tapgate.sources.base import Following
 
 _RUN_SECONDS = 60
+_MOST_FAILURES = 3  # runs in a row. A table that was locked or swapped just then fails only one
 # After a signal, how long a run has to end well: one that has caught up, and one that has not.
-_LIVE_GRACE_SECONDS, _GRACE_SECONDS = 30, 3
+_LIVE_GRACE_SECONDS, _GRACE_SECONDS = 30, 5
 _STREAMS_SHOWN = 5
 
 
@@ -67,15 +68,16 @@ class _Follower:
 
     def follow(self) -> None:
         self._begin()
-        back_off = BackOff(self.stop)
+        back_off, failures = BackOff(self.stop), 0
         while not self.stop.is_set():
             outcome = self._run()
             report, error = outcome.report, outcome.error
             if report and (news := _news(report)):
                 say(one_line(f"{datetime.now():%H:%M:%S} {news}"))
             is_loading = bool(report and can_follow_on(report))
-            is_away = isinstance(error, SourceUnavailableError | DestinationUnavailableError)
-            if error and not (is_loading or is_away):
+            is_away = source_away(report, error) or isinstance(error, DestinationUnavailableError)
+            failures = 0 if is_loading or is_away else failures + 1
+            if error and failures and (failures >= _MOST_FAILURES or isinstance(error, ConfigError | ContractError)):
                 raise error
             if error and not self.stop.is_set() and self._repeats.is_new(str(error)):
                 say(f"Warning: {error}\nStill following {self._source.name}, and trying that again.", sys.stderr)
@@ -151,6 +153,9 @@ class _Repeats(Observer):
     def warning(self, message: str) -> None:
         if self.is_new(message):
             self.shown_by.warning(message)
+
+    def expect(self, rows: Mapping[str, int]) -> None:
+        self.shown_by.expect(rows)
 
     def progress(self, read: Mapping[str, int]) -> None:
         self.shown_by.progress(read)

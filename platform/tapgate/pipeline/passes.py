@@ -57,8 +57,7 @@ class Passes:
         began, back_off, give_up_at = time.monotonic(), BackOff(stop), None
         while True:
             report, error = self._pass(streams)
-            errors = [error, *(stream.error for stream in report.streams.values())] if report else [error]
-            away = next((error for error in errors if isinstance(error, SourceUnavailableError)), None)
+            away = source_away(report, error)
             if report and report.was_reached and (give_up_at is None or _has_loaded(report)):
                 back_off, give_up_at = BackOff(stop), time.monotonic() + self.patience
             deadline = give_up_at or began + min(self.patience, _UNREACHED_SECONDS)
@@ -75,6 +74,8 @@ class Passes:
     def _pass(self, streams: Collection[str] | None) -> tuple[RunReport | None, TapgateError | None]:
         """Give no report where the pass could not begin."""
         self._has_begun = False
+        if self.following:
+            self.following.is_live = False
         try:
             report = self.read(streams)
         except TapgateError as error:
@@ -101,6 +102,12 @@ def can_follow_on(report: RunReport) -> bool:
     streams = report.streams.values()
     is_stopped = any(isinstance(stream.error, ContractError) for stream in streams)
     return any(stream.finished for stream in streams) and not is_stopped
+
+
+def source_away(report: RunReport | None, error: TapgateError | None) -> SourceUnavailableError | None:
+    """Find the error that another try may mend, which may be only one stream's."""
+    errors = [error, *(stream.error for stream in report.streams.values())] if report else [error]
+    return next((error for error in errors if isinstance(error, SourceUnavailableError)), None)
 
 
 def _has_loaded(report: RunReport) -> bool:

@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 
 from tapgate.core.events import SEEN_AT, TIME_EXTRACTED, VERSION, ChangeBatch, Complete, StreamFailed
 from tapgate.schema.arrow import TIMESTAMP
+from tapgate.sources.base import Following
 from tapgate.sources.database.base import (
     READ_AHEAD,
     Boundary,
@@ -28,8 +29,9 @@ from tapgate.sources.database.stream import (
 
 
 class LogReader:
-    def __init__(self, run: ReadContext) -> None:
+    def __init__(self, run: ReadContext, following: Following | None = None) -> None:
         self._run = run
+        self._following = following
         self._unsettled: set[str] = set()  # streams with work that waits for the end of the run
 
     def read(
@@ -40,7 +42,7 @@ class LogReader:
             self._run.marks[id] |= stream.outline()
             yield from self._activation(id)
         self._unsettled.update(id for id in self._run.request.streams if id not in streams)
-        again = self._again if self._run.request.following else None
+        again = self._again if self._following else None
         widest = max(len(stream.table.columns) for stream in streams.values())
         limits = BatchLimits(self._run.request.settings.checkpoint, widest)
         with closing(self._run.log.changes(list(follows.values()), end, limits, again)) as events:
@@ -83,12 +85,11 @@ class LogReader:
 
     @property
     def _may_go_on(self) -> bool:
-        following = self._run.request.following
+        following = self._following
         return following is not None and all(id in following.stuck for id in self._run.remaining(self._unsettled))
 
     def _again(self) -> bool:
-        following = self._run.request.following
-        goes_on = following is not None and self._may_go_on and following.next_round()
+        goes_on = self._following is not None and self._may_go_on and self._following.next_round()
         self._run.time = time_ns() // 1000
         return goes_on
 

@@ -50,7 +50,7 @@ class DatabaseReading:
     def acknowledge(self, state: str) -> None:
         self._acknowledged = state
         if self._run.request.following:
-            self._run.log.note_committed(log_positions(state, self._run.logged))
+            self._run.log.note_committed(self._needed_from(state))
 
     def close(self) -> None:
         while not self._in_use.acquire(timeout=0.2):  # the buffer's thread waits for the server
@@ -69,12 +69,15 @@ class DatabaseReading:
         finally:
             self._in_use.release()
 
-    def _confirm(self, state: str) -> None:
+    def _needed_from(self, state: str) -> list[LogPosition]:
         """Go by the committed state alone, in which a failed stream has its old position."""
+        marks, unfinished = read_bookmarks(state), self._run.unfinished.copy()
+        held = [position for id, position in unfinished.items() if not is_logged(marks.get(id))]
+        return [*log_positions(state, self._run.logged), *held]
+
+    def _confirm(self, state: str) -> None:
         if self._run.logged:
-            marks = read_bookmarks(state)
-            held = [position for id, position in self._run.unfinished.items() if not is_logged(marks.get(id))]
-            self._run.log.confirm([*log_positions(state, self._run.logged), *held], self._run.names(self._run.logged))
+            self._run.log.confirm(self._needed_from(state), self._run.names(self._run.logged))
         elif released := self._run.log.release():
             self._run.observer.info(f"No stream is log-based any more. {released}")
 
@@ -98,7 +101,8 @@ class DatabaseReading:
         yield from self._snapshots.read([id for id in ids if id not in going_on], entries)
         outdated = yield from self._catch_up()
         if going_on:
-            yield from LogReader(self._run).read({id: streams[id] for id in going_on}, going_on, end)
+            reader = LogReader(self._run, self._run.request.following)
+            yield from reader.read({id: streams[id] for id in going_on}, going_on, end)
         rewritten = outdated + [id for id in self._run.remaining(going_on) if self._position(streams[id]) is None]
         self._run.gaps = {id: gap for id, gap in self._run.gaps.items() if id not in rewritten}
         yield from self._snapshots.read([*rewritten, *self._run.gaps], entries)
