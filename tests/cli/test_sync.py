@@ -180,3 +180,16 @@ def test_a_named_stream_that_has_left_the_catalog_holds_back_no_other_unless_it_
     project.run("discover", exit=0 if len(loaded) > 1 else 2)
     assert "refunds" in project.run("sync", exit=2).stderr
     assert project.amounts("shop.orders") == loaded
+
+
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        (["shop"], "shop has no log to follow"),
+        ([], "one source at a time"),
+        (["shop", "--full-refresh"], "cannot go with --full-refresh"),
+    ],
+)
+def test_what_cannot_be_followed_is_refused(project, words, said):
+    project.configure(others={"other": {}})
+    assert said in project.run("sync", "--follow", *words, exit=2).stderr

@@ -106,8 +106,8 @@ class _Follower:
     def _run(self) -> RunOutcome:
         source, now = self._source, datetime.now(UTC)
         with_others = self._others_at is not None and self._others_at <= now
-        seconds = max(_RUN_SECONDS, self._destination.capabilities.checkpoint_seconds)
-        following = Following(time.monotonic() + seconds, self.stop, with_others)
+        apart = max(Following.pass_seconds, self._destination.capabilities.checkpoint_seconds)
+        following = Following(time.monotonic() + max(_RUN_SECONDS, apart), self.stop, apart, with_others)
 
         def job(outcome: RunOutcome) -> dg.JobDefinition:
             self._repeats.shown_by = outcome.observer

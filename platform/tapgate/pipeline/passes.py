@@ -13,7 +13,6 @@ from tapgate.sources.base import Following
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 10.0
 _UNREACHED_SECONDS = 5  # for a server that has not answered at all, which may be a wrong port
-_LEAST_PASS_SECONDS = 1
 
 
 class BackOff:
@@ -49,7 +48,7 @@ class Passes:
                 return report
             following.with_other_streams = False
             following.stuck = {id for id, stream in report.streams.items() if stream.error or not stream.table}
-            if not following.goes_on_at(began + _LEAST_PASS_SECONDS):
+            if not following.goes_on_at(began + following.pass_seconds):
                 return report
 
     def _until_read(self, streams: Collection[str] | None) -> RunReport:

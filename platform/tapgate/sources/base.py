@@ -75,6 +75,7 @@ class Following:
 
     until: float  # by `time.monotonic`
     stop: threading.Event = field(default_factory=threading.Event)
+    pass_seconds: float = 1  # the least time from one read of the source to the next, as each commits
     with_other_streams: bool = True  # those that have no log are read too, once
     stuck: Collection[str] = ()  # streams that the last run could not load, so that ending this one is no help to them
     is_live: bool = False  # the source has caught up, and so will soon obey `stop`
@@ -83,12 +84,18 @@ class Following:
     def next_round(self) -> bool:
         """Wait for the next round, and tell whether there is one."""
         self.is_live = True
-        goes_on = self.goes_on_at(self._round_began + _ROUND_SECONDS)
+        goes_on = not self.is_over and self.goes_on_at(self._round_began + _ROUND_SECONDS)
         self._round_began = time.monotonic()
         return goes_on
 
     def goes_on_at(self, moment: float) -> bool:
-        return max(moment, time.monotonic()) < self.until and not self.stop.wait(moment - time.monotonic())
+        """Wait until then, and tell whether to go on."""
+        self.stop.wait(moment - time.monotonic())
+        return not self.is_over
+
+    @property
+    def is_over(self) -> bool:
+        return self.stop.is_set() or time.monotonic() >= self.until
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,11 @@
 """`--follow` on topics."""
 
 from support.following import followed
+from support.warehouse import Warnings
 from tapgate.core.errors import SourceUnavailableError
+from tapgate.destinations import open_destination
+from tapgate.destinations.address import Address
+from tapgate.sources.base import Following
 
 
 def test_messages_are_committed_as_they_come_and_lost_brokers_are_tried_again(topics, cluster):
@@ -17,3 +21,13 @@ def test_messages_are_committed_as_they_come_and_lost_brokers_are_tried_again(to
     assert isinstance(follower.report.error, SourceUnavailableError)
     assert follower.report.streams["clicks"].written == 3
     assert topics.offsets("clicks") == [2, 1, 0, 0]
+
+
+def test_small_files_are_joined_in_their_order(topics, cluster):
+    destination = open_destination(Address(f"file://{topics.folder}/lake", "raw"))
+    for number in range(11):
+        cluster.send("clicks", {"n": number})
+        one_round = Following(until=0, pass_seconds=0)
+        assert topics.source().sync(destination, Warnings(), following=one_round).error is None
+    assert destination.scan("clicks", ["n"]).to_table()["n"].to_pylist() == [*range(11)]
+    assert len([*topics.folder.glob("lake/raw/clicks/*.parquet")]) == 2

@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from itertools import chain
+from itertools import chain, takewhile
 
 import numpy as np
 import pyarrow as pa
@@ -23,6 +23,8 @@ PLACE = f"{FILE}, {POSITION}"
 
 _FILE_BYTES = 128 * 2**20  # as Arrow. It bounds the cost of changing one row
 _EDITS_IN_MEMORY = 16 * 2**20  # bytes
+_SMALL_FILE_BYTES = 4 * 2**20  # on disk
+_MOST_SMALL_FILES = 10
 _LONGEST_BOUND = 100  # characters
 
 
@@ -105,6 +107,23 @@ class DataFiles:
     def edit(self, edits: Edits, added: Iterable[pa.RecordBatch] = ()) -> None:
         """Write anew the files that the edits touch, which were indexed. Small ones become one, with the added rows."""
         self.add(chain((batch for number, its in edits for batch in self._taken_out(number, its)), added))
+
+    def join_newest(self) -> None:
+        """Make one file of the small ones at the end, once there are many."""
+
+        def is_small(number: int) -> bool:
+            return self._folder.file(self.name, number).stat().st_size < _SMALL_FILE_BYTES
+
+        def taken_out(number: int) -> Iterator[pa.RecordBatch]:
+            size = 0
+            for batch in read_file(self._folder.file(self.name, number), self._schema):
+                size += len(batch)
+                yield batch
+            self._folder.remove_file(self.name, number, size)
+
+        newest = list(takewhile(is_small, reversed(self.numbers())))
+        if len(newest) >= _MOST_SMALL_FILES:
+            self.add(chain.from_iterable(map(taken_out, reversed(newest))))
 
     def add(self, batches: Iterable[pa.RecordBatch], even_if_empty: bool = False) -> None:
         rest = (conform(batch, self._schema) for batch in batches if len(batch))

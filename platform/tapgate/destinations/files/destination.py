@@ -29,7 +29,7 @@ from tapgate.schema.names import Naming
 from tapgate.schema.types import Field
 
 _ROWS_A_BATCH = 2048
-_REST_SECONDS = 10  # each commit adds a file
+_REST_SECONDS = 5  # as a commit writes whole files anew
 
 
 def at(address: Address) -> "FileDestination":

@@ -57,6 +57,10 @@ class FileTableWriter:
         self._show_columns(files, is_changed=not before or before.columns != part.layout.columns)
         for child in part.layout.children:
             self._follow_parent(child)
+        if self._load.is_live:
+            files.join_newest()
+            for child in part.layout.children:
+                DataFiles.of(self._folder, part.table, child).join_newest()
         session = DuckDBSession(self._scratch, "main")
         return bad_records.changed_by(OpStatements(session, self._load, part, self.changes, kept), session, kept)
 

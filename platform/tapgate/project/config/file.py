@@ -90,7 +90,8 @@ class DatabaseOptions(Section):
         default=DatabaseSettings.connections, le=64, description="The most connections that read a snapshot."
     )
     timeout_seconds: Seconds = Field(
-        default=DatabaseSettings.timeout_seconds, description="How long a server may be silent before the run gives up."
+        default=DatabaseSettings.timeout_seconds,
+        description="How long a server may be silent, and how long one that has gone away is tried again.",
     )
 
 

@@ -214,7 +214,9 @@ class KafkaOptions(Section):
     lost_offsets: Literal["fail", "skip"] = Field(
         default="fail", description="`fail` or `skip`, when the brokers no longer have a stored offset."
     )
-    timeout_seconds: Seconds = Field(default=30, description="How long to wait for an answer.")
+    timeout_seconds: Seconds = Field(
+        default=30, description="How long to wait for an answer, and to try again without one."
+    )
     max_lag: LagOptions | None = Field(
         default=None, description="A sensor starts a sync once either of its limits is reached."
     )

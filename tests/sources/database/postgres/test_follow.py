@@ -13,6 +13,9 @@ from support.following import followed
 from support.harness import free_port, wait_until
 from support.servers.postgres import postgres_server
 from tapgate.core.errors import ContractError, SourceUnavailableError
+from tapgate.destinations import open_destination
+from tapgate.destinations.address import Address
+from tapgate.sources.base import Following
 
 one_build = pytest.mark.parametrize("build", ["postgres-18"])
 
@@ -115,6 +118,21 @@ def test_a_contract_that_raises_ends_the_following_and_keeps_what_came_before(db
         db.execute("alter table items add note text; insert into items values (4, 4, 'new')")
         assert isinstance(follower.report.error, ContractError)
     assert replica.live("public_items") == [(1, 1), (2, 2), (3, 3)]
+
+
+@one_build
+def test_rows_that_a_trigger_drops_from_a_followed_table_fail_the_commit(db, replica):
+    db.execute("create table items (id int primary key)")
+    replica.configure(select=["public-items"], replication="log_based")
+    source, destination = replica.source, open_destination(Address(replica.url, "copy"))
+    assert source.sync(destination, replica.told).error is None
+    db.execute(
+        "create function skip() returns trigger language plpgsql as 'begin return null; end';"
+        "create trigger skip before insert on copy.public_items for each row execute function skip();"
+        "insert into items values (1)"
+    )
+    report = source.sync(destination, replica.told, following=Following(until=0, pass_seconds=0))
+    assert "did not come to hold the load's 1 rows" in str(report.error)
 
 
 @pytest.mark.parametrize("full_refresh", [False, True])
