@@ -24,7 +24,7 @@ def test_messages_are_committed_as_they_come_and_lost_brokers_are_tried_again(to
 
 
 def test_small_files_are_joined_in_their_order(topics, cluster):
-    destination = open_destination(Address(f"file://{topics.folder}/lake", "raw"))
+    destination = open_destination(Address(f"file://{topics.folder}/lake", "raw", topics.folder))
     for number in range(11):
         cluster.send("clicks", {"n": number})
         one_round = Following(until=0, pass_seconds=0)

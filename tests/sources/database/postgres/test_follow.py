@@ -124,7 +124,7 @@ def test_a_contract_that_raises_ends_the_following_and_keeps_what_came_before(db
 def test_rows_that_a_trigger_drops_from_a_followed_table_fail_the_commit(db, replica):
     db.execute("create table items (id int primary key)")
     replica.configure(select=["public-items"], replication="log_based")
-    source, destination = replica.source, open_destination(Address(replica.url, "copy"))
+    source, destination = replica.source, open_destination(Address(replica.url, "copy", replica.path))
     assert source.sync(destination, replica.told).error is None
     db.execute(
         "create function skip() returns trigger language plpgsql as 'begin return null; end';"
