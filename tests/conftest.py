@@ -1,7 +1,9 @@
 import os
+import sys
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 
 from support.harness import Folder
 from support.warehouse import Warehouse
@@ -46,3 +48,23 @@ def pytest_collection_modifyitems(items):
         for marker, signs in MARKERS.items():
             if uses & signs:
                 item.add_marker(marker)
+
+
+@pytest.fixture(scope="session")
+def released_wheel():
+    """Give the folder of the released package."""
+    from release import compare
+
+    if not compare.is_installed():
+        _install(compare)
+    return next(compare.HOME.glob("lib/*/site-packages/tapgate"))
+
+
+def _install(compare):
+    if not compare.has_history():
+        pytest.skip(f"the release is built from commit {compare.RELEASE}, which this copy's git history lacks")
+    if os.environ.get("CI") != "true":
+        pytest.skip("the release is not installed; `make compare-release` installs it")
+    with FileLock(f"{sys.prefix}/release.lock"):
+        if not compare.is_installed():
+            compare.install_release()

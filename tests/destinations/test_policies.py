@@ -13,6 +13,7 @@ from destinations.test_commits import refresh
 from destinations.test_postgres import SECRET, new_user, point
 from support.destinations.bigquery_wire import Wire, refused
 from support.destinations.faults import failing_at_the_end, losing_the_answer
+from support.snapshots import PartedSource
 from tapgate.destinations.snowflake.catalog import policies_in
 from tapgate.destinations.sql.session import Policy
 
@@ -145,6 +146,19 @@ def test_a_refresh_with_other_columns_and_keys_keeps_the_policies(dataset, polic
     assert dataset.load(rekeyed.replace("33", "44")).exit == 0
     assert dataset.load(rekeyed.replace("33", "55"), write="replace").exit == 0
     assert (dataset.rows("select ssn, new from t"), policies.count()) == ([[55, "z"]], 2)
+
+
+@only("bigquery", "snowflake")
+def test_the_snapshot_of_a_protected_table_waits_in_no_bare_shadow(dataset, policies):
+    source = PartedSource(dataset, write="replace")
+    source.tables["t"] = [[{"id": 1, "n": 1}]]
+    source.sync()
+    policies.on_column("t", "n")
+    source.tables["t"] = [[{"id": 2, "n": 1}], [{"id": 3, "n": 1}]]
+    source.sync(dies_after=1)
+    assert not [name for name in dataset.backend.table_names(dataset.destination) if "_new_" in name]
+    source.sync()
+    assert (dataset.column("select id from t order by id"), policies.count()) == ([2, 3], 1)
 
 
 @only("bigquery", "snowflake")

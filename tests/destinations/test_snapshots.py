@@ -170,3 +170,24 @@ def test_a_shadow_that_has_lost_rows_is_not_swapped_in(dataset, settings):
     with pytest.raises(AssertionError, match="to have them read again"):
         source.sync(error=Exception)
     assert dataset.rows("TABLES") == []
+
+
+@pytest.mark.parametrize("dataset", ["postgres"], indirect=True)
+def test_in_postgres_only_its_owner_sees_into_a_shadow_and_the_table_keeps_its_grants(dataset):
+    def run(sql):
+        return dataset.backend.run(dataset.destination, sql)
+
+    reader = schema = dataset.destination.dataset
+    run(f"create role {reader}; grant usage on schema {schema} to {reader}")
+    run(f"alter default privileges in schema {schema} grant select on tables to {reader}")
+    source = source_of(dataset, [1], [2], write="replace")
+    source.sync(dies_after=1)
+    assert run(f"set role {reader}; select id from {shadows(dataset)[0]}") == []
+    source.sync()
+    run("create view v as select id from t")
+    assert run(f"set role {reader}; select id from t order by id") == [(1,), (2,)]
+    assert run("select count(*) from pg_indexes where schemaname = current_schema and tablename = 't'") == [(1,)]
+
+    source.tables["t"] = parts([3], [4])
+    source.sync()
+    assert run(f"set role {reader}; select id from v order by id") == [(3,), (4,)]

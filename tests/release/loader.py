@@ -22,7 +22,7 @@ from tapgate.cli.main import load, main
 COMMAND = ["tapgate", "load", "--to", "duckdb:///w.duckdb", "--dataset", "raw", "--config", "config.json"]
 # Of Tapgate's own tables, the columns that do not name a load or its time.
 OWN_COLUMNS = {
-    "_tapgate_state": lambda name: name in ("source", "format_version", "state", "next_sequence"),
+    "_tapgate_state": lambda name: name in ("source", "state", "next_sequence"),
     "_tapgate_tables": lambda name: name != "load_id",
     "_tapgate_bad_records": lambda name: name not in ("id", "load_id", "rejected_at"),
 }

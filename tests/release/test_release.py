@@ -1,6 +1,5 @@
 """A few seeds of `make compare-release`, and proof that the comparison notices a change."""
 
-import os
 import sys
 from contextlib import closing
 
@@ -9,16 +8,7 @@ import pytest
 from release import compare
 from release.inputs import seeded
 
-
-@pytest.fixture(scope="module", autouse=True)
-def released_wheel():
-    if compare.is_installed():
-        return
-    if not compare.has_history():
-        pytest.skip(f"the release is built from commit {compare.RELEASE}, which this copy's git history lacks")
-    if os.environ.get("CI") != "true":
-        pytest.skip("the release is not installed; `make compare-release` installs it")
-    compare.install_release()
+pytestmark = pytest.mark.usefixtures("released_wheel")
 
 
 def test_seeded_streams_are_stored_as_the_release_stores_them():

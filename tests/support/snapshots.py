@@ -32,6 +32,7 @@ class PartedSource:
         self.dataset, self.settings = dataset, settings
         self.folder = self.work_folder = dataset.folder
         self.redact = str
+        dataset.destination.capabilities = replace(dataset.destination.capabilities, checkpoint_seconds=0)
         self.tables = {}
         self.changes = []  # of the stream `t`, after its snapshot
         self.version = None

@@ -243,6 +243,8 @@ class Run:
         every, (records_then, then) = self._plan.settings.checkpoint, self._last_commit
         seconds = time.monotonic() - then
         is_due = self._records - records_then >= every.rows or seconds >= every.seconds
+        # A part ends by the source's clock. Were it just too early by this one, a kill would repeat two.
+        is_due |= seconds >= every.seconds / 2 and any(stream.is_in_snapshot for stream in self._streams)
         if is_caught_up and self._has_news and seconds >= self._plan.destination.capabilities.rest_seconds:
             is_due |= self._buffer.is_empty or seconds >= _GATHERING_SECONDS
         is_allowed = seconds >= self._plan.destination.capabilities.checkpoint_seconds
