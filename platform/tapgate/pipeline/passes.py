@@ -13,7 +13,6 @@ from tapgate.sources.base import Following
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 10.0
 _UNREACHED_SECONDS = 5  # for a server that has not answered at all, which may be a wrong port
-_LEAST_PASS_SECONDS = 1
 
 
 class BackOff:
@@ -49,7 +48,7 @@ class Passes:
                 return report
             following.with_other_streams = False
             following.stuck = {id for id, stream in report.streams.items() if stream.error or not stream.table}
-            if not following.goes_on_at(began + _LEAST_PASS_SECONDS):
+            if not following.goes_on_at(began + following.pass_seconds):
                 return report
 
     def _until_read(self, streams: Collection[str] | None) -> RunReport:
@@ -57,8 +56,7 @@ class Passes:
         began, back_off, give_up_at = time.monotonic(), BackOff(stop), None
         while True:
             report, error = self._pass(streams)
-            errors = [error, *(stream.error for stream in report.streams.values())] if report else [error]
-            away = next((error for error in errors if isinstance(error, SourceUnavailableError)), None)
+            away = source_away(report, error)
             if report and report.was_reached and (give_up_at is None or _has_loaded(report)):
                 back_off, give_up_at = BackOff(stop), time.monotonic() + self.patience
             deadline = give_up_at or began + min(self.patience, _UNREACHED_SECONDS)
@@ -75,6 +73,8 @@ class Passes:
     def _pass(self, streams: Collection[str] | None) -> tuple[RunReport | None, TapgateError | None]:
         """Give no report where the pass could not begin."""
         self._has_begun = False
+        if self.following:
+            self.following.is_live = False
         try:
             report = self.read(streams)
         except TapgateError as error:
@@ -101,6 +101,12 @@ def can_follow_on(report: RunReport) -> bool:
     streams = report.streams.values()
     is_stopped = any(isinstance(stream.error, ContractError) for stream in streams)
     return any(stream.finished for stream in streams) and not is_stopped
+
+
+def source_away(report: RunReport | None, error: TapgateError | None) -> SourceUnavailableError | None:
+    """Find the error that another try may mend, which may be only one stream's."""
+    errors = [error, *(stream.error for stream in report.streams.values())] if report else [error]
+    return next((error for error in errors if isinstance(error, SourceUnavailableError)), None)
 
 
 def _has_loaded(report: RunReport) -> bool:
