@@ -13,7 +13,7 @@ from tapgate.sources.database.base import SplitReader
 from tapgate.sources.database.context import Events
 
 Batches = Generator[pa.RecordBatch]
-_HELD_BYTES = 32 * 2**20  # by each helper, which is more than a split should have
+_HELD_BYTES = 16 * 2**20  # by each helper, which is more than a split should have
 _STOP_SECONDS = 1
 
 

@@ -19,8 +19,8 @@ from tapgate.sources.database.part_notes import NOT_RESUMABLE, PartNote, Stretch
 from tapgate.sources.database.read_ahead import Batches, Step
 from tapgate.sources.database.stream import TableStream
 
-_SPLIT_ROWS = 100_000
-_SPLIT_BYTES = 24 * 2**20
+_SPLIT_ROWS = 50_000
+_SPLIT_BYTES = 12 * 2**20
 _FEW_ROWS = 1_000  # a sum of fewer might give a masked value away
 
 

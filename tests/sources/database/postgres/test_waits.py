@@ -68,7 +68,7 @@ def test_silence_ends_in_an_error(server, replica, is_whole_server):
     with link_to(replica.url) as link:
         pids = [link.value("select pg_backend_pid()"), *([server.pid] if is_whole_server else [])]
         with frozen(*pids), pytest.raises(SourceUnavailableError, match=f"has been silent .*{cause}"):
-            list(link.copy("select 1", 1, "a table"))
+            list(link.copy("select 1", 1, "a table", b""))
 
 
 def test_an_idle_log_is_not_silent_and_a_stopped_sender_is(db, replica, slots):

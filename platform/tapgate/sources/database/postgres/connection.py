@@ -211,25 +211,25 @@ class PgConnection:
         with self._used() as driver:
             return sql.Literal(value).as_string(driver)
 
-    def copy(self, query: str, size: int, place: str) -> Generator[list[memoryview], None, None]:
-        """Give the rows as CSV, in lists of about `size` bytes."""
+    def copy(self, query: str, size: int, place: str, header: bytes) -> Generator[bytearray, None, None]:
+        """Give the rows as CSV, in pieces of about `size` bytes that each begin with the header."""
         with self.wire(place) as wire:
             wire.start(f"COPY ({query}) TO STDOUT (FORMAT csv, ENCODING '{self.encoding}')")
-            rows, room, next_row = [], size, wire.next_message
+            rows, next_row = bytearray(header), wire.next_message
             while True:
                 length, row = next_row()
                 if length > 0:
-                    rows.append(row)
-                    if (room := room - length) <= 0:
+                    rows += row  # a list of them would take three times as long
+                    if len(rows) >= size:
                         yield rows
-                        rows, room = [], size
+                        rows = bytearray(header)
                 elif length == 0:
                     wire.receive()
                 else:
                     break
             wire.check_result()
             wire.check_result()
-        if rows:
+        if len(rows) > len(header):
             yield rows
 
     @contextmanager

@@ -33,12 +33,14 @@ def read_texts(
     """Give batches of the columns' values, as the server prints them."""
     if not names:
         raise ConfigError(f"Every column of {table} is excluded. Keep one, or deselect the stream.")
+    numbers = [str(number) for number in range(len(names))]
+    header = f"{','.join(numbers)}\n".encode()  # or Arrow would drop a byte order mark that starts the first value
     for source in sources:
         query = f"SELECT {', '.join(map(quoted, names))} {source}"
-        with closing(connection.copy(query, _BATCH_BYTES, str(table))) as copy:
+        with closing(connection.copy(query, _BATCH_BYTES, str(table), header)) as copy:
             for rows in copy:
                 try:
-                    texts = _texts(rows, len(names))
+                    texts = _texts(rows, numbers)
                 except pa.ArrowInvalid:  # its message would quote the row
                     raise SourceError(f"{table} has a row too large to read. `exclude` its largest column.") from None
                 yield texts
@@ -71,10 +73,7 @@ def with_stray_bytes(to_arrow: Callable[[pa.Array], pa.Array], texts: pa.Array) 
     return to_arrow(texts)
 
 
-def _texts(rows: list[memoryview], width: int) -> list[pa.Array]:
-    names = [str(number) for number in range(width)]
-    # With a header, as Arrow would drop a byte order mark that starts the first value.
-    data = b"".join([f"{','.join(names)}\n".encode(), *rows])
+def _texts(data: bytearray, names: Sequence[str]) -> list[pa.Array]:
     as_text = csv.ConvertOptions(
         column_types=dict.fromkeys(names, pa.string()),
         null_values=[""],

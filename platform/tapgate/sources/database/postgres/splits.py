@@ -11,7 +11,8 @@ from tapgate.sources.database.postgres.connection import SAVEPOINT, PgConnection
 from tapgate.sources.database.postgres.rows import read_rows
 
 _SIZES = """
-    SELECT place, sum(greatest(c.reltuples, 0))::bigint, coalesce(sum(pg_table_size(c.oid)), 0)::bigint,
+    SELECT place, sum(greatest(c.reltuples, 0)) FILTER (WHERE c.relkind <> 'p')::bigint,
+        sum(abs(pages - greatest(c.relpages, 0)))::bigint, coalesce(sum(pg_table_size(c.oid)), 0)::bigint,
         coalesce(max(pages), 0), coalesce(sum(pages), 0)::bigint,
         bool_and(c.relkind IN ('r', 'm', 'p') AND (c.relkind = 'p' OR NOT c.relhassubclass))
             AND has_table_privilege(root, 'SELECT')
@@ -30,7 +31,7 @@ _MOMENT = """
 _COMPARABLE_IDS = 2**30  # a row's id has 32 bits, and wraps around
 _SCANS_PAGES_FROM = 140000
 _FEW_PAGES = 4
-_SAMPLED_PAGES = 200
+_SAMPLED_PAGES = 1_000
 
 
 class PgSplits:
@@ -38,15 +39,15 @@ class PgSplits:
         self._connection = connection
 
     def sizes(self, tables: Collection[TableName]) -> Mapping[TableName, TableSize]:
-        """Count the rows of some pages, as the statistics are old or missing after a large load."""
+        """Count the rows of some pages, where the statistics are old or missing, as after a large load."""
         sizes = {}
         found = self._connection.rows(_SIZES, [quoted(*table) for table in tables])
-        for table, (_, rows, size, pages, all_pages, is_divisible) in zip(tables, found, strict=True):
-            if is_divisible and all_pages > _FEW_PAGES:
+        for table, (_, rows, new_pages, size, pages, all_pages, is_divisible) in zip(tables, found, strict=True):
+            if is_divisible and new_pages > max(_FEW_PAGES, all_pages / 20):
                 share = min(_SAMPLED_PAGES / all_pages, 1)
                 sample = f"SELECT count(*) FROM {quoted(*table)} TABLESAMPLE SYSTEM ({100 * share})"
                 rows = int(row[0] or 0) / share if (row := self._if_allowed(sample)) else rows
-            sizes[table] = TableSize(round(rows), size, is_divisible, pages)
+            sizes[table] = TableSize(round(rows or 0), size, is_divisible, pages)
         return sizes
 
     def invite(self, tables: Collection[TableName], count: Callable[[], int], is_logged: bool) -> None:
