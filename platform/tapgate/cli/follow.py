@@ -20,7 +20,7 @@ from tapgate.assets.keys import stream_keys
 from tapgate.assets.run_outcome import RunOutcome
 from tapgate.assets.schedule import source_schedule
 from tapgate.cli.recorded_run import JobRequest, execute, open_instance
-from tapgate.cli.runs import named_streams, source_catalog, warn_if_paused
+from tapgate.cli.runs import catalog_to_sync, named_streams, source_catalog, warn_if_paused
 from tapgate.cli.targets import streams_by_source
 from tapgate.cli.terminal import counted, one_line, say
 from tapgate.core.errors import ConfigError, DestinationUnavailableError, SourceUnavailableError
@@ -88,7 +88,7 @@ class _Follower:
     def _begin(self) -> None:
         source = self._source
         with open_instance(self._project) as instance:
-            catalog = source_catalog(instance, source)
+            catalog = catalog_to_sync(instance, source, self._names)
         selection, asked = source.select(catalog), named_streams(source, catalog, self._names)
         if not (followed := followed_streams(selection, source.settings(), asked or None)):
             step = "Set `replication: log_based`" if source.options.database else "Remove `write: replace`"

@@ -11,10 +11,10 @@ from tapgate.assets.checks.drift import headline
 from tapgate.assets.jobs import discovery_job, discovery_run_config, sync_job, sync_run_config
 from tapgate.assets.keys import stream_keys
 from tapgate.assets.schedule import source_schedule
-from tapgate.assets.shared_catalog import fetch_catalog
+from tapgate.assets.shared_catalog import fetch_catalog, sharing_catalog
 from tapgate.cli.recorded_run import JobRequest, execute, open_instance
 from tapgate.cli.targets import run_each, streams_by_source
-from tapgate.cli.terminal import counted, one_line, say, summary, table
+from tapgate.cli.terminal import Warnings, counted, one_line, say, summary, table
 from tapgate.core.errors import ConfigError, TapgateError
 from tapgate.project.config.options import parse_run_contract
 from tapgate.project.drift_review import Review, pause_reason, way_out
@@ -100,6 +100,19 @@ def source_catalog(instance: dg.DagsterInstance, source: Source) -> Catalog:
     return source.known_catalog() or _discover(instance, source)
 
 
+def catalog_to_sync(instance: dg.DagsterInstance, source: Source, names: Sequence[str] | None) -> Catalog:
+    """Give the catalog. A run finds new tables by itself, but not one that the command or the settings name."""
+    catalog = source_catalog(instance, source)
+    with suppress(ConfigError):
+        named_streams(source, catalog, names)
+        return catalog
+    with sharing_catalog(instance, source):
+        update = source.with_new_tables(catalog, source.store.open(source.dataset), Warnings())
+    for error in update.errors:
+        say(f"Warning: {error}", sys.stderr)
+    return update.catalog
+
+
 def named_streams(source: Source, catalog: Catalog, names: Sequence[str] | None) -> list[str]:
     """Give the ids of the streams that the user names, which must be selected."""
     selected = source.select(catalog).streams
@@ -118,7 +131,7 @@ def _sync(
     within: str,
 ) -> None:
     destination = source.store.open(source.dataset)  # a bad URL should not wait for a tap to be installed
-    catalog = source_catalog(instance, source)
+    catalog = catalog_to_sync(instance, source, names)
     warn_if_paused(source)
     streams = named_streams(source, catalog, names)
     keys = stream_keys(source, catalog.streams)

@@ -12,15 +12,12 @@ import msgspec
 
 from tapgate.contracts.drift import StreamOutline, compare, consequence
 from tapgate.core.errors import DestinationError
-from tapgate.core.settings import LoadSettings, StreamSettings, glob_matches
+from tapgate.core.settings import LoadSettings, StreamSettings
 from tapgate.destinations.base import Destination
-from tapgate.project.source import Source
+from tapgate.project.source import ACCEPTED_CATALOG, Source
 from tapgate.singer.catalog import Catalog, CatalogStream
-from tapgate.singer.selection import SelectionError, select
+from tapgate.singer.selection import SelectionError, is_selected_by, select
 from tapgate.singer.selection_fields import find_field
-
-_ACCEPTED = "catalog"  # the topic of the notes that hold each accepted catalog
-
 
 _TOPIC = "drift"
 
@@ -109,10 +106,10 @@ def review_catalog(
 
     `cached` stands in for the accepted catalog of a source that has only been discovered by its syncs.
     """
-    stored = next(iter(destination.notes(source.name, _ACCEPTED)), None)
+    stored = next(iter(destination.notes(source.name, ACCEPTED_CATALOG)), None)
     if stored is None:
         accepted = cached or offered
-        destination.add_note(source.name, _ACCEPTED, accepted.to_json())
+        destination.add_note(source.name, ACCEPTED_CATALOG, accepted.to_json())
     else:
         accepted = Catalog.parse(stored, f"{destination.label}: the accepted catalog of {source.name}")
     hashes = (accepted.content_hash, offered.content_hash)
@@ -126,7 +123,7 @@ def review_catalog(
         add_finding(destination, source.name, finding)
     # After the finding, so that a kill between the two loses no change.
     if outcome != "paused" and hashes[0] != hashes[1]:
-        destination.add_note(source.name, _ACCEPTED, offered.to_json())
+        destination.add_note(source.name, ACCEPTED_CATALOG, offered.to_json())
     return Review(finding, is_current=outcome is not None)
 
 
@@ -174,14 +171,8 @@ def outlines(catalog: Catalog, patterns: Sequence[str] | None, settings: LoadSet
 def _chosen(catalog: Catalog, patterns: Sequence[str] | None) -> Collection[str]:
     with suppress(SelectionError):
         return select(catalog, patterns, LoadSettings()).streams.keys()
-    wanted = [pattern for pattern in patterns or () if not pattern.startswith("!")] or ["*"]
-    unwanted = [pattern[1:] for pattern in patterns or () if pattern.startswith("!")]
     usable = [id for id, stream in catalog.streams.items() if stream.metadata().inclusion != "unsupported"]
-    return [id for id in usable if _matches(id, wanted) and not _matches(id, unwanted)]
-
-
-def _matches(id: str, patterns: Sequence[str]) -> bool:
-    return any(glob_matches(pattern, id) for pattern in patterns)
+    return [id for id in usable if is_selected_by(patterns, id)]
 
 
 def _outline(stream: CatalogStream, settings: StreamSettings) -> StreamOutline:

@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 from tapgate.core.bad_records import BadRecordFilter
@@ -33,12 +34,13 @@ from tapgate.project.config.source_options import kafka_config, stream_settings
 from tapgate.project.config.transform_options import with_keys_filled
 from tapgate.project.config.validation import nearest
 from tapgate.project.contracts.file import settings_under_contract
+from tapgate.project.new_tables import CatalogUpdate
 from tapgate.project.store import WORK_FOLDER, Store
 from tapgate.schema.jsonschema.nodes import UNDECLARED
 from tapgate.schema.names import Naming
 from tapgate.schema.values import dump_json
 from tapgate.singer.catalog import Catalog
-from tapgate.singer.selection import Selection, SelectionError, select, without_shared_replication
+from tapgate.singer.selection import Selection, SelectionError, is_selected_by, select, without_shared_replication
 from tapgate.sources.base import Decoder, Following, LogKeeper, Reader
 from tapgate.sources.database.base import DatabaseSettings
 from tapgate.sources.database.source import Database, kind_of, with_default_replication
@@ -46,8 +48,10 @@ from tapgate.sources.database.stream import log_positions
 from tapgate.sources.files.source import FilesSource
 from tapgate.sources.kafka.source import Kafka
 from tapgate.sources.singer import SplitTap, Tap
+from tapgate.transforms.schemas import check_transforms
 
 CATALOG_ASSET = "_catalog"
+ACCEPTED_CATALOG = "catalog"  # the topic of the notes that hold each accepted catalog
 
 
 # What a project remembers of a source's streams, so that definitions are built without running its tap.
@@ -292,9 +296,15 @@ class Source:
 
         Discover first where the catalog is missing or stale, and for a full refresh, which takes today's types.
         """
+        errors: list[TapgateError] = []
         settings = self._settings_of_a_run(contract)  # first, as a fault in them should not wait for discovery
         if (catalog := None if full_refresh else self.known_catalog()) is None:
             catalog, settings = self.discover(observer), self._settings_of_a_run(contract)
+        elif streams is None:
+            update = self.with_new_tables(catalog, destination, observer, dry_run)
+            catalog, errors = update.catalog, update.errors
+            for error in errors if following else ():  # whose later passes would not tell of it
+                observer.warning(str(error))
         selection = self.select(catalog)
         if unselected := [stream for stream in streams or () if stream not in selection.streams]:
             raise ConfigError(
@@ -323,8 +333,49 @@ class Source:
                 f"{self.where()}: the source no longer has {', '.join(selection.gone)}, so nothing of it was read. If "
                 "it is back, run `tapgate discover`. If not, take it out of `select` and `streams`."
             )
-            report.error = combined([*filter(None, [report.error]), gone], None)
+            errors.append(gone)
+        if errors:
+            report.error = combined([*filter(None, [report.error]), *errors], None)
         return report
+
+    def with_new_tables(
+        self, catalog: Catalog, destination: Destination, observer: Observer, dry_run: bool = False
+    ) -> CatalogUpdate:
+        """Give a database's catalog the new tables that `select` matches, and take out the dropped ones."""
+        update = CatalogUpdate(catalog, self._misfit, observer)
+        if not self.options.database or self.options.catalog:
+            return update
+        reader, settings = self.reader(), self.plain_settings(catalog)
+        assert isinstance(reader, Database)
+        new, dropped = reader.table_changes(catalog, partial(is_selected_by, self.options.select), observer)
+        if self.options.on_drift == "pause":
+            if new:
+                observer.warning(
+                    f"New at the source, and not loaded as `on_drift` is `pause`: {', '.join(table.id for table in new)}. "
+                    f"Accept that with `tapgate discover {self.name} --accept`."
+                )
+            return update
+        if new:
+            update.add(new)
+        for stream in dropped:
+            own = settings.of(stream.id)
+            is_named = settings.names(stream.id) or stream.id in (self.options.select or ())
+            # Were an appended table to come back without its place in the log, its rows would be stored twice.
+            if not (is_named or (own.write == "append" and own.replication == "log_based")):
+                update.drop(stream)
+        if update.catalog is not catalog and not dry_run:
+            if not destination.notes(self.name, ACCEPTED_CATALOG):  # so that the next drift review tells of this too
+                destination.add_note(self.name, ACCEPTED_CATALOG, catalog.to_json())
+            self.asset_names.remember(update.catalog.streams)
+            self._cache().write(update.catalog)
+        return update
+
+    def _misfit(self, catalog: Catalog) -> ConfigError | None:
+        try:
+            check_transforms(self.select(catalog), self.plain_settings(catalog))
+        except ConfigError as error:
+            return error
+        return None
 
     @property
     def can_be_verified(self) -> bool:

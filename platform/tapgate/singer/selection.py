@@ -108,7 +108,7 @@ def select(
         with _about("streams", glob, "exclude"):
             for dotted in shared.exclude[len(settings.defaults.exclude) :]:
                 _check_found_somewhere(matching, dotted, f"No stream that `{glob}` matches")
-    missed = tuple(id for id in gone if _matches(id, wanted or ["*"]) and not _matches(id, unwanted))
+    missed = tuple(id for id in gone if is_selected_by(patterns, id))
     return Selection(catalog, streams, wanted, unwanted, gone=missed)
 
 
@@ -191,6 +191,12 @@ def _refuse_field_pattern(catalog: Catalog, chosen: Sequence[CatalogStream], pat
                     f"`!{pattern}` reads as STREAM.FIELD, but `select` picks only streams. {remedy} in its place. "
                     "If the dot is part of a stream's name, write it as `[.]`."
                 )
+
+
+def is_selected_by(patterns: Sequence[str] | None, id: str) -> bool:
+    """Tell whether `select` takes a stream, whatever its catalog says."""
+    wanted = [pattern for pattern in patterns or () if not pattern.startswith("!")] or ["*"]
+    return _matches(id, wanted) and not _matches(id, [p[1:] for p in patterns or () if p.startswith("!")])
 
 
 def _matches(id: str, patterns: Sequence[str]) -> bool:

@@ -241,6 +241,14 @@ class DatabaseSession(Protocol):
         """Describe the tables as they are now. Leave out those that do not exist, or that the user may not read."""
         ...
 
+    def table_names(self) -> list[TableName]:
+        """Name all that `tables` would describe, in one cheap query."""
+        ...
+
+    def is_dropped(self, name: TableName) -> bool:
+        """Tell whether the table surely does not exist. One that the user may not read may."""
+        ...
+
     def snapshot(self, tables: Collection[TableName]) -> None:
         """Read all as of one moment until `end_snapshot`. Raise `UnreadableTableError` for a table in the way."""
         ...

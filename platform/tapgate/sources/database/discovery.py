@@ -11,10 +11,10 @@ from tapgate.singer.catalog import Catalog, CatalogStream
 from tapgate.sources.database.base import SourceColumn, SourceTable, TableName
 
 
-def catalog_of(tables: Sequence[SourceTable], database: str | None) -> Catalog:
+def catalog_of(tables: Sequence[SourceTable], database: str | None, taken: Iterable[str] = ()) -> Catalog:
     if not tables:
         raise SourceError("The database has no table that this user may read. Check the URL, and grant SELECT.")
-    uses = Counter("-".join(table.name) for table in tables)
+    uses = Counter("-".join(table.name) for table in tables) + Counter(iter(taken))
     entries = []
     for table in sorted(tables, key=lambda table: table.name):
         id = "-".join(table.name)

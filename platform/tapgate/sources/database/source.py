@@ -2,7 +2,7 @@
 
 import importlib
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -12,11 +12,11 @@ from tapgate.core.errors import ConfigError, SourceError
 from tapgate.core.report import Observer
 from tapgate.core.settings import LoadSettings
 from tapgate.processes.log import Redactor
-from tapgate.singer.catalog import Catalog
+from tapgate.singer.catalog import Catalog, CatalogStream
 from tapgate.singer.selection import Selection
 from tapgate.sources.base import Reading, Request
 from tapgate.sources.database.base import DatabaseSession, DatabaseSettings
-from tapgate.sources.database.discovery import catalog_of
+from tapgate.sources.database.discovery import catalog_of, table_of
 from tapgate.sources.database.reader import DatabaseReading
 from tapgate.sources.database.stream import log_positions
 
@@ -53,6 +53,21 @@ class Database:
     def discover(self, observer: Observer) -> Catalog:
         with self._session(observer) as session:
             return catalog_of(session.tables(), session.database)
+
+    def table_changes(
+        self, catalog: Catalog, wants: Callable[[str], bool], observer: Observer
+    ) -> tuple[list[CatalogStream], list[CatalogStream]]:
+        """Give the wanted streams whose tables are new since the catalog, and those whose tables were dropped."""
+        known = {table_of(stream): stream for stream in catalog.streams.values()}
+        with self._session(observer) as session:
+            names = set(session.table_names())
+            dropped = [stream for name, stream in known.items() if name not in names and wants(stream.id)]
+            # One that the user may no longer read is not dropped, and must go on failing.
+            dropped = [stream for stream in dropped if session.is_dropped(table_of(stream))]
+            new = [name for name in names - known.keys() if wants("-".join(name))]
+            if not (new and (tables := session.tables(new))):
+                return [], dropped
+            return list(catalog_of(tables, session.database, taken=catalog.streams).streams.values()), dropped
 
     @contextmanager
     def read(self, request: Request, observer: Observer) -> Iterator[Reading]:

@@ -54,6 +54,7 @@ def test_a_table_that_nobody_configured_ends_equal_with_its_added_columns(db, re
     db.execute("drop table other")
     with pytest.raises(SourceError, match=r"public\.other is gone"):
         replica.sync()
+    assert list(replica.sync().streams) == ["public-t"]
 
 
 @pytest.mark.parametrize("build", ["postgres-18"])

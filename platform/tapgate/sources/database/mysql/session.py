@@ -22,7 +22,7 @@ from tapgate.sources.database.base import (
     TableName,
 )
 from tapgate.sources.database.mysql.binlog.log import Binlog
-from tapgate.sources.database.mysql.connection import MySqlConnection, login_of, quoted
+from tapgate.sources.database.mysql.connection import MySqlConnection, ServerError, login_of, quoted
 from tapgate.sources.database.mysql.snapshot import begin_snapshot
 from tapgate.sources.database.mysql.tables import (
     BYTES,
@@ -33,9 +33,12 @@ from tapgate.sources.database.mysql.tables import (
     MySqlType,
     kind_of,
     read_rows,
+    read_table_names,
     read_tables,
 )
 from tapgate.sources.database.mysql.waits import Patience
+
+_NO_SUCH_TABLE = (1049, 1146)
 
 
 @contextmanager
@@ -60,6 +63,16 @@ class MySqlSession:
 
     def tables(self, names: Collection[TableName] | None = None) -> list[SourceTable]:
         return read_tables(self._connection, names)
+
+    def table_names(self) -> list[TableName]:
+        return read_table_names(self._connection)
+
+    def is_dropped(self, name: TableName) -> bool:
+        try:
+            self._connection.rows(f"SHOW CREATE TABLE {quoted(*name)}")
+        except ServerError as error:
+            return error.code in _NO_SUCH_TABLE
+        return False
 
     def snapshot(self, tables: Collection[TableName]) -> None:
         begin_snapshot(self._connection, tables)

@@ -29,7 +29,7 @@ from tapgate.sources.database.postgres.connection import (
 )
 from tapgate.sources.database.postgres.log import PgLog
 from tapgate.sources.database.postgres.rows import read_rows
-from tapgate.sources.database.postgres.tables import as_pg_table, read_tables
+from tapgate.sources.database.postgres.tables import as_pg_table, read_table_names, read_tables
 
 
 @contextmanager
@@ -49,6 +49,13 @@ class PgSession:
 
     def tables(self, names: Collection[TableName] | None = None) -> list[SourceTable]:
         return list(read_tables(self._connection, names))
+
+    def table_names(self) -> list[TableName]:
+        return read_table_names(self._connection)
+
+    def is_dropped(self, name: TableName) -> bool:
+        tables = "pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace"
+        return not self._connection.rows(f"SELECT 1 FROM {tables} WHERE n.nspname = $1 AND c.relname = $2", *name)
 
     def snapshot(self, tables: Collection[TableName]) -> None:
         if not any(begin_snapshot(self._connection, tables) for _ in range(ATTEMPTS)):

@@ -43,6 +43,11 @@ _TABLES = """
     FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
     WHERE c.relkind IN ('r', 'p', 'v', 'm', 'f') AND has_schema_privilege(n.oid, 'USAGE') AND
 """
+_NAMES = """
+    SELECT n.nspname, c.relname FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
+    WHERE c.relkind IN ('r', 'p', 'v', 'm', 'f') AND has_schema_privilege(n.oid, 'USAGE')
+        AND has_any_column_privilege(c.oid, 'SELECT') AND
+"""
 # TimescaleDB's chunks, like partitions, come and go, and are read with their parent.
 _OF_USERS = """
     n.nspname !~ '^(pg_|_timescaledb_|information_schema$)' AND c.relname !~ '^_tapgate_' AND NOT c.relispartition
@@ -202,6 +207,10 @@ class PgTable(SourceTable):
 def as_pg_table(table: SourceTable) -> PgTable:
     assert isinstance(table, PgTable)
     return table
+
+
+def read_table_names(connection: PgConnection) -> list[TableName]:
+    return [TableName(*row) for row in connection.rows(_NAMES + _OF_USERS)]
 
 
 def read_tables(connection: PgConnection, names: Collection[TableName] | None) -> list[PgTable]:

@@ -1,0 +1,12 @@
+from support.databases.mysql import LOGGED
+
+
+def test_tables_come_and_go_under_a_source_wide_log(shop):
+    shop.run("CREATE TABLE a (id int PRIMARY KEY, v int); INSERT INTO a VALUES (1, 1)")
+    shop.configure(LOGGED)
+    shop.sync()
+    shop.run("CREATE TABLE t (id int PRIMARY KEY, v int); INSERT INTO t VALUES (1, 1); DROP TABLE a")
+    assert "shop.a is gone, as it was dropped" in shop.failure()
+    shop.run("INSERT INTO t VALUES (2, 2)")
+    assert shop.sync() == 1
+    shop.assert_equal()
