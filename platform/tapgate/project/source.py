@@ -351,7 +351,7 @@ class Source:
         if self.options.on_drift == "pause":
             if new:
                 observer.warning(
-                    f"New at the source, and not loaded as `on_drift` is `pause`: {', '.join(table.id for table in new)}. "
+                    f"New, and not loaded as `on_drift` is `pause`: {', '.join(table.id for table in new)}. "
                     f"Accept that with `tapgate discover {self.name} --accept`."
                 )
             return update
