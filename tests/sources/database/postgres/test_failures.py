@@ -51,7 +51,7 @@ def test_a_broken_log_stream_keeps_its_place_while_the_others_go_on(db, replica,
     breaks, mends, cause = (text.format(user=user) for text in BREAKS[name])
     merged = {"replication": "log_based"}
     streams = {"public-a": APPENDED, "public-b": merged if "key" in name else APPENDED}
-    replica.configure(streams=streams)
+    replica.configure(select=["public-?"], streams=streams)
     insert(db, 1)
     replica.sync()
     before = position(replica, "b")
