@@ -16,7 +16,12 @@ from support.harness import BIN, PATIENCE_SECONDS
 SECRET = "hunter2-of-the-tap"
 _TAP = shlex.join([sys.executable, "-I", "-S", str(Path(__file__).with_name("resumable_tap.py"))])
 _PHASES = ["start", *["reading", "checkpoint", "commit"] * 2]
-_LASTING = {".tapgate/catalogs/shop.cache", ".tapgate/catalogs/shop.assets", ".tapgate/locks/shop.lock"}
+_LASTING = {
+    ".tapgate/catalogs/shop.cache",
+    ".tapgate/catalogs/shop.assets",
+    ".tapgate/locks/shop.lock",
+    ".tapgate/dagster_home/dagster.yaml",
+}
 _OWN = {"tapgate.yaml", "streams.json", "history.jsonl", "tap-pid", "tap-may-go-on", "dagster_home"}
 
 

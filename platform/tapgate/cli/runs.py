@@ -7,6 +7,7 @@ from functools import partial
 
 import dagster as dg
 
+from tapgate.assets.attempts import record_failure
 from tapgate.assets.checks.drift import headline
 from tapgate.assets.jobs import discovery_job, discovery_run_config, sync_job, sync_run_config
 from tapgate.assets.keys import stream_keys
@@ -102,7 +103,11 @@ def source_catalog(instance: dg.DagsterInstance, source: Source) -> Catalog:
 
 def catalog_to_sync(instance: dg.DagsterInstance, source: Source, names: Sequence[str] | None) -> Catalog:
     """Give the catalog. A run finds new tables by itself, but not one that the command or the settings name."""
-    catalog = source_catalog(instance, source)
+    try:
+        catalog = source_catalog(instance, source)
+    except TapgateError as error:
+        record_failure(instance, source, error)
+        raise
     with suppress(ConfigError):
         named_streams(source, catalog, names)
         return catalog

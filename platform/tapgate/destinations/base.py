@@ -9,6 +9,7 @@ import pyarrow as pa
 from tapgate.core.bad_records import BadRecordCount, BadRecordFilter
 from tapgate.core.capabilities import Capabilities
 from tapgate.core.errors import DestinationError
+from tapgate.core.findings import Finding
 from tapgate.core.load import Load, Rows, Tally, Written
 from tapgate.core.stored import FORMAT_VERSION, StoredSource, Table
 from tapgate.schema.names import Naming
@@ -67,8 +68,13 @@ class Destination(Protocol):
         """List the stream's part in each load of the last run that committed any."""
         ...
 
-    def scan(self, name: str, columns: Sequence[str] | None = None, after: int | None = None) -> Rows:
-        """Read a table, in bounded memory. With `after`, read only the rows with a higher sequence number."""
+    def scan(
+        self, name: str, columns: Sequence[str] | None = None, after: int | None = None, current: bool = False
+    ) -> Rows:
+        """Read a table, in bounded memory. With `after`, read only the rows with a higher sequence number.
+
+        With `current`, leave out the versions that have ended in a table with history.
+        """
         ...
 
     def locate(
@@ -81,6 +87,14 @@ class Destination(Protocol):
         ...
 
     def count_rows(self, name: str) -> int: ...
+
+    def count_tables(self, names: Sequence[str]) -> dict[str, int]:
+        """Count the rows of many tables at once."""
+        ...
+
+    def check(self, source: str) -> Iterator[Finding]:
+        """Try the connection and each right that the source's loads need, and change nothing."""
+        ...
 
     def count_earlier_rows(self, table: Table) -> int:
         """Count the rows of a table with keys that a merge would drop, as their key has a later one."""

@@ -193,12 +193,18 @@ class MaskHistory:
         is_deselected = bool(plan.selected_streams.plans) and stream not in plan.selected_streams.plans
         return is_deselected or starts_anew(self.stored, plan.settings, stream, plan.destination.naming)
 
+    def _keeps_history(self, stream: str) -> bool:
+        return self._plan.settings.of(stream).write == "history"
+
     def _replaced(self, stream: str) -> list[Table]:
         """List the tables whose rows this run is to replace."""
         plan, stored = self._plan, self.stored
         own = plan.selected_streams.plans.get(stream)
-        restarts = plan.selected_streams.full_refresh or (own.settings if own else plan.settings.of(stream)).replaces
-        return tables_of(stored, stream) if restarts and not self._is_left(stream) else []
+        restarts = (
+            plan.selected_streams.refreshes(stream) or (own.settings if own else plan.settings.of(stream)).replaces
+        )
+        is_kept = self._is_left(stream) or self._keeps_history(stream)
+        return tables_of(stored, stream) if restarts and not is_kept else []
 
     def _with_clear_values(self, table: Table, rule: FieldRule, before: int) -> Iterator[StoredColumn]:
         capabilities, fields = self._plan.destination.capabilities, rule.stored_fields
@@ -209,14 +215,14 @@ class MaskHistory:
         for column in columns_of(self.stored, table):
             can_search = capabilities.holds_rows and column.may_hold(fields)
             is_assumed = goes_by_columns and column.is_declared_with(fields)
-            if is_assumed or (can_search and self._holds_values(column, fields, before)):
+            if is_assumed or (can_search and self._holds_values(table.stream, column, fields, before)):
                 yield column
 
-    def _holds_values(self, column: StoredColumn, fields: FieldSet, before: int) -> bool:
+    def _holds_values(self, stream: str, column: StoredColumn, fields: FieldSet, before: int) -> bool:
         try:
             return any(True for _ in column.values_of(fields, self._plan.destination, range(before)))
         except DestinationError as error:
-            if self._plan.selected_streams.full_refresh:
+            if self._plan.selected_streams.refreshes(stream):
                 return True
             raise DestinationError(
                 f"{column.table}.{column.field.name} could not be searched for hidden values. If you dropped that "
@@ -235,6 +241,8 @@ class MaskHistory:
             step = f"Clear them where the target stored them. Then, with its earlier `select` and table: {refresh}"
         elif is_left:
             step = f"This run no longer loads there, so {by_hand}"
+        elif self._keeps_history(stream):
+            step = f"Under `write: history` a refresh keeps the earlier versions, so {by_hand}"
         else:
             step = f"{refresh} If the source no longer has them all, {by_hand}"
         fields = ", ".join(f"`{field}`" for field in columns_by_field)

@@ -35,6 +35,7 @@ from tapgate.project.config.transform_options import with_keys_filled
 from tapgate.project.config.validation import nearest
 from tapgate.project.contracts.file import settings_under_contract
 from tapgate.project.new_tables import CatalogUpdate
+from tapgate.project.retention import Retention
 from tapgate.project.store import WORK_FOLDER, Store
 from tapgate.schema.jsonschema.nodes import UNDECLARED
 from tapgate.schema.names import Naming
@@ -140,6 +141,7 @@ class Source:
     store: Store
     options: SourceOptions = field(repr=False)
     document: Document = field(repr=False)
+    retention: Retention = field(repr=False)
 
     @property
     def dataset(self) -> str:
@@ -203,7 +205,7 @@ class Source:
             catalog = self.known_catalog()
         return globs.keys() & {*self.asset_names.known(), *(catalog.streams if catalog else ())}
 
-    def _settings_of_a_run(self, contract: ContractOptions | None) -> LoadSettings:
+    def settings_of_a_run(self, contract: ContractOptions | None) -> LoadSettings:
         return with_keys_filled(self.settings(contract), Environment(self.folder), self.where("transforms"))
 
     def _for_selection(self, settings: LoadSettings, selection: Selection) -> LoadSettings:
@@ -297,9 +299,9 @@ class Source:
         Discover first where the catalog is missing or stale, and for a full refresh, which takes today's types.
         """
         errors: list[TapgateError] = []
-        settings = self._settings_of_a_run(contract)  # first, as a fault in them should not wait for discovery
+        settings = self.settings_of_a_run(contract)  # first, as a fault in them should not wait for discovery
         if (catalog := None if full_refresh else self.known_catalog()) is None:
-            catalog, settings = self.discover(observer), self._settings_of_a_run(contract)
+            catalog, settings = self.discover(observer), self.settings_of_a_run(contract)
         elif streams is None:
             update = self.with_new_tables(catalog, destination, observer, dry_run)
             catalog, errors = update.catalog, update.errors
@@ -391,7 +393,7 @@ class Source:
     ) -> Verification:
         self.check_can_be_verified()
         selection = self.select(self.known_catalog() or self.discover(observer))
-        settings = self._for_selection(self._settings_of_a_run(None), selection)
+        settings = self._for_selection(self.settings_of_a_run(None), selection)
         source = VerifiedSource(self.name, self.reader(), selection, settings, destination, observer)
         return verify_source(source, streams, repair)
 
@@ -407,7 +409,7 @@ class Source:
 
         Run the tap only where there is none, as the source may be gone.
         """
-        settings = self._settings_of_a_run(contract)
+        settings = self.settings_of_a_run(contract)
         selection = self.select(self.known_catalog(allow_stale=True) or self.discover(observer))
         settings = self._for_selection(settings, selection)
         selected_streams = all_selected(selection, settings)

@@ -231,6 +231,14 @@ def _selected(stream: CatalogStream, settings: LoadSettings) -> SelectedStream:
     )
 
 
+def replication_asked_of(stream: CatalogStream | None, settings: StreamSettings) -> Replication | None:
+    """Give a stream's method, whether or not its other settings fit, and even where the catalog lacks it."""
+    if stream and _why_unsuited(stream, settings, stream.keys if settings.keys is None else settings.keys):
+        settings = without_shared_replication(settings)
+    asked = settings.replication or ("incremental" if settings.replication_key else None)
+    return asked or (_catalog_replication(stream) if stream else None)
+
+
 def without_shared_replication(settings: StreamSettings) -> StreamSettings:
     return replace(settings, replication=None, replication_key=None, shares_replication=False)
 

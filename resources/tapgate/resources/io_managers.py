@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -28,13 +28,6 @@ _DEFAULT_DATASET = "public"
 
 
 @dataclass(frozen=True)
-class Receipt:
-    """What a stream's asset outputs: its rows are committed already, with the other streams' and the state."""
-
-    destination: str
-
-
-@dataclass(frozen=True)
 class AssetTable:
     dataset: str
     source: str
@@ -48,9 +41,6 @@ class DestinationIOManager(dg.IOManager):
         self._store = Store(url, Path.cwd(), type(self).__name__)
 
     def handle_output(self, context: dg.OutputContext, obj: object) -> None:
-        if isinstance(obj, Receipt):
-            context.add_output_metadata({"destination": obj.destination})
-            return
         with expected_failures(), RunLog(context.log) as observer:
             table = _table_of(context, context)
             where = f"Asset {context.asset_key.to_user_string()}"
@@ -138,7 +128,10 @@ def _fail_check(context: dg.OutputContext, findings: Findings) -> None:
 
 def _settings(given: Any, where: str) -> LoadSettings:
     options = validate(SharedOptions, Document(f"{where}, metadata `tapgate`", getattr(given, "value", given)))
-    return LoadSettings(defaults=options.over(StreamSettings(write="replace")))
+    settings = options.over(StreamSettings(write="replace"))
+    if settings.write == "history":  # an asset's value is all its rows
+        settings = replace(settings, replication="full_table")
+    return LoadSettings(defaults=settings)
 
 
 # The IO manager of each kind of destination. They differ only in name and in what Dagster's UI says of them.

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from datetime import datetime
 from decimal import Decimal
 from itertools import islice
@@ -14,6 +15,7 @@ from google.cloud import bigquery
 
 from tapgate.core.capabilities import Capabilities
 from tapgate.core.errors import ConfigError, DestinationError, TransientError
+from tapgate.core.findings import Finding, unless_broken_off
 from tapgate.core.layout import ColumnPath
 from tapgate.core.load import Load, Rows, Written
 from tapgate.destinations.address import Address
@@ -27,6 +29,7 @@ from tapgate.destinations.bigquery.columns import (
     was_widened,
 )
 from tapgate.destinations.bigquery.jobs import BigQueryJob, digest, query_job
+from tapgate.destinations.bigquery.rights import check_rights
 from tapgate.destinations.bigquery.service import Service, is_schema_failure, refusal
 from tapgate.destinations.bigquery.staging import PREFIX, BigQueryStaging, Encoder
 from tapgate.destinations.bigquery.tables import BigQueryTables
@@ -84,6 +87,10 @@ class BigQuery(SqlDestination):
     def connect(self, write: bool) -> AbstractContextManager[SqlSession]:
         return nullcontext(BigQuerySession(self._service, self._staging, self._scripts, self._warn_once))
 
+    def check(self, source: str) -> Iterator[Finding]:
+        for finding in unless_broken_off(f"the connection to {self.label}", check_rights(self._service)):
+            yield replace(finding, message=self.address.redact(finding.message))
+
     def marks(self) -> Marks:
         def look() -> Marks:
             tables = filter(None, map(self._service.table, MARKED_TABLES))
@@ -92,7 +99,7 @@ class BigQuery(SqlDestination):
         return retried(look, self.address, self.label)
 
     def commit(self, load: Load) -> dict[str, Written]:
-        changed = [part for part in load.tables if part.rows.count or part.removes or part.rekeys or part.row_ops]
+        changed = [part for part in load.tables if part.changes_rows]
         if (count := sum(1 + len(part.layout.children) for part in changed)) > _MOST_TABLES:
             raise ConfigError(
                 f"This load changes {count} tables, and one BigQuery transaction has room for {_MOST_TABLES}, so it "
@@ -114,6 +121,7 @@ class BigQuery(SqlDestination):
 class BigQuerySession(SqlSession):
     ddl_in_transaction = False
     prefers_merge = True
+    microsecond = "INTERVAL 1 MICROSECOND"
 
     def __init__(
         self, service: Service, staging: BigQueryStaging, scripts: dict[str, BigQueryJob], warn: Callable[[str], None]
@@ -143,6 +151,7 @@ class BigQuerySession(SqlSession):
 
     def read(self, name: str, fields: Sequence[t.Field], clauses: str = "") -> Iterator[pa.RecordBatch]:
         sql = f"SELECT {self.listed(fields, TARGET)} FROM {self.table(name)} AS {TARGET} {clauses}"
+        self._staging.finish(sql)
         is_plain = not any(is_json(field.type) for field in fields)
         columns = list(map(column_for, fields)) if is_plain else self._tables.columns(name)
         return _result_batches(self._service.rows(*self._for_client(sql)), fields, columns)

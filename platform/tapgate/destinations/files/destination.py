@@ -14,8 +14,9 @@ import pyarrow.compute as pc
 from tapgate.core.bad_records import BAD_RECORDS_SCHEMA, BadRecordCount, BadRecordFilter
 from tapgate.core.capabilities import Capabilities
 from tapgate.core.errors import ConfigError, DestinationError
+from tapgate.core.findings import Finding, may_write
 from tapgate.core.load import SEQUENCE, Load, Rows, Tally, Written
-from tapgate.core.stored import StoredSource, Table
+from tapgate.core.stored import StoredSource, Table, is_shadow_id
 from tapgate.core.user_input import with_home
 from tapgate.destinations.address import Address
 from tapgate.destinations.base import OTHER_RUN, Located
@@ -23,7 +24,7 @@ from tapgate.destinations.files import bad_records, erasure, old_logs, own_table
 from tapgate.destinations.files.encodings import FORMATS
 from tapgate.destinations.files.folder import Folder, SourceEntry, locked
 from tapgate.destinations.files.table_writer import FileTableWriter
-from tapgate.destinations.own_tables import bad_rows, kept_of
+from tapgate.destinations.own_tables import bad_rows, kept_of, trimming_to
 from tapgate.destinations.scratch import scratch_database
 from tapgate.schema.names import Naming
 from tapgate.schema.types import Field
@@ -54,10 +55,13 @@ class FileDestination:
     def __init__(self, address: Address, root: Path, format: str | None) -> None:
         self.label = str(root)
         self.dataset = address.dataset
-        self.capabilities = Capabilities(required_fields=format == "avro", rest_seconds=_REST_SECONDS)
+        self.capabilities = Capabilities(
+            copies_tables=False, required_fields=format == "avro", rest_seconds=_REST_SECONDS
+        )
         self._path = root / address.dataset
         self._format = format
         self._wait_seconds = address.wait_seconds
+        self._kept_loads = address.kept_loads
 
     def _locked(self, write: bool = False) -> AbstractContextManager[Folder]:
         return locked(self._path, self._format, write, self._wait_seconds)
@@ -66,15 +70,20 @@ class FileDestination:
         with self._locked() as folder:
             known, entry = folder.manifest.tables, folder.manifest.sources.get(source, SourceEntry())
             owners = {name: known[name].source if name in known else None for name in folder.tables()}
+            shadows = {
+                id: table for id, table in entry.definitions.items() if is_shadow_id(id) and folder.has(table.name)
+            }
         tables = {
             stream: table
             for stream, table in entry.definitions.items()
             if owners.get(table.name) == source and known[table.name].stream == stream
         }
-        dropped = frozenset(entry.definitions.keys() - tables.keys())
+        dropped = frozenset(entry.definitions.keys() - tables.keys() - shadows.keys())
         # The child tables of a dropped table are free to be made again.
         owners = {name: owner for name, owner in owners.items() if owner != source or known[name].stream not in dropped}
-        return StoredSource(entry.revision, entry.state, entry.next_sequence, entry.facts, tables, owners, dropped)
+        return StoredSource(
+            entry.revision, entry.state, entry.next_sequence, entry.facts, tables, owners, dropped, shadows
+        )
 
     def commit(self, load: Load) -> dict[str, Written]:
         counts = None
@@ -83,6 +92,8 @@ class FileDestination:
                 if (earlier := _counts_if_landed(folder, load)) is not None:
                     return earlier
                 counts = _draft(folder, load)
+                if up_to := trimming_to(load, self._kept_loads):
+                    own_tables.trim_loads(folder, load.source, up_to)
                 folder.commit()
                 return counts
         except DestinationError:
@@ -107,9 +118,11 @@ class FileDestination:
         with self._locked() as folder:
             return own_tables.last_run(folder, source, stream)
 
-    def scan(self, name: str, columns: Sequence[str] | None = None, after: int | None = None) -> Rows:
+    def scan(
+        self, name: str, columns: Sequence[str] | None = None, after: int | None = None, current: bool = False
+    ) -> Rows:
         with self._locked() as folder:
-            return reading.scan(folder, name, columns, after)
+            return reading.scan(folder, name, columns, after, current)
 
     def locate(
         self, source: str, stream: str, tables: Mapping[int, str], keys: Sequence[Field], wanted: Rows
@@ -120,6 +133,13 @@ class FileDestination:
     def count_rows(self, name: str) -> int:
         with self._locked() as folder:
             return reading.count_rows(folder, name)
+
+    def count_tables(self, names: Sequence[str]) -> dict[str, int]:
+        with self._locked() as folder:
+            return {name: reading.count_rows(folder, name) for name in names}
+
+    def check(self, source: str) -> Iterator[Finding]:
+        yield may_write(self._path)
 
     def count_earlier_rows(self, table: Table) -> int:
         with self._locked() as folder:
@@ -161,6 +181,9 @@ def _draft(folder: Folder, load: Load) -> dict[str, Written]:
     if source.revision != load.revision:
         raise DestinationError(OTHER_RUN)
     old_logs.migrate(folder, load)
+    for shadow in load.dropped:
+        folder.empty(shadow.name)
+        del folder.manifest.tables[shadow.name], source.definitions[shadow.stream]
     added, counts, changed, erased = bad_rows(load), {}, [], []
     kept = bad_records.kept(folder, load, added)
     with scratch_database() as scratch:

@@ -7,7 +7,6 @@ from itertools import count
 from typing import Any
 from uuid import uuid4
 
-import psycopg
 import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec.structs import replace
@@ -16,6 +15,7 @@ from psycopg.sql import Literal
 from tapgate.core.capabilities import POSTGRES_ROW_BYTES, is_long, may_overflow
 from tapgate.core.errors import DestinationError
 from tapgate.core.load import Rows
+from tapgate.core.stored import SHADOW_PREFIX
 from tapgate.destinations.json_columns import quoted_numbers, with_text_keys
 from tapgate.destinations.postgres.copy import copy_in, copy_out
 from tapgate.destinations.sql.own_tables import BAD_RECORDS
@@ -30,12 +30,13 @@ from tapgate.destinations.sql.session import (
     Value,
     lacking_rows,
 )
+from tapgate.destinations.versions import IS_LAST
+from tapgate.postgres.watch import WatchedConnection
 from tapgate.schema import types as t
 
 # Whatever the server, the database or the user has set. LOCAL, so that a pooler's other clients get none of it.
 # With `row_security` off, a policy that would hide rows from this user fails the statement.
 _OPENING = """
-BEGIN ISOLATION LEVEL READ COMMITTED;
 SET LOCAL TimeZone = 'UTC';
 SET LOCAL DateStyle = 'ISO, YMD';
 SET LOCAL extra_float_digits = 3;
@@ -87,9 +88,10 @@ _NUL = f"{_ESCAPE}␀"
 class PostgresSession(SqlSession):
     """One transaction, which a commit ends."""
 
+    hides_shadows = True
     counts_inserts = True
 
-    def __init__(self, connection: psycopg.Connection, dataset: str, warn: Callable[[str], None]) -> None:
+    def __init__(self, connection: WatchedConnection, dataset: str, warn: Callable[[str], None]) -> None:
         super().__init__(dataset)
         self._connection = connection
         self._warn = warn
@@ -97,6 +99,7 @@ class PostgresSession(SqlSession):
         self._shaped: dict[str, TableShape] = {}
         self._created: set[str] = set()
         self._lock = int.from_bytes(hashlib.sha256(f"tapgate {dataset}".encode()).digest()[:7])
+        connection.lift_timeouts(begin="BEGIN ISOLATION LEVEL READ COMMITTED")
         connection.execute(_OPENING)
 
     def wait_at_most(self, seconds: float) -> None:
@@ -165,7 +168,14 @@ class PostgresSession(SqlSession):
         columns = (self._definition(field) + shape.constraint(field) for field in fields)
         self.query(f"CREATE TABLE {self.table(shape.name)} ({', '.join(columns)})")
         self._created.add(self.table(shape.name))
+        if shape.name.startswith(SHADOW_PREFIX):  # with no policy, only its owner sees a row
+            self.query(f"ALTER TABLE {self.table(shape.name)} ENABLE ROW LEVEL SECURITY")
         self._keep_rows_small(self.table(shape.name), fields)
+        self._shaped[shape.name] = shape
+
+    def take_over(self, shadow: str, shape: TableShape) -> None:
+        super().take_over(shadow, shape)
+        self.query(f"ALTER TABLE {self.table(shape.name)} DISABLE ROW LEVEL SECURITY")
         self._shaped[shape.name] = shape
 
     def alter_table(self, shape: TableShape, before: TableShape) -> None:
@@ -273,12 +283,14 @@ class PostgresSession(SqlSession):
 
     def _index_keys(self, shape: TableShape) -> None:
         """Index the keys after the first rows are in, which is far quicker than before."""
-        if not (shape.keys and shape.part and shape.part.merge and shape.part.rows.count):
+        if not (shape.keys and shape.part and shape.part.merge and (shape.part.rows.count or shape.part.promote)):
             return
         table, keys = self.table(shape.name), [field for field in shape.fields if field.name in shape.keys]
-        if not self._key_indexes(table):
+        # The second finds a key's last version, however many it has.
+        filters = ["", f" WHERE {IS_LAST}"] if shape.part.history else [""]
+        for rows in filters[len(self._key_indexes(table)) :]:
             columns = ", ".join(map(self._indexed, keys[:_INDEX_COLUMNS]))
-            self.query(f"CREATE INDEX {_KEY_INDEX}{uuid4().hex[:16]} ON {table} ({columns})")
+            self.query(f"CREATE INDEX {_KEY_INDEX}{uuid4().hex[:16]} ON {table} ({columns}){rows}")
             self.query(f"ANALYZE {table} ({self.listed(keys)})")
 
     def _key_indexes(self, table: str) -> list[str]:
