@@ -3,11 +3,13 @@
 import time
 from collections.abc import Callable, Collection
 from contextlib import suppress
+from itertools import islice
 from typing import TypeVar
 
 from tapgate.core.errors import SourceError
 from tapgate.sources.database.base import TableName, UnreadableTableError
 from tapgate.sources.database.mysql.binlog.events import FIRST_OFFSET, BinlogOffset, events_from
+from tapgate.sources.database.mysql.binlog.transactions import TransactionReader
 from tapgate.sources.database.mysql.connection import MySqlConnection, ServerError, quoted
 from tapgate.sources.database.mysql.tables import read_tables
 
@@ -52,7 +54,7 @@ def _with_helpers(connection: MySqlConnection, begin: Callable[[], T]) -> T:
     deadline = time.monotonic() + _SHARING_SECONDS
     while connection.helpers and time.monotonic() < deadline:
         before = end_of_log(connection)
-        if not (connection.is_mariadb or _commits_finish(connection)):
+        if not (connection.is_mariadb or _commits_finish(connection, before, PATIENCE_SECONDS)):
             break
         begun = begin()
         try:
@@ -103,25 +105,26 @@ def _begin_placed(connection: MySqlConnection, tables: Collection[TableName]) ->
         return _snapshot_place(connection)
     # MySQL logs a commit before it shows it, so one under way would be missed by both.
     place = end_of_log(connection)
-    if _commits_finish(connection):
-        _begin(connection)
-        return place
-    with MySqlConnection(connection.login) as other:
-        try:
+    if not _commits_finish(connection, place, PATIENCE_SECONDS):
+        with suppress(ServerError), MySqlConnection(connection.login) as other:  # few users may lock
             other.rows("SET SESSION lock_wait_timeout = 5")  # writers queue behind the wait
             other.rows("LOCK TABLES " + ", ".join(f"{quoted(*table)} READ" for table in tables))
-        except ServerError as error:
+            place = end_of_log(connection)
+            _begin(connection)
+            return place
+        label, patience = connection.login.label, connection.login.patience
+        patience.observer.warning(f"{label}: the snapshot waits for transactions that are committing or replicating.")
+        if not _commits_finish(connection, place, patience.seconds):
             raise SourceError(
-                f"{connection.login.label}: no moment between commits was found for a snapshot, and locking the tables "
-                f"for one failed: {error.cause}. Sync again, grant LOCK TABLES, or set gtid_mode=ON."
-            ) from None
-        place = end_of_log(connection)
-        _begin(connection)
+                f"{label}: no moment between commits was found for a snapshot in {patience.seconds:g} s, and the "
+                "tables could not be locked for one. Sync again, raise `timeout_seconds`, or grant LOCK TABLES."
+            )
+    _begin(connection)
     return place
 
 
-def _commits_finish(connection: MySqlConnection) -> bool:
-    """Wait for the commits under way. Without GTIDs they can only be counted, and a busy server always has some."""
+def _commits_finish(connection: MySqlConnection, place: BinlogOffset, seconds: float) -> bool:
+    """Wait for the commits that were logged before that place. Those without GTIDs can only be counted."""
 
     def owned() -> set[str]:
         """Parse `uuid:7#thread:8#thread,uuid:…`."""
@@ -131,11 +134,22 @@ def _commits_finish(connection: MySqlConnection) -> bool:
     def anonymous() -> int:
         return int(connection.rows("SHOW GLOBAL STATUS LIKE 'Ongoing_anonymous_transaction_count'")[0][1])
 
-    waiting, deadline = owned(), time.monotonic() + PATIENCE_SECONDS
-    while waiting or anonymous():
-        if time.monotonic() > deadline:
+    def are_overtaken() -> bool:
+        """Commits end in the log's order, so those under way are its last. A busy server always has some."""
+        if connection.variables["binlog_order_commits"] != "ON" or (end := end_of_log(connection)) == place:
             return False
-        time.sleep(0.002)
+        under_way = len(owned()) + anonymous()
+        later = TransactionReader(connection.login, (), lambda _: False).gtids(place, end)
+        return len(list(islice(later, under_way))) == under_way
+
+    waiting, began = owned(), time.monotonic()
+    while waiting or anonymous():
+        waited = time.monotonic() - began
+        if waited > (PATIENCE_SECONDS if connection.login.patience.is_hurried else seconds):
+            return False
+        if waited > 0.05 and are_overtaken():
+            return True
+        time.sleep(min(max(0.002, waited / 4), 1))
         waiting = waiting and waiting & owned()
     return True
 
@@ -144,22 +158,28 @@ def _commits_finish(connection: MySqlConnection) -> bool:
 
 
 def check_logging(connection: MySqlConnection) -> None:
-    label, variables = connection.login.label, connection.variables
+    if wrong := wrong_settings(connection):
+        needed = ", ".join(f"{name}={value}" for name, value in wrong.items())
+        raise SourceError(
+            f"{connection.login.label}: log-based streams need {needed}. Set that on the server, and sync again."
+        )
+
+
+def wrong_settings(connection: MySqlConnection) -> dict[str, str]:
+    """Give the value that each of them must have."""
+    variables = connection.variables
     if "binlog_row_metadata" not in variables:
         raise SourceError(
-            f"{label}: log-based streams need MySQL 8.0 or MariaDB 10.5, whose binlogs name their columns. "
-            "Use `replication: incremental` on this server."
+            f"{connection.login.label}: log-based streams need MySQL 8.0 or MariaDB 10.5, whose binlogs name their "
+            "columns. Use `replication: incremental` on this server."
         )
-    wrong = [f"{name}={value}" for name, value in _NEEDED.items() if variables[name] != value]
+    wrong = {name: value for name, value in _NEEDED.items() if variables[name] != value}
     if variables.get("binlog_row_value_options"):
-        wrong.append("binlog_row_value_options=''")
-    logs_replicated_changes = "ON" in (variables.get("log_replica_updates"), variables.get("log_slave_updates"))
-    if not logs_replicated_changes and _is_replica(connection):
-        wrong.append("log_slave_updates=ON")
-    if wrong:
-        raise SourceError(
-            f"{label}: log-based streams need {', '.join(wrong)}. Set that on the server, and sync again."
-        )
+        wrong["binlog_row_value_options"] = "''"
+    with suppress(ServerError):  # a user who may not ask cannot read the binlog either
+        if "ON" not in map(variables.get, ("log_replica_updates", "log_slave_updates")) and _is_replica(connection):
+            wrong["log_slave_updates"] = "ON"
+    return wrong
 
 
 def check_schemas(connection: MySqlConnection, schemas: Collection[str]) -> None:

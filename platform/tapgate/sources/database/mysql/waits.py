@@ -29,7 +29,11 @@ class Patience:
     @property
     def limit(self) -> float:
         """Give the seconds for which the server may be silent now."""
-        return min(self.seconds, _CLOSING_SECONDS) if time.monotonic() < self._hurried_until else self.seconds
+        return min(self.seconds, _CLOSING_SECONDS) if self.is_hurried else self.seconds
+
+    @property
+    def is_hurried(self) -> bool:
+        return time.monotonic() < self._hurried_until
 
     def hurry(self) -> None:
         """Cut the next waits short, as the run is ending."""

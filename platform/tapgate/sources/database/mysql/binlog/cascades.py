@@ -43,6 +43,7 @@ class Cascade:
 class ForeignKeys:
     def __init__(self, connection: MySqlConnection, observer: Observer) -> None:
         self._observer = observer
+        self.denied: set[TableName] = set()  # those whose own keys could not be read
         self.definition_of = cache(partial(definition_of, connection))
         self._keys_of = cache(self._read_keys)
 
@@ -78,6 +79,7 @@ class ForeignKeys:
             return list(_foreign_keys(Words(self.definition_of(table), table.schema)))
         except ServerError as error:
             if error.code in _NO_RIGHT:
+                self.denied.add(table)
                 self._observer.warning(
                     f"Changes to {table} reach a selected table by a foreign key. Grant SELECT on it, or those that "
                     "its own foreign keys make cannot be seen."

@@ -51,7 +51,7 @@ class Binlog:
         check_schemas(self._connection, [follow.table.name.schema])
         if follow.position is not None:
             self._log.check(follow.position)
-        self._check_table(follow)
+        check_table(self._foreign_keys, follow)
         self._cascades[follow.stream] = self._foreign_keys.cascades_into(follow)
 
     def prepare(self, follows: Sequence[FollowedStream]) -> Mapping[str, LogPosition]:
@@ -154,13 +154,14 @@ class Binlog:
         for position in self._stored:
             self._log.check(position)
 
-    def _check_table(self, follow: FollowedStream) -> None:
-        keywords = " ".join(Words(self._foreign_keys.definition_of(follow.table.name), "").keywords)
-        if "WITH SYSTEM VERSIONING" in keywords:
-            raise ConfigError(
-                f"Stream `{follow.stream}` cannot be log_based: {follow.table.name} is system-versioned, so its log "
-                "mixes history with current rows. Set `replication` to full_table or incremental."
-            )
+
+def check_table(foreign_keys: ForeignKeys, follow: FollowedStream) -> None:
+    keywords = " ".join(Words(foreign_keys.definition_of(follow.table.name), "").keywords)
+    if "WITH SYSTEM VERSIONING" in keywords:
+        raise ConfigError(
+            f"Stream `{follow.stream}` cannot be log_based: {follow.table.name} is system-versioned, so its log "
+            "mixes history with current rows. Set `replication` to full_table or incremental."
+        )
 
 
 def _cause_of(error: Exception) -> str:
