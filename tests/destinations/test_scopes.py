@@ -44,6 +44,20 @@ def test_a_range_is_made_equal_and_the_rest_is_left(dataset, keys, text, config,
 
 
 @pytest.mark.parametrize("dataset", ["duckdb"], indirect=True)
+def test_a_date_as_the_end_of_a_range_of_timestamps_takes_in_that_days_rows_and_bad_records(dataset):
+    def noons(*rows):
+        return days('["id"]', *rows).replace('"date"', '"date-time"').replace('","n":', 'T12:00:00Z","n":')
+
+    config = {"contract": {"types": "freeze-and-discard"}}
+    bad = 'RECORD t {"id":9,"day":"2024-01-02T13:00:00Z","n":"x"}'
+    dataset.load(noons((1, 0), (2, 0), (3, 0)) + f"\n{bad}", **config)
+    assert not sync_range(dataset, "day=..2024-01-02", noons((1, 1)), **config).error
+    dataset.replay(contract="evolve")
+    assert dataset.rows("select id, n from t where _sdc_deleted_at is null order by id") == [[1, 1], [3, 0]]
+    assert dataset.column("select status from bad") == ["superseded"]
+
+
+@pytest.mark.parametrize("dataset", ["duckdb"], indirect=True)
 @pytest.mark.parametrize(
     ("text", "config", "words"),
     [

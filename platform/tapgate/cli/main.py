@@ -204,7 +204,8 @@ def discover(source: str | None, accept: bool) -> None:
     "--range",
     "within",
     metavar="COLUMN=FROM..TO",
-    help="Make only this range of one SOURCE/STREAM equal to its database. Both ends count; either may be left out.",
+    help="Make only this range of one SOURCE/STREAM equal to its database. Both ends count, and a date as the end "
+    "is that whole day. Either may be left out.",
 )
 @click.option("--follow", is_flag=True, help="Keep reading one source's change log or Kafka topics until stopped.")
 def sync(

@@ -354,7 +354,10 @@ def _outcome(what: str, settings: StreamSettings, start: str = "") -> str:
     mode = settings.contract.modes[what]
     record, evolved, trimmed = _OUTCOMES[what]
     outcomes = {Mode.EVOLVE: evolved, Mode.TRIM: trimmed, Mode.DISCARD: _ASIDE.format(record)}
-    return f"{start}{outcomes.get(mode) or _STOP.format(record)} ({what}: {mode})"
+    outcome = f"{start}{outcomes.get(mode) or _STOP.format(record)} ({what}: {mode})"
+    if mode in (Mode.TRIM, Mode.DISCARD) and (limit := settings.contract.max_bad):
+        return f"{outcome}; each such record counts as bad, and past `max_bad: {limit}` the run fails"
+    return outcome
 
 
 def _declares(schema: dict[str, Any], dotted: str) -> bool:

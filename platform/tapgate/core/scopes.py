@@ -1,7 +1,7 @@
 """Parts of a stream: the range that a user asks for, and what a read has covered in full."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tapgate.core.errors import ConfigError
 
@@ -17,6 +17,11 @@ class Range:
     without_high: bool = False
     inside: "FieldScope | None" = None  # only the rows that lie in this one too
     since: int | None = None  # set by the run, for a scope that comes ahead of its rows: their first sequence number
+
+    def of_timestamps(self) -> "Range":
+        """Let a date as its end include that whole day. No time has finer digits than these."""
+        is_date = self.high is not None and re.fullmatch(r"\d{4}-\d\d-\d\d", self.high)
+        return replace(self, high=f"{self.high}T23:59:59.999999") if is_date else self
 
 
 def parse_range(text: str) -> Range | None:

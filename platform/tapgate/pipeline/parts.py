@@ -95,7 +95,9 @@ def _part(loader: TableLoader, sequences: range, moves: Moves | None) -> Part | 
     within = loader.range if is_done else None
     ranges = () if swap else (*table.ranges, *filter(None, [within]))
     table = replace(table, removed_until=max(removals), ranges=ranges)
-    scopes = [*sealed.completed, loader.plan.range] if within and loader.plan.range else sealed.completed
+    scopes = sealed.completed
+    if within and loader.plan.range:
+        scopes = [*scopes, replace(loader.plan.range, high=within.high)]
     if loader.is_branch and table == stored and not (sealed.read or swap or activation or scopes or loses_keys):
         return None
     return Part(loader, table, sealed, swap, activation, () if swap else scopes, moves)

@@ -54,6 +54,8 @@ def as_transformed(scope: S, plan: StreamPlan) -> S:
 
 
 def stored_range(within: Range, table: Table, since: int) -> SyncedRange:
+    if isinstance(_column_of(within, table).type, t.Timestamp):
+        within = within.of_timestamps()
     (scope,) = column_scopes([within], table, since)
     return SyncedRange(scope.column.name, within.low, within.high, since)
 

@@ -33,6 +33,11 @@ def start(project, daemon, streams=None, /, **settings):
         ({"lsn": 7, "version": 9, "offset": 100}, {"lsn": 8, "version": 1, "offset": 0}, [1]),
         ({"log_file": "bin.000009", "log_pos": 900}, {"log_file": "bin.000010", "log_pos": 4}, [1]),
         ({"log_file": "bin.000009", "log_pos": 100}, {"log_file": "bin.000009", "log_pos": 99}, [-1]),
+        (
+            {"log_file": "bin.000009", "log_pos": 100, "log_origin": "1@5"},
+            {"log_file": "bin.000002", "log_pos": 100, "log_origin": "2@7"},
+            [],
+        ),
         ({"modified": "2025-02-01"}, {"modified": "2025-01-01"}, [-1]),
         ("2025-02-01", "2025-01-01", [-1]),
         (

@@ -100,6 +100,7 @@ def test_keys(before, after, loses):
     [
         ("field_added", "evolve", "its column is added"),
         ("field_added", {"columns": "freeze-and-trim"}, "records load without it (columns: freeze-and-trim)"),
+        ("field_added", {"columns": "freeze-and-trim", "max_bad": "15%"}, "past `max_bad: 15%` the run fails"),
         ("retyped", {"columns": "freeze-and-trim"}, "goes to a variant"),
         ("retyped", "freeze-and-discard", "is kept aside (types: freeze-and-discard)"),
         ("stream_added", "freeze-and-raise", "the run stops at the first record of it"),

@@ -34,6 +34,8 @@ _NEWEST_ROWS = MOST_ROWS // 2  # of a large read, those that get a span of their
 def of_range(stream: TableStream, within: Range) -> RowRange:
     """Read the range's ends as the destination does, since it deletes what lies between them and is not sent."""
     column = stream.column(within.field, "the range's column")
+    if column.schema.get("format") == "date-time":
+        within = within.of_timestamps()
 
     def end(text: str | None) -> str | None:
         if text is None or (_is_number(column) and NUMBER_TEXT.fullmatch(text)):

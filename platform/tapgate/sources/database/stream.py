@@ -152,7 +152,7 @@ class TableStream:
                     return f"its rows have values in the new column `{column.name}`"
                 if self.merges and self._stored_name(column.name) in stored:
                     return f"the new column `{column.name}` has the name of a dropped one"
-            elif len({_BOUNDED_TEXT.sub("text", columns[column.name]) for columns in (known, now["columns"])}) > 1:
+            elif len({_plain_type(columns[column.name]) for columns in (known, now["columns"])}) > 1:
                 return f"the column `{column.name}` has changed, or is newly selected"
         if dropped := self.dropped_since(bookmark):
             table = self.changeable_table(request)
@@ -181,6 +181,11 @@ class TableStream:
             if transform.field == name:
                 name = transform.new_field
         return name
+
+
+def _plain_type(outline: str) -> str:
+    """Leave out what differs while the values stay, such as the two names that MySQL has had for one charset."""
+    return _BOUNDED_TEXT.sub("text", outline).replace(" utf8mb3", " utf8")
 
 
 def _with_text_decimals(schema: dict[str, Any]) -> dict[str, Any]:

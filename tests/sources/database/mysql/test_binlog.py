@@ -271,6 +271,31 @@ def test_a_commit_that_is_logged_but_not_yet_visible_is_not_missed(shop, monkeyp
     shop.assert_equal()
 
 
+@only_mysql
+def test_a_server_without_gtids_that_always_has_a_commit_under_way_needs_no_lock(shop):
+    shop.run("CREATE TABLE t (id int AUTO_INCREMENT PRIMARY KEY, v int)")
+    shop.run("REVOKE IF EXISTS LOCK TABLES ON shop.* FROM tapgate@'127.0.0.1'")
+    shop.configure(t=LOGGED)
+    is_done = threading.Event()
+
+    def write():
+        with shop.server.connect("shop") as writer:
+            while not is_done.wait(0.01):
+                shop.run("INSERT INTO t (v) VALUES (1)", on=writer)
+
+    thread = threading.Thread(target=write)
+    with shop.server.connect() as other:
+        shop.run("SET gtid_next = 'ANONYMOUS'", on=other)  # the server counts it as under way
+        thread.start()
+        try:
+            shop.sync()
+        finally:
+            is_done.set()
+            thread.join()
+    shop.sync()
+    shop.assert_equal()
+
+
 @pytest.mark.parametrize(
     ("sql", "effect", "table"),
     [

@@ -95,6 +95,11 @@ def test_incremental(shop, type_, low, edge, high):
             [f"'2024-01-01 0{hour}:30:00'" for hour in range(5, 10)],
             "2024-01-01T01:00Z..2024-01-01T03:00Z",
         ),
+        (
+            "datetime(6)",
+            ["'2023-12-31'", "'2024-01-01'", "'2024-01-02 12:00'", "'2024-01-02 23:59:59.999999'", "'2024-01-03'"],
+            "2024-01-01..2024-01-02",
+        ),
     ],
 )
 def test_a_range_is_made_equal_and_the_rest_left(shop, type_, values, ends):

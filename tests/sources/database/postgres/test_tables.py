@@ -143,6 +143,9 @@ def test_a_range_of_times_means_the_same_at_both_ends(db, replica):
     db.execute("update t set v = 'new'")
     replica.sync(within=parse_range("at=2024-01-01T04:00:00+02:00..2024-01-01T05:00:00+02:00"))
     assert replica.live("public_t", "n, v") == [(1, "old"), (2, "new"), (3, "new"), (4, "old"), (5, "old")]
+    db.execute("delete from t where n = 5")
+    replica.sync(within=parse_range("at=..2024-01-01"))  # that whole day
+    assert replica.live("public_t", "n, v") == [(1, "new"), (2, "new"), (3, "new"), (4, "new")]
     with pytest.raises(ConfigError, match="cannot bound a range"):
         replica.sync(within=parse_range("n=1'; select 1.."))
 

@@ -43,9 +43,9 @@ class ServerCheck:
     ) -> Iterator[Finding]:
         readable = {table.name: table for table in read_tables(self._connection, None)}
         selected = [name for name in read_table_names(self._connection) if replication_of(name)]
-        logged = [readable[name] for name in selected if name in readable and replication_of(name) == "log_based"]
+        logged = {name for name in selected if replication_of(name) == "log_based"}
         yield from self._tables(selected, readable, logged)
-        if not any(replication_of(name) == "log_based" for name in selected):
+        if not logged:
             return
         needs = [self._connection_limit(), *self._settings()]
         if needs[0].status != "failed":  # trying the binlog takes a second connection
@@ -55,30 +55,30 @@ class ServerCheck:
             yield self._retention()
             yield self._gtids()
         if all(finding.status != "failed" for finding in needs):
-            schemas = sorted({table.name.schema for table in logged})
+            schemas = sorted({name.schema for name in logged})
             yield _tried("the databases in the binlog", lambda: check_schemas(self._connection, schemas))
             if positions:
                 yield _tried("the bookmarks", lambda: self._check_positions(positions))
 
     def _tables(
-        self, selected: Sequence[TableName], readable: dict[TableName, SourceTable], logged: Sequence[SourceTable]
+        self, selected: Sequence[TableName], readable: dict[TableName, SourceTable], logged: set[TableName]
     ) -> Iterator[Finding]:
-        denied = [name for name in selected if name not in readable]
+        denied = []
         keys = ForeignKeys(self._connection, Observer())
-        for table in (readable[name] for name in selected if name in readable):
+        for name in selected:
+            table = readable.get(name)
             try:
-                if table.is_view:  # its own tables, or its definer, may be gone
-                    columns = ", ".join(quoted(column.name) for column in table.columns)
-                    self._connection.rows(f"SELECT {columns} FROM {quoted(*table.name)} LIMIT 0")
-                elif table in logged:
-                    follow = FollowedStream("-".join(table.name), table, table.columns, table.keys, None, False)
+                if table is None or table.is_view:  # a view's own tables, or its definer, may be gone
+                    self._connection.rows(f"SELECT 1 FROM {quoted(*name)} LIMIT 0")
+                elif name in logged:
+                    follow = FollowedStream("-".join(name), table, table.columns, table.keys, None, False)
                     check_table(keys, follow)
                     keys.cascades_into(follow)
             except (ServerError, ConfigError) as error:
-                if isinstance(error, ServerError) and error.code in _DENIED and not table.is_view:
-                    denied.append(table.name)
+                if isinstance(error, ServerError) and error.code in _DENIED:
+                    denied.append(name)
                 else:
-                    yield Finding(f"reading {table.name}", "failed", str(error))
+                    yield Finding(f"reading {name}", "failed", str(error))
         subject = f"SELECT on {len(selected)} table{'s' * (len(selected) != 1)}"
         if denied:
             message = f"The user may not read {_listed(denied)}. A log-based table needs the right on all its columns."

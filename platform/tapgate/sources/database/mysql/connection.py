@@ -31,7 +31,7 @@ _SETTINGS = (
     "/*!50708 , max_execution_time = 0 */ "  # only MySQL runs this comment, and only MariaDB the next
     "/*M!100300 , max_statement_time = 0, idle_transaction_timeout = 0, idle_readonly_transaction_timeout = 0 */"
 )
-_CONNECT_SECONDS = 15
+_CONNECT_SECONDS, _KILL_SECONDS = 15, 5
 _HEARTBEAT_NANOSECONDS = 10**9
 _CROWDED = (1040, 1203, 1226)
 # Shutting down, not yet ready or offline; the query or the connection killed; the network.
@@ -224,9 +224,8 @@ class MySqlConnection:
     def interrupt(self) -> None:
         for helper in list(self.helpers):
             helper.interrupt()
-        self.login.patience.hurry()
         try:
-            with self._aside(self.login.patience.limit) as other:
+            with self._aside(min(self.login.patience.limit, _KILL_SECONDS)) as other:
                 other.rows("KILL QUERY %s", self._id)
         except SourceError:
             _hang_up(self._driver)

@@ -123,6 +123,7 @@ class MySqlSession:
         return Binlog(self._connection, self._observer, positions)
 
     def interrupt(self) -> None:
+        self._connection.login.patience.hurry()
         self._connection.interrupt()
 
     def _select(self, what: str, table: SourceTable, where: RowRange) -> str:
