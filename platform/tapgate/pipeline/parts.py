@@ -100,7 +100,7 @@ def _part(loader: TableLoader, sequences: range, moves: Moves | None) -> Part | 
     table = replace(table, removed_until=max(removals), ranges=ranges)
     scopes = sealed.completed
     if within and loader.plan.range:
-        scopes = [*scopes, replace(loader.plan.range, high=within.high)]
+        scopes = [*scopes, dataclasses.replace(loader.plan.range, high=within.high)]
     if loader.is_branch and table == stored and not (sealed.read or swap or activation or scopes or loses_keys):
         return None
     return Part(loader, table, sealed, swap, activation, () if swap else scopes, moves)

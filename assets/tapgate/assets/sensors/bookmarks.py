@@ -57,7 +57,9 @@ def positions(bookmark: Any, replication_key: str | None = None) -> dict[str, st
     if log_file and type(bookmark.get("log_pos")) is int:
         # Another server's files are its own. Only a database source tells which one it followed.
         server = str(bookmark.get("log_origin", "")).partition("@")[0]
-        found[f"log_file.log_pos of server {server}" if server else "log_file.log_pos"] = f"{log_file[0]}.{bookmark['log_pos']:012}"
+        found[f"log_file.log_pos of server {server}" if server else "log_file.log_pos"] = (
+            f"{log_file[0]}.{bookmark['log_pos']:012}"
+        )
     with suppress(LookupError, TypeError, AttributeError):  # unless it is a Kafka source's
         for topic, of_topic in bookmark["topics"].items():
             found[f"sum of the offsets of {topic}"] = str(sum(offsets["next"] for offsets in of_topic.values()))

@@ -14,7 +14,8 @@ from tapgate.sources.database.mysql.connection import MySqlConnection, ServerErr
 from tapgate.sources.database.mysql.snapshot import check_schemas, log_files, origin_of, wrong_settings
 from tapgate.sources.database.mysql.tables import read_table_names, read_tables
 
-_DENIED = (1044, 1045, 1142, 1143, 1227)
+NO_RIGHT_IN_DATABASE = 1044
+_DENIED = (NO_RIGHT_IN_DATABASE, 1045, 1142, 1143, 1227)
 _NEED_A_RESTART = ("log_bin", "log_slave_updates")
 _DAY = 86_400
 _SHORT_RETENTION, _GOOD_RETENTION = 3 * _DAY, 7 * _DAY  # the first is less than a weekend's outage

@@ -1,14 +1,17 @@
 """Reading a MySQL or MariaDB server."""
 
 import struct
-from collections.abc import Collection, Generator, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from decimal import Decimal
 
 import pyarrow as pa
 
-from tapgate.core.errors import ConfigError
+from tapgate.core.errors import ConfigError, SourceError
+from tapgate.core.findings import Finding
 from tapgate.core.report import Observer
+from tapgate.core.settings import Replication
 from tapgate.schema.scalars import NUMBER_TEXT
 from tapgate.sources.database.base import (
     ChangeLog,
@@ -22,7 +25,8 @@ from tapgate.sources.database.base import (
     TableName,
 )
 from tapgate.sources.database.mysql.binlog.log import Binlog
-from tapgate.sources.database.mysql.connection import MySqlConnection, login_of, quoted
+from tapgate.sources.database.mysql.checks import NO_RIGHT_IN_DATABASE, ServerCheck, grant_of_database
+from tapgate.sources.database.mysql.connection import MySqlConnection, ServerError, login_of, quoted
 from tapgate.sources.database.mysql.snapshot import begin_snapshot
 from tapgate.sources.database.mysql.splits import MySqlSplits
 from tapgate.sources.database.mysql.tables import (
@@ -48,7 +52,16 @@ def connect(settings: DatabaseSettings, observer: Observer) -> Iterator[Database
                 f"`database.{name}` is only for Postgres: MySQL and MariaDB keep nothing for a reader of their binlog. "
                 "Remove it."
             )
-    with MySqlConnection(login_of(settings.url, Patience(settings.timeout_seconds, observer))) as connection:
+    login = login_of(settings.url, Patience(settings.timeout_seconds, observer))
+    try:
+        connection = MySqlConnection(login)
+    except ServerError as error:
+        if error.code != NO_RIGHT_IN_DATABASE:
+            raise
+        with MySqlConnection(replace(login, database="")) as outside:
+            sql = grant_of_database(outside, login.database)
+        raise SourceError(f"{error} If that is the database, an administrator runs: {sql}") from None
+    with connection:
         yield MySqlSession(connection, observer)
 
 
@@ -121,6 +134,11 @@ class MySqlSession:
 
     def log(self, owner: str, positions: Sequence[LogPosition]) -> ChangeLog:
         return Binlog(self._connection, self._observer, positions)
+
+    def check(
+        self, replication_of: Callable[[TableName], Replication | None], owner: str, positions: Sequence[LogPosition]
+    ) -> Iterable[Finding]:
+        return ServerCheck(self._connection).findings(replication_of, positions)
 
     def interrupt(self) -> None:
         self._connection.login.patience.hurry()

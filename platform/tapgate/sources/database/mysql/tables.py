@@ -35,6 +35,21 @@ _check_json = msgspec.json.Decoder(msgspec.Raw).decode
 # Tables as information_schema describes them.
 
 
+def _scope(connection: MySqlConnection, names: Collection[TableName] | None) -> tuple[str, tuple[object, ...]]:
+    """Give the condition on a schema's name that picks those tables, or all of the user's, and its values."""
+    if names:
+        return "IN %s AND TABLE_NAME IN %s", tuple(zip(*names, strict=True))
+    if connection.login.database:
+        return "= %s", (connection.login.database,)
+    return "NOT IN %s", (_SERVERS_OWN,)
+
+
+def read_table_names(connection: MySqlConnection) -> list[TableName]:
+    scope, values = _scope(connection, None)
+    sql = f"SELECT TABLE_SCHEMA, TABLE_NAME FROM information_schema.TABLES WHERE TABLE_SCHEMA {scope}"
+    return [TableName(*row) for row in connection.rows(sql, *values)]
+
+
 def read_tables(connection: MySqlConnection, names: Collection[TableName] | None) -> list[SourceTable]:
     def about(view: str, fields: str, rest: str = "") -> dict[TableName, list[Any]]:
         """Read one view by table. The server would join them slowly, and without regard to case."""
@@ -45,13 +60,7 @@ def read_tables(connection: MySqlConnection, names: Collection[TableName] | None
             found[TableName(*row[:2])].append([cell.decode() if type(cell) is bytes else cell for cell in row[2:]])
         return found
 
-    values: tuple[object, ...]
-    if names:
-        scope, values = "IN %s AND TABLE_NAME IN %s", tuple(zip(*names, strict=True))
-    elif connection.login.database:
-        scope, values = "= %s", (connection.login.database,)
-    else:
-        scope, values = "NOT IN %s", (_SERVERS_OWN,)
+    scope, values = _scope(connection, names)
     columns = about(
         "COLUMNS",
         "COLUMN_NAME, COLUMN_TYPE, IS_NULLABLE, COLUMN_DEFAULT, CHARACTER_SET_NAME, GENERATION_EXPRESSION",
