@@ -327,10 +327,10 @@ class LoadSettings:
         is_copied = any(is_of_message(transform.origin or "") for transform in self.transforms)
         return is_copied or any(rule.python for rule in self.rules_of_routes)
 
-    @property
+    @cached_property
     def hides_values(self) -> bool:
         return any(own.hides_values for own in self.every)
 
-    @property
+    @cached_property
     def can_stop(self) -> bool:
         return any(own.contract.can_stop for own in self.every)

@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from pathlib import Path
 
 from tapgate.core.bad_records import BadRecordFilter
@@ -393,9 +394,13 @@ class Source:
         return CatalogCache(self.catalog_file, self._fingerprint)
 
     def _fingerprint(self) -> str:
-        inputs = dump_json(self.reader().identity)
-        # A slow hash, as the config holds secrets.
-        return hashlib.pbkdf2_hmac("sha256", inputs.encode(), self.name.encode(), 100_000).hex()
+        return _slow_hash(dump_json(self.reader().identity), self.name)
+
+
+@lru_cache(maxsize=16)
+def _slow_hash(inputs: str, salt: str) -> str:
+    """Hash slowly, as a config holds secrets."""
+    return hashlib.pbkdf2_hmac("sha256", inputs.encode(), salt.encode(), 100_000).hex()
 
 
 def _tell_of_unused_settings(settings: LoadSettings, selection: Selection, observer: Observer) -> None:

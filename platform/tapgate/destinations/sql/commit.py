@@ -183,6 +183,8 @@ def _is_alike(old: TableShape, new: TableShape) -> bool:
 
 # One try at committing a load.
 
+_COUNTS_A_QUERY = 100
+
 
 class CommitAttempt:
     def __init__(self, load: Load, holds_rows: bool) -> None:
@@ -239,13 +241,16 @@ class CommitAttempt:
 
     def _with_sizes(self, session: SqlSession, counts: dict[str, Written]) -> dict[str, Written]:
         parts = self._load.tables
-        sizes = [f"(SELECT count(*) FROM {session.table(part.table.name)})" for part in parts]
-        counts_rows = sizes and self._holds_rows and not self._load.is_live
-        found = session.query(f"SELECT {', '.join(sizes)}")[0] if counts_rows else [None] * len(parts)
+        counted = parts if self._holds_rows and not self._load.is_live else ()
+        # Not as the columns of one row, which takes DuckDB time by their square, and of which Postgres allows 1,664.
+        selects = [f"SELECT {n}, count(*) FROM {session.table(part.table.name)}" for n, part in enumerate(counted)]
+        sizes: dict[int, int] = {}
+        for start in range(0, len(selects), _COUNTS_A_QUERY):
+            sizes.update(session.query(" UNION ALL ".join(selects[start : start + _COUNTS_A_QUERY])))
         seconds_a_row = (time.monotonic() - self._started) / max(1, sum(part.rows.count for part in parts))
         return {
-            rows.id: replace(counts[rows.id], table_rows=size, seconds=seconds_a_row * rows.count)
-            for part, size in zip(parts, found, strict=True)
+            rows.id: replace(counts[rows.id], table_rows=sizes.get(number), seconds=seconds_a_row * rows.count)
+            for number, part in enumerate(parts)
             for rows in part.streams
         }
 
