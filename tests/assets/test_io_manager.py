@@ -146,3 +146,20 @@ def test_an_output_is_loaded_under_its_contract(project):
 def test_what_cannot_be_stored_fails_with_the_way_out(project, value, options, said):
     odd = dg.asset(name="odd", **options)(lambda: value)
     assert said in failure(store(project, odd, partition_key="a" if "partitions_def" in options else None))
+
+
+def test_an_asset_with_history_keeps_its_versions_and_hands_on_the_current_rows(project):
+    frames = [{"id": [1, 2, 3], "v": ["a", "a", "a"]}, {"id": [1, 2], "v": ["a", "b"]}]
+
+    @dg.asset(metadata={"tapgate": {"write": "history", "keys": ["id"]}})
+    def prices() -> pd.DataFrame:
+        return pd.DataFrame(frames.pop(0))
+
+    @dg.asset
+    def copy(prices: pa.Table) -> pa.Table:
+        return prices.select(["id", "v"])
+
+    assert store(project, prices).success and store(project, prices, copy).success
+    versions = project.rows("select id, v, _tapgate_valid_to is null from public.prices order by all")
+    assert versions == [(1, "a", True), (2, "a", False), (2, "b", True), (3, "a", False)]
+    assert project.rows("select id, v from public.copy order by id") == [(1, "a"), (2, "b")]

@@ -6,7 +6,11 @@ from datetime import UTC, datetime
 import pyarrow as pa
 import pytest
 
+from support.destinations.backend import Dataset
+from support.destinations.target import ScriptedTarget
+from support.files_project import FilesProject
 from support.seeds import seeds
+from support.verifying import Mirror
 from support.warehouse import batch_of
 from tapgate.core.events import COMMITTED_AT, SEEN_AT, TIME_EXTRACTED, Checkpoint, Complete, StreamSchema
 from tapgate.core.scopes import Values, Version
@@ -298,3 +302,36 @@ def test_a_new_mask_is_refused_while_an_earlier_version_has_the_clear_value(data
 def test_a_stream_without_keys_is_refused(dataset, schema):
     outcome = dataset.load(schema + 'RECORD t {"id":1}', write="history")
     assert outcome.exit == 2 and "has no keys, so `write: history`" in outcome.said
+
+
+def test_a_singer_target_is_refused(tmp_path):
+    target = Dataset(tmp_path, ScriptedTarget())
+    outcome = target.load('SCHEMA t ["id"] {"id":{"type":"integer"}}\nRECORD t {"id":1}', write="history")
+    assert outcome.exit == 2 and "a Singer target cannot be asked" in outcome.said
+
+
+@in_sql_and_files
+def test_a_verification_goes_by_the_current_rows_and_its_repair_makes_versions(dataset):
+    tap = Mirror(dataset, TYPES, write="history")
+    tap.metadata["replication-method"] = "FULL_TABLE"
+    tap.sync([{"id": id, "a": "x"} for id in (1, 2, 3, 4)])
+    synced = [{"id": 1, "a": "y"}, {"id": 2, "a": "x"}, {"id": 3, "a": "x"}]
+    tap.sync(synced)
+    assert tap.verify(synced) == (0, 0, 0)
+    now = [{"id": 1, "a": "y"}, {"id": 2, "a": "z"}, {"id": 4, "a": "x"}]
+    assert tap.verify(now, repair=True) == (1, 1, 1)
+    assert tap.verify(now) == (0, 0, 0)
+    found = [f"{id}{a}{'.' * bool(end)}" for id, a, _, end in versions(dataset)]
+    assert found == ["1x.", "1y", "2x.", "2z", "3x.", "4x.", "4x"]
+
+
+def test_a_corrected_file_makes_versions_only_of_the_rows_that_it_changes(tmp_path):
+    files = FilesProject(tmp_path)
+    files.stream["keys"] = ["id"]
+    files.write("2.csv", "id,a\n4,later\n")
+    for rows in ("1,x\n2,x\n3,x\n4,x\n", "2,x\n3,y\n4,x\n"):
+        files.write("1.csv", f"id,a\n{rows}")
+        assert not files.sync(write="history")
+    assert not files.sync(write="history", full_refresh=True)
+    found = [f"{id}{a}{'.' * bool(end)}" for id, a, _, end in versions(files)]
+    assert found == ["1x.", "2x", "3x.", "3y", "4x.", "4later"]

@@ -85,7 +85,11 @@ class StreamMirror:
             return None  # it is an increment that has started again
         if cause := self._doubt() if self._holds_rows else self._doubt_for_target():
             keep = "merge" if self._has_keys else "append"
-            if stream.plan.settings.replication:
+            if stream.main.keeps_history:
+                choices = (
+                    "set `replication: full_table` on the stream. To keep them open, set `replication: incremental`"
+                )
+            elif stream.plan.settings.replication:
                 choices = f"sync it once with --full-refresh. To keep them, set `write: {keep}` and no `replication`"
             else:
                 mirror = "`write: replace`" if stream.plan.settings.write else "`replication: full_table`"

@@ -1,0 +1,37 @@
+"""`write: history` of a table that is followed in the log."""
+
+import pytest
+
+pytestmark = pytest.mark.parametrize("build", ["postgres-18"])
+
+VERSIONS = "select id, v, _tapgate_valid_from, _tapgate_valid_to from db.public_t order by id, _tapgate_valid_from"
+
+
+def test_each_transaction_is_one_version_as_of_its_commit(db, replica):
+    def commit(sql):
+        """Give the server's time before and after it commits."""
+        with db.transaction():
+            db.execute(sql)
+            (before,) = db.execute("select clock_timestamp()").fetchone()
+        return before, db.execute("select clock_timestamp()").fetchone()[0]
+
+    db.execute("create table t (id int primary key, v text, big text); alter table t alter big set storage external")
+    db.execute("insert into t select id, 'a', repeat('x', 5000) from generate_series(1, 3) id")
+    replica.follow("t", write="history")
+    spans = [
+        commit("update t set v = 'never seen' where id = 1; update t set v = 'b' where id = 1"),
+        commit("update t set v = v; update t set v = 'c' where id = 1"),
+        commit("update t set id = 4 where id = 2"),
+        commit("delete from t where id = 3"),
+    ]
+    replica.sync()
+    assert replica.verify() == {"public-t": (0, 0, 0)}
+    spans.append(commit("truncate t"))
+    replica.sync()
+
+    def number(time):
+        return next((number for number, (low, high) in enumerate(spans, 1) if low <= time <= high), 0)
+
+    found = [(id, v, number(start), number(end)) for id, v, start, end in replica.rows(VERSIONS)]
+    assert found == [(1, "a", 0, 1), (1, "b", 1, 2), (1, "c", 2, 5), (2, "a", 0, 3), (3, "a", 0, 4), (4, "a", 3, 5)]
+    assert replica.rows("select distinct length(big) from db.public_t") == [(5000,)]
