@@ -86,9 +86,9 @@ class StreamMirror:
         if cause := self._doubt() if self._holds_rows else self._doubt_for_target():
             keep = "merge" if self._has_keys else "append"
             if stream.main.keeps_history:
-                choices = (
-                    "set `replication: full_table` on the stream. To keep them open, set `replication: incremental`"
-                )
+                is_set = stream.plan.settings.replication
+                mirror = "sync it once with --full-refresh" if is_set else "set `replication: full_table` on the stream"
+                choices = f"{mirror}. To keep them current, set `replication: incremental` and a `replication_key`"
             elif stream.plan.settings.replication:
                 choices = f"sync it once with --full-refresh. To keep them, set `write: {keep}` and no `replication`"
             else:
