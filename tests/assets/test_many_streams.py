@@ -68,7 +68,7 @@ def test_batches_leave_the_rows_that_dagsters_own_event_log_does(project, tmp_pa
         assert as_dagster_opens_it.has_run(runs[-1])
 
 
-def test_more_unchanged_streams_cost_no_more_transactions_and_seven_events_each(project):
+def test_more_unchanged_streams_cost_no_more_transactions_and_nine_events_each(project):
     project.configure()
     costs = []
     with project_instance(project) as instance:
@@ -86,7 +86,7 @@ def test_more_unchanged_streams_cost_no_more_transactions_and_seven_events_each(
     assert {kind.value: count / 10 for kind, count in (many_events - few_events).items() if kind} == {
         "ASSET_MATERIALIZATION_PLANNED": 1,
         "ASSET_CHECK_EVALUATION_PLANNED": 2,
-        "STEP_OUTPUT": 1,
+        "STEP_OUTPUT": 3,
         "ASSET_MATERIALIZATION": 1,
         "ASSET_CHECK_EVALUATION": 2,
     }

@@ -87,12 +87,10 @@ def _evaluations(context: dg.OpExecutionContext, results: list[dg.AssetCheckResu
         if (last := record.asset_entry.last_materialization_record)
     }
     specs = {spec.key: (output, spec) for output, spec in context.assets_def.check_specs_by_output_name.items()}
-    has_other_steps = len(context.job_def.nodes) > 1
     for result in results:
         assert result.asset_key and result.check_name
         output, spec = specs[dg.AssetCheckKey(result.asset_key, result.check_name)]
-        if has_other_steps:  # which wait for the output of a blocking check
-            yield dg.Output(None, output)
+        yield dg.Output(None, output)  # which downstream steps wait for
         yield dg.AssetCheckEvaluation(
             asset_key=result.asset_key,
             check_name=result.check_name,
