@@ -20,6 +20,12 @@ UNKNOWN = [
     (r"TIME\(6\)", "TIME"),
     (r"TIMESTAMP_LTZ(\(6\))?", "TIMESTAMP_TZ"),
     (r"datetime_precision", "6"),
+    (r"CURRENT_ROLE\(\), CURRENT_WAREHOUSE\(\)", "'LOADER', 'LOADING'"),
+    (
+        r"^SHOW GRANTS ON .*",
+        """SELECT 'OWNERSHIP' AS "privilege", 'ROLE' AS "granted_to", 'LOADER' AS "grantee_name\"""",
+    ),
+    (r"IS_ROLE_IN_SESSION\(\?\)", "? = 'LOADER'"),
     (r"GET_DDL\(.*\)", "'create or replace TABLE T ();'"),
     (r'row_count( - \(SELECT count\(\*\) FROM (\S+"))', r"(SELECT count(*) FROM \2)\1"),  # its own counts deleted rows
     # Its own SHOW TABLES gives every table 0 rows.
