@@ -7,8 +7,10 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from decimal import Decimal
 from functools import partial
+from itertools import groupby
 from struct import pack
 
+import numpy as np
 import psycopg
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -129,10 +131,11 @@ def _typed(values: pa.Array, type_: t.Type) -> pa.Array:
 
 def binary_rows(columns: Sequence[pa.Array], count: int) -> memoryview:
     """Encode columns, each of the type that `postgres_type` gives its field. jsonb comes from `as_jsonb`."""
-    pieces = [piece for column in columns for piece in _pieces(column)]
-    rows = pc.binary_join_element_wise(
-        pa.repeat(pack(">h", len(columns)), count), *pieces, b"", null_handling="replace", null_replacement=_NULL
-    )
+    pieces = [pack(">h", len(columns)), *(piece for column in columns for piece in _pieces(column))]
+    joined: list[pa.Array] = []
+    for has_any_width, run in groupby(pieces, lambda piece: isinstance(piece, pa.Array)):
+        joined += run if has_any_width else [_side_by_side(list(run), count)]
+    rows = pc.binary_join_element_wise(*joined, b"", null_handling="replace", null_replacement=_NULL)
     return memoryview(rows.buffers()[2]).cast("B")[: pc.sum(pc.binary_length(rows)).as_py()]
 
 
@@ -140,16 +143,29 @@ def as_jsonb(texts: pa.Array) -> pa.Array:
     return pc.binary_join_element_wise("\1", texts, "")  # the version of its format
 
 
-def _pieces(column: pa.Array) -> Iterator[pa.Array | bytes]:
+def _side_by_side(pieces: Sequence[np.ndarray | bytes], count: int) -> pa.Array:
+    """Join constants and big-endian numbers. Arrow's join takes as long for each of them as for a text."""
+    forms = [f"V{len(piece)}" if isinstance(piece, bytes) else piece.dtype.newbyteorder(">") for piece in pieces]
+    rows = np.empty(count, [(str(place), form) for place, form in enumerate(forms)])
+    for place, piece in enumerate(pieces):
+        rows[str(place)] = piece
+    return pa.Array.from_buffers(pa.binary(rows.itemsize), count, [None, pa.py_buffer(rows.view("u1"))]).cast(
+        pa.binary()
+    )
+
+
+def _pieces(column: pa.Array) -> Iterator[pa.Array | np.ndarray | bytes]:
     """Encode each value's length and bytes, in one piece or two. A null piece stands for a null value."""
     kind = column.type
     if column.null_count == len(column):
         yield _NULL
     elif pa.types.is_string(kind):
-        yield _big_endian(pc.binary_length(column))
+        yield pc.binary_length(column).fill_null(-1).to_numpy()
         yield (column.fill_null("") if column.null_count else column).view(pa.binary())
     elif pa.types.is_decimal(kind):
         yield _numeric(column)
+    elif pa.types.is_boolean(kind) and not column.null_count:
+        yield from (pack(">i", 1), column.to_numpy(zero_copy_only=False))
     elif pa.types.is_boolean(kind):
         yield pc.if_else(column, pack(">i?", 1, True), pack(">i?", 1, False))
     else:
@@ -161,7 +177,7 @@ def _pieces(column: pa.Array) -> Iterator[pa.Array | bytes]:
         if column.null_count:
             yield pc.binary_replace_slice(_big_endian(column), 0, 0, length)
         else:
-            yield from (length, _big_endian(column))
+            yield from (length, column.view(pa.from_numpy_dtype(f"i{kind.byte_width}")).to_numpy())
 
 
 def _big_endian(numbers: pa.Array) -> pa.Array:

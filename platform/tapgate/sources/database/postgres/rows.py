@@ -13,7 +13,7 @@ from tapgate.sources.database.base import FollowedStream, SourceColumn, TableNam
 from tapgate.sources.database.postgres.connection import PgConnection, quoted
 from tapgate.sources.database.values import json_column
 
-_BATCH_BYTES = 8 * 2**20
+_BATCH_BYTES = 4 * 2**20
 _LINES = csv.ParseOptions(newlines_in_values=True, ignore_empty_lines=False)
 
 
