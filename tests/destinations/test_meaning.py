@@ -104,7 +104,7 @@ def test_bad_records_are_listed_replayed_and_expired(dataset):
     dataset.replay(contract={"types": "freeze-and-discard"})
     assert dataset.rows("select id, n from t order by id") == [[1, 1], [2, 20], [4, 4]]
     assert dataset.column("select status from bad order by key") == ["superseded", "replayed", "kept"]
-    assert stored.stored_report(destination, "raw", "t").read == 1
+    assert stored.stored_report(destination, "raw", "t", destination.read_source("raw")).read == 1
     now = datetime.now(UTC)
     assert [destination.expire_bad_records("raw", when) for when in (now - timedelta(days=1), now)] == [0, 1]
     assert destination.count_bad_records("raw", BadRecordFilter()) == []

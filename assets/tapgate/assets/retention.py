@@ -1,6 +1,5 @@
 """Keep Dagster's record of Tapgate's runs and ticks within `retention`, a little at a time."""
 
-import logging
 from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta
 from itertools import islice
@@ -34,8 +33,11 @@ class _Ledger(msgspec.Struct):
     sizes: dict[str, int | None] = {}  # by finished run; None for one that is not Tapgate's
 
 
-def prune(instance: dg.DagsterInstance, retention: Retention, log: logging.Logger, unless_within: float = 0) -> None:
+def prune(
+    context: dg.OpExecutionContext | dg.SensorEvaluationContext, retention: Retention, unless_within: float = 0
+) -> None:
     """Delete some of what is past `retention`, unless that was done within those seconds. A failure only warns."""
+    instance = context.instance
     if not (retention.applies_to(Path(instance.root_directory)) and (storages := sql_storages(instance))):
         return
     key, now = f"tapgate/retention/{min(retention.sources)}", datetime.now(UTC)
@@ -52,7 +54,7 @@ def prune(instance: dg.DagsterInstance, retention: Retention, log: logging.Logge
         instance.daemon_cursor_storage.set_cursor_values({key: msgspec.json.encode(ledger).decode()})
     except (SQLAlchemyError, OSError, dg.DagsterError) as error:
         cause = str(getattr(error, "orig", error)).strip().rstrip(".")
-        log.warning(f"Old runs could not be deleted, as `retention` asks: {cause}. The next run tries again.")
+        context.log.warning(f"Old runs could not be deleted, as `retention` asks: {cause}. The next run tries again.")
 
 
 def _names(retention: Retention, endings: tuple[str, ...]) -> set[str]:

@@ -162,7 +162,7 @@ class _Step:
         checks: AbstractSet[dg.AssetCheckKey],
     ) -> Generator[Any, None, AbstractSet[dg.AssetCheckKey]]:
         """Returns the checks of streams that the run did not read."""
-        prune(self.context.instance, self.source.retention, self.context.log)
+        prune(self.context, self.source.retention)
         with self.run_outcome.watching(self.context) as observer, sharing_catalog(self.context.instance, self.source):
             contract = parse_run_contract([config.contract], "run config `contract`")
             destination = self._destination(observer)

@@ -150,7 +150,7 @@ def read_rows_of(
     return rows.filter(pc.field(STREAM) == table.stream).drop_columns(added)
 
 
-def stored_report(destination: Destination, source: str, stream: str) -> StreamReport | None:
+def stored_report(destination: Destination, source: str, stream: str, stored: StoredSource) -> StreamReport | None:
     """The last run that committed anything of the stream."""
     tallies = destination.last_run(source, stream)
     if not tallies:
@@ -158,7 +158,6 @@ def stored_report(destination: Destination, source: str, stream: str) -> StreamR
     report = StreamReport(stream)
     for tally in tallies:
         add_to_report(report, tally)
-    stored = destination.read_source(source)
     for table in tables_of(stored, stream)[:1]:
         if stored.facts.routed_to.get(stream) != BY_RECORD:
             describe_table(report, table)

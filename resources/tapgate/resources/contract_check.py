@@ -82,13 +82,12 @@ def stored_findings(
     source: str,
     stream: str,
     last: StreamReport | None,
+    kept: Counter[str | None],
     failures: Iterable[StandingFailure],
     redact: Callable[[str], str] | None = str,
 ) -> Findings | None:
     """Gather what is stored of a stream, or return None if nothing is. `last` is its last committed run."""
-    counts = destination.count_bad_records(source, BadRecordFilter(statuses=["kept"]))
-    kept = [count for count in counts if count.stream == stream]
-    if last is None and not kept:
+    if last is None and not kept[stream]:
         return None
     last = last or StreamReport(stream)
     # Rules broken under `evolve` leave no bad record, so only the run's own count tells of them.
@@ -100,10 +99,9 @@ def stored_findings(
         breaches=Counter({breach: count for breach, count in loaded if breach.reason == "rules"}),
         samples={},
     )
-    if kept:  # spares two queries
+    if kept[stream]:  # spares two queries
         _add_kept(report, destination, source, BadRecordFilter(streams=[stream], statuses=["kept"]), redact)
-    unreadable_lines = sum(count.records for count in counts if count.stream is None)
-    findings = Findings(report, destination.dataset, source, unreadable_lines, still_kept=report.bad, stored=True)
+    findings = Findings(report, destination.dataset, source, kept[None], still_kept=report.bad, stored=True)
     findings = with_failures(findings, destination, failures, redact)
     if last.failure and last.cancelled and not findings.failure:  # neither a replay nor a dismissal makes up for it
         return replace(findings, failure=f"{last.failure} Its table was not replaced, and the next sync tries again.")

@@ -8,7 +8,7 @@ from typing import Any
 import dagster as dg
 from pydantic import Field
 
-from tapgate.assets.dagster_compat import last_evaluation
+from tapgate.assets.dagster_compat import in_bulk, last_evaluation
 from tapgate.assets.run_outcome import RunOutcome
 from tapgate.assets.shared_catalog import sharing_catalog
 from tapgate.pipeline.failures import combined
@@ -46,7 +46,7 @@ def matches_source_checks(
         asked, step = context.selected_asset_check_keys, context.op_execution_context
         # Dagster adds an asset's checks to any run of it or of all its checks, and this one reads the whole source.
         if not _only_verifies(context.job_def, set(keys.values())):
-            yield from filter(None, (_repeated(context.instance, check) for check in sorted(asked)))
+            yield from in_bulk(step, filter(None, (_repeated(context.instance, check) for check in sorted(asked))))
             return
         streams = [stream for stream, key in keys.items() if dg.AssetCheckKey(key, MATCHES_SOURCE) in asked]
         with run_outcome.watching(step) as observer, sharing_catalog(context.instance, source):
@@ -56,7 +56,8 @@ def matches_source_checks(
             if found.is_repaired:
                 metadata = {f"repaired_{name}": getattr(found, name) for name in ("missing", "extra", "different")}
                 yield dg.AssetMaterialization(keys[stream], "Repaired.", metadata)
-            yield _result(source, keys[stream], found)
+        results = (_result(source, keys[stream], found) for stream, found in verification.streams.items())
+        yield from in_bulk(step, results)
         if error := combined([found.error for found in verification.streams.values() if found.error], None):
             with run_outcome.watching(step):
                 raise error

@@ -11,7 +11,14 @@ from tapgate.destinations.base import Destination
 from tapgate.pipeline.contract_failures import standing_failures
 from tapgate.pipeline.stored import stored_report
 from tapgate.project.source import Source
-from tapgate.resources.contract_check import CONTRACT, CheckVerdict, Findings, contract_verdict, stored_findings
+from tapgate.resources.contract_check import (
+    CONTRACT,
+    CheckVerdict,
+    Findings,
+    contract_verdict,
+    count_kept,
+    stored_findings,
+)
 from tapgate.resources.io_managers import DestinationIOManager, asset_table, store_of
 from tapgate.resources.reports import counts
 from tapgate.resources.run_log import RunLog, expected_failures
@@ -43,10 +50,11 @@ def stored_verdicts(
     """Return the checks' verdicts by stream and check, from what is stored. Start no tap."""
     settings, redact, found = source.settings(), redactor(source), {}
     failures = standing_failures(destination, source.name)
+    stored, kept = destination.read_source(source.name), count_kept(destination, source.name)
     for stream in streams:
-        if last := stored_report(destination, source.name, stream):  # which does not remember the limit
+        if last := stored_report(destination, source.name, stream, stored):  # which does not remember the limit
             last.contract = replace(last.contract, max_bad=settings.of(stream).contract.max_bad)
-        findings = stored_findings(destination, source.name, stream, last, failures, redact)
+        findings = stored_findings(destination, source.name, stream, last, kept, failures, redact)
         found[stream] = {
             CONTRACT: contract_verdict(findings) if findings else NEVER_LOADED,
             ROW_COUNTS: _row_counts(last) if last else NEVER_LOADED,
@@ -101,9 +109,10 @@ def contract_check(asset: dg.AssetsDefinition) -> dg.AssetChecksDefinition:
                     )
                 table = asset_table(key, asset.metadata_by_key.get(key, {}))
                 destination = store_of(manager).open(table.dataset, observer)
-                last = stored_report(destination, table.source, table.stream)
+                last = stored_report(destination, table.source, table.stream, destination.read_source(table.source))
+                kept = count_kept(destination, table.source)
                 failures = standing_failures(destination, table.source)
-                findings = stored_findings(destination, table.source, table.stream, last, failures)
+                findings = stored_findings(destination, table.source, table.stream, last, kept, failures)
             yield (contract_verdict(replace(findings, is_own_asset=True)) if findings else NEVER_LOADED).result(check)
 
     return check

@@ -80,7 +80,7 @@ def state_sensor(source: Source) -> dg.SensorDefinition:
         default_status=dg.DefaultSensorStatus.RUNNING,
     )
     def follow_state(context: dg.SensorEvaluationContext) -> dg.SensorResult:
-        prune(context.instance, source.retention, context.log, unless_within=_PRUNE_SECONDS)
+        prune(context, source.retention, unless_within=_PRUNE_SECONDS)
         return evaluate(source, context, _StateCursor, _follow)
 
     return follow_state
