@@ -20,13 +20,17 @@ host all all 127.0.0.1/32 scram-sha-256
 
 
 class Server:
-    def __init__(self, initdb, folder, durable, settings):
+    def __init__(self, initdb, folder, durable, settings, primary=None):
         self.port = free_port()
         self._initdb, self._folder, self._durable = initdb, folder, durable
         self._settings = settings
         self.user = "postgres" if os.geteuid() == 0 else None  # the server refuses to run as root
         if self.user:
             shutil.chown(folder, self.user)
+        if primary:
+            place = ["-h", "127.0.0.1", "-p", str(primary.port), "-U", "postgres"]
+            self._run("pg_basebackup", *place, "--write-recovery-conf", "--checkpoint=fast", "--no-sync")
+            return
         self._run("initdb", "-A", "trust", "-U", "postgres", "-E", "UTF8", "--no-locale", "--no-sync")
         Path(folder, "data", "pg_hba.conf").write_text(_ACCESS)
 
@@ -46,6 +50,9 @@ class Server:
     @property
     def pid(self):
         return int(Path(self._folder, "data", "postmaster.pid").read_text().split()[0])
+
+    def promote(self):
+        self._run("pg_ctl", "-w", "promote")
 
     def kill(self):
         """kill -9 of all its processes. Linux only."""
@@ -78,15 +85,18 @@ def frozen(*pids):
 
 
 @contextmanager
-def postgres_server(*settings, durable=False, build="postgres"):
-    """With logical decoding and no fsync. A `durable` one has Postgres's own defaults, for benchmarks."""
+def postgres_server(*settings, durable=False, build="postgres", primary=None):
+    """With logical decoding and no fsync. A `durable` one has Postgres's own defaults, for benchmarks.
+
+    With a `primary`, it is a standby of that server.
+    """
     if build == "postgres":
         initdb = shutil.which("initdb") or max(Path("/usr/lib/postgresql").glob("*/bin/initdb"), default=None)
         initdb = initdb or lacking("PostgreSQL's server (initdb)")
     else:
         initdb = program_of(build, "initdb") or lacking(f"{build} (make servers)")
     with tempfile.TemporaryDirectory() as folder:
-        server = Server(initdb, folder, durable, settings)
+        server = Server(initdb, folder, durable, settings, primary)
         server.start()
         try:
             yield server

@@ -196,10 +196,10 @@ class ChangeLog(Protocol):
         ...
 
     def end(self) -> LogPosition:
-        """Give the log's end as it is now. Fail where the server is not set up to be followed."""
+        """Give the log's end as it is now. This or `open` fails where the server is not set up to be followed."""
         ...
 
-    def open(self, is_resumed: bool) -> None:
+    def open(self, tables: Collection[TableName], is_resumed: bool) -> None:
         """Fail where a stream is to go on, and the server has lost what it kept for all of them."""
         ...
 

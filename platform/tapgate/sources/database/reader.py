@@ -128,7 +128,7 @@ class DatabaseReading:
         """Give the log-based streams that can be followed, and fail the others."""
         positions = {stream.id: self._position(stream) for stream in streams}
         if streams:
-            self._run.log.open(is_resumed=any(positions.values()))
+            self._run.log.open([stream.table.name for stream in streams], is_resumed=any(positions.values()))
         follows = []
         for stream in streams:
             with self._run.failing_alone(stream.id):

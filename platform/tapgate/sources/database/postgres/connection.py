@@ -46,12 +46,9 @@ _ADVICE = {
     "row-level security": "It would hide rows. Give the user BYPASSRLS, or read a view of the rows that it may see.",
     "replication slots|walsender|wal.sender|replication role": (
         "Log-based streams need a user with REPLICATION, a free WAL sender and two free slots "
-        "(max_wal_senders, max_replication_slots)."
+        "(max_wal_senders, max_replication_slots). `tapgate check` prints the SQL."
     ),
-    "must be owner|permission denied for database": (
-        "The user needs CONNECT; for log-based streams also CREATE on the database, and to own their tables "
-        "and partitions."
-    ),
+    "permission denied for database": "Grant the user CONNECT on the database.",
     "password|authentication|role .* does not exist": "Check the user and password.",
     "database .* does not exist": "Correct its name in the URL.",
     "pg_hba": "Allow this user and machine in the server's pg_hba.conf, or set `sslmode` as it demands.",

@@ -1,13 +1,13 @@
 """Following the write-ahead log.
 
 A position is an LSN before which every commit has been read. The slot moves only to positions that the
-destination has committed.
+destination has committed. A position's `origin` names its server, timeline, slot and publication.
 """
 
 import secrets
-from collections.abc import Collection, Generator, Mapping, Sequence
+from collections.abc import Collection, Generator, Iterable, Mapping, Sequence
 from contextlib import closing
-from functools import partial
+from functools import cached_property, partial
 
 import pyarrow as pa
 
@@ -16,7 +16,10 @@ from tapgate.core.events import StreamFailed
 from tapgate.core.report import Observer
 from tapgate.core.scopes import FieldScope
 from tapgate.sources.database.base import (
+    FILLED_AT,
+    READ_AHEAD,
     Again,
+    DatabaseSettings,
     Boundary,
     FollowedStream,
     Gap,
@@ -39,41 +42,57 @@ from tapgate.sources.database.postgres.connection import (
 from tapgate.sources.database.postgres.definitions import DefinitionWatch
 from tapgate.sources.database.postgres.pgoutput import PgoutputDecoder
 from tapgate.sources.database.postgres.publication import Publication, repairable_publications
-from tapgate.sources.database.postgres.replication import (
-    Goal,
-    Slot,
-    SlotStatus,
-    idle_slot_warnings,
-    spelt,
-    stream_messages,
-)
+from tapgate.sources.database.postgres.replication import Goal, stream_messages
+from tapgate.sources.database.postgres.coverage import Coverage
+from tapgate.sources.database.postgres.late_commits import is_replica, open_transactions
+from tapgate.sources.database.postgres.server import Lineage, lineage_of, server_findings
+from tapgate.sources.database.postgres.slot import BUSY_SECONDS, LOG_END, WAY_OUT, Slot, SlotStatus, idle_slot_warnings, spelt
+from tapgate.sources.database.postgres.tables import as_pg_table
+from tapgate.core.findings import Finding
 from tapgate.sources.database.postgres.rows import read_rows
 from tapgate.sources.database.postgres.stamps import CatalogEntry, Comparison, Stamps
 
-_WAY_OUT = "Changes may be missing, so nothing was read. Sync the source with --full-refresh."
+_REPLAYED = "SELECT pg_last_wal_replay_lsn() - '0/0' WHERE pg_last_wal_replay_lsn() = pg_last_wal_receive_lsn()"
+_CLOSING_SECONDS = 10  # that the end of a run waits for the slot. The next run moves it otherwise
+_SLOT_WAIT = "it is making a replication slot"
+_STANDBY_WAIT = (
+    "a standby makes a replication slot only once the primary's open transactions have ended and it has logged that. "
+    "If the primary is idle, run SELECT pg_log_standby_snapshot() there"
+)
 
 
 class PgLog:
     def __init__(
-        self, connection: PgConnection, owner: str, positions: Sequence[LogPosition], observer: Observer
+        self,
+        connection: PgConnection,
+        settings: DatabaseSettings,
+        owner: str,
+        positions: Sequence[LogPosition],
+        observer: Observer,
     ) -> None:
         self._connection = connection
         self._observer = observer
         self._stored = [position for position in positions if "lsn" in position]
-        # The stored name outlives a move of the project or of its destination.
-        name = next((position["slot"] for position in positions if "slot" in position), owner)
-        self._slot, self._publication = Slot(connection, name), Publication(connection, name)
+        # For what we make ourselves. The stored name outlives a move of the project or of its destination.
+        self._own_name = name = next((position["slot"] for position in positions if "slot" in position), owner)
+        self.slot = Slot(connection, settings.slot or name, is_given=bool(settings.slot))
+        self.publication = Publication(connection, settings.publication or name, is_named=bool(settings.publication))
+        self._coverage: Coverage | None = None
+        self._shortage: Finding | None = None  # of slots
         self._side = connection.another()
         self._status: SlotStatus | None = None  # of the slot, as the run found it
         self._comparisons: dict[str, Comparison] = {}  # by stream
         self._definitions: DefinitionWatch | None = None
         self._may_confirm = False  # while the log is streamed
         self._goal = Goal(0)
+        self._end = 0
 
     def protect_server(self) -> None:
-        for warning in idle_slot_warnings(self._connection, self._slot.name):
+        for warning in idle_slot_warnings(self._connection, [self.slot.name, self._own_name]):
             self._observer.warning(warning)
         for name in repairable_publications(self._connection):
+            if name == self.publication.name and self.publication.is_given:
+                continue
             for table in Publication(self._connection, name).repair():
                 self._observer.warning(
                     f"Took {table} out of the publication {name}, under which Postgres could refuse updates and "
@@ -86,42 +105,64 @@ class PgLog:
         self._may_confirm = "*" not in self._connection.value("SELECT current_setting('synchronous_standby_names')")
 
     def end(self) -> LogPosition:
-        level, is_standby = self._connection.rows("SELECT current_setting('wal_level'), pg_is_in_recovery()")[0]
-        if is_standby:
-            raise ConfigError(f"{self._connection.label} is a standby. Point log-based streams at the primary server.")
-        if level != "logical":
-            raise ConfigError(
-                f"{self._connection.label} has wal_level = {level}, and log-based streams need logical. "
-                "Run ALTER SYSTEM SET wal_level = logical, and restart the server."
-            )
-        return {"lsn": int(self._connection.value("SELECT pg_current_wal_flush_lsn() - '0/0'"))}
+        return {"lsn": int(self._connection.value(f"SELECT {LOG_END} - '0/0'"))}
 
-    def open(self, is_resumed: bool) -> None:
-        self._status = self._slot.when_idle()
-        if is_resumed and (self._status is None or self._status.is_lost):
-            raise self._lost(self._status)
+    def open(self, tables: Collection[TableName], is_resumed: bool) -> None:
+        for finding in server_findings(self._connection):
+            if finding.status == "failed":
+                raise ConfigError(_told([finding]))
+            if finding.status == "warning":
+                self._observer.warning(_told([finding]))
+        self._status = self.slot.when_idle()
+        self._coverage = Coverage(self._connection, self.publication, tables)
+        is_resumed = is_resumed and self.relies_on_slot
+        missing, fault = self._coverage.missing(needs_all=False), self.slot.fault(self._status, is_resumed)
+        if missing or fault:
+            kind = SourceError if fault and is_resumed else ConfigError
+            raise kind(_told(filter(None, (missing, fault))))
+        self._lineage = lineage_of(self._connection)  # before anything is made, as it tries the right to replicate
+        self._shortage = self.slot.shortage(self._status)
 
     def admit(self, follow: FollowedStream) -> None:
-        leaves = self._publication.leaves(follow.table.name)
-        if refusal := self._publication.refusal(follow, leaves):
-            raise ConfigError(f"Stream `{follow.stream}` cannot be log_based: {refusal}.")
-        if follow.position and self._status:
-            self._check(follow, follow.position, self._status)
+        assert self._coverage
+        self._refuse(follow, self._findings(follow))
+        if follow.position and (cause := self.break_before(follow.position, self._status)):
+            raise SourceError(f"Stream `{follow.stream}`: {cause}. {WAY_OUT}")
+        if self._shortage and not follow.position:
+            self._refuse(follow, [self._shortage])
         # Before the slot, which is decoded with the publication as it was at each change.
-        self._publication.add(leaves)
+        self._coverage.publish(follow.table.name)
+        self._refuse(follow, self._findings(follow))
+
+    def _findings(self, follow: FollowedStream) -> Iterable[Finding]:
+        assert self._coverage
+        return self._coverage.findings(as_pg_table(follow.table), follow.keys, [c.name for c in follow.columns])
+
+    def _refuse(self, follow: FollowedStream, findings: Iterable[Finding]) -> None:
+        if told := _told(findings):
+            raise ConfigError(f"Stream `{follow.stream}` cannot be log_based: {told}")
 
     def prepare(self, follows: Sequence[FollowedStream]) -> Mapping[str, LogPosition]:
-        if self._status is None or self._status.is_lost:
-            self._observer.info(f"Creating the slot {self._slot.name}, which waits for open transactions to end.")
-            self._slot.drop()
-            self._slot.create()
-        return {follow.stream: {"slot": self._slot.name, **self._compare(follow)} for follow in follows}
+        if self._status is None or self._status.loss:
+            self._observer.info(f"Creating the slot {self.slot.name}, which waits for open transactions to end.")
+            self.slot.drop()
+            self.slot.create(self._slot_wait())
+        return {follow.stream: {"slot": self._own_name, **self._compare(follow)} for follow in follows}
+
+    def _slot_wait(self) -> str:
+        return _STANDBY_WAIT if is_replica(self._connection) else _SLOT_WAIT
 
     def _compare(self, follow: FollowedStream) -> LogPosition:
         """Give no entries where the stream can go on, and else some that its bookmark lacks."""
-        if not (follow.position and self._status):
+        if not follow.position:
             return {}
-        now = CatalogEntry(self._connection, follow, self._slot.name)
+        if not (self._status and self._status.keeps(follow.position["lsn"])):
+            self._observer.warning(
+                f"{follow.stream}: the slot {self.slot.name} begins after the place that the slot "
+                f"{self._used('slot', follow.position)} had reached, so the table is read anew."
+            )
+            return self._origin
+        now = CatalogEntry(self._connection, follow, self.publication)
         if "stamps" in follow.position:
             before = Stamps.of(follow.position)
         else:
@@ -134,38 +175,101 @@ class PgLog:
 
     def reaches(self, position: LogPosition) -> bool:
         status = self._status
-        return bool(status and not status.is_lost and status.confirmed <= position["lsn"] <= self.end()["lsn"])
+        return bool(status and status.keeps(position["lsn"]) and not self.break_before(position, status))
 
     def stamps(self, follow: FollowedStream) -> LogPosition:
-        return CatalogEntry(self._connection, follow, self._slot.name).stamps.entries
+        return CatalogEntry(self._connection, follow, self.publication).stamps.entries
 
-    def _check(self, follow: FollowedStream, position: LogPosition, status: SlotStatus) -> None:
-        stream, lsn = f"Stream `{follow.stream}`", position.get("lsn")
-        if type(lsn) is not int or lsn > self.end()["lsn"]:
-            raise SourceError(
-                f"{stream}: its bookmark is no position in the log of {self._connection.label}. {_WAY_OUT}"
-            )
-        if status.confirmed > lsn:
-            raise SourceError(
-                f"{stream}: the slot {self._slot.name} is at {spelt(status.confirmed)}, ahead of the stored "
-                f"{spelt(lsn)}. Something else has read it, or the destination or its state was put back. {_WAY_OUT}"
-            )
+    @cached_property
+    def _lineage(self) -> Lineage:
+        return lineage_of(self._connection)
 
-    def _lost(self, status: SlotStatus | None) -> SourceError:
-        cause = "has lost its log (see max_slot_wal_keep_size)" if status else "is gone"
-        return SourceError(f"The slot {self._slot.name} of {self._connection.label} {cause}. {_WAY_OUT}")
+    @property
+    def _origin(self) -> LogPosition:
+        system, timeline, _ = self._lineage
+        names = {"slot": self.slot.name, "publication": self.publication.name}
+        return {"origin": {"system": system, "timeline": timeline, **names}}
+
+    def _used(self, part: str, position: LogPosition) -> str:
+        """Name the slot or the publication with which the position was reached."""
+        return str(position.get("origin", {}).get(part, self._own_name))
+
+    @property
+    def relies_on_slot(self) -> bool:
+        return any(self._used("slot", position) == self.slot.name for position in self._stored)
+
+    def break_before(self, position: LogPosition, status: SlotStatus | None) -> str | None:
+        """Say why this server's log does not go on from the position."""
+        label, lsn = self._connection.label, position.get("lsn")
+        if type(lsn) is int and self._is_foreign(position, status):
+            return (
+                f"it was loaded from another server than {label}, or from commits that this one has lost in a failover "
+                "or a restore. Check the URL"
+            )
+        if type(lsn) is not int or lsn > self._known_end(lsn):
+            if type(lsn) is int and is_replica(self._connection):
+                raise SourceUnavailableError(
+                    f"The standby {label} has not yet replayed its log up to the stored {spelt(lsn)}. "
+                    "Run again when it has caught up."
+                )
+            return f"its bookmark is no position in the log of {label}"
+        if status and status.confirmed > lsn and self._used("slot", position) == self.slot.name:
+            return (
+                f"the slot {self.slot.name} is at {spelt(status.confirmed)}, ahead of the stored {spelt(lsn)}. It was "
+                "made anew, the destination or its state was put back, or something else reads it: each source needs "
+                "a slot of its own"
+            )
+        return None
+
+    def _known_end(self, lsn: int) -> int:
+        """Give an end of the log, and ask for it again only where that LSN lies beyond."""
+        if lsn > self._end:
+            self._end = self.end()["lsn"]
+        return self._end
+
+    def _is_foreign(self, position: LogPosition, status: SlotStatus | None) -> bool:
+        """Tell whether rows that were loaded under that bookmark are not from this server's past."""
+        system, timeline, forks = self._lineage
+        for loaded in (position, position.get(FILLED_AT, {}), *(ahead for ahead, _ in position.get(READ_AHEAD, ()))):
+            origin = loaded.get("origin", {"system": system, "timeline": timeline})
+            if origin["system"] != system or origin["timeline"] not in (timeline, *forks):
+                return True
+            if origin["timeline"] != timeline and loaded["lsn"] > (fork := forks[origin["timeline"]]):
+                # Unless the fork came while we read this very server, whose slot we then moved past it.
+                is_ours = status and any(stored["lsn"] == status.confirmed > fork for stored in self._stored)
+                if not is_ours:
+                    return True
+        return False
 
     def snapshot(self, tables: Collection[TableName]) -> LogPosition:
-        """Take it from a temporary slot, as only a new slot gives a snapshot with its exact position."""
+        is_standby = is_replica(self._connection)
+        lsn = (is_standby and self._begin_while_idle(tables)) or self._begin_with_slot(tables)
+        return {"lsn": lsn, **self._origin}
+
+    def _begin_while_idle(self, tables: Collection[TableName]) -> int | None:
+        """Begin it while a standby replays nothing, as a slot would then wait for the primary without end."""
         for _ in range(ATTEMPTS):
-            name = quoted(f"{self._slot.name[:54]}_{secrets.token_hex(4)}")
+            if (lsn := self._connection.value(_REPLAYED)) and begin_snapshot(self._connection, tables):
+                # What an open transaction has written may be older than the publication.
+                if lsn == self._connection.value(_REPLAYED) and not open_transactions(self._connection, None):
+                    return int(lsn)
+                self._connection.roll_back()
+            self._connection.rows("SELECT pg_sleep(0.1)")
+        return None
+
+    def _begin_with_slot(self, tables: Collection[TableName]) -> int:
+        """Take it from a temporary slot, as only a new slot gives a snapshot with its exact position."""
+        wait = self._slot_wait()
+        for _ in range(ATTEMPTS):
+            name = quoted(f"{self.slot.name[:54]}_{secrets.token_hex(4)}")
             with closing(self._connection.another(replication="database")) as sender:
-                created = sender.rows(f"CREATE_REPLICATION_SLOT {name} TEMPORARY LOGICAL pgoutput EXPORT_SNAPSHOT")
+                with sender.expecting(wait):
+                    created = sender.rows(f"CREATE_REPLICATION_SLOT {name} TEMPORARY LOGICAL pgoutput EXPORT_SNAPSHOT")
                 _, point, exported, _ = created[0]
                 is_begun = begin_snapshot(self._connection, tables, exported)
                 sender.rows(f"DROP_REPLICATION_SLOT {name}")
             if is_begun:
-                return {"lsn": int(self._connection.value("SELECT $1::pg_lsn - '0/0'", point))}
+                return int(self._connection.value("SELECT $1::pg_lsn - '0/0'", point))
         raise no_snapshot(self._connection)
 
     def changes(
@@ -179,19 +283,21 @@ class PgLog:
             with (
                 closing(self._side),
                 closing(
-                    stream_messages(self._connection, self._slot.name, self._publication.name, start, self._goal)
+                    stream_messages(self._connection, self.slot.name, self.publication.name, start, self._goal)
                 ) as runs,
             ):
                 for event in decoder.events(runs):
                     if isinstance(event, StreamFailed) and isinstance(event.error, SourceUnavailableError):
                         raise event.error
+                    if isinstance(event, Boundary):
+                        event = event._replace(position={**event.position, **self._origin})
                     yield event
         except RefusedValueError:  # the server does not say of which table, and would stop there each time
             yield from (Rewrite(stream, "the log holds a value that has no UTF-8") for stream in decoder.following)
             yield Boundary({"lsn": start})
             return
         yield from map(self._outcome, decoder.following.values())
-        yield Boundary({"lsn": max(end["lsn"], decoder.reached)})
+        yield Boundary({"lsn": max(end["lsn"], decoder.reached), **self._origin})
         for stream, count in decoder.not_found.items():
             self._observer.warning(
                 f"{stream}: {count:,} changes lack large or generated values, as their rows have since been deleted "
@@ -220,37 +326,74 @@ class PgLog:
 
         if cause := comparison.cause_to_read_some():
             return Gap(follow.stream, cause, comparison.outdated(), rows, comparison.stamps_once_mended().entries)
-        return Stamped(follow.stream, comparison.now.stamps.entries)
+        return Stamped(follow.stream, {**comparison.now.stamps.entries, **self._origin})
 
     def order(self, position: LogPosition) -> tuple[int, ...]:
         return (position["lsn"],)
 
     def warn_of_stalled_stream(self, stream: str) -> None:
         self._observer.warning(
-            f"{stream}: until it loads again, the slot {self._slot.name} stays at its position, and the server keeps "
+            f"{stream}: until it loads again, the slot {self.slot.name} stays at its position, and the server keeps "
             "all its log from there. Mend the stream. If its table is gone for good, take it out of the source's "
             f"settings; or run `tapgate state reset SOURCE/{stream}`, after which the table is read anew."
         )
 
     def confirm(self, positions: Sequence[LogPosition], tables: Collection[TableName]) -> None:
-        self._advance(positions)
-        entries = [leaf.published for position in positions for leaf in Stamps.of(position).leaves.values()]
-        self._publication.keep_only(tables, [*entries, *(position.get("published") for position in positions)])
+        self._advance(positions, _CLOSING_SECONDS)
+        if not self.publication.is_given:
+            entries = [leaf.published for position in positions for leaf in Stamps.of(position).leaves.values()]
+            self.publication.keep_only(tables, [*entries, *(position.get("published") for position in positions)])
+        self._give_up_former(positions)
 
-    def _advance(self, positions: Sequence[LogPosition]) -> None:
+    def _advance(self, positions: Sequence[LogPosition], wait_seconds: float = BUSY_SECONDS) -> None:
         if (lsn := _earliest(positions)) is not None:
-            self._slot.advance(lsn)
+            status = self.slot.status()
+            if not any(self._is_foreign(position, status) for position in positions):  # or the slot may be another's
+                self.slot.advance(lsn, wait_seconds)
+
+    def _give_up_former(self, positions: Sequence[LogPosition]) -> None:
+        """Drop what we made ourselves once every stream has moved to the DBA's, and tell of a slot that they left."""
+        name, slots = self._own_name, {self._used("slot", position) for position in positions}
+        if slots == {self.slot.name} != {name} and Slot(self._connection, name).drop():
+            self._observer.info(f"Dropped the slot {name}, as {self.slot.name} has taken its place.")
+        for left in {self._used("slot", position) for position in self._stored} - slots - {name, self.slot.name}:
+            self._warn_of_unread(Slot(self._connection, left))
+        own = Publication(self._connection, name)
+        publications = {self._used("publication", position) for position in positions}
+        if publications == {self.publication.name} != {name} and not own.is_given and own.drop():
+            self._observer.info(f"Dropped the publication {name}, as {self.publication.name} has taken its place.")
+
+    def _warn_of_unread(self, slot: Slot) -> None:
+        if status := slot.status():
+            self._observer.warning(
+                f"{slot.label} is the DBA's, so it stays, and it keeps the server's log from {spelt(status.confirmed)} "
+                f"on. If nothing is going to read it, have the DBA run: {slot.removal};"
+            )
 
     def release(self) -> str | None:
-        parts = {"slot": self._slot.drop(), "publication": self._publication.drop()}
-        dropped = " and the ".join(part for part, existed in parts.items() if existed)
-        return f"Dropped the {dropped} {self._slot.name} of {self._connection.label}." if dropped else None
+        name, parts = self._own_name, []
+        for given in {self.slot.name, *(self._used("slot", position) for position in self._stored)} - {name}:
+            self._warn_of_unread(Slot(self._connection, given))
+        if not (self.slot.is_given and self.slot.name == name) and Slot(self._connection, name).drop():
+            parts.append("slot")
+        own = self.publication if self.publication.name == name else Publication(self._connection, name)
+        if not own.is_given and own.drop():
+            parts.append("publication")
+        return f"Dropped the {' and the '.join(parts)} {name} of {self._connection.label}." if parts else None
 
     def lag(self) -> int | None:
-        status = self._slot.status()
-        if self._stored and (status is None or status.is_lost):
-            raise self._lost(status)
-        return status.kept_bytes if status else None
+        status = self.slot.status()
+        if self.relies_on_slot and (fault := self.slot.fault(status, is_resumed=True)):
+            raise SourceError(_told([fault]))
+        return status.kept_bytes if status and not status.misfit else None
+
+
+def _told(findings: Iterable[Finding]) -> str:
+    """Give the causes, and then all the SQL in its order."""
+    findings = list(findings)
+    causes = ". Also, ".join(dict.fromkeys(finding.message for finding in findings))
+    sql = "".join(f" {statement};" for statement in dict.fromkeys(s for finding in findings for s in finding.sql))
+    return f"{causes}. The SQL:{sql}" if sql else causes and f"{causes.rstrip('.')}."
 
 
 def _earliest(positions: Sequence[LogPosition]) -> int | None:

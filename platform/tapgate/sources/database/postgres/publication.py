@@ -1,34 +1,36 @@
-"""The publication, which names the tables that the log is decoded for.
+"""The publication, which names the tables that the log is decoded for. It is our own, or else the DBA's.
 
-Postgres refuses every UPDATE and DELETE of a published table whose replica identity it cannot send. So only tables
-that hold rows are published, each once it has been checked. A partitioned table never is: its future partitions would
-be published with it, unchecked.
+Postgres refuses every UPDATE and DELETE of a published table whose replica identity it cannot send. So our own has only
+tables that hold rows, each once it has been checked. A partitioned table never is: its future partitions would be
+published with it, unchecked.
 """
 
 from collections.abc import Collection
+from functools import cached_property
 from typing import NamedTuple
 
-from tapgate.sources.database.base import FollowedStream, TableName
+from tapgate.sources.database.base import TableName
 from tapgate.sources.database.postgres.connection import PgConnection, quoted
-from tapgate.sources.database.postgres.tables import as_pg_table
 
-_OTHERWISE = "set `replication` to full_table or incremental"
-_PUBLISHES_GENERATED_FROM = 180000
-_REPAIRABLE = """
-    SELECT pubname FROM pg_publication
-    WHERE pubname ~ '^tapgate_.+_[0-9a-f]{12}$' AND pg_has_role(pubowner, 'USAGE') AND NOT pg_is_in_recovery()
-"""
+OWN_NAMES = "'^tapgate_.+_[0-9a-f]{12}$'"
+WRITABLE = "NOT (pg_is_in_recovery() OR current_setting('default_transaction_read_only')::bool)"
+FILTERS_FROM, GENERATED_FROM = 150000, 180000  # server versions. The first also publishes whole schemas
+
+_ALTERABLE = f"pg_has_role(pubowner, 'USAGE') AND {WRITABLE}"
+_REPAIRABLE = f"SELECT pubname FROM pg_publication WHERE pubname ~ {OWN_NAMES} AND {_ALTERABLE}"
 _ENTRIES = """
     SELECT r.prrelid, r.oid FROM pg_publication p JOIN pg_publication_rel r ON r.prpubid = p.oid WHERE p.pubname = $1
 """
 _LEAVES = """
-    SELECT leaf.oid
-    FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace,
+    SELECT n.nspname, c.relname, leaf.oid
+    FROM unnest($1::name[], $2::name[]) given (schema, name) JOIN pg_namespace n ON n.nspname = given.schema
+        JOIN pg_class c ON c.relnamespace = n.oid AND c.relname = given.name,
         LATERAL (SELECT c.oid UNION SELECT relid FROM pg_partition_tree(c.oid)) tree JOIN pg_class leaf USING (oid)
-    WHERE n.nspname = $1 AND c.relname = $2 AND leaf.relkind <> 'p'
+    WHERE leaf.relkind <> 'p'
 """
 _RELATIONS = """
-    SELECT c.oid, c.oid::regclass::text, c.relkind = 'r' AND c.relpersistence = 'p',
+    SELECT c.oid, c.oid::regclass::text, c.relnamespace::regnamespace || '.' || quote_ident(c.relname),
+        c.relkind = 'r' AND c.relpersistence = 'p', c.relispartition, pg_has_role(c.relowner, 'USAGE'),
         EXISTS (SELECT FROM pg_index WHERE indrelid = c.oid AND indisprimary AND NOT indimmediate),
         coalesce(identity.columns, '{}'), identity.virtual
     FROM pg_class c, LATERAL (
@@ -42,11 +44,42 @@ _RELATIONS = """
     WHERE c.oid = ANY($1::oid[]) ORDER BY 2
 """
 
+# These ask of the row `c` of pg_class, and of the publication with the name $3.
+_ENTRY = "FROM pg_publication_rel r JOIN pg_publication p ON p.oid = prpubid WHERE prrelid = c.oid AND pubname = $3"
+_LISTED = """
+    (SELECT array_agg(attname ORDER BY attnum) FROM pg_attribute WHERE attrelid = prrelid AND attnum = ANY(prattrs))
+"""
+_WITH_PARENTS = "ARRAY(SELECT c.oid UNION SELECT relid FROM pg_partition_ancestors(c.oid))"
+# The row in pg_depend is written again when a table changes its schema.
+_BY_SCHEMA = f"""
+    UNION ALL SELECT concat(s.oid, '.', d.xmin) FROM pg_publication_namespace s JOIN pg_depend d ON refobjid = pnnspid
+    WHERE pnpubid = p.oid AND classid = 'pg_class'::regclass AND objid = ANY({_WITH_PARENTS})
+        AND refclassid = 'pg_namespace'::regclass
+"""
+# A truncate that is not published shows in the table's file. So does a time as an unlogged table, which Postgres
+# prevents only for one that is published by its own name. Only the second replaces the TOAST table.
+_GIVEN_STAMP = f"""
+    SELECT 1 | 4503599627370495 & hashtextextended(concat_ws(' ', p.oid, p.xmin, routes, CASE
+        WHEN NOT pubtruncate THEN c.relfilenode
+        WHEN NOT EXISTS (SELECT {_ENTRY}) THEN coalesce(nullif(c.reltoastrelid, 0), c.relfilenode) END), 0)
+    FROM pg_publication p, LATERAL (SELECT string_agg(route, ' ' ORDER BY route) AS routes FROM (
+        SELECT 'all' WHERE puballtables
+        UNION ALL SELECT oid::text FROM pg_publication_rel WHERE prpubid = p.oid AND prrelid = ANY({_WITH_PARENTS})
+        {{by_schema}}
+    ) ways (route)) joined
+    WHERE pubname = $3 AND routes IS NOT NULL
+"""
 
-class _PublishedTable(NamedTuple):
+
+class Leaf(NamedTuple):
+    """A table that holds rows: a plain one, or a partition."""
+
     oid: int
-    name: str  # as SQL
+    name: str
+    sql_name: str  # with its schema
     is_ordinary: bool  # not partitioned, unlogged or foreign
+    is_partition: bool
+    is_owned: bool
     has_deferrable_key: bool
     identity: list[str]  # the columns that the log gives for a deleted row
     virtual: str | None  # a virtual generated column among those
@@ -57,90 +90,98 @@ class _PublishedTable(NamedTuple):
         return self.is_ordinary and bool(self.identity) and self.virtual is None
 
 
+def relations(connection: PgConnection, oids: Collection[int]) -> list[Leaf]:
+    return [Leaf(*row) for row in connection.rows(_RELATIONS, list(oids))] if oids else []
+
+
+def leaves_of(connection: PgConnection, tables: Collection[TableName]) -> dict[TableName, list[int]]:
+    """Give for each table the oids of those that hold its rows: itself, or its partitions."""
+    leaves: dict[TableName, list[int]] = {table: [] for table in tables}
+    for schema, name, oid in connection.rows(_LEAVES, [t.schema for t in tables], [t.name for t in tables]):
+        leaves[TableName(schema, name)].append(oid)
+    return leaves
+
+
 def repairable_publications(connection: PgConnection) -> list[str]:
     """Name all that Tapgate made in this database and the user may alter. That of a renamed source has no other run."""
     return [name for (name,) in connection.rows(_REPAIRABLE)]
 
 
 class Publication:
-    def __init__(self, connection: PgConnection, name: str) -> None:
+    """The methods that alter it are only for one that is not given."""
+
+    def __init__(self, connection: PgConnection, name: str, is_named: bool = False) -> None:
         self._connection = connection
         self.name = name
+        self.is_named = is_named  # in the settings
 
-    def entries(self) -> dict[int, int]:
-        """Give a number for each table's oid, which is another once the table has been out of the publication."""
-        return dict(self._connection.rows(_ENTRIES, self.name))
+    @cached_property
+    def is_given(self) -> bool:
+        """Tell whether it is the DBA's, as is one with our own name that this user cannot alter."""
+        is_foreign = f"SELECT NOT ({_ALTERABLE}) FROM pg_publication WHERE pubname = $1"
+        return self.is_named or bool(self._connection.value(is_foreign, self.name))
 
-    def leaves(self, table: TableName) -> list[int]:
-        """Give the oids of the tables that hold its rows: itself, or its partitions."""
-        return [oid for (oid,) in self._connection.rows(_LEAVES, *table)]
+    @property
+    def stamp_sql(self) -> str:
+        """Ask for a number that is another once some of a table's changes may have gone unpublished, or for 0."""
+        if not self.is_given:
+            return f"coalesce((SELECT r.oid {_ENTRY}), 0)"
+        by_schema = _BY_SCHEMA if self._connection.server_version >= FILTERS_FROM else ""
+        return f"coalesce(({_GIVEN_STAMP.format(by_schema=by_schema)}), 0)"
 
-    def refusal(self, follow: FollowedStream, leaves: Collection[int]) -> str | None:
-        """Say why the stream's changes cannot be applied, or its tables not published."""
-        table = as_pg_table(follow.table)
-        if table.has_children:
-            return (
-                f"other tables inherit from {table.name}, and neither its key nor its log covers their rows. "
-                f"Follow each of those as a stream of its own, or {_OTHERWISE}"
-            )
-        if generated := table.generated.intersection(follow.keys):
-            return f"the key `{min(generated)}` is generated, so the log lacks it. Choose other `keys`, or {_OTHERWISE}"
-        for leaf in self._relations(leaves):
-            name = leaf.name
-            if not leaf.is_ordinary:
-                return f"{name} is unlogged or foreign. Make it an ordinary table, or {_OTHERWISE}"
-            if leaf.virtual:
-                return (
-                    f"{name} has REPLICA IDENTITY FULL and the virtual generated column `{leaf.virtual}`, so once it "
-                    "is published Postgres would refuse its updates and deletes. Give it a primary key if it has none "
-                    f"and run ALTER TABLE {name} REPLICA IDENTITY DEFAULT, or {_OTHERWISE}"
-                )
-            if not set(follow.keys) <= set(leaf.identity):
-                why = ", as a deferrable key is none" if leaf.has_deferrable_key else ""
-                return (
-                    f"{name} has no replica identity that covers {', '.join(follow.keys)}{why}. "
-                    f"Run ALTER TABLE {name} REPLICA IDENTITY FULL, or {_OTHERWISE}"
-                )
-        return None
+    @property
+    def filter_sql(self) -> str:
+        return self._of_entry("pg_get_expr(prqual, prrelid)", "text")
 
-    def add(self, oids: Collection[int]) -> None:
-        if not self._exists():
-            self._connection.rows(f"CREATE PUBLICATION {quoted(self.name)}")
-            self._publish_generated_columns()
-        self._alter("ADD", self._relations(set(oids) - self.entries().keys()))
+    @property
+    def columns_sql(self) -> str:
+        """Ask for a table's column list, which is null where all are published."""
+        return self._of_entry(_LISTED, "text[]")
+
+    def _of_entry(self, expression: str, type_: str) -> str:
+        has_them = self.is_given and self._connection.server_version >= FILTERS_FROM
+        return f"(SELECT {expression} {_ENTRY})::{type_}" if has_them else f"NULL::{type_}"
+
+    def exists(self) -> bool:
+        return bool(self._connection.rows("SELECT 1 FROM pg_publication WHERE pubname = $1", self.name))
+
+    def create(self) -> None:
+        self._connection.rows(f"CREATE PUBLICATION {quoted(self.name)}")
+        self._publish_generated_columns()
+
+    def add(self, leaves: Collection[Leaf]) -> None:
+        self._alter("ADD", leaves)
 
     def keep_only(self, tables: Collection[TableName], numbers: Collection[object]) -> None:
         """Keep those tables, and the entries with those numbers: a followed table may have another name for a while."""
-        wanted = {oid for table in tables for oid in self.leaves(table)}
-        unwanted = [oid for oid, number in self.entries().items() if oid not in wanted and number not in numbers]
-        self._alter("DROP", self._relations(unwanted))
+        wanted = {oid for oids in leaves_of(self._connection, tables).values() for oid in oids}
+        unwanted = [oid for oid, number in self._entries().items() if oid not in wanted and number not in numbers]
+        self._alter("DROP", relations(self._connection, unwanted))
 
     def repair(self) -> list[str]:
         """Make every published table writable, and name those that had to be taken out for that."""
         self._publish_generated_columns()
-        unsafe = [table for table in self._relations(self.entries()) if not table.stays_writable]
+        unsafe = [table for table in relations(self._connection, self._entries()) if not table.stays_writable]
         self._alter("DROP", unsafe)
         return [table.name for table in unsafe]
 
     def drop(self) -> bool:
-        if existed := self._exists():
+        if existed := self.exists():
             self._connection.rows(f"DROP PUBLICATION {quoted(self.name)}")
         return existed
 
-    def _exists(self) -> bool:
-        return bool(self._connection.rows("SELECT 1 FROM pg_publication WHERE pubname = $1", self.name))
+    def _entries(self) -> dict[int, int]:
+        """Give a number for each table's oid, which is another once the table has been out of the publication."""
+        return dict(self._connection.rows(_ENTRIES, self.name))
 
     def _publish_generated_columns(self) -> None:
         """Publish stored generated columns, which Postgres 18 demands of those in a replica identity."""
-        if int(self._connection.value("SHOW server_version_num")) < _PUBLISHES_GENERATED_FROM:
+        if self._connection.server_version < GENERATED_FROM:
             return
         if self._connection.rows("SELECT 1 FROM pg_publication WHERE pubname = $1 AND pubgencols <> 's'", self.name):
             self._connection.rows(f"ALTER PUBLICATION {quoted(self.name)} SET (publish_generated_columns = stored)")
 
-    def _relations(self, oids: Collection[int]) -> list[_PublishedTable]:
-        return [_PublishedTable(*row) for row in self._connection.rows(_RELATIONS, list(oids))]
-
-    def _alter(self, verb: str, tables: Collection[_PublishedTable]) -> None:
+    def _alter(self, verb: str, tables: Collection[Leaf]) -> None:
         if tables:
-            names = ", ".join(f"ONLY {table.name}" for table in tables)
+            names = ", ".join(f"ONLY {table.sql_name}" for table in tables)
             self._connection.rows(f"ALTER PUBLICATION {quoted(self.name)} {verb} TABLE {names}")

@@ -1,17 +1,17 @@
-"""The replication slot and the stream of its messages."""
+"""The stream of a replication slot's messages."""
 
 import time
 from collections.abc import Callable, Generator
 from contextlib import closing
 from dataclasses import dataclass
 from struct import Struct, pack
-from typing import NamedTuple
 
 import psycopg
 
 from tapgate.core.errors import SourceError, SourceUnavailableError
 from tapgate.sources.database.changes import RUN_BYTES
 from tapgate.sources.database.postgres.connection import CopyChannel, PgConnection, quoted
+from tapgate.sources.database.postgres.slot import WAY_OUT, Slot, spelt
 
 HEADER = 25  # bytes of the replication protocol, ahead of each of pgoutput's messages
 MICROSECONDS_TO_2000 = 946_684_800 * 10**6
@@ -21,21 +21,6 @@ _ROWS = frozenset(b"IUD")
 _DESCRIPTIONS = b"RY"  # of tables and types, which each connection is sent anew
 _GATHER_SECONDS = 0.002  # the server sends each message alone, and waking for each would cost more than decoding it
 _lsn = Struct("!Q").unpack_from
-
-
-_BUSY_SECONDS = 60
-_STATUS = """
-    SELECT confirmed_flush_lsn - '0/0', wal_status = 'lost' OR restart_lsn IS NULL, active_pid,
-        greatest(pg_current_wal_lsn() - restart_lsn, 0), catalog_xmin::text::bigint
-    FROM pg_replication_slots WHERE slot_name = $1 AND database = current_database()
-"""
-_IDLE = """
-    SELECT slot_name, database, coalesce(confirmed_flush_lsn, '0/0')::text, pg_size_pretty(greatest(
-        CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn() ELSE pg_current_wal_lsn() END - restart_lsn, 0))
-    FROM pg_replication_slots
-    WHERE starts_with(slot_name, 'tapgate_') AND slot_name <> $1 AND slot_type = 'logical' AND NOT (active OR temporary)
-    ORDER BY slot_name
-"""
 
 
 # A slot's messages, streamed over the replication protocol. Only `Goal.committed` is confirmed.
@@ -92,12 +77,15 @@ def stream_messages(
 def _stream_once(
     connection: PgConnection, name: str, publication: str, start: int, goal: Goal
 ) -> Generator[list[bytes] | int]:
-    """Give the whole transactions that commit from `start`, or from the slot's position if that is later."""
+    """Give the whole transactions that commit from `start`, or from the slot's position if that is 0."""
     names = quoted(publication).replace("'", "''")  # this command knows no other escape
     options = f"proto_version '1', publication_names '{names}'"
     sender = connection.another(replication="database", client_encoding=connection.encoding)
     with closing(sender), sender.wire("the log") as wire:
         wire.start(f"START_REPLICATION SLOT {quoted(name)} LOGICAL {spelt(start)} ({options})")
+        # Now that we hold the slot. The server would skip to its position without a word.
+        if start and (status := Slot(connection, name).status()) and status.confirmed > max(start, goal.committed):
+            raise SourceError(f"Something else has just read the slot {name} of {connection.label}. {WAY_OUT}")
         try:
             yield from _read_runs(wire, goal)
         except psycopg.Error as error:
@@ -163,66 +151,3 @@ def _pass(wire: CopyChannel, goal: Goal, sent: int) -> Generator[int, None, bool
 def _status_update(goal: Goal) -> bytes:
     """Say that we are alive and what is committed, and ask for a keepalive. A 0 leaves the slot where it is."""
     return pack("!cQQQq?", b"r", *[goal.committed] * 3, time.time_ns() // 1000 - MICROSECONDS_TO_2000, True)
-
-
-# The replication slot, which makes the server keep its log.
-
-
-def idle_slot_warnings(connection: PgConnection, own_name: str) -> list[str]:
-    """Describe our other slots on the server. Between its syncs, a live source's slot is as idle as a forgotten one."""
-    return [
-        f"The idle replication slot {name} of the database {database} is not this source's, and makes the server keep "
-        f"{size} of WAL. If another Tapgate source still syncs with it, leave it: that source would lose its place. "
-        f"Such a slot moves on from {position} at that source's next sync. Only if its source was renamed, removed or "
-        f"given another destination, run this in {database}, or the WAL will fill the disk: "
-        f"SELECT pg_drop_replication_slot('{name}'); DROP PUBLICATION IF EXISTS {name};"
-        for name, database, position, size in connection.rows(_IDLE, own_name)
-    ]
-
-
-def spelt(lsn: int) -> str:
-    return f"{lsn >> 32:X}/{lsn & 0xFFFFFFFF:X}"
-
-
-class SlotStatus(NamedTuple):
-    confirmed: int
-    is_lost: bool
-    user: int | None  # a server process
-    kept_bytes: int
-    oldest: int  # no transaction before this one has changed the catalog since the slot's position
-
-
-class Slot:
-    def __init__(self, connection: PgConnection, name: str) -> None:
-        self._connection = connection
-        self.name = name
-
-    def status(self) -> SlotStatus | None:
-        rows = self._connection.rows(_STATUS, self.name)
-        for at, is_lost, user, kept, oldest in rows:
-            return SlotStatus(int(at or 0), is_lost, user, int(kept), oldest or 0)
-        return None
-
-    def when_idle(self) -> SlotStatus | None:
-        """Give the status once nothing reads the slot. The server may be slow to notice that a run was killed."""
-        deadline = time.monotonic() + _BUSY_SECONDS
-        while (status := self.status()) and status.user:
-            if time.monotonic() > deadline:
-                raise SourceError(
-                    f"The slot {self.name} of {self._connection.label} is in use by the server process {status.user}. "
-                    "Run again when that has ended."
-                )
-            time.sleep(0.1)
-        return status
-
-    def create(self) -> None:
-        with self._connection.expecting("it is making the slot"):
-            self._connection.rows("SELECT pg_create_logical_replication_slot($1, 'pgoutput')", self.name)
-
-    def advance(self, lsn: int) -> None:
-        if (status := self.when_idle()) and status.confirmed < lsn:
-            with self._connection.expecting("it is reading its log to move the slot on"):
-                self._connection.rows("SELECT pg_replication_slot_advance($1, $2)", self.name, spelt(lsn))
-
-    def drop(self) -> bool:
-        return bool(self.when_idle() and self._connection.rows("SELECT pg_drop_replication_slot($1)", self.name))

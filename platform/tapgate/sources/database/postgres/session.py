@@ -1,14 +1,16 @@
 """Reading a Postgres database."""
 
-from collections.abc import Collection, Generator, Iterator, Sequence
+from collections.abc import Callable, Iterable, Collection, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
 
 import pyarrow as pa
 
 from tapgate.core.errors import ConfigError
+from tapgate.core.findings import Finding
+from tapgate.core.settings import Replication
+from tapgate.sources.database.postgres.checks import findings
 from tapgate.core.report import Observer
 from tapgate.sources.database.base import (
-    ChangeLog,
     DatabaseSession,
     DatabaseSettings,
     Fingerprint,
@@ -35,11 +37,12 @@ from tapgate.sources.database.postgres.tables import as_pg_table, read_tables
 @contextmanager
 def connect(settings: DatabaseSettings, observer: Observer) -> Iterator[DatabaseSession]:
     with closing(PgConnection.to(settings, observer)) as connection:
-        yield PgSession(connection, observer)
+        yield PgSession(connection, settings, observer)
 
 
 class PgSession:
-    def __init__(self, connection: PgConnection, observer: Observer) -> None:
+    def __init__(self, connection: PgConnection, settings: DatabaseSettings, observer: Observer) -> None:
+        self._settings = settings
         self._connection = connection
         self._observer = observer
         self.splits = PgSplits(connection)
@@ -98,8 +101,13 @@ class PgSession:
     ) -> Fingerprint:
         return late_commits.fingerprint(self._connection, table, columns, self._from(table, where), earlier)
 
-    def log(self, owner: str, positions: Sequence[LogPosition]) -> ChangeLog:
-        return PgLog(self._connection, owner, positions, self._observer)
+    def log(self, owner: str, positions: Sequence[LogPosition]) -> PgLog:
+        return PgLog(self._connection, self._settings, owner, positions, self._observer)
+
+    def check(
+        self, replication_of: Callable[[TableName], Replication | None], owner: str, positions: Sequence[LogPosition]
+    ) -> Iterable[Finding]:
+        return findings(self._connection, self.log(owner, positions), replication_of, positions)
 
     def interrupt(self) -> None:
         self._connection.interrupt()

@@ -15,6 +15,7 @@ from tapgate.core.scopes import FieldScope
 from tapgate.sources.database.base import FollowedStream, LogPosition
 from tapgate.sources.database.postgres.connection import PgConnection, quoted
 from tapgate.sources.database.postgres.partitions import condition_of, scopes_of
+from tapgate.sources.database.postgres.publication import Publication
 from tapgate.sources.database.postgres.tables import as_pg_table
 
 # The first column that a parent is partitioned by is named only where a destination compares its values alike.
@@ -24,12 +25,10 @@ _TREE = """
              JOIN pg_attribute ON attrelid = partrelid AND attnum = partattrs[0] JOIN pg_type t ON t.oid = atttypid
              JOIN pg_opclass o ON o.oid = partclass[0] LEFT JOIN pg_collation k ON k.oid = partcollation[0]
          WHERE partrelid = i.inhparent AND opcdefault AND collisdeterministic IS NOT FALSE AND (
-             t.oid = ANY('{int2,int4,int8,numeric,date,timestamp,timestamptz}'::regtype[])
-             OR partstrat = 'l' AND (t.oid = ANY('{text,varchar,uuid,bool}'::regtype[]) OR typtype = 'e'))),
+             t.oid = ANY('{{int2,int4,int8,numeric,date,timestamp,timestamptz}}'::regtype[])
+             OR partstrat = 'l' AND (t.oid = ANY('{{text,varchar,uuid,bool}}'::regtype[]) OR typtype = 'e'))),
         pg_get_expr(c.relpartbound, c.oid),
-        CASE WHEN c.relkind <> 'p' THEN coalesce(
-            (SELECT r.oid FROM pg_publication_rel r JOIN pg_publication p ON p.oid = prpubid
-             WHERE prrelid = c.oid AND pubname = $3), 0) END,
+        CASE WHEN c.relkind <> 'p' THEN {published} END, {listed},
         c.relfilenode, c.reltoastrelid, attributes.*
     FROM (SELECT $1::oid UNION SELECT relid FROM pg_partition_tree($1::oid)) tree (oid) JOIN pg_class c USING (oid)
         LEFT JOIN pg_inherits i ON i.inhrelid = c.oid AND c.oid <> $1::oid, LATERAL (
@@ -39,7 +38,12 @@ _TREE = """
             FROM pg_attribute a WHERE attrelid = c.oid AND attnum > 0
         ) attributes
 """
-_NAMES = "SELECT relid::oid, relid::text FROM pg_partition_tree($1::oid)"
+# A user who may read only the partitioned table finds a partition's rows by its constraint.
+_PARTITIONS = """
+    SELECT oid, oid::regclass::text, has_table_privilege(oid, 'SELECT') AND has_schema_privilege(relnamespace, 'USAGE'),
+        coalesce(pg_get_partition_constraintdef(oid), 'true')
+    FROM pg_partition_tree($1::oid) JOIN pg_class ON oid = relid WHERE isleaf
+"""
 # For each column, the types that it is made of: through domains, arrays, ranges and composite types.
 _USED = """
     WITH RECURSIVE used (name, type) AS (
@@ -71,7 +75,7 @@ class _Relation(msgspec.Struct, omit_defaults=True):
     attached: int = 0
     column: str = ""  # that its bound is of. Both are left out where that column is hidden, or of no use as a scope
     bound: str = ""
-    published: int | None = None  # its entry in the publication, or 0. None where it is partitioned
+    published: int | None = None  # as `Publication.stamp_sql` has it. None where it is partitioned
     file: int = 0
     toast: int = 0  # the oid of the table for its large values
     altered: list[int] = []  # the stamps of the selected columns
@@ -132,17 +136,19 @@ class _Label(NamedTuple):
 class CatalogEntry:
     """What the catalog now says of a stream's table."""
 
-    def __init__(self, connection: PgConnection, follow: FollowedStream, publication: str) -> None:
+    def __init__(self, connection: PgConnection, follow: FollowedStream, publication: Publication) -> None:
         table, selected = as_pg_table(follow.table), [column.name for column in follow.columns]
         self.labels = [_Label(*row) for row in connection.rows(_USED + _LABELS, table.oid, selected)]
         composites = dict(connection.rows(_USED + _COMPOSITES, table.oid, selected))
         self.stamps = Stamps(table.oid, {}, [], {label.oid: label.stamp for label in self.labels}, composites)
-        self.columns: dict[int, list[str]] = {}  # by oid, all of them in their order
+        self.columns: dict[int, list[str]] = {}  # by oid, the published ones in their order
         self.bounded_by: set[str] = set()
         has_unseen_column = False
-        for row in connection.rows(_TREE, table.oid, selected, publication):
-            oid, width, parent, attached, column, bound, published, file, toast, *attributes = row
-            self.columns[oid], altered, dropped = (found or [] for found in attributes)
+        tree = _TREE.format(published=publication.stamp_sql, listed=publication.columns_sql)
+        for row in connection.rows(tree, table.oid, selected, publication.name):
+            oid, width, parent, attached, column, bound, published, listed, file, toast, *attributes = row
+            names, altered, dropped = (found or [] for found in attributes)
+            self.columns[oid] = listed or names
             relation = self.stamps.relations[oid] = _Relation(parent, attached, "", "", published, file, toast, altered)
             self.bounded_by.add(column)
             if column in follow.plain:
@@ -236,15 +242,19 @@ class Comparison:
 
     def sources(self, connection: PgConnection, scopes: Collection[FieldScope]) -> list[str]:
         """Give the FROM clauses of the rows that the log leaves wrong, and of all others in those scopes."""
-        names = dict(connection.rows(_NAMES, self.before.table))  # one that has left since is the next run's
-        sources = [f"FROM ONLY {names[oid]}" for oid in self._leaves if oid not in self.logged and oid in names]
+        whole, sources, others = f"FROM {quoted(*self.follow.table.name)} WHERE", [], []
+        # One that has left or come since is the next run's.
+        for oid, name, is_readable, constraint in connection.rows(_PARTITIONS, self.before.table):
+            if oid not in self.logged:
+                others.append(f"({constraint}) IS NOT TRUE")
+                if oid in self._leaves:
+                    sources.append(f"FROM ONLY {name}" if is_readable else f"{whole} {constraint}")
         tests = [condition_of(scope, connection.literal) for scope in scopes]
         for label in self.renamed:
             pattern = connection.literal(rf"(^|\W){label.pattern}(\W|$)")
             tests.append(f'{quoted(label.column)}::text COLLATE "C" ~ {pattern}')
         if tests and self.logged:
-            among = f"tableoid = ANY('{{{','.join(map(str, self.logged))}}}'::oid[])"
-            sources.append(f"FROM {quoted(*self.follow.table.name)} WHERE {among} AND ({' OR '.join(tests)})")
+            sources.append(f"{whole} {' AND '.join(others) or 'true'} AND ({' OR '.join(tests)})")
         return sources
 
     def stamps_once_mended(self) -> Stamps:

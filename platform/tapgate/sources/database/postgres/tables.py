@@ -41,10 +41,10 @@ _TABLES = """
                   JOIN pg_attribute ON attrelid = tree.oid
               WHERE attgenerated <> '' AND NOT attisdropped)
     FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
-    WHERE c.relkind IN ('r', 'p', 'v', 'm', 'f') AND has_schema_privilege(n.oid, 'USAGE') AND
+    WHERE c.relkind IN ('r', 'p', 'v', 'm', 'f') AND ({also_unreadable} OR has_schema_privilege(n.oid, 'USAGE')) AND
 """
 # TimescaleDB's chunks, like partitions, come and go, and are read with their parent.
-_OF_USERS = """
+OF_USERS = """
     n.nspname !~ '^(pg_|_timescaledb_|information_schema$)' AND c.relname !~ '^_tapgate_' AND NOT c.relispartition
     AND c.relispopulated
     AND NOT EXISTS (SELECT FROM pg_depend WHERE classid = 'pg_class'::regclass AND objid = c.oid AND deptype = 'e')
@@ -55,7 +55,7 @@ _COLUMNS = """
         attgenerated <> '' OR atthasmissing
     FROM pg_attribute
     WHERE attrelid = ANY($1::oid[]) AND attnum > 0 AND NOT attisdropped
-        AND has_column_privilege(attrelid, attnum, 'SELECT')
+        AND ($2 OR has_column_privilege(attrelid, attnum, 'SELECT'))
     ORDER BY attrelid, attnum
 """
 _LINEAGE = """
@@ -204,13 +204,14 @@ def as_pg_table(table: SourceTable) -> PgTable:
     return table
 
 
-def read_tables(connection: PgConnection, names: Collection[TableName] | None) -> list[PgTable]:
+def read_tables(connection: PgConnection, names: Collection[TableName] | None, also_unreadable: bool = False) -> list[PgTable]:
+    query = _TABLES.format(also_unreadable=also_unreadable)
     if names is None:
-        rows = connection.rows(_TABLES + _OF_USERS)
+        rows = connection.rows(query + OF_USERS)
     else:
-        rows = connection.rows(_TABLES + _NAMED, [name.schema for name in names], [name.name for name in names])
+        rows = connection.rows(query + _NAMED, [name.schema for name in names], [name.name for name in names])
     found = {row[0]: row[1:] for row in rows}
-    attributes = connection.rows(_COLUMNS, list(found))
+    attributes = connection.rows(_COLUMNS, list(found), also_unreadable)
     types, money_scale = _types(connection, {row[4] for row in attributes}), connection.money_scale
     may_have_stray_bytes = connection.encoding == "SQL_ASCII"
     relatives = defaultdict(set)

@@ -44,7 +44,7 @@ class Binlog:
         self._log = ServerLog(self._connection)
         return self._log.bare_position_at(self._log.end)
 
-    def open(self, is_resumed: bool) -> None:
+    def open(self, tables: Collection[TableName], is_resumed: bool) -> None:
         """Do nothing, as the server keeps nothing for us. Each stream's own position is checked."""
 
     def admit(self, follow: FollowedStream) -> None:
