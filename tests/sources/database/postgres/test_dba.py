@@ -17,7 +17,7 @@ from tapgate.sources.database.postgres.replication import Goal, stream_messages
 from tapgate.sources.database.postgres.session import connect
 
 only_newest = pytest.mark.parametrize("build", ["postgres-18"])
-PUBLICATION = "Pub's \"a\\b\", c"
+PUBLICATION = 'Pub\'s "a\\b", c'
 PUB = '"Pub\'s ""a\\b"", c"'
 SLOT = "select pg_create_logical_replication_slot('dba', 'pgoutput')"
 TABLES = """
@@ -26,7 +26,8 @@ TABLES = """
 """
 PARTS = """
     create table p (id int primary key, v text) partition by range (id);
-    create table p1 partition of p for values from (0) to (10); create table p2 partition of p for values from (10) to (20);
+    create table p1 partition of p for values from (0) to (10);
+    create table p2 partition of p for values from (10) to (20);
     insert into p values (1, 'a'), (11, 'b')
 """
 
@@ -52,7 +53,9 @@ def make(db, publication):
 
 
 def assert_equal(db, replica, table="t", columns="id, v"):
-    assert replica.live(f"public_{table}", columns) == db.execute(f"select {columns} from {table} order by 1").fetchall()
+    assert (
+        replica.live(f"public_{table}", columns) == db.execute(f"select {columns} from {table} order by 1").fetchall()
+    )
 
 
 def run_sql(db, error):
@@ -61,7 +64,9 @@ def run_sql(db, error):
 
 
 def publications(db):
-    query = "select p.xmin::text, pubname, r.oid from pg_publication p left join pg_publication_rel r on prpubid = p.oid"
+    query = (
+        "select p.xmin::text, pubname, r.oid from pg_publication p left join pg_publication_rel r on prpubid = p.oid"
+    )
     return sorted(db.execute(query).fetchall())
 
 
@@ -73,7 +78,9 @@ def test_least_rights_are_enough_and_nothing_of_the_dbas_is_altered(db, replica,
     database = {"url": replica.url, "slot": "dba", "publication": PUBLICATION}
     replica.configure(database=database, streams=streams)
     replica.sync()
-    db.execute("insert into other values (1); truncate other; insert into events values (1); delete from t where id = 1")
+    db.execute(
+        "insert into other values (1); truncate other; insert into events values (1); delete from t where id = 1"
+    )
     assert replica.sync().streams["public-t"].read == 1
     assert replica.told.warnings == []
     assert slots() == {"dba": replica.state()["bookmarks"]["public-t"]["lsn"]}
@@ -86,7 +93,9 @@ def test_least_rights_are_enough_and_nothing_of_the_dbas_is_altered(db, replica,
 
 @only_newest
 def test_not_even_a_superuser_alters_or_drops_them(db, replica, slots):
-    db.execute(f"{TABLES}; create table keyless (); create publication tapgate_x_0123456789ab for table t, other, keyless")
+    db.execute(
+        f"{TABLES}; create table keyless (); create publication tapgate_x_0123456789ab for table t, other, keyless"
+    )
     db.execute(SLOT)
     made, named = publications(db), {"slot": "dba", "publication": "tapgate_x_0123456789ab"}
     follow(replica, "t", "other", **named)
@@ -145,7 +154,8 @@ def test_a_publication_that_lacks_changes_stops_the_stream_with_sql_that_works(d
         ("for table t with (publish = 'insert, update, delete')", "truncate t"),
         (
             "for tables in schema public",
-            "create schema s; alter table t set schema s; delete from s.t where id = 1; alter table s.t set schema public",
+            "create schema s; alter table t set schema s; delete from s.t where id = 1;"
+            "alter table s.t set schema public",
         ),
     ],
     ids=["taken out", "made again", "unlogged", "no deletes", "no truncates", "another schema"],
@@ -257,7 +267,7 @@ def test_a_source_moves_to_the_dbas_and_back(db, replica, slots):
         db.execute(f"delete from t where id > 2; insert into t values ({number})")
         read = follow(replica, "t", **given).streams["public-t"].read
         assert_equal(db, replica)
-        return read, list(slots()), [name for _, name, _ in publications(db)]
+        return read, sorted(slots()), [name for _, name, _ in publications(db)]
 
     db.execute(TABLES)
     replica.follow("t")
@@ -284,7 +294,9 @@ def test_check_finds_all_at_once_and_its_sql_makes_the_sync_work(db, replica, us
         assert "max_slot_wal_keep_size" in [finding.subject for finding in found if finding.status == "warning"]
         return [finding for finding in found if finding.status == "failed"]
 
-    replica.configure(database={"url": replica.url, **named}, replication="log_based", keys=["id"], select=["*", "!*-other"])
+    replica.configure(
+        database={"url": replica.url, **named}, replication="log_based", keys=["id"], select=["*", "!*-other"]
+    )
     owner = owner_of(replica.destination, "db")
     found = failures()
     assert [finding.subject.split()[0] for finding in found] == ["SELECT", "Row-level", "A", "Following", "The", "The"][

@@ -151,6 +151,7 @@ class Coverage:
                 )
                 yield message, (f"{self._alter} ADD TABLE {', '.join(f'ONLY {leaf.sql_name}' for leaf in foreign)}",)
             return
+        sql: tuple[str, ...]
         if not (settings.inserts and settings.updates and settings.deletes):
             oids = [oid for (oid,) in self._connection.rows(_PUBLISHED, self._publication.name)]
             sql = (
@@ -163,9 +164,10 @@ class Coverage:
             yield message, (f"{self._alter} SET (publish_via_partition_root = false)",)
         if unpublished:
             sql = (f"{self._alter} ADD TABLE {self._listed(unpublished)}",)
-            if table.generated and not settings.takes_generated:
-                if any(not leaf.identity or table.generated.intersection(leaf.identity) for leaf in unpublished):
-                    sql = (f"{self._alter} SET (publish_generated_columns = stored)", *sql)
+            # One without an identity is going to get all its columns as that.
+            in_identity = any(table.generated.intersection(leaf.identity or table.generated) for leaf in unpublished)
+            if in_identity and not settings.takes_generated:
+                sql = (f"{self._alter} SET (publish_generated_columns = stored)", *sql)
             yield f"{unpublished[0].name} is not in {publication}", sql
         for leaf in leaves:
             _, row_filter, listed, _ = self._entries[leaf.oid]
@@ -219,4 +221,7 @@ def _table_faults(table: PgTable, keys: Sequence[str], leaves: Sequence[Leaf]) -
         elif not (leaf.identity and set(keys) <= set(leaf.identity)):
             why = ", as a deferrable key is none" if leaf.has_deferrable_key else ""
             covers = f" that covers {', '.join(keys)}" if keys else ""
-            yield f"{leaf.name} has no replica identity{covers}{why}. Give it one, or {_OTHERWISE}", (f"{identity} FULL",)
+            yield (
+                f"{leaf.name} has no replica identity{covers}{why}. Give it one, or {_OTHERWISE}",
+                (f"{identity} FULL",),
+            )

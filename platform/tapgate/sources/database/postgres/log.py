@@ -13,14 +13,15 @@ import pyarrow as pa
 
 from tapgate.core.errors import ConfigError, SourceError, SourceUnavailableError
 from tapgate.core.events import StreamFailed
+from tapgate.core.findings import Finding
 from tapgate.core.report import Observer
 from tapgate.core.scopes import FieldScope
 from tapgate.sources.database.base import (
     FILLED_AT,
     READ_AHEAD,
     Again,
-    DatabaseSettings,
     Boundary,
+    DatabaseSettings,
     FollowedStream,
     Gap,
     LogEvent,
@@ -39,18 +40,25 @@ from tapgate.sources.database.postgres.connection import (
     no_snapshot,
     quoted,
 )
+from tapgate.sources.database.postgres.coverage import Coverage
 from tapgate.sources.database.postgres.definitions import DefinitionWatch
+from tapgate.sources.database.postgres.late_commits import is_replica, open_transactions
 from tapgate.sources.database.postgres.pgoutput import PgoutputDecoder
 from tapgate.sources.database.postgres.publication import Publication, repairable_publications
 from tapgate.sources.database.postgres.replication import Goal, stream_messages
-from tapgate.sources.database.postgres.coverage import Coverage
-from tapgate.sources.database.postgres.late_commits import is_replica, open_transactions
-from tapgate.sources.database.postgres.server import Lineage, lineage_of, server_findings
-from tapgate.sources.database.postgres.slot import BUSY_SECONDS, LOG_END, WAY_OUT, Slot, SlotStatus, idle_slot_warnings, spelt
-from tapgate.sources.database.postgres.tables import as_pg_table
-from tapgate.core.findings import Finding
 from tapgate.sources.database.postgres.rows import read_rows
+from tapgate.sources.database.postgres.server import Lineage, lineage_of, server_findings
+from tapgate.sources.database.postgres.slot import (
+    BUSY_SECONDS,
+    LOG_END,
+    WAY_OUT,
+    Slot,
+    SlotStatus,
+    idle_slot_warnings,
+    spelt,
+)
 from tapgate.sources.database.postgres.stamps import CatalogEntry, Comparison, Stamps
+from tapgate.sources.database.postgres.tables import as_pg_table
 
 _REPLAYED = "SELECT pg_last_wal_replay_lsn() - '0/0' WHERE pg_last_wal_replay_lsn() = pg_last_wal_receive_lsn()"
 _CLOSING_SECONDS = 10  # that the end of a run waits for the slot. The next run moves it otherwise

@@ -1,15 +1,14 @@
 """Reading a Postgres database."""
 
-from collections.abc import Callable, Iterable, Collection, Generator, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 
 import pyarrow as pa
 
 from tapgate.core.errors import ConfigError
 from tapgate.core.findings import Finding
-from tapgate.core.settings import Replication
-from tapgate.sources.database.postgres.checks import findings
 from tapgate.core.report import Observer
+from tapgate.core.settings import Replication
 from tapgate.sources.database.base import (
     DatabaseSession,
     DatabaseSettings,
@@ -21,6 +20,7 @@ from tapgate.sources.database.base import (
     TableName,
 )
 from tapgate.sources.database.postgres import late_commits
+from tapgate.sources.database.postgres.checks import findings
 from tapgate.sources.database.postgres.connection import (
     ATTEMPTS,
     PgConnection,

@@ -204,7 +204,9 @@ def as_pg_table(table: SourceTable) -> PgTable:
     return table
 
 
-def read_tables(connection: PgConnection, names: Collection[TableName] | None, also_unreadable: bool = False) -> list[PgTable]:
+def read_tables(
+    connection: PgConnection, names: Collection[TableName] | None, also_unreadable: bool = False
+) -> list[PgTable]:
     query = _TABLES.format(also_unreadable=also_unreadable)
     if names is None:
         rows = connection.rows(query + OF_USERS)
