@@ -89,6 +89,25 @@ def test_replay_without_a_project(project):
     assert [row["status"] for row in listed(project, *TARGET, "--status", "all")] == ["replayed", "kept"]
 
 
+def test_replay_says_how_to_get_past_a_rule_that_the_schema_file_has_loosened(project):
+    def allow(*statuses):
+        fields = {"id": {"type": "integer"}, "status": {"type": "string", "enum": statuses}}
+        project.write("orders.json", json.dumps({"type": "object", "properties": fields}))
+
+    allow("paid")
+    project.write("orders.jsonl", '{"id": 1, "status": "refunded"}\n')
+    files = {"orders": {"path": "orders.jsonl", "keys": ["id"], "schema": "orders.json"}}
+    source = {"files": files, "contract": {"rules": "freeze-and-discard"}}
+    document = {"destinations": {"w": {"url": "duckdb:///warehouse.duckdb"}}, "sources": {"raw": source}}
+    project.write("tapgate.yaml", json.dumps(document))
+    project.run("sync")
+    allow("paid", "refunded")
+    assert "replay with --contract rules=evolve" in project.run("bad-records", "replay", "raw").stdout
+    assert "refunded" in project.run("discover").stdout
+    project.run("bad-records", "replay", "raw", "--contract", "rules=evolve")
+    assert project.rows("select status from raw.orders") == [("refunded",)]
+
+
 def test_dismiss_without_a_project(project):
     load(project, {"id": 1, "amount": -1}, {"id": 2, "amount": "x"})
     said = project.run("bad-records", "dismiss", *TARGET, "--dry-run").stdout

@@ -264,6 +264,11 @@ def _outcome(report: ReplayReport, dry_run: bool) -> Iterator[str]:
         stream.tried - stream.replayed - stream.superseded for stream in report.streams.values()
     ):
         yield f"{counted(kept, 'bad record')} still kept. `tapgate bad-records list` shows why."
+        if any(breach.reason == "rules" for stream in report.streams.values() for breach in stream.report.breaches):
+            yield (
+                "A frozen rule holds even once the source's schema has loosened it (`tapgate discover` shows such "
+                "changes). To load records that break it, replay with --contract rules=evolve."
+            )
 
 
 # `tapgate bad-records dismiss`.

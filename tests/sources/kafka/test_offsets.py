@@ -231,6 +231,13 @@ def test_brokers_that_are_down_give_one_message_without_secrets(topics, monkeypa
     assert capfd.readouterr().err == ""
 
 
+def test_the_newer_group_protocol_is_taken(topics):
+    client = {"group.protocol": "consumer"}
+    topics.kafka |= {"brokers": f"127.0.0.1:{free_port()}", "timeout_seconds": 0.3, "client": client}
+    with pytest.raises(SourceError, match="did not list their topics"):
+        topics.sync()
+
+
 def test_a_missing_client_names_the_extra(topics, monkeypatch):
     monkeypatch.setattr(kafka_source, "find_spec", lambda _: None)
     with pytest.raises(ConfigError, match=r'pip install ".\[kafka\]"'):

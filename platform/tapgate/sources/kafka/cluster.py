@@ -74,9 +74,12 @@ class Cluster:
         self._in_use = threading.Lock()  # the thread that reads ahead may outlast the run
         self._is_closed = False
         place = {"bootstrap.servers": config.brokers, "group.id": config.group, "error_cb": self._note}
+        defaults = dict(_DEFAULTS)
+        if str(config.client.get("group.protocol")).lower() == "consumer":  # under which the broker sets it
+            del defaults["session.timeout.ms"]
         try:
             self._consumer = Consumer(
-                {**_DEFAULTS, **config.client, **FIXED_CLIENT_SETTINGS, **place}, logger=_client_log(config)
+                {**defaults, **config.client, **FIXED_CLIENT_SETTINGS, **place}, logger=_client_log(config)
             )
         except KafkaException as error:
             raise ConfigError(

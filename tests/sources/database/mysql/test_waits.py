@@ -5,6 +5,7 @@ import select
 import signal
 import socket
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 
 import pytest
@@ -13,6 +14,8 @@ from support.databases.mysql import LOGGED, only_mariadb
 from support.harness import free_port
 from support.servers.mariadb import PASSWORD
 from tapgate.core.errors import ConfigError, SourceError, SourceUnavailableError
+from tapgate.sources.database.base import DatabaseSettings
+from tapgate.sources.database.mysql.session import connect
 
 OURS = "SELECT ID FROM information_schema.PROCESSLIST WHERE USER = 'tapgate' AND STATE LIKE 'Waiting%'"
 
@@ -70,6 +73,18 @@ def test_a_server_that_freezes_ends_the_run(shop):
             sync_behind_a_lock(shop, lambda: os.kill(shop.server.pid, signal.SIGSTOP))
     finally:
         os.kill(shop.server.pid, signal.SIGCONT)
+
+
+@only_mariadb
+def test_closing_does_not_wait_for_a_frozen_server(shop):
+    with connect(DatabaseSettings(shop.url, timeout_seconds=3600), shop) as session, ThreadPoolExecutor() as pool:
+        os.kill(shop.server.pid, signal.SIGSTOP)
+        try:
+            query = pool.submit(session.tables)
+            session.interrupt()
+            assert isinstance(query.exception(timeout=60), SourceUnavailableError)
+        finally:
+            os.kill(shop.server.pid, signal.SIGCONT)
 
 
 @contextmanager
