@@ -17,8 +17,10 @@ from tapgate.core.errors import (
     DestinationUnavailableError,
     TransientError,
 )
+from tapgate.core.findings import Finding
 from tapgate.core.user_input import did_you_mean
 from tapgate.destinations.address import Address
+from tapgate.destinations.postgres.rights import check_rights, refused_login
 from tapgate.destinations.postgres.session import PostgresSession
 from tapgate.destinations.sql.destination import SqlDestination
 from tapgate.destinations.sql.session import SqlSession
@@ -115,6 +117,15 @@ class Postgres(SqlDestination):
                         f"Gave up the work on {self.label}: {connection.given_up}. Check the server and the network."
                     ) from None
                 raise _statement_error(error, self.label, wait_seconds is not None) from None
+
+    def check(self, source: str) -> Iterator[Finding]:
+        try:
+            findings = self._using(lambda session: list(check_rights(session, source)))
+        except DestinationError as error:
+            yield refused_login(error, self.label, self._parameters)
+        else:
+            yield Finding(f"the connection to {self.label}")
+            yield from findings
 
     def _connection(self) -> WatchedConnection:
         try:
