@@ -55,7 +55,7 @@ def test_the_sql_for_postgres_gives_all_that_a_load_needs(dataset):
     log_in(f"{name} 2")
     assert mend([database]) == ["USAGE", "CREATE", "owning"]
     assert dataset.load(ROWS.replace(":1}", ":3}")).exit == 0
-    assert dataset.column("select id from t order by id") == ["1", "2", "3"]
+    assert dataset.column("select id from t order by id") == [1, 2, 3]
 
 
 @pytest.mark.parametrize("dataset", ["snowflake"], indirect=True)

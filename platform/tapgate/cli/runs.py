@@ -113,8 +113,8 @@ def catalog_to_sync(instance: dg.DagsterInstance, source: Source, names: Sequenc
         return catalog
     with sharing_catalog(instance, source):
         update = source.with_new_tables(catalog, source.store.open(source.dataset), Warnings())
-    for error in update.errors:
-        say(f"Warning: {error}", sys.stderr)
+    for problem in update.errors:
+        say(f"Warning: {problem}", sys.stderr)
     return update.catalog
 
 

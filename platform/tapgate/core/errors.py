@@ -3,6 +3,7 @@
 
 class TapgateError(Exception):
     exit_code = 1
+    sql: tuple[str, ...] = ()  # that mends it, for `tapgate check` to list
 
 
 class ConfigError(TapgateError):

@@ -31,7 +31,7 @@ def unless_broken_off(subject: str, findings: Iterable[Finding]) -> Iterator[Fin
     try:
         yield from findings
     except TapgateError as error:
-        yield Finding(subject, "failed", str(error))
+        yield Finding(subject, "failed", str(error), error.sql)
 
 
 def may_write(path: Path) -> Finding:

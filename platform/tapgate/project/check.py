@@ -149,7 +149,11 @@ class SourceCheck:
         yield Finding(f"the selection (streams: {len(selection.streams):,})")
         yield from (Finding("a route", "warning", warning) for warning in warnings)
         for id, stream in selection.streams.items():
-            if stream.unsuited:
+            has_no_log = catalog.streams[id].metadata().is_view or not stream.keys
+            if selection.kind == "database" and stream.replication == "log_based" and has_no_log:
+                step = "Give it a primary key or `keys`, or set `replication` to full_table or incremental."
+                yield Finding(f"following {id}", "failed", f"It is a view, or has no key. {step}")
+            elif stream.unsuited:
                 method = stream.replication or "its source decides"
                 yield Finding(f"the method of {id}", "warning", f"It is read as {method}, since {stream.unsuited}.")
 

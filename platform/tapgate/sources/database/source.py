@@ -112,7 +112,9 @@ class Database:
             with self._connect(observer) as session:
                 yield session
         except (ConfigError, SourceError) as error:
-            raise type(error)(self.redact(str(error))) from None
+            redacted = type(error)(self.redact(str(error)))
+            redacted.sql = error.sql
+            raise redacted from None
 
     def _connect(self, observer: Observer) -> AbstractContextManager[DatabaseSession]:
         kind = kind_of(self.settings.url)

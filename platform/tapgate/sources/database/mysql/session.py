@@ -63,7 +63,9 @@ def connect(settings: DatabaseSettings, observer: Observer) -> Iterator[Database
             raise
         with MySqlConnection(replace(login, database="")) as outside:
             sql = grant_of_database(outside, login.database)
-        raise SourceError(f"{error} If that is the database, an administrator runs: {sql}") from None
+        refusal = SourceError(f"{error} If that is the database, an administrator runs: {sql}")
+        refusal.sql = (sql,)
+        raise refusal from None
     with connection:
         yield MySqlSession(connection, observer)
 

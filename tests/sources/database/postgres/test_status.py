@@ -1,0 +1,35 @@
+"""`tapgate status` on a change log."""
+
+import pytest
+
+from support.following import followed
+from support.harness import free_port
+from tapgate.assets.status import source_status
+
+pytestmark = pytest.mark.parametrize("build", ["postgres-18"])
+
+
+@pytest.fixture(autouse=True)
+def table(db, replica):
+    db.execute("create table t (id int primary key, v text); insert into t values (1, 'one')")
+    replica.configure(replication="log_based")
+
+
+def test_the_lag_grows_with_the_log_and_a_source_that_is_away_is_a_warning(db, replica, server):
+    replica.sync()
+    db.execute("insert into t select n, md5(n::text) from generate_series(2, 2000) n")
+    (stream,) = source_status(replica.source, None).streams
+    assert (stream.state, stream.rows) == ("ok", 1) and stream.lag_bytes > 100_000
+    assert db.execute("select %s::pg_lsn - '0/0'", [stream.bookmark]).fetchone() == (
+        replica.state()["bookmarks"]["public-t"]["lsn"],
+    )
+    replica.url = replica.url.replace(str(server.port), str(free_port()))
+    replica.configure(replication="log_based")
+    status = source_status(replica.source, None)
+    assert "its lag could not be told" in status.warnings[0] and status.streams[0].state == "ok"
+
+
+def test_a_followed_stream_is_current_before_its_first_run_ends(db, replica):
+    with followed(replica.source) as following:
+        db.execute("insert into t values (2, 'two')")
+        following.until(lambda: [(s.state, s.rows) for s in source_status(replica.source, None).streams] == [("ok", 2)])
