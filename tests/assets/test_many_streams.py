@@ -68,7 +68,7 @@ def test_batches_leave_the_rows_that_dagsters_own_event_log_does(project, tmp_pa
         assert as_dagster_opens_it.has_run(runs[-1])
 
 
-def test_more_unchanged_streams_cost_no_more_transactions_and_nine_events_each(project):
+def test_more_unchanged_streams_cost_no_more_transactions_and_seven_events_each(project):
     project.configure()
     costs = []
     with project_instance(project) as instance:
@@ -81,12 +81,13 @@ def test_more_unchanged_streams_cost_no_more_transactions_and_nine_events_each(p
             with counting("commit") as commits:
                 run_id = job.execute_in_process(instance=instance).run_id
             costs.append((len(commits), Counter(event.dagster_event_type for event in instance.all_logs(run_id))))
+        assert not [event for event in instance.all_logs(run_id) if "orders_0_contract" in event.user_message]
     (few_commits, few_events), (many_commits, many_events) = costs
     assert many_commits - few_commits < 5  # the run's log is written by the clock
     assert {kind.value: count / 10 for kind, count in (many_events - few_events).items() if kind} == {
         "ASSET_MATERIALIZATION_PLANNED": 1,
         "ASSET_CHECK_EVALUATION_PLANNED": 2,
-        "STEP_OUTPUT": 3,
+        "STEP_OUTPUT": 1,
         "ASSET_MATERIALIZATION": 1,
         "ASSET_CHECK_EVALUATION": 2,
     }

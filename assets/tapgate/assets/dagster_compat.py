@@ -1,5 +1,6 @@
 """All that Tapgate takes from Dagster's private modules. Check this file before you raise the cap on its version."""
 
+import logging
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -87,10 +88,15 @@ def _evaluations(context: dg.OpExecutionContext, results: list[dg.AssetCheckResu
         if (last := record.asset_entry.last_materialization_record)
     }
     specs = {spec.key: (output, spec) for output, spec in context.assets_def.check_specs_by_output_name.items()}
+    # Only other steps need a check's output, which costs more than its result. Dagster would log each as missing.
+    needs_outputs = len(context.job_def.nodes) > 1
+    if not needs_outputs:
+        context.log.addFilter(_is_not_of_outputs)
     for result in results:
         assert result.asset_key and result.check_name
         output, spec = specs[dg.AssetCheckKey(result.asset_key, result.check_name)]
-        yield dg.Output(None, output)  # which downstream steps wait for
+        if needs_outputs:
+            yield dg.Output(None, output)
         yield dg.AssetCheckEvaluation(
             asset_key=result.asset_key,
             check_name=result.check_name,
@@ -101,6 +107,10 @@ def _evaluations(context: dg.OpExecutionContext, results: list[dg.AssetCheckResu
             description=result.description,
             blocking=spec.blocking,
         )
+
+
+def _is_not_of_outputs(record: logging.LogRecord) -> bool:
+    return "did not yield or return expected outputs" not in str(record.msg)
 
 
 class BatchedEventLog(SqliteEventLogStorage):

@@ -255,12 +255,14 @@ class WorkersOptions(Section):
 
 
 class RetentionOptions(Section):
-    days: Count | Literal["unlimited"] = Field(30, description="How long Dagster keeps Tapgate's runs and ticks.")
+    days: Count | Literal["unlimited"] = Field(
+        default=30, description="How long Dagster keeps Tapgate's runs and ticks."
+    )
     megabytes: Count | Literal["unlimited"] = Field(
-        1000, description="About how much room those runs may take. Past it, the oldest go sooner."
+        default=1000, description="About how much room those runs may take. Past it, the oldest go sooner."
     )
     loads: Count | Literal["unlimited"] = Field(
-        1000, description="How many of a source's latest commits `_tapgate_loads` keeps."
+        default=1000, description="How many of a source's latest commits `_tapgate_loads` keeps."
     )
 
     def limit(self, name: str) -> int | None:
