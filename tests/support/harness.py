@@ -23,6 +23,7 @@ from support.warm import run_warm
 REPOSITORY = Path(__file__).parents[2]
 BIN = Path(sys.executable).parent
 SCRIPTED_TAP = shlex.join([sys.executable, str(Path(__file__).with_name("scripted_tap.py"))])
+REFUSED_TAP = """sh -c 'echo no login with $(cat "$1") >&2; exit 1'"""  # it tells its config
 PATIENCE_SECONDS = 180
 
 ID_AND_AMOUNT = {"id": {"type": "integer"}, "amount": {"type": ["integer", "null"], "minimum": 0}}

@@ -8,6 +8,7 @@ import dagster as dg
 
 from tapgate.assets.dagster_compat import SyncInMemoryRunLauncher
 from tapgate.project.source import Source, replace_file
+from tapgate.singer.catalog import Catalog
 
 
 def runs_are_local(instance: dg.DagsterInstance) -> bool:
@@ -17,6 +18,14 @@ def runs_are_local(instance: dg.DagsterInstance) -> bool:
 def fetch_catalog(instance: dg.DagsterInstance, source: Source) -> None:
     if not runs_are_local(instance):
         _fetch(instance, source)
+
+
+def latest_catalog(instance: dg.DagsterInstance, source: Source) -> Catalog | None:
+    """Give the last catalog of any machine, and write no file."""
+    is_shared = not (runs_are_local(instance) or source.options.catalog)
+    if is_shared and (text := _shared(instance, source).get(_keys(source)[0])):
+        return Catalog.parse(text.partition("\n")[2], f"The shared catalog of {source.name}")
+    return source.known_catalog(allow_stale=True)
 
 
 @contextmanager

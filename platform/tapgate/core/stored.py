@@ -179,6 +179,7 @@ class SourceFacts(msgspec.Struct, frozen=True, omit_defaults=True):
     routed_to: dict[str, str] = {}  # by routed stream, its table, or "" where each record has its own
     tap_streams: dict[str, TapStream] = {}
     files_before_reset: dict[str, dict[str, Any]] = {}  # by stream, the marks that tell its files' order and moves
+    synced: dict[str, float] = {}  # by stream, when it was last loaded to its end, in seconds since 1970
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ import pyarrow as pa
 from tapgate.core.bad_records import BadRecordCount, BadRecordFilter
 from tapgate.core.capabilities import Capabilities
 from tapgate.core.errors import DestinationError
+from tapgate.core.findings import Finding
 from tapgate.core.load import Load, Rows, Tally, Written
 from tapgate.core.stored import FORMAT_VERSION, StoredSource, Table
 from tapgate.schema.names import Naming
@@ -86,6 +87,14 @@ class Destination(Protocol):
         ...
 
     def count_rows(self, name: str) -> int: ...
+
+    def count_tables(self, names: Sequence[str]) -> dict[str, int]:
+        """Count the rows of many tables at once."""
+        ...
+
+    def check(self, source: str) -> Iterator[Finding]:
+        """Try the connection and each right that the source's loads need, and change nothing."""
+        ...
 
     def count_earlier_rows(self, table: Table) -> int:
         """Count the rows of a table with keys that a merge would drop, as their key has a later one."""

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
+from dataclasses import replace
 from datetime import datetime
 from typing import Any
 
@@ -10,6 +11,7 @@ import pyarrow as pa
 
 from tapgate.core.capabilities import Capabilities
 from tapgate.core.errors import DestinationError
+from tapgate.core.findings import Finding, unless_broken_off
 from tapgate.core.load import SEQUENCE, Rows
 from tapgate.destinations.address import Address
 from tapgate.destinations.json_columns import quoted_numbers, with_text_keys
@@ -25,6 +27,7 @@ from tapgate.destinations.snowflake.columns import (
     upper,
 )
 from tapgate.destinations.snowflake.connection import Account, SnowflakeConnection, account_at
+from tapgate.destinations.snowflake.rights import check_rights
 from tapgate.destinations.snowflake.staging import SnowflakeStaging
 from tapgate.destinations.snowflake.tables import SnowflakeTables
 from tapgate.destinations.sql.destination import Marks, SqlDestination
@@ -63,6 +66,17 @@ class Snowflake(SqlDestination):
                 return Marks.of(SnowflakeCatalog(connection, self._account.database, self.dataset).own_table_sizes())
 
         return retried(look, self.address, self.label)
+
+    def check(self, source: str) -> Iterator[Finding]:
+        def look() -> list[Finding]:
+            with closing(self._log_in()) as connection:
+                return list(
+                    unless_broken_off("the role's rights", check_rights(connection, self._account, self.dataset))
+                )
+
+        findings = retried(look, self.address, self.label)
+        yield Finding(f"the connection to {self.label}")
+        yield from (replace(finding, message=self.address.redact(finding.message)) for finding in findings)
 
     def _log_in(self) -> SnowflakeConnection:
         connection = SnowflakeConnection(self._account, self.label, self.address.wait_seconds, self._was_reached)

@@ -74,9 +74,12 @@ class Cluster:
         self._in_use = threading.Lock()  # the thread that reads ahead may outlast the run
         self._is_closed = False
         place = {"bootstrap.servers": config.brokers, "group.id": config.group, "error_cb": self._note}
+        defaults = dict(_DEFAULTS)
+        if str(config.client.get("group.protocol")).lower() == "consumer":  # under which the broker sets it
+            del defaults["session.timeout.ms"]
         try:
             self._consumer = Consumer(
-                {**_DEFAULTS, **config.client, **FIXED_CLIENT_SETTINGS, **place}, logger=_client_log(config)
+                {**defaults, **config.client, **FIXED_CLIENT_SETTINGS, **place}, logger=_client_log(config)
             )
         except KafkaException as error:
             raise ConfigError(
@@ -366,14 +369,18 @@ class TopicLag(NamedTuple):
     oldest: float | None  # the timestamp of the oldest message that is next in its partition, in seconds
 
 
-def lag_of(cluster: Cluster, state: str | None, streams: Collection[str], with_age: bool) -> TopicLag:
-    """Measure the lag, or raise `SourceError` where a run would fail on lost offsets."""
+def unread_spans(cluster: Cluster, state: str | None, streams: Collection[str]) -> list[Span]:
+    """Give what a run would read, or raise `SourceError` where a run would fail on lost offsets."""
     positions = stored_positions(state, streams, cluster.config.source)
     failures = StreamFailures(cluster.config, Observer())
     spans = spans_from(cluster, positions, streams, failures)
     if failures.errors:
         raise next(iter(failures.errors.values()))
-    behind = [span for span in spans if span.next < span.end]
+    return [span for span in spans if span.next < span.end]
+
+
+def lag_of(cluster: Cluster, state: str | None, streams: Collection[str], with_age: bool) -> TopicLag:
+    behind = unread_spans(cluster, state, streams)
     count = sum(span.end - span.next for span in behind)
     return TopicLag(count, _oldest(cluster, behind) if count and with_age else None)
 

@@ -299,7 +299,7 @@ def test_check_finds_all_at_once_and_its_sql_makes_the_sync_work(db, replica, us
     )
     owner = owner_of(replica.destination, "db")
     found = failures()
-    assert [finding.subject.split()[0] for finding in found] == ["SELECT", "Row-level", "A", "Following", "The", "The"][
+    assert [finding.subject.split()[0] for finding in found] == ["SELECT", "row-level", "a", "following", "the", "the"][
         : 6 if named else 5
     ]
     assert not (slots() or publications(db))

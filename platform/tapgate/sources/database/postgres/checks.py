@@ -52,7 +52,7 @@ def findings(
     found = {TableName(schema, name): _Access(*access) for schema, name, *access in connection.rows(_ACCESS)}
     selected = {name: access for name, access in found.items() if replication_of(name)}
     logged = {name: access for name, access in selected.items() if replication_of(name) == "log_based"}
-    every = [Finding(f"Connecting to {connection.label} as {user}"), *_reading(connection, user, selected)]
+    every = [Finding(f"the connection to {connection.label} as {user}"), *_reading(connection, user, selected)]
     if logged:
         every += server_findings(connection)
         every += (replicating := list(_replicating(connection)))
@@ -74,7 +74,7 @@ def _reading(connection: PgConnection, user: str, tables: dict[TableName, _Acces
         yield Finding(f"SELECT on {_count(unreadable)}", "failed", message, tuple(sql))
     if hidden := [table for table in tables.values() if table.hides_rows]:
         message = f"It would hide rows of {_some(hidden)}. Bypass it, or read a view of the rows that the user may see"
-        yield Finding("Row-level security", "failed", message, (f"ALTER ROLE {user} BYPASSRLS",))
+        yield Finding("row-level security", "failed", message, (f"ALTER ROLE {user} BYPASSRLS",))
     readable = []
     for table in tables.values():
         if table.has_usage and table.has_select and not table.hides_rows:
@@ -91,11 +91,11 @@ def _reading(connection: PgConnection, user: str, tables: dict[TableName, _Acces
 
 
 def _replicating(connection: PgConnection) -> Iterator[Finding]:
-    subject = "A replication connection"
+    subject = "a replication connection"
     [(may_replicate, grant)], [(most, used)] = connection.rows(_REPLICATION), connection.rows(_SENDERS)
     if used >= most:
         message = f"{used} of the server's {most} WAL senders are in use. Allow more, and restart the server"
-        yield Finding("Free WAL senders", "failed", message, (f"ALTER SYSTEM SET max_wal_senders = {used + 4}",))
+        yield Finding("free WAL senders", "failed", message, (f"ALTER SYSTEM SET max_wal_senders = {used + 4}",))
     try:
         lineage_of(connection)
         yield Finding(subject)
@@ -107,30 +107,24 @@ def _replicating(connection: PgConnection) -> Iterator[Finding]:
 
 
 def _publishing(connection: PgConnection, log: PgLog, tables: dict[TableName, _Access]) -> Iterator[Finding]:
-    for name, table in tables.items():
-        if table.is_view:
-            message = "A view has no log. Set its `replication` to full_table or incremental"
-            yield Finding(f"Following {name}", "failed", message)
     names = [name for name, table in tables.items() if not table.is_view]
     coverage = Coverage(connection, log.publication, names)
     faults = []
     for table in read_tables(connection, names, also_unreadable=True):
         faults += coverage.findings(table, table.keys, ())
-        if not table.keys:
-            yield Finding(f"Following {table.name}", "warning", "It has no primary key, so its stream needs `keys`")
         if lacking := coverage.unlisted(table):
             message = f"The publication leaves out `{'`, `'.join(lacking)}`, which its stream must `exclude`"
-            yield Finding(f"Following {table.name}", "warning", message)
+            yield Finding(f"following {table.name}", "warning", message)
     faults += filter(None, [coverage.missing(needs_all=True)])
     # No table is published before it has a replica identity.
-    yield from sorted(faults, key=lambda fault: fault.subject.startswith("The publication"))
+    yield from sorted(faults, key=lambda fault: fault.subject.startswith("the publication"))
     if not faults:
-        yield Finding(f"The publication {log.publication.name}, for {_count(names)}")
+        yield Finding(f"the publication {log.publication.name}, for {_count(names)}")
 
 
 def _slot(connection: PgConnection, log: PgLog, positions: Sequence[LogPosition], is_first: bool) -> Iterator[Finding]:
     slot = log.slot
-    status, subject = slot.status(), f"The slot {slot.name}"
+    status, subject = slot.status(), f"the slot {slot.name}"
     if fault := slot.fault(status, log.relies_on_slot):
         yield fault
     elif cause := next(filter(None, (log.break_before(position, status) for position in positions)), None):

@@ -1,5 +1,6 @@
 """A connection whose values are printed the same way on every server, and whose errors are ours."""
 
+import getpass
 import os
 import re
 import selectors
@@ -287,7 +288,11 @@ class PgConnection:
                 self._set_up(driver)
             yield driver
         except psycopg.Error as error:
-            raise _error_of(error, driver, f"{place} of {self.label}" if place else self.label) from None
+            ours = _error_of(error, driver, f"{place} of {self.label}" if place else self.label)
+            if refused := re.search('permission denied for database "(.*)"', str(error)):
+                user = self._parameters.get("user") or os.environ.get("PGUSER") or getpass.getuser()
+                ours.sql = (f"GRANT CONNECT ON DATABASE {quoted(refused[1])} TO {quoted(user)}",)
+            raise ours from None
         except UnicodeError:
             if driver:
                 raise

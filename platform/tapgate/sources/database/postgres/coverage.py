@@ -70,7 +70,7 @@ class Coverage:
     def __init__(self, connection: PgConnection, publication: Publication, tables: Collection[TableName]) -> None:
         self._connection, self._publication = connection, publication
         self._alter = f"ALTER PUBLICATION {quoted(publication.name)}"
-        self._subject = f"The publication {publication.name}"
+        self._subject = f"the publication {publication.name}"
         oids = leaves_of(connection, tables)
         found = {leaf.oid: leaf for leaf in relations(connection, {oid for some in oids.values() for oid in some})}
         self._leaves = {table: [found[oid] for oid in sorted(some) if oid in found] for table, some in oids.items()}
@@ -114,7 +114,7 @@ class Coverage:
     def findings(self, table: PgTable, keys: Sequence[str], columns: Collection[str]) -> Iterator[Finding]:
         """Give all that keeps those columns of the table from being followed by those keys."""
         if faults := list(_table_faults(table, keys, self._leaves[table.name])):
-            yield from (Finding(f"Following {table.name}", "failed", message, sql) for message, sql in faults)
+            yield from (Finding(f"following {table.name}", "failed", message, sql) for message, sql in faults)
             if not all(sql for _, sql in faults):
                 return
         if self._settings:

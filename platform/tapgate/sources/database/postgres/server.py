@@ -42,7 +42,7 @@ def server_findings(connection: PgConnection) -> Iterator[Finding]:
             f"{label} is a standby of Postgres {version // 10000}, and only from 16 on can a standby decode its log. "
             "Point log-based streams at the primary server"
         )
-        yield Finding("A standby", "failed", message)
+        yield Finding("a standby", "failed", message)
         return
     if level == "logical":
         yield Finding("wal_level = logical")

@@ -20,6 +20,8 @@ _STATUS = f"""
     SELECT confirmed_flush_lsn - '0/0', wal_status = 'lost' OR restart_lsn IS NULL,
         greatest({LOG_END} - restart_lsn, 0), catalog_xmin::text::bigint,
         CASE WHEN active THEN coalesce((SELECT {PROCESS} FROM pg_stat_activity WHERE pid = active_pid), 'another') END,
+        EXISTS (SELECT FROM pg_stat_activity
+                WHERE pid = active_pid AND application_name = current_setting('application_name')),
         CASE WHEN slot_type <> 'logical' THEN 'is a physical slot'
             WHEN database <> current_database() THEN 'belongs to the database ' || database
             WHEN plugin <> 'pgoutput' THEN 'has the plugin ' || plugin || ', not pgoutput'
@@ -61,11 +63,8 @@ class SlotStatus(NamedTuple):
     kept_bytes: int
     oldest: int  # no transaction before this one has changed the catalog since the slot's position
     user: str | None
+    is_read_by_tapgate: bool
     misfit: str | None  # why it is of no use to us, and so is likely another's
-
-    @property
-    def is_read_by_tapgate(self) -> bool:
-        return "application tapgate" in (self.user or "")
 
     def keeps(self, lsn: int) -> bool:
         return not self.loss and self.confirmed <= lsn
@@ -79,13 +78,13 @@ class Slot:
         self.label = f"The slot {name} of {connection.label}"
 
     def status(self) -> SlotStatus | None:
-        for at, is_lost, kept, oldest, user, misfit, conflicts, reason in self._connection.rows(_STATUS, self.name):
+        for at, is_lost, kept, oldest, *use, conflicts, reason in self._connection.rows(_STATUS, self.name):
             loss = "has lost its log (see max_slot_wal_keep_size)" if is_lost else None
             if reason == "idle_timeout":
                 loss = "has been idle for too long (see idle_replication_slot_timeout)"
             elif conflicts:
                 loss = "has conflicted with recovery (see hot_standby_feedback)"
-            return SlotStatus(int(at or 0), loss, int(kept), oldest or 0, user, misfit)
+            return SlotStatus(int(at or 0), loss, int(kept), oldest or 0, *use)
         return None
 
     def when_idle(self, seconds: float = BUSY_SECONDS) -> SlotStatus | None:
@@ -105,7 +104,7 @@ class Slot:
 
     def fault(self, status: SlotStatus | None, is_resumed: bool) -> Finding | None:
         """Say why it cannot be read. `is_resumed` tells that a bookmark relies on it."""
-        subject = f"The slot {self.name}"
+        subject = f"the slot {self.name}"
         if not re.fullmatch("[a-z0-9_]{1,63}", self.name):
             message = "A slot's name has up to 63 lower-case letters, digits and underscores. Correct `database.slot`"
             return Finding(subject, "failed", message)
@@ -133,7 +132,7 @@ class Slot:
             f"{self._connection.label} has {used} of its {most} replication slots in use, and a snapshot needs a "
             f"temporary one beside {self.name}. Drop one that nobody reads, or allow more and restart the server"
         )
-        return Finding("Free slots", "failed", message, (f"ALTER SYSTEM SET max_replication_slots = {needed + 4}",))
+        return Finding("free slots", "failed", message, (f"ALTER SYSTEM SET max_replication_slots = {needed + 4}",))
 
     @property
     def removal(self) -> str:
