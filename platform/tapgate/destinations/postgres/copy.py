@@ -134,7 +134,8 @@ def binary_rows(columns: Sequence[pa.Array], count: int) -> memoryview:
     pieces = [pack(">h", len(columns)), *(piece for column in columns for piece in _pieces(column))]
     joined: list[pa.Array] = []
     for has_any_width, run in groupby(pieces, lambda piece: isinstance(piece, pa.Array)):
-        joined += run if has_any_width else [_side_by_side(list(run), count)]
+        neighbours = list(run)
+        joined += neighbours if has_any_width else [_side_by_side(neighbours, count)]
     rows = pc.binary_join_element_wise(*joined, b"", null_handling="replace", null_replacement=_NULL)
     return memoryview(rows.buffers()[2]).cast("B")[: pc.sum(pc.binary_length(rows)).as_py()]
 
