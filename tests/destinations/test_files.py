@@ -272,6 +272,15 @@ def test_a_change_log_with_deletes_and_child_tables_becomes_its_current_rows(lak
     assert "_tapgate_change" not in pq.read_table(folder_of(lake.destination) / "t").schema.names
 
 
+def test_a_change_logs_current_rows_become_first_versions(lake):
+    shutil.copytree(DATA / "files_change_log", folder_of(lake.destination))
+    records = 'RECORD t {"id":1,"a":11}\nRECORD t {"id":2,"a":2}'
+    assert lake.load(KEYED + records, nesting="tables", write="history", missing_fields="keep").exit == 0
+    versions = globbed(lake, "id, a, b, _tapgate_valid_to is null", order="id, a")
+    assert versions == [(1, 10, "one", False), (1, 11, "one", True), (2, 2, "two", True)]
+    assert globbed(lake, "_tapgate_parent_id, s", "t__l") == [(1, "first"), (2, "new")]
+
+
 def test_a_change_log_stays_whole_under_append(lake):
     shutil.copytree(DATA / "files_change_log", folder_of(lake.destination))
     assert lake.load(KEYED + 'RECORD t {"id":1,"a":11}', nesting="tables", write="append").exit == 0

@@ -12,8 +12,10 @@ from support.files_project import FilesProject
 from support.seeds import seeds
 from support.verifying import Mirror
 from support.warehouse import batch_of
+from tapgate.contracts.context import StreamPlan
 from tapgate.core.events import COMMITTED_AT, SEEN_AT, TIME_EXTRACTED, Checkpoint, Complete, StreamSchema
 from tapgate.core.scopes import Values, Version
+from tapgate.core.settings import StreamSettings
 from tapgate.pipeline.plan import SelectedStreams
 from tapgate.pipeline.stored import read_stream, reset_state
 from tapgate.schema.arrow import TIMESTAMP
@@ -283,6 +285,8 @@ def test_history_is_given_up_only_by_a_refresh_under_another_write(dataset):
     for refresh, config in [(False, {"write": "merge"}), (False, {"write": "replace"}), (True, {})]:
         report = dataset.run([SCHEMA, at(2, {"id": 1, "a": "z"})], SelectedStreams(full_refresh=refresh), **config)
         assert "holds the history of its rows" in str(report.error)
+    dataset.run([], SelectedStreams({"t": StreamPlan("t", StreamSettings(write="merge"))}, full_refresh=True))
+    assert read_stream(dataset.destination, "raw", "t")["a"].to_pylist() == ["y"]  # as nothing came
     assert len(versions(dataset)) == 2
     report = run(dataset, at(2, {"id": 1, "a": "z"}), refresh=True, write="merge")
     assert report.warnings == ["t is rebuilt without its history"]

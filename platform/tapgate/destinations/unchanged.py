@@ -84,9 +84,9 @@ class RowComparison:
         for homes in _homes_of_values(fields):
             open_ = np.flatnonzero(are_same)
             old, new = ([columns[home.name].take(rows[open_]) for home in homes] for rows in (first, second))
-            same = np.all([self._same(*pair, home.type) for home, *pair in zip(homes, old, new, strict=True)], axis=0)
+            same = np.all([self._same(a, b, home.type) for home, a, b in zip(homes, old, new, strict=True)], axis=0)
             has_moved = np.any([has_value(a) != has_value(b) for a, b in zip(old[1:], new[1:], strict=True)], axis=0)
-            for row in np.flatnonzero(has_moved):  # from a variant to its column, which has been widened
+            for row in np.flatnonzero(has_moved).tolist():  # from a variant to its column, which has been widened
                 same[row] = _number_in(old, row) == _number_in(new, row)
             are_same[open_] = same
         return are_same

@@ -85,7 +85,8 @@ def _part(loader: TableLoader, sequences: range, moves: Moves | None) -> Part | 
         table = replace(table, active_version=activation.version, pending=None)
     if table.key_columns:
         write = loader.plan.settings.write
-        table = replace(table, appended=write == "append", history=write == "history")
+        history = write == "history" or (table.history and not swap)  # until the refresh that ends it has succeeded
+        table = replace(table, appended=write == "append" and not history, history=history)
     if loader.is_branch:
         table = replace(table, key_scope=moves.scope if moves else stored and stored.key_scope)
     loses_keys = bool(moves and moves.rows is not None)

@@ -1,5 +1,8 @@
 """`write: history` of a table that is followed in the binlog."""
 
+from support.databases.mysql import only_mariadb
+from support.databases.snapshots import break_off
+
 
 def test_each_transaction_of_one_second_is_a_version_as_of_its_commit(shop):
     shop.follow(write="history", deletes="soft")
@@ -14,3 +17,18 @@ def test_each_transaction_of_one_second_is_a_version_as_of_its_commit(shop):
     first, *logged = shop.folder.rows(f"select v, {times} from shop.shop_t where id = 1 order by 2")
     assert (first[0], first[2]) == ("a", 0)
     assert logged == [("x", 0, 1), ("y", 1, 2), ("y", 3, None)]
+
+
+@only_mariadb
+def test_a_resumed_snapshot_has_no_versions_of_the_changes_that_its_later_parts_had(shop):
+    shop.run("CREATE TABLE t (id int PRIMARY KEY, v char(1)); INSERT INTO t SELECT seq, 'a' FROM seq_1_to_2000")
+    shop.run("ANALYZE TABLE t")
+    shop.configure({"checkpoint": {"rows": 1000}}, t={"replication": "log_based", "write": "history"})
+    break_off(shop.source, commits=1)
+    for value in "bcd":
+        shop.run(f"UPDATE t SET v = '{value}' WHERE id IN (1, 2000)")
+        if value == "c":
+            shop.sync()
+    shop.sync()
+    versions = "select id, string_agg(v, '' order by _tapgate_valid_from) from shop.shop_t where id in (1, 2000)"
+    assert shop.folder.rows(f"{versions} group by id order by id") == [(1, "abcd"), (2000, "cd")]

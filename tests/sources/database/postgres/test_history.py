@@ -2,6 +2,8 @@
 
 import pytest
 
+from support.databases.snapshots import break_off
+
 pytestmark = pytest.mark.parametrize("build", ["postgres-18"])
 
 VERSIONS = "select id, v, _tapgate_valid_from, _tapgate_valid_to from db.public_t order by id, _tapgate_valid_from"
@@ -35,3 +37,16 @@ def test_each_transaction_is_one_version_as_of_its_commit(db, replica):
     found = [(id, v, number(start), number(end)) for id, v, start, end in replica.rows(VERSIONS)]
     assert found == [(1, "a", 0, 1), (1, "b", 1, 2), (1, "c", 2, 5), (2, "a", 0, 3), (3, "a", 0, 4), (4, "a", 3, 5)]
     assert replica.rows("select distinct length(big) from db.public_t") == [(5000,)]
+
+
+def test_a_resumed_snapshot_has_no_versions_of_the_changes_that_its_later_parts_had(db, replica):
+    db.execute("create table t (id int primary key, v text); insert into t select generate_series(1, 2000), 'a'")
+    replica.configure(streams={"public-t": {"replication": "log_based", "write": "history"}}, checkpoint={"rows": 1000})
+    break_off(replica.source, commits=1)
+    for value in "bcd":
+        db.execute("update t set v = %s where id in (1, 2000)", [value])
+        if value == "c":
+            replica.sync()
+    replica.sync()
+    versions = "select id, string_agg(v, '' order by _tapgate_valid_from) from db.public_t where id in (1, 2000)"
+    assert replica.rows(f"{versions} group by id order by id") == [(1, "abcd"), (2000, "cd")]
