@@ -36,7 +36,7 @@ from tapgate.sources.base import Following
 _RUN_SECONDS = 60
 _MOST_FAILURES = 3  # runs in a row. A table that was locked or swapped just then fails only one
 # After a signal, how long a run has to end well: one that has caught up, and one that has not.
-_LIVE_GRACE_SECONDS, _GRACE_SECONDS = 30, 5
+_LIVE_GRACE_SECONDS, _GRACE_SECONDS = 8, 3
 _STREAMS_SHOWN = 5
 
 

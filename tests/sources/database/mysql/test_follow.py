@@ -1,6 +1,8 @@
 """`--follow` on the binlog."""
 
+from support.databases.mysql import Shop
 from support.following import followed
+from support.servers.mariadb import mariadb_server
 
 
 def test_the_binlog_is_followed_through_a_rotation_a_new_column_and_a_truncation(shop):
@@ -23,3 +25,20 @@ def test_the_binlog_is_followed_through_a_rotation_a_new_column_and_a_truncation
             shop.run(change)
             follower.until(is_equal("id, v, n"))
     assert follower.report.error is None
+
+
+def test_a_restarted_server_is_followed_from_the_last_commit(project):
+    with mariadb_server() as server:
+        shop = Shop(server, project)
+        shop.follow()
+        with followed(shop.source) as follower:
+            shop.run("INSERT INTO t VALUES (4, 'd')")
+            follower.until(lambda: len(shop.loaded()) == 4)
+            shop.db.close()
+            server.stop()
+            server.start()
+            with server.connect("shop") as db:
+                shop.run("INSERT INTO t VALUES (5, 'e')", on=db)
+            follower.until(lambda: len(shop.loaded()) == 5)
+    assert (follower.report.error, follower.report.streams["shop-t"].read) == (None, 2)
+    assert {warning[:12] for warning in follower.warnings} == {"Trying again"}
