@@ -1,5 +1,6 @@
 """What each commit of a run tells the destination to remember of its source."""
 
+import time
 from collections.abc import Collection, Iterable, Mapping
 
 from msgspec.structs import replace
@@ -18,7 +19,9 @@ class Facts:
         self._registry = registry
         self._history = history
 
-    def for_commit(self, is_final: bool, ready: list[TableLoader], parts: Mapping[TableLoader, Part]) -> SourceFacts:
+    def for_commit(
+        self, is_final: bool, ready: list[TableLoader], parts: Mapping[TableLoader, Part], is_live: bool
+    ) -> SourceFacts:
         selected, streams = self._registry.selected_streams, self._registry.streams.values()
         storing = dict.fromkeys(loader.stream for loader in ready)
         failed = [stream for stream in streams if stream.status is Status.FAILED and stream not in storing]
@@ -36,7 +39,11 @@ class Facts:
             routed_to={stream: home for stream, home in homes.items() if home is not None},
         )
         if not any(plan.range for plan in selected.plans.values()):
-            facts = replace(facts, unfinished=not is_final)
+            # A followed stream that has caught up is current at each commit.
+            good = (Status.DONE, Status.READING) if is_live else (Status.DONE,)
+            current = (stream.id for stream in landing if stream.status in good)
+            synced = facts.synced | dict.fromkeys(current, round(time.time(), 3))
+            facts = replace(facts, unfinished=not is_final, synced=synced)
         if facts.settled or not parts or any(stream.status is not Status.DONE for stream in streams):
             return facts
         expected = tuple(stream for stream in selected.selected if stream not in selected.plans)

@@ -8,6 +8,7 @@ from typing import Any
 import dagster as dg
 from pydantic import Field
 
+from tapgate.assets.attempts import record_verification
 from tapgate.assets.dagster_compat import last_evaluation
 from tapgate.assets.run_outcome import RunOutcome
 from tapgate.assets.shared_catalog import sharing_catalog
@@ -52,6 +53,7 @@ def matches_source_checks(
         with run_outcome.watching(step) as observer, sharing_catalog(context.instance, source):
             destination = store_of(getattr(context.resources, source.destination_name)).open(source.dataset, observer)
             run_outcome.verification = verification = source.verify(destination, observer, streams, config.repair)
+        record_verification(context.instance, source, verification)
         for stream, found in verification.streams.items():
             if found.is_repaired:
                 metadata = {f"repaired_{name}": getattr(found, name) for name in ("missing", "extra", "different")}

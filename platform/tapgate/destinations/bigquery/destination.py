@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from datetime import datetime
 from decimal import Decimal
 from itertools import islice
@@ -14,6 +15,7 @@ from google.cloud import bigquery
 
 from tapgate.core.capabilities import Capabilities
 from tapgate.core.errors import ConfigError, DestinationError, TransientError
+from tapgate.core.findings import Finding, unless_broken_off
 from tapgate.core.layout import ColumnPath
 from tapgate.core.load import Load, Rows, Written
 from tapgate.destinations.address import Address
@@ -27,6 +29,7 @@ from tapgate.destinations.bigquery.columns import (
     was_widened,
 )
 from tapgate.destinations.bigquery.jobs import BigQueryJob, digest, query_job
+from tapgate.destinations.bigquery.rights import check_rights
 from tapgate.destinations.bigquery.service import Service, is_schema_failure, refusal
 from tapgate.destinations.bigquery.staging import PREFIX, BigQueryStaging, Encoder
 from tapgate.destinations.bigquery.tables import BigQueryTables
@@ -83,6 +86,10 @@ class BigQuery(SqlDestination):
 
     def connect(self, write: bool) -> AbstractContextManager[SqlSession]:
         return nullcontext(BigQuerySession(self._service, self._staging, self._scripts, self._warn_once))
+
+    def check(self, source: str) -> Iterator[Finding]:
+        for finding in unless_broken_off(f"the connection to {self.label}", check_rights(self._service)):
+            yield replace(finding, message=self.address.redact(finding.message))
 
     def marks(self) -> Marks:
         def look() -> Marks:

@@ -12,6 +12,7 @@ import pyarrow as pa
 from tapgate.core.bad_records import BAD_RECORDS_SCHEMA, BadRecordCount, BadRecordFilter
 from tapgate.core.capabilities import Capabilities
 from tapgate.core.errors import DestinationError, DestinationUnavailableError
+from tapgate.core.findings import Finding
 from tapgate.core.layout import VALID_TO, layout_of
 from tapgate.core.load import SEQUENCE, Load, Rows, Tally, Written, new_load_id
 from tapgate.core.stored import StoredSource, Table
@@ -34,6 +35,7 @@ T = TypeVar("T")
 
 
 MARKED_TABLES = (STATE, LOADS, NOTES)
+_COUNTS_A_QUERY = 50
 
 
 class SqlDestination(ABC):
@@ -199,6 +201,17 @@ class SqlDestination(ABC):
 
     def count_rows(self, name: str) -> int:
         return self._using(lambda session: session.number(f"SELECT count(*) FROM {session.table(name)}"))
+
+    def count_tables(self, names: Sequence[str]) -> dict[str, int]:
+        def count(session: SqlSession) -> dict[str, int]:
+            queries = [f"SELECT {place}, count(*) FROM {session.table(name)}" for place, name in enumerate(names)]
+            some = (queries[start : start + _COUNTS_A_QUERY] for start in range(0, len(queries), _COUNTS_A_QUERY))
+            return {names[place]: rows for part in some for place, rows in session.query(" UNION ALL ".join(part))}
+
+        return self._using(count)
+
+    @abstractmethod
+    def check(self, source: str) -> Iterator[Finding]: ...
 
     def count_earlier_rows(self, table: Table) -> int:
         def count(session: SqlSession) -> int:

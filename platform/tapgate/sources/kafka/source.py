@@ -4,13 +4,14 @@ import hashlib
 from collections.abc import Callable, Collection, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tapgate.core.errors import ConfigError, SourceError
 from tapgate.core.events import Record, StreamSchema
+from tapgate.core.findings import Finding, tried, unless_broken_off
 from tapgate.core.report import Observer
 from tapgate.core.settings import LoadSettings
 from tapgate.singer.catalog import Catalog
@@ -83,6 +84,40 @@ class Kafka:
             if streams is None:
                 streams = {self.config.stream_of(topic) or topic for topic in cluster.topics()}
             return lag_of(cluster, state, streams, with_age)
+
+    def messages_behind(self, state: str | None, streams: Collection[str]) -> dict[str, int]:
+        """Count the unread offsets of each stream."""
+        impatient = replace(self.config, timeout_seconds=min(self.config.timeout_seconds, _LAG_TIMEOUT_SECONDS))
+        behind = dict.fromkeys(streams, 0)
+        with self._cluster(impatient) as cluster:
+            from tapgate.sources.kafka.cluster import unread_spans
+
+            for span in unread_spans(cluster, state, streams):
+                behind[span.stream] += span.end - span.next
+        return behind
+
+    def check(self, state: str | None) -> Iterator[Finding]:
+        """Try the brokers and the registry, each whatever the other says. No offset is stored."""
+        yield from unless_broken_off("the brokers", self._check_brokers(state))
+        if registry := self.config.registry:
+
+            def ask() -> None:
+                self._check_installed()
+                from tapgate.sources.kafka.registry import Registry
+
+                # No schema has this id, so any answer but a refusal will do.
+                Registry(registry, self.config.where("registry"), self.config.timeout_seconds).schema(0, "tapgate")
+
+            yield from tried("the schema registry", ask)
+
+    def _check_brokers(self, state: str | None) -> Iterator[Finding]:
+        with self._cluster(self.config) as cluster:
+            from tapgate.sources.kafka.cluster import unread_spans
+
+            topics = cluster.topics()
+            yield Finding(f"the brokers (matching topics: {len(topics):,})")
+            for stream in dict.fromkeys(self.config.stream_of(topic) or topic for topic in topics):
+                yield from tried(f"the offsets of {stream}", partial(unread_spans, cluster, state, [stream]))
 
     @cached_property
     def _rows(self) -> "RowDecoder":
