@@ -96,6 +96,16 @@ def test_the_first_snapshot_is_followed_and_other_streams_are_read_once(db, repl
 
 
 @one_build
+def test_a_new_table_is_taken_up_by_the_next_run(db, replica):
+    db.execute("create table items (id int primary key)")
+    replica.configure(replication="log_based")
+    replica.sync()
+    db.execute("create table fresh (id int primary key); insert into fresh values (1)")
+    replica.sync(following=Following(until=0, pass_seconds=0, with_other_streams=False))
+    assert replica.live("public_fresh") == [(1,)]
+
+
+@one_build
 def test_a_failed_stream_holds_the_slot_while_the_others_are_followed(db, replica, slots):
     db.execute("create table items (id int primary key); create table gone (id int primary key)")
     replica.follow("items", "gone")
