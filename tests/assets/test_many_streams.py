@@ -81,6 +81,7 @@ def test_more_unchanged_streams_cost_no_more_transactions_and_seven_events_each(
             with counting("commit") as commits:
                 run_id = job.execute_in_process(instance=instance).run_id
             costs.append((len(commits), Counter(event.dagster_event_type for event in instance.all_logs(run_id))))
+        assert not [event for event in instance.all_logs(run_id) if "orders_0_contract" in event.user_message]
     (few_commits, few_events), (many_commits, many_events) = costs
     assert many_commits - few_commits < 5  # the run's log is written by the clock
     assert {kind.value: count / 10 for kind, count in (many_events - few_events).items() if kind} == {

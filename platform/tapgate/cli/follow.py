@@ -20,7 +20,7 @@ from tapgate.assets.keys import stream_keys
 from tapgate.assets.run_outcome import RunOutcome
 from tapgate.assets.schedule import source_schedule
 from tapgate.cli.recorded_run import JobRequest, execute, open_instance
-from tapgate.cli.runs import named_streams, source_catalog, warn_if_paused
+from tapgate.cli.runs import catalog_to_sync, named_streams, source_catalog, warn_if_paused
 from tapgate.cli.targets import streams_by_source
 from tapgate.cli.terminal import counted, one_line, say
 from tapgate.core.errors import ConfigError, ContractError, DestinationUnavailableError
@@ -36,7 +36,7 @@ from tapgate.sources.base import Following
 _RUN_SECONDS = 60
 _MOST_FAILURES = 3  # runs in a row. A table that was locked or swapped just then fails only one
 # After a signal, how long a run has to end well: one that has caught up, and one that has not.
-_LIVE_GRACE_SECONDS, _GRACE_SECONDS = 30, 5
+_LIVE_GRACE_SECONDS, _GRACE_SECONDS = 8, 3
 _STREAMS_SHOWN = 5
 
 
@@ -90,7 +90,7 @@ class _Follower:
     def _begin(self) -> None:
         source = self._source
         with open_instance(self._project) as instance:
-            catalog = source_catalog(instance, source)
+            catalog = catalog_to_sync(instance, source, self._names)
         selection, asked = source.select(catalog), named_streams(source, catalog, self._names)
         if not (followed := followed_streams(selection, source.settings(), asked or None)):
             step = "Set `replication: log_based`" if source.options.database else "Remove `write: replace`"

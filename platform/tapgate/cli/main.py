@@ -204,7 +204,8 @@ def discover(source: str | None, accept: bool) -> None:
     "--range",
     "within",
     metavar="COLUMN=FROM..TO",
-    help="Make only this range of one SOURCE/STREAM equal to its database. Both ends count; either may be left out.",
+    help="Make only this range of one SOURCE/STREAM equal to its database. Both ends count, and a date as the end "
+    "is that whole day. Either may be left out.",
 )
 @click.option("--follow", is_flag=True, help="Keep reading one source's change log or Kafka topics until stopped.")
 def sync(
@@ -249,6 +250,35 @@ def verify(targets: tuple[str, ...], repair: bool) -> None:
         from tapgate.cli.verify import verify_sources
 
     sys.exit(verify_sources(targets, repair))
+
+
+@tapgate.command()
+@click.argument("source", required=False)
+def check(source: str | None) -> None:
+    """Try each connection, right and server setting.
+
+    Changes nothing, and prints the SQL for what is missing. Exits 1 when anything has failed.
+    """
+    with importing():
+        from tapgate.cli.check import check_sources
+
+    sys.exit(check_sources(source))
+
+
+@tapgate.command()
+@click.argument("source", required=False)
+@click.option(
+    "--format", "form", type=click.Choice(["table", "json"]), default="table", show_default=True, help="The output."
+)
+def status(source: str | None, form: str) -> None:
+    """Show whether each stream is current.
+
+    Changes nothing. Exits 1 when a stream is failing, paused or stale, or its destination cannot be read.
+    """
+    with importing():
+        from tapgate.cli.status import show_status
+
+    sys.exit(show_status(source, form))
 
 
 @tapgate.command()

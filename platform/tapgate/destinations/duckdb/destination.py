@@ -1,5 +1,6 @@
 """DuckDB as a destination."""
 
+import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -8,6 +9,7 @@ from typing import TypeVar
 
 from tapgate.core.capabilities import Capabilities
 from tapgate.core.errors import ConfigError
+from tapgate.core.findings import Finding, may_write
 from tapgate.core.user_input import with_home
 from tapgate.destinations.address import Address
 from tapgate.destinations.duckdb.file import LimitedWriteError, connected, has_content
@@ -52,6 +54,11 @@ class DuckDB(SqlDestination):
             opened = attached()  # reading makes no file
         with opened as connection:
             yield DuckDBSession(connection, self.dataset)
+
+    def check(self, source: str) -> Iterator[Finding]:
+        yield may_write(self._path.parent)
+        if os.path.lexists(self._path) and not (self._path.is_file() and os.access(self._path, os.R_OK | os.W_OK)):
+            yield Finding(f"writing {self._path}", "failed", "It is no file that this user may write. Allow that.")
 
     def _using(self, work: Callable[[SqlSession], T], write: bool = False) -> T:
         """Raise the memory limit, and in the end lift it, so that it never fails a write that would work without it."""

@@ -14,6 +14,7 @@ import pyarrow as pa
 from tapgate.core.bad_records import BadRecordCount, BadRecordFilter
 from tapgate.core.capabilities import Capabilities
 from tapgate.core.errors import ConfigError, DestinationError
+from tapgate.core.findings import Finding
 from tapgate.core.load import Load, Rows, TableLoad, Tally, Written
 from tapgate.core.report import Observer
 from tapgate.core.stored import StoredSource, Table
@@ -179,6 +180,15 @@ class SingerTarget:
 
     def keep_aside(self, load: Load) -> None:
         self._companion.keep_aside(load)
+
+    def count_tables(self, names: Sequence[str]) -> dict[str, int]:
+        return {name: self.count_rows(name) for name in names}
+
+    def check(self, source: str) -> Iterator[Finding]:
+        with self._target.leaving_nothing() as target:
+            yield target.check_command()
+        yield Finding("the target's connection", "warning", "Only a sync starts the target, as it may write at once.")
+        yield from self._companion.check(source)
 
     def last_run(self, source: str, stream: str) -> list[Tally]:
         return self._companion.last_run(source, stream)

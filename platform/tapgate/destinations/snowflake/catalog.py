@@ -49,10 +49,14 @@ class SnowflakeCatalog:
         self._columns = self._catalogs = None
         return set(self.is_iceberg)
 
+    def is_shown(self) -> bool:
+        """Tell whether the schema exists, without a warehouse."""
+        schemas = self._connection.records(f"SHOW SCHEMAS LIKE {literal(self._schema)} IN DATABASE {self._database}")
+        return any(row["name"] == self._schema for row in schemas)
+
     def own_table_sizes(self) -> dict[str, str]:
         """Give each one's age and rows by SHOW, which unlike the information schema wakes no warehouse."""
-        schemas = self._connection.records(f"SHOW SCHEMAS LIKE {literal(self._schema)} IN DATABASE {self._database}")
-        if not any(row["name"] == self._schema for row in schemas):
+        if not self.is_shown():
             return {}
         found = self._connection.records(f"SHOW TABLES LIKE '_TAPGATE_%' IN SCHEMA {self.schema}")
         return {row["name"].lower(): f"{row['created_on']} {row['rows']}" for row in found}

@@ -196,10 +196,10 @@ class ChangeLog(Protocol):
         ...
 
     def end(self) -> LogPosition:
-        """Give the log's end as it is now. Fail where the server is not set up to be followed."""
+        """Give the log's end as it is now. This or `open` fails where the server is not set up to be followed."""
         ...
 
-    def open(self, is_resumed: bool) -> None:
+    def open(self, tables: Collection[TableName], is_resumed: bool) -> None:
         """Fail where a stream is to go on, and the server has lost what it kept for all of them."""
         ...
 
@@ -301,6 +301,14 @@ class DatabaseSession(Protocol):
 
     def tables(self, names: Collection[TableName] | None = None) -> list[SourceTable]:
         """Describe the tables as they are now. Leave out those that do not exist, or that the user may not read."""
+        ...
+
+    def table_names(self) -> list[TableName]:
+        """Name all that `tables` would describe, in one cheap query."""
+        ...
+
+    def is_dropped(self, name: TableName) -> bool:
+        """Tell whether the table surely does not exist. One that the user may not read may."""
         ...
 
     def snapshot(self, tables: Collection[TableName]) -> None:

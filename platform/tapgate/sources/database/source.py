@@ -2,23 +2,24 @@
 
 import importlib
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
 from tapgate.core.errors import ConfigError, SourceError
+from tapgate.core.findings import Finding
 from tapgate.core.report import Observer
-from tapgate.core.settings import LoadSettings
+from tapgate.core.settings import LoadSettings, Replication
 from tapgate.processes.log import Redactor
-from tapgate.singer.catalog import Catalog
+from tapgate.singer.catalog import Catalog, CatalogStream
 from tapgate.singer.selection import Selection
 from tapgate.sources.base import Reading, Request
-from tapgate.sources.database.base import DatabaseSession, DatabaseSettings
-from tapgate.sources.database.discovery import catalog_of
+from tapgate.sources.database.base import DatabaseSession, DatabaseSettings, TableName
+from tapgate.sources.database.discovery import catalog_of, table_of
 from tapgate.sources.database.reader import DatabaseReading
-from tapgate.sources.database.stream import log_positions
+from tapgate.sources.database.stream import is_logged, log_positions, read_bookmarks
 
 # By URL scheme, the package that reads it. Its extra has the same name.
 _KINDS = {"postgresql": "postgres", "postgres": "postgres", "mysql": "mysql", "mariadb": "mysql"}
@@ -54,6 +55,21 @@ class Database:
         with self._session(observer) as session:
             return catalog_of(session.tables(), session.database)
 
+    def table_changes(
+        self, catalog: Catalog, wants: Callable[[str], bool], observer: Observer
+    ) -> tuple[list[CatalogStream], list[CatalogStream]]:
+        """Give the wanted streams whose tables are new since the catalog, and those whose tables were dropped."""
+        known = {table_of(stream): stream for stream in catalog.streams.values()}
+        with self._session(observer) as session:
+            names = set(session.table_names())
+            dropped = [stream for name, stream in known.items() if name not in names and wants(stream.id)]
+            # One that the user may no longer read is not dropped, and must go on failing.
+            dropped = [stream for stream in dropped if session.is_dropped(table_of(stream))]
+            new = [name for name in names - known.keys() if wants("-".join(name))]
+            if not (new and (tables := session.tables(new))):
+                return [], dropped
+            return list(catalog_of(tables, session.database, taken=catalog.streams).streams.values()), dropped
+
     @contextmanager
     def read(self, request: Request, observer: Observer) -> Iterator[Reading]:
         with (
@@ -65,6 +81,22 @@ class Database:
     def lag(self, owner: str, state: str | None) -> int | None:
         with self._session(Observer()) as session:
             return session.log(owner, log_positions(state)).lag()
+
+    def bytes_behind(self, owner: str, state: str | None) -> dict[str, int]:
+        """Measure the log after each log-based stream's position, where that is one subtraction."""
+        marks = {id: mark for id, mark in read_bookmarks(state).items() if is_logged(mark)}
+        with self._session(Observer()) as session:
+            log = session.log(owner, list(marks.values()))
+            log.lag()  # fails where the positions are lost
+            *file, end = log.order(log.end())
+            places = {id: log.order(mark) for id, mark in marks.items()}
+        return {id: max(0, end - place[-1]) for id, place in places.items() if list(place[:-1]) == file}
+
+    def check(
+        self, replication_of: Callable[[TableName], Replication | None], owner: str, state: str | None
+    ) -> Iterator[Finding]:
+        with self._session(Observer()) as session:
+            yield from session.check(replication_of, owner, log_positions(state))
 
     def release(self, owner: str, state: str | None, observer: Observer) -> str | None:
         with self._session(observer) as session:
@@ -80,7 +112,9 @@ class Database:
             with self._connect(observer) as session:
                 yield session
         except (ConfigError, SourceError) as error:
-            raise type(error)(self.redact(str(error))) from None
+            redacted = type(error)(self.redact(str(error)))
+            redacted.sql = error.sql
+            raise redacted from None
 
     def _connect(self, observer: Observer) -> AbstractContextManager[DatabaseSession]:
         kind = kind_of(self.settings.url)

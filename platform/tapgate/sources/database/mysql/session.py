@@ -1,14 +1,17 @@
 """Reading a MySQL or MariaDB server."""
 
 import struct
-from collections.abc import Collection, Generator, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from decimal import Decimal
 
 import pyarrow as pa
 
-from tapgate.core.errors import ConfigError
+from tapgate.core.errors import ConfigError, SourceError
+from tapgate.core.findings import Finding
 from tapgate.core.report import Observer
+from tapgate.core.settings import Replication
 from tapgate.schema.scalars import NUMBER_TEXT
 from tapgate.sources.database.base import (
     ChangeLog,
@@ -22,7 +25,8 @@ from tapgate.sources.database.base import (
     TableName,
 )
 from tapgate.sources.database.mysql.binlog.log import Binlog
-from tapgate.sources.database.mysql.connection import MySqlConnection, login_of, quoted
+from tapgate.sources.database.mysql.checks import NO_RIGHT_IN_DATABASE, ServerCheck, grant_of_database
+from tapgate.sources.database.mysql.connection import MySqlConnection, ServerError, login_of, quoted
 from tapgate.sources.database.mysql.snapshot import begin_snapshot
 from tapgate.sources.database.mysql.splits import MySqlSplits
 from tapgate.sources.database.mysql.tables import (
@@ -35,9 +39,12 @@ from tapgate.sources.database.mysql.tables import (
     checksum_of,
     kind_of,
     read_rows,
+    read_table_names,
     read_tables,
 )
 from tapgate.sources.database.mysql.waits import Patience
+
+_NO_SUCH_TABLE = (1049, 1146)
 
 
 @contextmanager
@@ -48,7 +55,18 @@ def connect(settings: DatabaseSettings, observer: Observer) -> Iterator[Database
                 f"`database.{name}` is only for Postgres: MySQL and MariaDB keep nothing for a reader of their binlog. "
                 "Remove it."
             )
-    with MySqlConnection(login_of(settings.url, Patience(settings.timeout_seconds, observer))) as connection:
+    login = login_of(settings.url, Patience(settings.timeout_seconds, observer))
+    try:
+        connection = MySqlConnection(login)
+    except ServerError as error:
+        if error.code != NO_RIGHT_IN_DATABASE:
+            raise
+        with MySqlConnection(replace(login, database="")) as outside:
+            sql = grant_of_database(outside, login.database)
+        refusal = SourceError(f"{error} If that is the database, an administrator runs: {sql}")
+        refusal.sql = (sql,)
+        raise refusal from None
+    with connection:
         yield MySqlSession(connection, observer)
 
 
@@ -63,6 +81,16 @@ class MySqlSession:
 
     def tables(self, names: Collection[TableName] | None = None) -> list[SourceTable]:
         return read_tables(self._connection, names)
+
+    def table_names(self) -> list[TableName]:
+        return read_table_names(self._connection)
+
+    def is_dropped(self, name: TableName) -> bool:
+        try:
+            self._connection.rows(f"SHOW CREATE TABLE {quoted(*name)}")
+        except ServerError as error:
+            return error.code in _NO_SUCH_TABLE
+        return False
 
     def snapshot(self, tables: Collection[TableName]) -> None:
         begin_snapshot(self._connection, tables)
@@ -122,7 +150,13 @@ class MySqlSession:
     def log(self, owner: str, positions: Sequence[LogPosition]) -> ChangeLog:
         return Binlog(self._connection, self._observer, positions)
 
+    def check(
+        self, replication_of: Callable[[TableName], Replication | None], owner: str, positions: Sequence[LogPosition]
+    ) -> Iterable[Finding]:
+        return ServerCheck(self._connection).findings(replication_of, positions)
+
     def interrupt(self) -> None:
+        self._connection.login.patience.hurry()
         self._connection.interrupt()
 
     def _select(self, what: str, table: SourceTable, where: RowRange) -> str:

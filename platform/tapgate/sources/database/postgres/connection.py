@@ -1,5 +1,6 @@
 """A connection whose values are printed the same way on every server, and whose errors are ours."""
 
+import getpass
 import os
 import re
 import selectors
@@ -46,12 +47,9 @@ _ADVICE = {
     "row-level security": "It would hide rows. Give the user BYPASSRLS, or read a view of the rows that it may see.",
     "replication slots|walsender|wal.sender|replication role": (
         "Log-based streams need a user with REPLICATION, a free WAL sender and two free slots "
-        "(max_wal_senders, max_replication_slots)."
+        "(max_wal_senders, max_replication_slots). `tapgate check` prints the SQL."
     ),
-    "must be owner|permission denied for database": (
-        "The user needs CONNECT; for log-based streams also CREATE on the database, and to own their tables "
-        "and partitions."
-    ),
+    "permission denied for database": "Grant the user CONNECT on the database.",
     "password|authentication|role .* does not exist": "Check the user and password.",
     "database .* does not exist": "Correct its name in the URL.",
     "pg_hba": "Allow this user and machine in the server's pg_hba.conf, or set `sslmode` as it demands.",
@@ -290,7 +288,11 @@ class PgConnection:
                 self._set_up(driver)
             yield driver
         except psycopg.Error as error:
-            raise _error_of(error, driver, f"{place} of {self.label}" if place else self.label) from None
+            ours = _error_of(error, driver, f"{place} of {self.label}" if place else self.label)
+            if refused := re.search('permission denied for database "(.*)"', str(error)):
+                user = self._parameters.get("user") or os.environ.get("PGUSER") or getpass.getuser()
+                ours.sql = (f"GRANT CONNECT ON DATABASE {quoted(refused[1])} TO {quoted(user)}",)
+            raise ours from None
         except UnicodeError:
             if driver:
                 raise

@@ -1,14 +1,15 @@
 """Reading a Postgres database."""
 
-from collections.abc import Collection, Generator, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 
 import pyarrow as pa
 
 from tapgate.core.errors import ConfigError
+from tapgate.core.findings import Finding
 from tapgate.core.report import Observer
+from tapgate.core.settings import Replication
 from tapgate.sources.database.base import (
-    ChangeLog,
     DatabaseSession,
     DatabaseSettings,
     Fingerprint,
@@ -19,6 +20,7 @@ from tapgate.sources.database.base import (
     TableName,
 )
 from tapgate.sources.database.postgres import late_commits
+from tapgate.sources.database.postgres.checks import findings
 from tapgate.sources.database.postgres.connection import (
     ATTEMPTS,
     PgConnection,
@@ -29,17 +31,18 @@ from tapgate.sources.database.postgres.connection import (
 from tapgate.sources.database.postgres.log import PgLog
 from tapgate.sources.database.postgres.rows import read_rows
 from tapgate.sources.database.postgres.splits import PgSplits
-from tapgate.sources.database.postgres.tables import as_pg_table, read_tables
+from tapgate.sources.database.postgres.tables import as_pg_table, read_table_names, read_tables
 
 
 @contextmanager
 def connect(settings: DatabaseSettings, observer: Observer) -> Iterator[DatabaseSession]:
     with closing(PgConnection.to(settings, observer)) as connection:
-        yield PgSession(connection, observer)
+        yield PgSession(connection, settings, observer)
 
 
 class PgSession:
-    def __init__(self, connection: PgConnection, observer: Observer) -> None:
+    def __init__(self, connection: PgConnection, settings: DatabaseSettings, observer: Observer) -> None:
+        self._settings = settings
         self._connection = connection
         self._observer = observer
         self.splits = PgSplits(connection)
@@ -50,6 +53,13 @@ class PgSession:
 
     def tables(self, names: Collection[TableName] | None = None) -> list[SourceTable]:
         return list(read_tables(self._connection, names))
+
+    def table_names(self) -> list[TableName]:
+        return read_table_names(self._connection)
+
+    def is_dropped(self, name: TableName) -> bool:
+        tables = "pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace"
+        return not self._connection.rows(f"SELECT 1 FROM {tables} WHERE n.nspname = $1 AND c.relname = $2", *name)
 
     def snapshot(self, tables: Collection[TableName]) -> None:
         if not any(begin_snapshot(self._connection, tables) for _ in range(ATTEMPTS)):
@@ -98,8 +108,13 @@ class PgSession:
     ) -> Fingerprint:
         return late_commits.fingerprint(self._connection, table, columns, self._from(table, where), earlier)
 
-    def log(self, owner: str, positions: Sequence[LogPosition]) -> ChangeLog:
-        return PgLog(self._connection, owner, positions, self._observer)
+    def log(self, owner: str, positions: Sequence[LogPosition]) -> PgLog:
+        return PgLog(self._connection, self._settings, owner, positions, self._observer)
+
+    def check(
+        self, replication_of: Callable[[TableName], Replication | None], owner: str, positions: Sequence[LogPosition]
+    ) -> Iterable[Finding]:
+        return findings(self._connection, self.log(owner, positions), replication_of, positions)
 
     def interrupt(self) -> None:
         self._connection.interrupt()
