@@ -19,7 +19,7 @@ class Forecast:
     def note(self, read: Mapping[str, int]) -> None:
         self.read = dict(read)
         done, total = self._counts()
-        if done == total:
+        if done == total or (self._first and done < self._first[1]):  # as after a retry
             self._first = None
         elif done and self._first is None:
             self._first = (self._clock(), done)

@@ -14,7 +14,7 @@ from tapgate.core.progress import Forecast
 from tapgate.core.report import Observer
 
 _FLUSH_SECONDS = 0.5
-_FIRST_PROGRESS_SECONDS, _PROGRESS_SECONDS = 2, 15
+_FIRST_PROGRESS_SECONDS, _PROGRESS_SECONDS = 1, 15
 _EVENT_CHARACTERS = 40_000  # Dagster's UI cuts longer ones
 
 

@@ -49,4 +49,4 @@ def rows_sent(source):
     """Sync, and count the rows that its snapshot has read from the source."""
     watcher = Watcher()
     sync_watched(source, watcher)
-    return sum({id: rows for expected in watcher.expected for id, rows in expected.items()}.values())
+    return sum({id: rows for expected in watcher.expected for id, rows in expected.items() if rows}.values())

@@ -76,12 +76,14 @@ class SnapshotReader:
         run.observer.expect({id: size.rows for id, size in sizes.items()})
         if helpers := splits.helpers(self._helpers_for(sizes)):
             run.observer.info(f"Reading the snapshot on up to {1 + len(helpers)} connections.")
-        with closing(in_order(self._steps(streams, sizes, start, entries), splits, helpers)) as steps:
-            for step, batches in steps:
-                if step.stream not in run.failed:
-                    with run.failing_alone(step.stream):
-                        yield from step.send(batches)
-        run.observer.expect(dict.fromkeys(run.failed.intersection(sizes), 0))
+        try:
+            with closing(in_order(self._steps(streams, sizes, start, entries), splits, helpers)) as steps:
+                for step, batches in steps:
+                    if step.stream not in run.failed:
+                        with run.failing_alone(step.stream):
+                            yield from step.send(batches)
+        finally:
+            run.observer.expect(dict.fromkeys(sizes, 0))
 
     def _sizes(self, ids: Collection[str]) -> dict[str, TableSize]:
         """Estimate the tables that will be read whole."""

@@ -24,6 +24,7 @@ _PRINTED = re.compile(r"(date|datetime|timestamp|uuid)\b")
 class MySqlSplits:
     def __init__(self, connection: MySqlConnection, observer: Observer) -> None:
         self._connection, self._observer = connection, observer
+        self._has_invited = False
 
     def sizes(self, tables: Collection[TableName]) -> Mapping[TableName, TableSize]:
         if not tables:
@@ -45,6 +46,7 @@ class MySqlSplits:
         """Connect now, as the helpers must begin their snapshots together with the session's."""
         connection = self._connection
         connection.close_helpers()
+        self._has_invited = False
         if not (wanted := count()):
             return
         if not logs_every_commit(connection, {table.schema for table in tables}):
@@ -59,8 +61,11 @@ class MySqlSplits:
                 connection.helpers.append(helper := MySqlConnection(connection.login))
                 # The leader has the lock, so whoever is ahead waits for the leader.
                 helper.rows("SET SESSION lock_wait_timeout = 1")
+                self._has_invited = True
 
     def helpers(self, count: int) -> Sequence[SplitReader]:
+        if self._has_invited and not self._connection.helpers:
+            self._observer.info("One connection reads the snapshot, as the server's commits left no pause for more.")
         return [MySqlSplits(helper, self._observer) for helper in self._connection.helpers]
 
     def bound_after(self, table: SourceTable, size: TableSize, rest: Split, rows: int, by_key: bool) -> Bound | None:
