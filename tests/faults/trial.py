@@ -20,6 +20,7 @@ _LASTING = {
     ".tapgate/catalogs/shop.cache",
     ".tapgate/catalogs/shop.assets",
     ".tapgate/locks/shop.lock",
+    ".tapgate/locks/shop.running",
     ".tapgate/dagster_home/dagster.yaml",
 }
 _OWN = {"tapgate.yaml", "streams.json", "history.jsonl", "tap-pid", "tap-may-go-on", "dagster_home"}

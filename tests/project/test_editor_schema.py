@@ -91,7 +91,7 @@ def test_short_forms_and_other_spellings_are_valid(line):
         "selct: [a]",
         "select: public-*",
         "select: []",
-        "replication: incremental",
+        "replication: sometimes",
         "streams: {a: {checkpoint: {rows: 1}}}",
         "streams: {a: {replication: cdc}}",
         "streams: [a]",

@@ -8,6 +8,7 @@ from typing import Any
 import pyarrow.compute as pc
 
 from tapgate.contracts.context import StreamPlan
+from tapgate.core.errors import ConfigError
 from tapgate.core.layout import layout_of
 from tapgate.core.load import SEQUENCE
 from tapgate.core.settings import StreamSettings, glob_matches
@@ -39,6 +40,7 @@ class HiddenFieldCheck:
         self._plan = plan
         self._settings = plan.settings
         self._stored = stored
+        self._stored_streams = dict.fromkeys(streams_of(stored))
         self._selection = plan.selected_streams.selection
         self._kind: SourceKind = self._selection.kind if self._selection else "tap"
         self._watches: dict[str, FieldWatch] = {}
@@ -169,7 +171,7 @@ class HiddenFieldCheck:
 
     def _renamed_streams(self, loaders: Loaders) -> Iterator[Objection]:
         """A stream's own masks, and those of a glob, do not follow it to another name."""
-        settings, stored = self._settings, dict.fromkeys(streams_of(self._stored))
+        settings, stored = self._settings, self._stored_streams
         catalog = self._selection.catalog.streams if self._selection else None
         read = [stream for stream, loader in loaders.items() if loader.seen]
         new = [stream for stream in read if stream not in stored and not self._is_expected(stream)]
@@ -186,8 +188,7 @@ class HiddenFieldCheck:
                     yield None, self._alias(stream, other)
             if stream in stored:
                 for other in new:
-                    its, others = self.watch(stream).met.keys(), self.watch(other).met.keys()
-                    if len(its & others) >= _ALIKE * len(its | others) and self._shows_fields_of(other, own):
+                    if self._may_be_copy(other, stream):
                         # A table that someone adds to a database must not stop the others.
                         yield other if self._kind == "database" else None, self._alias(stream, other)
             if is_silent and catalog is None and stream not in stored and (meant := did_you_mean(stream, read, 0.8)):
@@ -196,6 +197,21 @@ class HiddenFieldCheck:
                     "Correct its name under `streams`, or have the tap send its SCHEMA."
                 )
                 yield None, message
+
+    def refusal_of_copy(self, stream: str) -> ConfigError | None:
+        """Refuse a new table by its columns, so that it holds no commit up and cannot enter while empty."""
+        if self._kind != "database" or not self._settings.hides_values:
+            return None
+        if stream in self._stored_streams or self._is_expected(stream):
+            return None
+        masked = filter(self._settings.hides_more_of, self._stored_streams)
+        original = next((other for other in masked if self._may_be_copy(stream, other)), None)
+        return ConfigError(self._alias(original, stream)) if original else None
+
+    def _may_be_copy(self, stream: str, original: str) -> bool:
+        its, theirs = self.watch(stream).met.keys(), self.watch(original).met.keys()
+        is_alike = len(its & theirs) >= _ALIKE * len(its | theirs)
+        return is_alike and self._shows_fields_of(stream, self._settings.of(original))
 
     def _is_expected(self, stream: str) -> bool:
         """Tell whether the user has named the stream, or a database had it at a first sync that left it out."""

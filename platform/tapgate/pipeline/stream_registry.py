@@ -158,6 +158,7 @@ class StreamRegistry:
         self._check_key_hash(stream)
         if not (stream.restarts or anew or stream.refusal):
             stream.refusal = refusal_to_drop(plan.id, plan.settings, stored, self._run.destination)
+        stream.refusal = stream.refusal or self.hidden.refusal_of_copy(plan.id)
         if not self._capabilities.holds_rows:
             self._check_for_target(stream)
         if anew:

@@ -35,8 +35,9 @@ def connected(
     try:
         if write:
             path.parent.mkdir(parents=True, exist_ok=True)
-        # Our own runs queue on the lock file. A folder that cannot hold one has no writers.
-        with _turn(path, wait_seconds) if write or os.access(path.parent, os.W_OK) else nullcontext():
+        # Our own runs queue on the lock file. Where there is none, none of them has written, and a reader leaves none.
+        has_turns = write or (os.access(path.parent, os.W_OK) and os.path.lexists(f"{path}.lock"))
+        with _turn(path, wait_seconds) if has_turns else nullcontext():
             if write and not has_content(path):
                 _create(path)
             with closing(_wait_for(path, observer, write, wait_seconds, megabytes)) as connection:

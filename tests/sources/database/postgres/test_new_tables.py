@@ -100,6 +100,7 @@ def test_a_glob_masks_a_new_table_and_one_that_is_renamed_out_of_it_is_not_loade
     replica.sync()
     assert replica.live("public_pii_b") == [(1, "hidden")]
     db.execute("alter table pii_b rename to people; insert into pii_a values (2, 'two')")
+    db.execute("create table empty_copy (like pii_a)")
     for _ in range(2):
         with pytest.raises((ConfigError, SourceError), match="would escape its masks"):
             replica.sync()
