@@ -22,7 +22,7 @@ from tapgate.sources.database.base import (
 )
 from tapgate.sources.database.context import Events, ReadContext
 from tapgate.sources.database.gaps import scopes_to_replace
-from tapgate.sources.database.increments import IncrementPlanner, of_range
+from tapgate.sources.database.increments import Increment, IncrementPlanner, of_range
 from tapgate.sources.database.read_ahead import Batches, Step, in_order
 from tapgate.sources.database.stream import (
     Bookmark,
@@ -147,9 +147,7 @@ class SnapshotReader:
             where, mark = None, {"replication": stream.selected.replication, "keys_repeat": True}
             increment = None
         if increment and where:
-            rows = increment.undoubled(self._rows(stream, where, before.get("version")))
-            yield Step(stream.id, lambda _: (yield from rows))
-            yield Step(stream.id, lambda _: self._finish(stream, mark, before.get("version")))
+            yield Step(stream.id, lambda _: self._increment(stream, increment, mark, before.get("version")))
             return
         size = size or self._run.session.splits.sizes([stream.table.name])[stream.table.name]
         copy = TableCopy(self._run, stream, size, self._pace, position, self._notes.get(stream.id, ()))
@@ -165,6 +163,10 @@ class SnapshotReader:
 
         yield from copy.steps(send)
         yield Step(stream.id, lambda _: self._finish(stream, mark, copy.version))
+
+    def _increment(self, stream: TableStream, increment: Increment, mark: Bookmark, version: int | None) -> Events:
+        yield from increment.undoubled(self._rows(stream, increment.where, version))
+        yield from self._finish(stream, mark, version)
 
     def _finish(self, stream: TableStream, mark: Bookmark, version: int | None) -> Events:
         if is_logged(mark):

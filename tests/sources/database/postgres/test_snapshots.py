@@ -21,7 +21,14 @@ def fill(db, name="t", key="id int", value="n", order="n"):
 
 
 def configure(replica, *tables, rows=5000, **settings):
-    replica.configure(streams={f"public-{name}": settings for name in tables}, checkpoint={"rows": rows})
+    streams = {f"public-{name}": settings for name in tables}
+    replica.configure(select=list(streams), streams=streams, checkpoint={"rows": rows})
+
+
+def read_as_plain_user(db, server, replica, options=""):
+    user = f"{db.info.dbname}_reader"
+    db.execute(f"create user {user} password '{PASSWORD}' {options}; grant select on t to {user}")
+    replica.url = server.url(db.info.dbname, user)
 
 
 def connections(db):
@@ -72,9 +79,7 @@ def test_a_small_job_takes_one_connection(db, replica):
 @newest
 def test_a_limit_on_connections_only_means_fewer(db, server, replica):
     fill(db)
-    user = f"{db.info.dbname}_reader"
-    db.execute(f"create user {user} password '{PASSWORD}' connection limit 2; grant select on t to {user}")
-    replica.url = server.url(db.info.dbname, user)
+    read_as_plain_user(db, server, replica, "connection limit 2")
     configure(replica, "t")
     replica.sync()
     assert_equal(db, replica)
@@ -103,8 +108,9 @@ CHANGES = """
 
 
 @pytest.mark.parametrize("settings", [{}, {"replication_key": "v"}], ids=["full_table", "incremental"])
-def test_a_resumed_snapshot_reads_only_the_rest_and_the_parts_that_have_changed(db, replica, settings):
+def test_a_resumed_snapshot_reads_only_the_rest_and_the_parts_that_have_changed(db, server, replica, settings):
     fill(db)
+    read_as_plain_user(db, server, replica)
     configure(replica, "t", rows=900, **settings)
     break_off(replica.source, commits=3)
     db.execute("update t set v = -v where id = 1500")  # in the second part
