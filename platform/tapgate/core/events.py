@@ -18,6 +18,7 @@ TIME_EXTRACTED = "time_extracted"
 # Timestamp, of a database's change. The changes of one transaction share it, and those of no other.
 COMMITTED_AT = "committed_at"
 SEEN_AT = "seen_at"  # timestamp: rows that were extracted from then on already had this change, which is replayed
+INHERITS = "inherits"  # bool: the record before it deletes its old key, whose values it has for the fields it lacks
 SCHEMA_ID = "schema_id"  # int64: the `StreamSchema` that the row was read under
 WHOLE = "whole"  # bool, true throughout: a field that these records lack is null, whatever `missing_fields` says
 MESSAGE = "message"  # JSON: a Kafka message's topic, partition, offset, timestamp, key and headers

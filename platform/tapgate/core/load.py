@@ -27,6 +27,7 @@ DELETED_AT = "_sdc_deleted_at"
 PRESENT = "_tapgate_present"
 # Staging only, for a table with history. They are as in `ChangeBatch.meta`.
 COMMITTED_AT, SEEN_AT = "_tapgate_committed_at", "_tapgate_seen_at"
+INHERITS_FROM = "_tapgate_inherits_from"  # for `INHERITS`, the sequence number of that delete
 
 _SPOOLED_IN_MEMORY = 64 * 2**20  # bytes
 
@@ -38,12 +39,12 @@ STAGED_COLUMNS = (
     SEQUENCE_FIELD,
 )
 OUR_COLUMNS = (*STAGED_COLUMNS, t.Field(LOAD_ID, t.Text(), LOAD_ID))
-LOG_TIMES = t.named_fields(**{COMMITTED_AT: t.Timestamp(), SEEN_AT: t.Timestamp()})
+LOG_COLUMNS = t.named_fields(**{COMMITTED_AT: t.Timestamp(), SEEN_AT: t.Timestamp(), INHERITS_FROM: t.Integer()})
 
 
 def staged_schema(row: t.Struct, history: bool = False) -> pa.Schema:
-    times = LOG_TIMES if history else ()
-    return arrow_schema((*row.fields, *STAGED_COLUMNS, *times)).append(pa.field(PRESENT, pa.string()))
+    of_log = LOG_COLUMNS if history else ()
+    return arrow_schema((*row.fields, *STAGED_COLUMNS, *of_log)).append(pa.field(PRESENT, pa.string()))
 
 
 def new_load_id() -> str:

@@ -17,7 +17,7 @@ from tapgate.core.load import (
     COMMITTED_AT,
     DELETED_AT,
     EXTRACTED_AT,
-    LOG_TIMES,
+    LOG_COLUMNS,
     SEEN_AT,
     SEQUENCE,
     STAGED_COLUMNS,
@@ -28,7 +28,8 @@ from tapgate.core.load import (
 from tapgate.core.spool import Spool
 from tapgate.core.stored import STREAM
 from tapgate.destinations.changes import CHANGE, CHANGE_FIELD, REMOVE, TableChanges, flags_of
-from tapgate.destinations.key_histories import Numbers, Partitions, codes_of_keys, digests_of_keys, group_max
+from tapgate.destinations.key_changes import KeyFamilies, followed_back, rows_to_inherit_from
+from tapgate.destinations.key_histories import Numbers, Partitions, codes_of_keys, group_max
 from tapgate.destinations.unchanged import ChildRows, RowComparison
 from tapgate.schema.arrow import TIMESTAMP, Mask, arrow_schema, as_mask, conform, has_value
 
@@ -62,7 +63,7 @@ class Versions:
         self._part, self._op = part, part.history
         self._now = pa.scalar(load.time, TIMESTAMP)
         self._keys = part.table.key_columns
-        self._working = arrow_schema((*changes.fields, *LOG_TIMES, CHANGE_FIELD))
+        self._working = arrow_schema((*changes.fields, *LOG_COLUMNS, CHANGE_FIELD))
         self._superseded = Counter[str]()
         self._added, self._replaced, self._erased = (Spool(_SPOOL_BYTES) for _ in range(3))
         earlier = Rows.spooled(chain(self._from_stored(stored), self._adopted(changes)), self._working)
@@ -132,8 +133,9 @@ class Versions:
 
     def _partitions(self, entries: Callable[[], Iterator[pa.RecordBatch]]) -> Partitions:
         partitions = Partitions(sum(batch.nbytes for batch in entries()) // _PARTITION_BYTES + 1)
+        families = KeyFamilies(self._keys, self._part.rows)
         for batch in filter(len, entries()):
-            partitions.add(batch, np.arange(len(batch)), digests_of_keys(batch.select(self._keys).columns))
+            partitions.add(batch, np.arange(len(batch)), families.numbers(batch))
         return partitions
 
     def _add(self, rows: pa.RecordBatch) -> None:
@@ -150,7 +152,7 @@ class Versions:
             self._added.add(conform(self._as_versions(rows), self._schema))
 
     def _filled_in(self, rows: pa.RecordBatch) -> pa.RecordBatch:
-        """Give each partial row the values that it lacks, from the last row of its key that set them."""
+        """Give each partial row the values that it lacks, from the last row of its key or old key that set them."""
         is_delete, places = _is_delete(rows) & ~_is_from(rows, _STORED), np.arange(len(rows))
         if not (has_value(rows[CHANGE]) & ~is_delete).any():
             return rows
@@ -159,13 +161,16 @@ class Versions:
             pc.if_else(pc.equal(rows[CHANGE], REMOVE), None, rows[CHANGE]).fill_null("1" * width).dictionary_encode()
         )
         flags, mask_of_row = flags_of(masks.dictionary, width), masks.indices.to_numpy()
+        origins = rows_to_inherit_from(rows, is_delete, is_first)
         for name, position in self._part.layout.set_by.items():
             is_set = flags[mask_of_row, position] | dropped.get(name, False)
             if name in self._keys or (is_set | is_delete).all():
                 continue
             # A delete gives no values, and a hard one leaves none.
             setters = np.where(is_delete, self._op.hard_deletes, is_set)
-            latest = np.maximum.accumulate(np.where(setters | is_first, places, 0))
+            inherits = (origins != places) & ~is_set
+            latest = np.maximum.accumulate(np.where(setters | is_first | inherits, places, 0))
+            latest = followed_back(np.where(inherits, origins, latest))
             rows = _with(rows, name, rows[name].take(pa.array(latest, mask=is_delete[latest] | ~is_set[latest])))
         return rows
 

@@ -10,10 +10,9 @@ import pyarrow.compute as pc
 
 from tapgate.core.layout import ChildLayout, ColumnPath, TableLayout, layout_of
 from tapgate.core.load import (
-    COMMITTED_AT,
     EXTRACTED_AT,
+    LOG_COLUMNS,
     PRESENT,
-    SEEN_AT,
     SEQUENCE,
     SEQUENCE_FIELD,
     STAGED_COLUMNS,
@@ -189,9 +188,9 @@ def _activate(activation: Activation, own_rows: RowFilter, has_keys: bool, hard_
 
 
 def parent_rows(rows: Rows, layout: TableLayout) -> Rows:
-    times = [name for name in (COMMITTED_AT, SEEN_AT) if name in rows.schema.names]
-    schema = staged_schema(t.Struct(layout.staged_columns), history=bool(times))
-    return _converted(rows, schema, partial(_parent_columns, layout, times), rows.count)
+    of_log = [field.name for field in LOG_COLUMNS if field.name in rows.schema.names]
+    schema = staged_schema(t.Struct(layout.staged_columns), history=bool(of_log))
+    return _converted(rows, schema, partial(_parent_columns, layout, of_log), rows.count)
 
 
 def child_rows(rows: Rows, child: ChildLayout) -> Rows:
@@ -213,9 +212,9 @@ def _at(structs: pa.StructArray, path: ColumnPath) -> pa.Array:
     return pc.struct_field(structs, list(path))
 
 
-def _parent_columns(layout: TableLayout, times: list[str], rows: pa.StructArray) -> list[pa.Array]:
+def _parent_columns(layout: TableLayout, of_log: list[str], rows: pa.StructArray) -> list[pa.Array]:
     links = (pc.if_else(_at(rows, link.path).is_valid(), rows.field(SEQUENCE), None) for link in layout.links)
-    return [*(_at(rows, place.path) for place in layout.places), *links, *map(rows.field, (*_OURS, *times, PRESENT))]
+    return [*(_at(rows, place.path) for place in layout.places), *links, *map(rows.field, (*_OURS, *of_log, PRESENT))]
 
 
 def _child_columns(child: ChildLayout, rows: pa.StructArray) -> list[pa.Array]:

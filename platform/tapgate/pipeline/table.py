@@ -21,7 +21,17 @@ from tapgate.core import events
 from tapgate.core.bad_records import UNREAD, BadRecord, Violation, bad_record_batch
 from tapgate.core.errors import ConfigError
 from tapgate.core.events import ARRIVAL, ChangeBatch, StreamSchema
-from tapgate.core.load import COMMITTED_AT, DELETED_AT, EXTRACTED_AT, PRESENT, SEEN_AT, SEQUENCE, VERSION, staged_schema
+from tapgate.core.load import (
+    COMMITTED_AT,
+    DELETED_AT,
+    EXTRACTED_AT,
+    INHERITS_FROM,
+    PRESENT,
+    SEEN_AT,
+    SEQUENCE,
+    VERSION,
+    staged_schema,
+)
 from tapgate.core.report import SAMPLES, Breach, Sample, StreamReport
 from tapgate.core.scopes import FieldScope, Version
 from tapgate.core.stored import Activation, SyncedRange, Table, share_id
@@ -58,6 +68,7 @@ class Stamp(NamedTuple):
     extracted_at: int | None
     committed_at: int | None = None
     seen_at: int | None = None
+    inherits_from: int | None = None
 
 
 @dataclass(eq=False)
@@ -260,6 +271,8 @@ class TableLoader:
         if self.keeps_history:
             for name, given in ((COMMITTED_AT, events.COMMITTED_AT), (SEEN_AT, events.SEEN_AT)):
                 stamps[name] = batch.meta.get(given, pa.nulls(batch.count, TIMESTAMP))
+            inherits = batch.meta.get(events.INHERITS, False)
+            stamps[INHERITS_FROM] = pc.if_else(inherits, pc.subtract(stamps[SEQUENCE], 1), None)
         return stamps
 
     def _add_verdicts(self, verdicts: Sequence[tuple[int, Verdict]], stamps: Mapping[str, pa.Array]) -> None:
@@ -277,7 +290,7 @@ class TableLoader:
 
     def add_row(self, verdict: Verdict, stamp: Stamp) -> None:
         if (row := verdict.row) is not None:
-            row[SEQUENCE], row[VERSION], row[EXTRACTED_AT], row[COMMITTED_AT], row[SEEN_AT] = stamp
+            row[SEQUENCE], row[VERSION], row[EXTRACTED_AT], row[COMMITTED_AT], row[SEEN_AT], row[INHERITS_FROM] = stamp
             self._rows.append(row)
             self.open.approximated.update(verdict.approximated)
 

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tapgate.core.events import COMMITTED_AT, ChangeBatch
+from tapgate.core.events import COMMITTED_AT, INHERITS, ChangeBatch
 from tapgate.core.load import DELETED_AT
 from tapgate.core.settings import CheckpointSettings
 from tapgate.formats.batches import BATCH_BYTES
@@ -110,6 +110,7 @@ class RowImages:
     has_after: Mask
     times: np.ndarray  # as in `COMMITTED_AT`, in microseconds since 1970
     places: np.ndarray  # of their commits in the log, as by `place_of`
+    inherits: Mask | None = None  # the changes of a key whose absent cells are those of the row before
 
     def key_changes(self, keys: Iterable[str]) -> Mask:
         """Mark the updates that give their row another key."""
@@ -169,4 +170,6 @@ class RowImages:
             columns[DELETED_AT] = pa.array(self.times[changes], TIMESTAMP, mask=~is_delete)
             present[DELETED_AT] = pa.array(is_delete)
         meta = {COMMITTED_AT: pa.array(self.times[changes], TIMESTAMP), PLACE: pa.array(self.places[changes])}
+        if self.inherits is not None:
+            meta[INHERITS] = pa.array(self.inherits[changes] & ~is_delete)
         return ChangeBatch(stream, len(changes), columns, present, meta)

@@ -50,3 +50,16 @@ def test_a_resumed_snapshot_has_no_versions_of_the_changes_that_its_later_parts_
     replica.sync()
     versions = "select id, string_agg(v, '' order by _tapgate_valid_from) from db.public_t where id in (1, 2000)"
     assert replica.rows(f"{versions} group by id order by id") == [(1, "abcd"), (2000, "cd")]
+
+
+@pytest.mark.parametrize("deletes", ["soft", "hard"])
+def test_a_large_value_follows_its_row_through_keys_that_it_has_left_again(db, replica, deletes):
+    db.execute("create table t (id int primary key, v text); alter table t alter v set storage external")
+    db.execute("insert into t values (3, repeat('x', 5000))")
+    replica.follow("t", write="history", deletes=deletes)
+    for change in ("id = 2", "id = 1", "v = repeat('y', 5000)", "id = 3"):
+        db.execute(f"update t set {change}")
+    replica.sync()
+    found = replica.rows("select id, v[-1] from db.public_t order by _tapgate_valid_from")
+    assert found == [(3, "x"), (2, "x"), (1, "x"), (1, "y"), (3, "y")][0 if deletes == "soft" else -1 :]
+    assert not replica.told.warnings

@@ -12,7 +12,16 @@ import pyarrow as pa
 from tapgate.core.errors import SourceError
 from tapgate.core.events import COMMITTED_AT, ChangeBatch, StreamFailed
 from tapgate.schema.arrow import TIMESTAMP, Mask
-from tapgate.sources.database.base import FILLED_AT, Boundary, FollowedStream, LogEvent, Rewrite, Stamped, Truncation
+from tapgate.sources.database.base import (
+    FILLED_AT,
+    READ_AHEAD,
+    Boundary,
+    FollowedStream,
+    LogEvent,
+    Rewrite,
+    Stamped,
+    Truncation,
+)
 from tapgate.sources.database.changes import ABSENT, NULL, BatchLimits, Cells, RowImages, join_messages, numbers_at
 from tapgate.sources.database.postgres.connection import PgConnection, RefusedValueError
 from tapgate.sources.database.postgres.replication import HEADER, MICROSECONDS_TO_2000
@@ -174,7 +183,7 @@ class PgoutputDecoder:
         commits, last_time = images.places, pa.scalar(int(images.times[-1]), TIMESTAMP)
         # Until then, a row may have moved to a new partition, of which the log had nothing yet.
         is_partial = commits < (follow.position or {}).get(FILLED_AT, {}).get("lsn", 0)
-        if not is_partial.any() and any(columns.issubset(follow.keys) for columns in as_pg_table(follow.table).unique):
+        if not is_partial.any() and _has_unique_keys(follow):
             return
         if keys := images.doubtful_deletes(follow.keys, commits, is_partial | (commits == self._last_decoded)):
             source = with_keys(self._connection, follow, keys)
@@ -184,6 +193,10 @@ class PgoutputDecoder:
     def _batch(self, follow: FollowedStream, images: RowImages) -> ChangeBatch:
         lacking: dict[str, Mask] = {}
         has_new_key = images.key_changes(follow.keys)
+        # A history must not get the values that the row has by now, if it still exists.
+        if follow.may_inherit and _has_unique_keys(follow):
+            images.inherits = has_new_key & (images.places >= _read_ahead_until(follow))
+            has_new_key &= ~images.inherits
         for name, (_, sizes) in images.after.items():
             is_unchanged = sizes == _UNCHANGED
             is_unknown = (sizes == _UNLOGGED) | (is_unchanged & has_new_key)
@@ -220,6 +233,16 @@ class PgoutputDecoder:
                     parts.append(value or b"")
                     end += len(parts[-1])
         images.data = b"".join(parts)
+
+
+def _has_unique_keys(follow: FollowedStream) -> bool:
+    """Tell whether no two rows share a key, even in the middle of a transaction."""
+    return any(columns.issubset(follow.keys) for columns in as_pg_table(follow.table).unique)
+
+
+def _read_ahead_until(follow: FollowedStream) -> int:
+    """Give the place in the log before which a change may meet a stored row that is later than it."""
+    return max((position["lsn"] for position, _ in (follow.position or {}).get(READ_AHEAD, ())), default=0)
 
 
 def _read_relation(message: bytes) -> _Relation:
