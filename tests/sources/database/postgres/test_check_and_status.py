@@ -1,9 +1,12 @@
-"""`tapgate status` on a change log."""
+"""`tapgate check` and `tapgate status` on a change log."""
+
+import secrets
 
 import pytest
 
 from support.following import followed
-from support.harness import free_port
+from support.harness import Folder, free_port
+from support.servers.postgres import PASSWORD
 from tapgate.assets.status import source_status
 
 pytestmark = pytest.mark.parametrize("build", ["postgres-18"])
@@ -33,3 +36,18 @@ def test_a_followed_stream_is_current_before_its_first_run_ends(db, replica):
     with followed(replica.source) as following:
         db.execute("insert into t values (2, 'two')")
         following.until(lambda: [(s.state, s.rows) for s in source_status(replica.source, None).streams] == [("ok", 2)])
+
+
+def test_the_printed_sql_mends_all_that_a_sync_needs(db, replica, server, slots):
+    user = f"reader_{secrets.token_hex(4)}"
+    db.execute(f"create user {user} password '{PASSWORD}'; create view v as table t; create table k (v int)")
+    replica.url = server.url(db.info.dbname, user)
+    replica.configure(replication="log_based")
+    project = Folder(replica.path, starts_cold=False)
+    said = project.run("check", exit=1).stdout
+    assert PASSWORD not in said
+    db.execute(said[said.index("-- As an administrator") :])
+    assert "a view has no log" in project.run("check").stdout
+    assert not slots() and [path.name for path in replica.path.iterdir()] == ["tapgate.yaml"]
+    replica.sync()
+    assert replica.live("public_t") == replica.live("public_v") == [(1, "one")]
