@@ -103,12 +103,15 @@ class SourceCheck:
         streams = {table_of(stream): stream for stream in self._catalog.streams.values()} if self._catalog else {}
         settings = source.plain_settings(self._catalog)
 
-        def replication_of(name: TableName) -> Replication | None:
+        def replication_of(name: TableName, has_log: bool = True) -> Replication | None:
             stream = streams.get(name)  # the catalog lacks a table that the user may not read
             id = stream.id if stream else "-".join(name)
             if not is_selected_by(source.options.select, id) or (source.options.catalog and not stream):
                 return None
-            return replication_asked_of(stream, settings.of(id)) or "full_table"
+            own = settings.of(id)
+            if not (has_log or own.keys) and own.shares_replication and own.write != "append":
+                return "full_table"
+            return replication_asked_of(stream, own) or "full_table"
 
         owner = owner_of(self._destination, source.name) if self._destination else f"tapgate_{source.name.lower()[:30]}"
         findings = list(unless_broken_off("the connection", reader.check(replication_of, owner, self._stored.state)))

@@ -292,6 +292,12 @@ class Splitter(SplitReader, Protocol):
     ) -> bool: ...
 
 
+class ReplicationOf(Protocol):
+    def __call__(self, name: TableName, has_log: bool = True) -> Replication | None:
+        """Give a table's method. A view or a table without a key has no log, and may then be read in another way."""
+        ...
+
+
 class DatabaseSession(Protocol):
     @property
     def splits(self) -> Splitter: ...
@@ -354,9 +360,7 @@ class DatabaseSession(Protocol):
         """Give the log, without a query. `owner` names this source and destination; `positions` are as stored."""
         ...
 
-    def check(
-        self, replication_of: Callable[[TableName], Replication | None], owner: str, positions: Sequence[LogPosition]
-    ) -> Iterable[Finding]:
+    def check(self, replication_of: ReplicationOf, owner: str, positions: Sequence[LogPosition]) -> Iterable[Finding]:
         """Try each right and setting that a sync needs, and change nothing. A table that is not selected has None."""
         ...
 

@@ -11,12 +11,12 @@ from pathlib import Path
 from tapgate.core.errors import ConfigError, SourceError
 from tapgate.core.findings import Finding
 from tapgate.core.report import Observer
-from tapgate.core.settings import LoadSettings, Replication
+from tapgate.core.settings import LoadSettings
 from tapgate.processes.log import Redactor
 from tapgate.singer.catalog import Catalog, CatalogStream
 from tapgate.singer.selection import Selection
 from tapgate.sources.base import Reading, Request
-from tapgate.sources.database.base import DatabaseSession, DatabaseSettings, TableName
+from tapgate.sources.database.base import DatabaseSession, DatabaseSettings, ReplicationOf
 from tapgate.sources.database.discovery import catalog_of, table_of
 from tapgate.sources.database.reader import DatabaseReading
 from tapgate.sources.database.stream import is_logged, log_positions, read_bookmarks
@@ -92,9 +92,7 @@ class Database:
             places = {id: log.order(mark) for id, mark in marks.items()}
         return {id: max(0, end - place[-1]) for id, place in places.items() if list(place[:-1]) == file}
 
-    def check(
-        self, replication_of: Callable[[TableName], Replication | None], owner: str, state: str | None
-    ) -> Iterator[Finding]:
+    def check(self, replication_of: ReplicationOf, owner: str, state: str | None) -> Iterator[Finding]:
         with self._session(Observer()) as session:
             yield from session.check(replication_of, owner, log_positions(state))
 

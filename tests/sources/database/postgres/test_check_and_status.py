@@ -45,7 +45,7 @@ def test_the_printed_sql_mends_all_that_a_sync_needs(db, replica, server, slots)
     replica.configure(replication="log_based")
     project = Folder(replica.path, starts_cold=False)
     said = project.run("check", exit=1).stdout
-    assert PASSWORD not in said
+    assert PASSWORD not in said and "REPLICA IDENTITY" not in said and "FOR TABLE ONLY public.t " in said
     db.execute(said[said.index("-- As an administrator") :])
     assert "a view has no log" in project.run("check").stdout
     assert not slots() and [path.name for path in replica.path.iterdir()] == ["tapgate.yaml"]

@@ -290,7 +290,7 @@ def test_check_finds_all_at_once_and_its_sql_makes_the_sync_work(db, replica, us
 
     def failures():
         with connect(DatabaseSettings(replica.url, **named), Told()) as session:
-            found = list(session.check(lambda table: table.name != "other" and "log_based", owner, []))
+            found = list(session.check(lambda table, _=True: table.name != "other" and "log_based", owner, []))
         assert "max_slot_wal_keep_size" in [finding.subject for finding in found if finding.status == "warning"]
         return [finding for finding in found if finding.status == "failed"]
 

@@ -5,8 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from tapgate.core.errors import ConfigError, SourceError, SourceUnavailableError
 from tapgate.core.findings import Finding
 from tapgate.core.report import Observer
-from tapgate.core.settings import Replication
-from tapgate.sources.database.base import FollowedStream, LogPosition, SourceTable, TableName
+from tapgate.sources.database.base import FollowedStream, LogPosition, ReplicationOf, SourceTable, TableName
 from tapgate.sources.database.mysql.binlog.cascades import ForeignKeys
 from tapgate.sources.database.mysql.binlog.log import check_table
 from tapgate.sources.database.mysql.binlog.positions import ServerLog
@@ -39,9 +38,7 @@ class ServerCheck:
         self._connection, self._variables = connection, connection.variables
         self._account = account_of(connection)
 
-    def findings(
-        self, replication_of: Callable[[TableName], Replication | None], positions: Sequence[LogPosition]
-    ) -> Iterator[Finding]:
+    def findings(self, replication_of: ReplicationOf, positions: Sequence[LogPosition]) -> Iterator[Finding]:
         readable = {table.name: table for table in read_tables(self._connection, None)}
         selected = [name for name in read_table_names(self._connection) if replication_of(name)]
         logged = {name for name in selected if replication_of(name) == "log_based"}

@@ -1,7 +1,7 @@
 """Reading a MySQL or MariaDB server."""
 
 import struct
-from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
+from collections.abc import Collection, Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from decimal import Decimal
@@ -11,7 +11,6 @@ import pyarrow as pa
 from tapgate.core.errors import ConfigError, SourceError
 from tapgate.core.findings import Finding
 from tapgate.core.report import Observer
-from tapgate.core.settings import Replication
 from tapgate.schema.scalars import NUMBER_TEXT
 from tapgate.sources.database.base import (
     ChangeLog,
@@ -19,6 +18,7 @@ from tapgate.sources.database.base import (
     DatabaseSettings,
     Fingerprint,
     LogPosition,
+    ReplicationOf,
     RowRange,
     SourceColumn,
     SourceTable,
@@ -150,9 +150,7 @@ class MySqlSession:
     def log(self, owner: str, positions: Sequence[LogPosition]) -> ChangeLog:
         return Binlog(self._connection, self._observer, positions)
 
-    def check(
-        self, replication_of: Callable[[TableName], Replication | None], owner: str, positions: Sequence[LogPosition]
-    ) -> Iterable[Finding]:
+    def check(self, replication_of: ReplicationOf, owner: str, positions: Sequence[LogPosition]) -> Iterable[Finding]:
         return ServerCheck(self._connection).findings(replication_of, positions)
 
     def interrupt(self) -> None:

@@ -1,13 +1,12 @@
 """Every right and setting that a sync needs, tried without changing anything."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from tapgate.core.errors import SourceError, SourceUnavailableError
 from tapgate.core.findings import Finding
-from tapgate.core.settings import Replication
-from tapgate.sources.database.base import LogPosition, TableName
+from tapgate.sources.database.base import LogPosition, ReplicationOf, TableName
 from tapgate.sources.database.postgres.connection import PgConnection
 from tapgate.sources.database.postgres.coverage import Coverage
 from tapgate.sources.database.postgres.log import PgLog
@@ -44,7 +43,7 @@ class _Access(NamedTuple):
 def findings(
     connection: PgConnection,
     log: PgLog,
-    replication_of: Callable[[TableName], Replication | None],
+    replication_of: ReplicationOf,
     positions: Sequence[LogPosition],
 ) -> Iterator[Finding]:
     """Give them in the order in which their SQL must run, with each statement once."""
@@ -52,6 +51,10 @@ def findings(
     found = {TableName(schema, name): _Access(*access) for schema, name, *access in connection.rows(_ACCESS)}
     selected = {name: access for name, access in found.items() if replication_of(name)}
     logged = {name: access for name, access in selected.items() if replication_of(name) == "log_based"}
+    if closed := [name for name, access in logged.items() if not (access.has_usage and access.has_select)]:
+        for table in read_tables(connection, closed, also_unreadable=True):  # which no catalog tells of
+            if replication_of(table.name, bool(table.keys) and not table.is_view) != "log_based":
+                del logged[table.name]
     every = [Finding(f"the connection to {connection.label} as {user}"), *_reading(connection, user, selected)]
     if logged:
         every += server_findings(connection)

@@ -1,6 +1,6 @@
 """Reading a Postgres database."""
 
-from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
+from collections.abc import Collection, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 
 import pyarrow as pa
@@ -8,12 +8,12 @@ import pyarrow as pa
 from tapgate.core.errors import ConfigError
 from tapgate.core.findings import Finding
 from tapgate.core.report import Observer
-from tapgate.core.settings import Replication
 from tapgate.sources.database.base import (
     DatabaseSession,
     DatabaseSettings,
     Fingerprint,
     LogPosition,
+    ReplicationOf,
     RowRange,
     SourceColumn,
     SourceTable,
@@ -111,9 +111,7 @@ class PgSession:
     def log(self, owner: str, positions: Sequence[LogPosition]) -> PgLog:
         return PgLog(self._connection, self._settings, owner, positions, self._observer)
 
-    def check(
-        self, replication_of: Callable[[TableName], Replication | None], owner: str, positions: Sequence[LogPosition]
-    ) -> Iterable[Finding]:
+    def check(self, replication_of: ReplicationOf, owner: str, positions: Sequence[LogPosition]) -> Iterable[Finding]:
         return findings(self._connection, self.log(owner, positions), replication_of, positions)
 
     def interrupt(self) -> None:
