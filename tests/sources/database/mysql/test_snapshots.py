@@ -27,6 +27,10 @@ def connections(shop, user="tapgate"):
     return shop.run(f"SELECT COUNT(*) FROM information_schema.PROCESSLIST WHERE USER = '{user}' AND DB = 'shop'")[0][0]
 
 
+def rows_visited(shop):
+    return sum(int(count) for _, count in shop.run("SHOW GLOBAL STATUS LIKE 'Handler_read%next'"))
+
+
 def test_tables_with_any_key_are_read_on_four_connections_as_of_one_moment(shop):
     keys = {
         "sparse": ("id bigint unsigned", "18446744073709551615 - n * n * n"),
@@ -42,8 +46,11 @@ def test_tables_with_any_key_are_read_on_four_connections_as_of_one_moment(shop)
     shop.configure(SPLIT, sparse=LOGGED, texts={}, bytes={}, skewed={})
     watcher = Watcher(lambda: [shop.run(f"DELETE FROM {t} WHERE v % 2 = 0") for t in keys], lambda: connections(shop))
 
+    before = rows_visited(shop)
+
     assert set(sync_watched(shop.source, watcher).values()) == {ROWS}
 
+    assert rows_visited(shop) - before < 6 * ROWS * len(keys)  # each split is a range of the index
     assert watcher.seen[1] == 4
     for name in keys:
         assert sorted(shop.loaded("v", name)) == [(n,) for n in range(1, ROWS + 1)]

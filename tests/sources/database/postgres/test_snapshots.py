@@ -5,9 +5,10 @@ import threading
 import psycopg
 import pytest
 
+from support.databases.replica import Replica
 from support.databases.snapshots import Watcher, break_off, rows_sent, sync_watched
 from support.harness import wait_until
-from support.servers.postgres import PASSWORD
+from support.servers.postgres import PASSWORD, postgres_server
 from tapgate.core.errors import ConfigError
 
 ROWS = 4000
@@ -190,3 +191,23 @@ def test_no_note_shows_a_masked_key(db, replica):
     assert "secret" not in repr(replica.destination.read_source("db"))
     assert rows_sent(replica.source) <= ROWS - 2 * 900
     assert replica.live("public_t", "v") == [(n,) for n in range(1, ROWS + 1)]
+
+
+@newest
+def test_a_standby_is_read_on_several_connections_and_resumed(build, tmp_path):
+    with postgres_server(build=build) as primary:
+        with psycopg.connect(primary.url(), autocommit=True) as db:
+            fill(db)
+        with (
+            postgres_server(build=build, primary=primary) as standby,
+            psycopg.connect(standby.url(), autocommit=True) as db,
+        ):
+            replica = Replica(tmp_path, standby.url())
+            configure(replica, "t", rows=900)
+            break_off(replica.source, commits=1)
+            watcher = Watcher(look=lambda: connections(db))
+
+            assert sync_watched(replica.source, watcher)["public-t"] <= ROWS - 900
+
+            assert max(watcher.seen) >= 4
+            assert_equal(db, replica)
