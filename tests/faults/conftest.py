@@ -1,16 +1,9 @@
 import pytest
 
-from faults.launcher import launcher
-from support.servers.postgres import postgres_server
+from faults.rig import Rig
 
 
 @pytest.fixture(scope="session")
-def runs():
-    with launcher() as started:
+def rig():
+    with Rig() as started:
         yield started
-
-
-@pytest.fixture(scope="session")
-def postgres():
-    with postgres_server() as server:
-        yield server

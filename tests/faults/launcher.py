@@ -15,9 +15,12 @@ class Launcher:
     def __init__(self, process):
         self._process = process
 
-    def start(self, folder, env, log, command=None, **driver_options):
-        """Runs the command, or else the driver. Gives the process id, which is no other's while the launcher lives."""
-        return self._ask(folder=str(folder), env=env, log=str(log), command=command, options=driver_options)
+    def start(self, folder, env, log, **driver_options):
+        """Start the driver. Give the process id, which is no other's until `end_all`."""
+        return self._ask(folder=str(folder), env=env, log=str(log), options=driver_options)
+
+    def end_all(self):
+        self._ask()
 
     def status(self, pid):
         """`running`, `stopped`, or the exit code, which is negative for a signal."""
@@ -43,19 +46,23 @@ def _serve():
     children = []
     while line := sys.stdin.readline():
         request = json.loads(line)
-        if "pid" in request:
+        if not request:
+            answer = _end(children)
+        elif "pid" in request:
             answer = _status(request["pid"])
         elif answer := os.fork():
             children.append(answer)
         else:
             _move_in(request["folder"], request["env"], request["log"])
-            if command := request["command"]:
-                os.execv(command[0], command)
-            sys.exit(driver.sync(**request["options"]))
+            sys.exit(driver.run(**request["options"]))
         print(json.dumps(answer), flush=True)
-    for pid in children:
-        os.kill(pid, signal.SIGKILL)
-        os.waitpid(pid, 0)
+    _end(children)
+
+
+def _end(children):
+    while children:
+        os.kill(children[-1], signal.SIGKILL)
+        os.waitpid(children.pop(), 0)
 
 
 def _status(pid):

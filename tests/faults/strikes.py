@@ -3,138 +3,206 @@
 import os
 import re
 import signal
-from contextlib import closing
+import threading
+import time
+from collections.abc import Callable
+from typing import NamedTuple
 
 import duckdb
 
+from faults.database_source import LOG_WORKS, SNAPSHOT_WORKS
 from faults.disk import small_disk
-from faults.history import COMMITS
-from faults.proxy import DroppingProxy
-from faults.trial import Missed, until
+from faults.proxy import Trap
+from faults.runs import Missed, until
+from faults.trial import DESTINATIONS
 
-_REQUESTS = 150  # about as many as a run sends to Postgres
+_REQUESTS = 150  # about as many as a run sends to a Postgres destination
+_ON_DATABASES = (*LOG_WORKS, *SNAPSHOT_WORKS)
+WORKS = ("tap", *_ON_DATABASES)
+_ENDING = tuple(work for work in WORKS if work != "follow")
 
 
+class Kind(NamedTuple):
+    strike: Callable
+    weight: int  # most where the outcome hangs most on the moment
+    works: tuple[str, ...]
+    destinations: tuple[str, ...]
+
+
+KINDS = {}
+
+
+def _kind(weight, works=WORKS, destinations=tuple(DESTINATIONS)):
+    def register(strike):
+        KINDS[strike.__name__] = Kind(strike, weight, works, destinations)
+        return strike
+
+    return register
+
+
+@_kind(16)
 def kill_the_run(trial):
     run = trial.stopped_run()
     run.signal(signal.SIGKILL)
     run.end(-signal.SIGKILL)
 
 
-def kill_the_tap(trial):
-    run = trial.stopped_run(by_tap=True)
-    os.kill(trial.tap_pid(), signal.SIGKILL)
-    run.end(1)
-    assert "killed by signal 9" in run.said
+@_kind(4, _ON_DATABASES)
+def restart_the_source(trial, crash=False):
+    source = trial.source
+    run = _trapped_run(trial)
+    # A clean shutdown waits for a reader of the log, which must therefore be able to answer.
+    release = threading.Timer(0.3, source.proxy.release)
+    release.start()
+    source.database.stop(crash)
+    source.database.server.start()
+    release.join()
+    trial.finish(run, 0)
 
 
-def kill_the_database(trial):
+@_kind(4, _ON_DATABASES)
+def crash_the_source(trial):
+    restart_the_source(trial, crash=True)
+
+
+@_kind(5, _ON_DATABASES)
+def cut_the_source(trial):
+    run = _trapped_run(trial, cuts=True, stops_all=trial.rng.random() < 0.5)
+    trial.source.proxy.release()
+    trial.finish(run, 0)
+
+
+@_kind(5, _ON_DATABASES)
+def silence_the_source(trial):
+    """Keep the connections open and silent until the run has ended. New ones get through."""
+    trial.finish(_trapped_run(trial, patience=2, cuts=True, stops_all=trial.rng.random() < 0.5), 0, 1)
+
+
+def _trapped_run(trial, patience=3600, **options):
+    """Give a run that waits for its source."""
+    trap = trial.source.set_trap(**options)
+    run = trial.start(patience=patience)
+    run.wait_for(lambda: trap.has_sprung, "the connection is caught")
+    time.sleep(trial.rng.uniform(0, 0.5))  # the run is working through what it has got
+    trial.strike_when(run, lambda: not run.has_ended, "the run waits")
+    return run
+
+
+@_kind(3, destinations=("postgres",))
+def kill_the_destination(trial):
     run, server = trial.stopped_run(), trial.warehouse.server
     server.kill()
-    trial.resume(run)
+    run.signal(signal.SIGCONT)
     try:
         run.wait_for(lambda: "trying again" in run.said or run.status == 1, "the run notices")
     finally:
         server.start()
-    if run.end(0, 1):  # only a server that never answered is given up at once
+    if trial.finish(run, 0, 1):  # only a server that never answered is given up at once
         assert "Could not connect" in run.said and "trying again" not in run.said, run.said
 
 
-def drop_the_connection(trial):
-    rng, port = trial.rng, trial.warehouse.server.port
-    text, nth = rng.choice([(b"", rng.randint(2, _REQUESTS)), (b"COMMIT\0", rng.randint(1, COMMITS))])
-    with closing(DroppingProxy(port, text, nth, delivered=rng.random() < 0.5)) as proxy:
-        run = trial.start(url=trial.warehouse.url.replace(f":{port}/", f":{proxy.port}/"))
-        run.wait_for(lambda: proxy.has_dropped, "the connection is dropped")
-        trial.phase = "commit" if text else None
-        run.end(0)
+@_kind(3, destinations=("postgres",))
+def cut_the_destination(trial):
+    rng, proxy = trial.rng, trial.warehouse.proxy
+    text, nth = rng.choice([(b"", rng.randint(2, _REQUESTS)), (b"COMMIT\0", rng.randint(1, trial.source.commits))])
+    proxy.trap = trap = Trap(nth, text=text, delivered=rng.random() < 0.5, cuts=True)
+    run = trial.start()
+    try:
+        trial.strike_when(run, lambda: trap.has_sprung, "the connection is caught")
+    finally:
+        proxy.release()
+    trial.finish(run, 0)
 
 
+@_kind(1, _ENDING)
 def fill_the_temporary_disk(trial):
-    disk = trial.enter_context(small_disk(trial.temporary))
-    _fill(trial, disk, most_spare_bytes=2**13, stage_on_disk=True, commits=COMMITS - 1)  # the last needs no more room
+    trial.disk = trial.disk or trial.enter_context(small_disk(trial.temporary))
+    _fill(trial, most_spare_bytes=2**13, stage_on_disk=True, spare_commits=1)  # the last needs no more room
 
 
+@_kind(2, _ENDING)
 def fill_the_destinations_disk(trial):
-    _fill(trial, trial.enter_context(trial.warehouse.on_small_disk()), most_spare_bytes=2**18)
+    _fill(trial, most_spare_bytes=2**16)
 
 
-def _fill(trial, disk, most_spare_bytes, **options):
+def _fill(trial, most_spare_bytes, **options):
     run = trial.stopped_run(**options)
-    disk.fill(trial.rng.choice([0, trial.rng.randrange(most_spare_bytes)]))
-    trial.resume(run)
+    trial.disk.fill(trial.rng.choice([0, trial.rng.randrange(most_spare_bytes)]))
     exit_code = run.end(0, 1)
-    disk.free()
+    trial.disk.free()
     if not re.search(r"No space left on device|Check free disk space", run.said):
         assert exit_code == 0, run.said
         raise Missed
 
 
-def hang_the_tap(trial):
-    manner = trial.rng.choice(["silently", "logging retries", "with stdout closed", "ignoring SIGTERM"])
-    run = trial.start(trouble={"kind": "hang", "after": trial.rng.random(), "manner": manner}, stall_seconds=1)
-    run.end(1)
-    assert "stalled" in run.said
-    if not trial.tap_pid():  # the machine is so busy that the tap stalled before it could hang
-        raise Missed
+@_kind(1, destinations=("duckdb",))
+def hold_the_file(trial):
+    run = trial.stopped_run(phases=["reading"], spare_commits=1)
+    try:
+        reader = duckdb.connect(trial.warehouse.path, read_only=True)
+    except duckdb.IOException:  # the run has it open, or has not made it yet
+        trial.finish(run, 0)
+        raise Missed from None
+    with reader:
+        run.signal(signal.SIGCONT)
+        run.wait_for(lambda: "for another program to close" in run.said, "the run waits for the reader")
+        trial.source.check(reader, has_succeeded=False)
+    trial.finish(run, 0)
 
 
-def flood_stderr(trial):
-    manner = trial.rng.choice(["lines", "errors", "one line", "binary"])
-    run = trial.start(trouble={"kind": "flood", "after": trial.rng.random(), "manner": manner})
-    run.end(0)
-    assert trial.tap_pid()
-    assert len(run.said) < 2**21, "a sixteenth of the flood has reached the log"
-
-
-def run_twice_in_one_project(trial):
-    first = trial.stopped_run(by_tap=True)
-    second = trial.start()
-    first.signal(signal.SIGCONT)  # its tap still waits, so it cannot end
-    until(lambda: "Waiting for another run" in second.said or second.has_ended, "the second run waits")
-    assert not second.has_ended, second.said
-    trial.resume(first)
-    first.end(0)
-    second.end(0)
-
-
+@_kind(2, ("tap", "log"))
 def run_twice_from_two_projects(trial):
     """They share no lock but the destination's."""
     first = trial.stopped_run()
     other = trial.add_project()
     second = trial.start(other)
     until(lambda: second.has_ended or (other / ".tapgate" / "locks").exists(), "the second run begins to sync")
-    trial.resume(first)
     losers = [run for run in (first, second) if run.end(0, 1)]
     assert len(losers) < 2
     assert all("Another run changed the source's state" in " ".join(run.said.split()) for run in losers), losers[0].said
 
 
-def hold_the_file(trial):
-    run = trial.stopped_run(phases=["reading"], commits=COMMITS - 1)
-    try:
-        reader = duckdb.connect(trial.warehouse.path, read_only=True)
-    except duckdb.IOException:  # the run has it open, or has not made it yet
-        raise Missed from None
-    with reader:
-        trial.resume(run)
-        run.wait_for(lambda: "for another program to close" in run.said, "the run waits for the reader")
-        trial.check_contents(reader)
+@_kind(1, ("tap",))
+def run_twice_in_one_project(trial):
+    first = _run_with_waiting_tap(trial)
+    second = trial.start()
+    until(lambda: "Waiting for another run" in second.said or second.has_ended, "the second run waits")
+    assert not second.has_ended, second.said
+    trial.source.settle()
+    first.end(0)
+    second.end(0)
+
+
+@_kind(1, ("tap",))
+def kill_the_tap(trial):
+    run = _run_with_waiting_tap(trial)
+    os.kill(trial.source.pid(), signal.SIGKILL)
+    run.end(1)
+    assert "killed by signal 9" in run.said
+
+
+def _run_with_waiting_tap(trial):
+    run = trial.start(trouble={"kind": "wait", "after": trial.rng.random()})
+    trial.strike_when(run, trial.source.pid, "the tap waits")
+    time.sleep(trial.rng.uniform(0, 0.3))  # the run is working through what the tap has sent
+    return run
+
+
+@_kind(1, ("tap",))
+def hang_the_tap(trial):
+    manner = trial.rng.choice(["silently", "logging retries", "with stdout closed", "ignoring SIGTERM"])
+    run = trial.start(trouble={"kind": "hang", "after": trial.rng.random(), "manner": manner}, patience=1)
+    run.end(1)
+    assert "stalled" in run.said
+    if not trial.source.pid():  # the machine is so busy that the tap stalled before it could hang
+        raise Missed
+    trial.phase = "reading"
+
+
+@_kind(1, ("tap",))
+def flood_stderr(trial):
+    manner = trial.rng.choice(["lines", "errors", "one line", "binary"])
+    run = trial.start(trouble={"kind": "flood", "after": trial.rng.random(), "manner": manner})
+    trial.strike_when(run, trial.source.pid, "the tap floods")
     run.end(0)
-
-
-_BOTH = ("DuckDB", "Postgres")
-# DuckDB lives in the run's process, so it has no connection, and to kill the run is to kill it.
-KINDS = {
-    kill_the_run: _BOTH,
-    kill_the_tap: _BOTH,
-    kill_the_database: ("Postgres",),
-    drop_the_connection: ("Postgres",),
-    fill_the_temporary_disk: _BOTH,
-    fill_the_destinations_disk: _BOTH,
-    hang_the_tap: _BOTH,
-    flood_stderr: _BOTH,
-    run_twice_in_one_project: _BOTH,
-    run_twice_from_two_projects: _BOTH,
-    hold_the_file: ("DuckDB",),
-}
+    assert len(run.said) < 2**21, "a sixteenth of the flood has reached the log"

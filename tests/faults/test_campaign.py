@@ -1,32 +1,45 @@
-"""The short campaign: each kind of fault once. `make faults` is the long one."""
+"""The short campaign: each kind of fault, and each kind of work, once. `make faults` is the long one."""
 
 import sys
 
 import pytest
 
-from faults import strikes
-from faults.campaign import CASES, strike
+from faults.campaign import strike
 from faults.disk import CannotMount
+from faults.strikes import KINDS
+from faults.trial import Case
 from support.seeds import seeds
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the campaign finds processes through /proc")
 
-
-# These strike outside the destination, so one of the two will do here.
-_LEFT_TO_THE_LONG_ONE = {
-    (strikes.kill_the_tap, "DuckDB"),
-    (strikes.fill_the_temporary_disk, "DuckDB"),
-    (strikes.hang_the_tap, "DuckDB"),
-    (strikes.flood_stderr, "Postgres"),
-    (strikes.run_twice_in_one_project, "Postgres"),
-}
+_CASES = [
+    Case("kill_the_run", destination="postgres"),
+    Case("kill_the_destination", destination="postgres"),
+    Case("cut_the_destination", destination="postgres"),
+    Case("fill_the_temporary_disk", destination="files"),
+    Case("fill_the_destinations_disk", destination="postgres"),
+    Case("fill_the_destinations_disk"),
+    Case("hold_the_file"),
+    Case("run_twice_from_two_projects"),
+    Case("run_twice_in_one_project"),
+    Case("kill_the_tap", destination="files"),
+    Case("hang_the_tap", destination="files"),
+    Case("flood_stderr"),
+    Case("kill_the_run", "postgres", "duckdb", "log_snapshot", "history"),
+    Case("kill_the_run", "mariadb", "files", "full_table"),
+    Case("kill_the_run", "postgres", "postgres", "refresh"),
+    Case("restart_the_source", "postgres", "postgres", "follow", "history", "command"),
+    Case("crash_the_source", "mariadb", "files", "log", "history"),
+    Case("cut_the_source", "mariadb", "duckdb", "incremental"),
+    Case("silence_the_source", "postgres", "files", "log"),
+]
+assert {case.kind for case in _CASES} == KINDS.keys()
 
 
 @seeds(1)
-@pytest.mark.parametrize(("kind", "destination"), [case for case in CASES if case not in _LEFT_TO_THE_LONG_ONE])
-def test_the_next_run_needs_no_repair(request, runs, kind, destination, seed):
-    server = request.getfixturevalue("postgres") if destination == "Postgres" else None
+@pytest.mark.parametrize("case", _CASES, ids="-".join)
+def test_the_next_run_needs_no_repair(rig, case, seed):
     try:
-        strike(kind, runs, server, seed)
+        list(strike(rig, case, seed))
     except CannotMount as error:
         pytest.skip(str(error))

@@ -1,186 +1,151 @@
-"""A project that suffers one fault, its runs, and the checks that follow."""
+"""A project that suffers one kind of fault a few times, its runs, and the checks that follow each."""
 
 import json
-import os
-import shlex
 import signal
-import sys
-import time
+import tempfile
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from random import Random
+from typing import NamedTuple
 
-from faults.history import CHECKPOINT_ROWS, COMMITS, STREAMS, History
-from faults.warehouses import contents
-from support.harness import BIN, PATIENCE_SECONDS
+import duckdb
 
-SECRET = "hunter2-of-the-tap"
-_TAP = shlex.join([sys.executable, "-I", "-S", str(Path(__file__).with_name("resumable_tap.py"))])
+from faults import warehouses
+from faults.database_source import DatabaseSource
+from faults.runs import SECRET, Missed, Run, until
+from faults.tap_source import TapSource
+
+DESTINATIONS = {"duckdb": warehouses.DuckDB, "postgres": warehouses.Postgres, "files": warehouses.Files}
 _PHASES = ["start", *["reading", "checkpoint", "commit"] * 2]
 _LASTING = {".tapgate/catalogs/shop.cache", ".tapgate/catalogs/shop.assets", ".tapgate/locks/shop.lock"}
 _OWN = {"tapgate.yaml", "streams.json", "history.jsonl", "tap-pid", "tap-may-go-on", "dagster_home"}
+_OWN_TABLES = {f"_tapgate_{name}" for name in ("state", "tables", "loads", "bad_records", "notes")}
 
 
-class Missed(Exception):
-    """The fault did not strike a live run, so it does not count."""
-
-
-def until(condition, what):
-    """Looks more often than `wait_until`, as a trial waits a dozen times."""
-    deadline = time.monotonic() + PATIENCE_SECONDS
-    while not condition():
-        assert time.monotonic() < deadline, f"gave up waiting until {what() if callable(what) else what}"
-        time.sleep(0.01)
-
-
-class Run:
-    def __init__(self, launcher, pid, log, journal):
-        self._launcher, self._pid, self._log, self._journal = launcher, pid, log, journal
-
-    @property
-    def status(self):
-        return self._launcher.status(self._pid)
-
-    @property
-    def has_ended(self):
-        return isinstance(self.status, int)
-
-    @property
-    def said(self):
-        return self._log.read_text(errors="replace") if self._log.exists() else ""
-
-    @property
-    def phase(self):
-        """Only the driver tells."""
-        return [None, *(self._journal.read_text().split() if self._journal.exists() else ())][-1]
-
-    def signal(self, number):
-        os.kill(self._pid, number)
-
-    def wait_for(self, condition, what):
-        """Raises `Missed` if the run ends first."""
-        until(lambda: condition() or self.has_ended, what)
-        if not condition():
-            self.end(0)
-            raise Missed
-
-    def end(self, *exit_codes):
-        """Waits for one of those, which it gives."""
-        until(lambda: self.signal(signal.SIGCONT) or self.has_ended, lambda: f"the run ends. It said: {self.said}")
-        said = self.said
-        assert self.status in exit_codes, f"exit {self.status}: {said[-3000:]}"
-        assert "Traceback" not in said and "unexpectedly:" not in said, said[-3000:]
-        assert SECRET not in said
-        return self.status
+class Case(NamedTuple):
+    kind: str
+    source: str = "tap"
+    destination: str = "duckdb"
+    work: str = "tap"
+    write: str = "merge"
+    through: str = "engine"  # or the `command`, with Dagster
 
 
 class Trial(ExitStack):
-    def __init__(self, launcher, warehouse, folder, rng, through_cli):
+    def __init__(self, rig, case, seed):
         super().__init__()
-        self.warehouse, self.rng, self.through_cli = warehouse, rng, through_cli
-        self.temporary = folder / "tmp"
-        self.temporary.mkdir()
-        self.phase = None  # in which the fault struck, where that is known
-        self._launcher, self._folder = launcher, folder
-        self._history = History(rng)
+        self.rig, self.case, self.rng = rig, case, Random(f"{case} {seed}")
+        self.phase = None  # in which the fault struck
+        self.disk = None  # the small one, where the fault is to fill it
         self._runs, self._projects = [], []
-        self.project = self.add_project()
-        self.callback(warehouse.clear)
+        self._first_struck = 0  # among the runs
+        with ExitStack() as on_error:
+            on_error.push(self)
+            self.folder = Path(self.enter_context(tempfile.TemporaryDirectory())).resolve()
+            self.temporary = self.folder / "tmp"
+            self.temporary.mkdir()
+            self.project = self.add_project()
+            self.warehouse = DESTINATIONS[case.destination](self)
+            self.source = (TapSource if case.source == "tap" else DatabaseSource)(self)
+            on_error.pop_all()
 
     def __exit__(self, *error):
-        for run in self._runs:
-            run.signal(signal.SIGKILL)
+        self.rig["launcher"].end_all()
         return super().__exit__(*error)
 
-    def add_project(self):
-        """Another copy of the project, as on another machine."""
-        project = self._folder / f"project-{len(self._projects)}"
-        project.mkdir()
-        self._projects.append(project)
-        streams = [
-            {"stream": name, "schema": {"type": "object", "properties": fields}, "key_properties": keys}
-            for name, (fields, keys) in STREAMS.items()
-        ]
-        (project / "streams.json").write_text(json.dumps(streams))
-        (project / "history.jsonl").write_text("".join(self._history.lines))
-        return project
+    def suffer(self, strike):
+        """Strike one fault and check the recovery. Give its phase, or None if it has missed."""
+        if self.case.kind == "fill_the_destinations_disk" and not self.disk:
+            self.disk = self.enter_context(self.warehouse.on_small_disk())  # before it has tables
+        self.source.prepare()
+        self._first_struck = len(self._runs)
+        try:
+            strike(self)
+        except Missed:
+            self.phase = None
+        self.check_recovery()
+        return self.phase
 
-    def start(self, project=None, trouble=None, url=None, stall_seconds=3600, **driver_options):
-        project = project or self.project
-        self._configure(project, stall_seconds)
-        log, journal = (self._folder / f"run-{len(self._runs)}.{ending}" for ending in ("log", "phases"))
-        env = {"TMPDIR": str(self.temporary), "URL": url or self.warehouse.url, "SECRET": SECRET}
-        env["TAP_TROUBLE"] = json.dumps(trouble or {})
-        command = [str(BIN / "tapgate"), "sync"] if self.through_cli else None
-        pid = self._launcher.start(project, env, log, command, journal=str(journal), **driver_options)
-        self._runs.append(Run(self._launcher, pid, log, journal))
+    def add_project(self):
+        """Make another copy of the project, as on another machine."""
+        self._projects.append(self.folder / f"project-{len(self._projects)}")
+        self._projects[-1].mkdir()
+        return self._projects[-1]
+
+    def start(self, project=None, words=None, trouble=None, patience=3600, **options):
+        """Start the run that is to be struck, or else that command."""
+        project, launcher = project or self.project, self.rig["launcher"]
+        self._configure(project, patience)
+        log, journal = (self.folder / f"run-{len(self._runs)}.{ending}" for ending in ("log", "phases"))
+        env = {"TMPDIR": str(self.temporary), "URL": self.warehouse.url, "TAP_TROUBLE": json.dumps(trouble or {})}
+        options |= {"words": words or self.source.words, "through_cli": self.case.through == "command"}
+        pid = launcher.start(project, env | self.source.env, log, journal=str(journal), **options)
+        self._runs.append(Run(launcher, pid, log, journal))
         return self._runs[-1]
 
-    def stopped_run(self, by_tap=False, phases=_PHASES, commits=COMMITS, **options):
-        """A run that is alive and held by SIGSTOP at a random moment. `by_tap`: and whose tap is alive too."""
-        rng = self.rng
-        if by_tap or self.through_cli:
-            run = self.start(trouble={"kind": "wait", "after": rng.random()}, **options)
-            if by_tap or rng.random() < 0.75:
-                run.wait_for(self.tap_pid, "the tap waits")
-                time.sleep(rng.uniform(0, 0.3))  # the run is working through what the tap has sent
-            else:
-                time.sleep(rng.uniform(0, 4))  # in Dagster's start, or in discovery
-            run.signal(signal.SIGSTOP)
-        else:
-            phase = rng.choice(phases)
-            moment = [phase, 1 if phase == "start" else rng.randint(1, commits), max(0, rng.uniform(-0.1, 1))]
-            run = self.start(**{"stop_at": moment, **options})
-        run.wait_for(lambda: run.status == "stopped", "the run is stopped")
-        self.phase = run.phase
+    def command(self, *words):
+        self.start(words=words).end(0)
+
+    def stopped_run(self, phases=_PHASES, spare_commits=0, **options):
+        """Give a run that is alive, and held by SIGSTOP at a random moment."""
+        rng, phase = self.rng, self.rng.choice(phases)
+        time = 1 if phase == "start" else rng.randint(1, self.source.commits - spare_commits)
+        run = self.start(**{"stop_at": [phase, time, max(0, rng.uniform(-0.1, 1))], **options})
+        self.strike_when(run, lambda: run.status == "stopped", "the run is stopped")
         return run
 
-    def resume(self, run):
-        (self.project / "tap-may-go-on").touch()
+    def strike_when(self, run, condition, what):
+        run.wait_for(condition, what)
+        self.phase = run.phase
+
+    def finish(self, run, *exit_codes):
+        """Let the run end in one of those, which is given. One that follows must catch up by itself first."""
         run.signal(signal.SIGCONT)
+        if self.case.work == "follow":
+            self.source.writer.stop()
+            until(lambda: run.has_ended or self._is_current(), lambda: f"it catches up. It said: {run.said}", 0.3)
+            if not run.has_ended:
+                run.signal(signal.SIGTERM)
+                return run.end(0)
+            assert run.status != 0, f"it ended unasked: {run.said}"
+        return run.end(*exit_codes)
 
-    def tap_pid(self):
-        """Of a tap that has come to its trouble."""
-        file = self.project / "tap-pid"
-        return int(file.read_text()) if file.exists() else None
-
-    def check_contents(self, connection):
-        """Exactly the records that the stored bookmark has passed. Gives whether that is all of them."""
-        sent, found = contents(connection)
-        for name, expected in vars(self._history.holdings_after(sent)).items():
-            stored = getattr(found, name)
-            lost, extra = list((expected - stored).elements()), list((stored - expected).elements())
-            assert not lost and not extra, (
-                f"{name} at line {sent}: {len(lost)} lost, as {lost[:2]}; {len(extra)} too many, as {extra[:2]}"
-            )
-        return sent == len(self._history.lines)
+    def _is_current(self):
+        with suppress(duckdb.IOException), self.warehouse.connect() as connection:  # the run may be committing
+            return self.source.is_current(connection)
+        return False
 
     def check_recovery(self):
         until(lambda: not self.processes(), lambda: f"these processes are gone: {self.processes()}")
         assert not self.files_with_secret(), f"these hold the secret: {self.files_with_secret()}"
+        self.source.settle()
+        struck = self._runs[self._first_struck :]
         with self.warehouse.connect() as connection:
-            is_complete = self.check_contents(connection)
-        assert is_complete or all(run.status for run in self._runs), "a run succeeded without loading everything"
-        self.start().end(0)
-        with self.warehouse.connect() as connection:
-            assert self.check_contents(connection), "the next run did not load everything"
+            self.source.check(connection, has_succeeded=not all(run.status for run in struck))
+        self.source.recover(struck)
         self.check_leftovers()
+
+    def sync_and_compare(self):
+        self.command("sync")
+        with self.warehouse.connect() as connection:
+            self.source.compare(connection)
 
     def check_leftovers(self):
         assert not self.processes(), f"still running: {self.processes()}"
         assert not self._temporary_files(), f"left behind: {self._temporary_files()}"
-        until(lambda: not self.warehouse.leftovers(), lambda: f"these are gone: {self.warehouse.leftovers()}")
+        with self.warehouse.connect() as connection:
+            others = warehouses.tables(connection) - _OWN_TABLES - set(self.source.tables)
+        assert not others, f"tables left behind: {others}"
+        for place in (self.warehouse, self.source):
+            until(lambda place=place: not place.leftovers(), lambda place=place: f"these are gone: {place.leftovers()}")
 
-    def _configure(self, project, stall_seconds):
-        source = {
-            "tap": {"command": _TAP, "stall_seconds": stall_seconds},
-            "config": {"password": "${SECRET}"},
-            "contract": {"types": "freeze-and-discard"},
-            "deletes": "hard" if self._history.hard_deletes else "soft",
-            "checkpoint": {"rows": CHECKPOINT_ROWS},
-        }
-        draft = self._folder / "tapgate.yaml"  # another run may be reading the project's
-        draft.write_text(json.dumps({"destinations": {"warehouse": {"url": "${URL}"}}, "sources": {"shop": source}}))
-        draft.replace(project / "tapgate.yaml")
+    def _configure(self, project, patience):
+        source = self.source.settings(patience)
+        document = {"destinations": {"warehouse": {"url": "${URL}"}}, "sources": {"shop": source}}
+        for name, text in {"tapgate.yaml": json.dumps(document), **self.source.files()}.items():
+            draft = self.folder / name  # another run may be reading the project's
+            draft.write_text(text)
+            draft.replace(project / name)
 
     def processes(self):
         """Runs, wardens, taps and their helpers all work in the project's folder."""

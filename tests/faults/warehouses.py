@@ -3,38 +3,31 @@
 import json
 import shutil
 import tempfile
-from collections import Counter
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 import duckdb
 import psycopg
+from filelock import FileLock
 
 from faults.disk import small_disk
-from faults.history import Holdings
-
-_QUERIES = {
-    "accounts": "select id, balance, note, _sdc_deleted_at is not null from shop.accounts",
-    "clicks": "select page, millis from shop.clicks",
-    "_tapgate_bad_records": "select reason, record from shop._tapgate_bad_records",
-    "_tapgate_state": "select state from shop._tapgate_state",
-}
+from faults.proxy import Proxy
 
 
-def contents(connection):
-    """How many lines the stored bookmark has passed, and the rows."""
+def tables(connection):
     listing = connection.execute("select table_name from information_schema.tables where table_schema = 'shop'")
-    tables = {name for (name,) in listing.fetchall()}
-    *rows, states = (connection.execute(sql).fetchall() if name in tables else [] for name, sql in _QUERIES.items())
-    assert len(states) <= 1, f"several states: {states}"
-    state = json.loads(states[0][0] or "{}") if states else {}
-    return state.get("sent", 0), Holdings(*map(Counter, rows))
+    return {name for (name,) in listing.fetchall()}
+
+
+def select(connection, columns, table, rest=""):
+    """Give no rows for a table that is not there yet."""
+    if table not in tables(connection):
+        return []
+    return connection.execute(f"select {columns} from shop.{table} {rest}").fetchall()
 
 
 class DuckDB:
-    name = "DuckDB"
-
-    def __init__(self, folder):
-        self.folder = folder / "warehouse"
+    def __init__(self, trial):
+        self.folder = trial.folder / "warehouse"
         self.folder.mkdir()
         self.path = self.folder / "w.duckdb"
         self.url = f"duckdb:///{self.path}"
@@ -49,16 +42,55 @@ class DuckDB:
     def leftovers(self):
         return sorted({path.name for path in self.folder.iterdir()} - {"w.duckdb", "w.duckdb.lock"})
 
-    def clear(self):
-        pass  # it goes with its folder
+
+class Files:
+    def __init__(self, trial):
+        self.folder = trial.folder / "warehouse"
+        self.folder.mkdir()
+        self.url = f"file://{self.folder}"
+        self._own = self.folder / "shop" / "_tapgate"
+
+    @contextmanager
+    def connect(self):
+        """Show the files that the manifest lists, and its state, as tables."""
+        with FileLock(self._own / "lock"), duckdb.connect() as db:
+            db.execute("create schema shop")
+            for table, files in self._listed().items():
+                db.read_parquet(list(map(str, files)), union_by_name=True).create_view(table)
+                db.execute(f"create view shop.{table} as from main.{table}")
+            if source := self._manifest()["sources"].get("shop"):
+                db.execute("create table shop._tapgate_state as select ?::text as state", [source["state"]])
+            yield db
+
+    def on_small_disk(self):
+        return small_disk(self.folder)
+
+    def leftovers(self):
+        own = {self._own / "manifest.json", self._own / "lock"}.union(*self._listed().values())
+        return sorted({path for path in self.folder.rglob("*") if path.is_file()} - own)
+
+    def _manifest(self):
+        file = self._own / "manifest.json"
+        return json.loads(file.read_text()) if file.exists() else {"tables": {}, "sources": {}}
+
+    def _listed(self):
+        return {
+            table: [
+                self._own.parent / table / f"{number:010d}.parquet"
+                for first, last in entry["files"]
+                for number in range(first, last + 1)
+            ]
+            for table, entry in self._manifest()["tables"].items()
+            if entry["files"]
+        }
 
 
 class Postgres:
-    name = "Postgres"
-
-    def __init__(self, server):
-        self.server = server
-        self.url = f"{server.url()}?sslmode=disable&gssencmode=disable"
+    def __init__(self, trial):
+        self.server = trial.rig["destination"]
+        self.proxy = trial.enter_context(closing(Proxy(self.server.port)))
+        self.url = f"postgresql://postgres@127.0.0.1:{self.proxy.port}/postgres?sslmode=disable&gssencmode=disable"
+        trial.callback(self._clear)
 
     @contextmanager
     def connect(self):
@@ -78,18 +110,16 @@ class Postgres:
             try:
                 yield disk
             finally:
-                self.clear()
+                self._clear()
                 self._execute("drop tablespace small")
 
     def leftovers(self):
         return self._execute(
             "select 'session: ' || query from pg_stat_activity where application_name = 'tapgate' "
-            "union all select 'table: ' || relname from pg_class where relpersistence = 't' and relkind = 'r' "
-            "union all select 'table: ' || tablename from pg_tables where schemaname = 'shop' "
-            "and tablename !~ '^(accounts|clicks|_tapgate_(state|tables|loads|bad_records|notes))$'"
+            "union all select 'table: ' || relname from pg_class where relpersistence = 't' and relkind = 'r'"
         )
 
-    def clear(self):
+    def _clear(self):
         self._execute("drop schema if exists shop cascade")
 
     def _execute(self, sql):

@@ -52,6 +52,7 @@ class Server:
             with suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)
         wait_until(lambda: not any(map(is_running, pids)), "the server is gone")
+        Path(self._folder, "data", "postmaster.pid").unlink()
 
     def program(self, name):
         return Path(self._initdb).resolve().with_name(name)
