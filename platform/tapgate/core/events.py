@@ -145,6 +145,7 @@ class SnapshotStart:
 
     stream: str
     kept: tuple[str, ...] = ()  # the notes in `Request.snapshots` whose rows count as sent. The other parts are dropped
+    unique: tuple[str, ...] = ()  # fields in which the source lets no two rows agree
 
 
 @dataclass(frozen=True)
@@ -167,6 +168,7 @@ class Checkpoint:
     """The source can go on from this state once all that came before it is committed."""
 
     state: str  # JSON
+    is_caught_up: bool = False  # a followed source has no more for now, so a commit should not wait for more
 
 
 @dataclass(frozen=True)

@@ -42,7 +42,7 @@ _MOST_REMEMBERED = 10_000
 class StreamRegistry:
     def __init__(self, run: RunPlan, stored: StoredSource, staging: Staging) -> None:
         selected_streams, settings, destination = run.selected_streams, run.settings, run.destination
-        check_hiding(settings)
+        check_hiding(settings.every)
         self.selected_streams = selected_streams
         self.streams: dict[str, StreamLoader] = {}
         self._capabilities = destination.capabilities
@@ -59,7 +59,7 @@ class StreamRegistry:
         self._staging = staging
         self._warn = run.warn
         self._limits = run.limits
-        wanted = (name for own in (settings.defaults, *settings.streams.values()) for name in own.contract.validators)
+        wanted = (name for own in settings.every for name in own.contract.validators)
         self._validators = import_validators(dict.fromkeys(wanted), run.folder, run.redact)
         self._by_name: dict[str, StreamLoader | None] = {}
         self._names = TableNames(run.source, destination, settings, stored, selected_streams.selected)
@@ -100,7 +100,8 @@ class StreamRegistry:
 
     def warn_of_unused_columns(self) -> None:
         """Such a setting is not refused, since records may bring fields that no schema declares."""
-        shared = self._settings.defaults.columns.keys()
+        levels = [self._settings.defaults, *self._settings.globs.values()]
+        shared = {path for level in levels for path in level.columns}
         seen: set[str] = set()
         for stream in self.streams.values():
             paths = {".".join(path) for loader in stream.loaders for path, _, _ in walk(loader.shape.table.row)}
@@ -110,7 +111,7 @@ class StreamRegistry:
                 for path in sorted(own.columns.keys() - shared - paths - names_to_meet(own).keys()):
                     stream.warn(f"`columns` names {path}, which the stream has not had so far")
         if seen and not self.selected_streams.is_partial:
-            for path in sorted(shared - seen - names_to_meet(self._settings.defaults).keys()):
+            for path in sorted(shared - seen - {path for level in levels for path in names_to_meet(level)}):
                 self._warn(f"`columns` names {path}, which no stream has had so far")
 
     def table_for(self, stream: StreamLoader, record: Record, schema: StreamSchema | None) -> TableLoader | Violation:
@@ -130,6 +131,7 @@ class StreamRegistry:
         return stream.branches[name]
 
     def _open(self, plan: StreamPlan) -> StreamLoader:
+        check_hiding([plan.settings])  # as two globs may clash only where they meet
         stored, home = self._stored, routed_home(self._settings, plan.id, self._naming)
         excluded = FieldSet(plan.settings.exclude, paths=plan.deselected)
         check_route_is_loaded(plan.id, Route(plan.id, plan.settings.route), excluded)
@@ -137,7 +139,7 @@ class StreamRegistry:
         stream = StreamLoader(
             plan,
             home=home,
-            full_refresh=self.selected_streams.full_refresh,
+            full_refresh=self.selected_streams.refreshes(plan.id),
             first_sequence=stored.next_sequence,
             transformer=self.hidden.transformer(plan),
             table_for=self.table_for,
@@ -215,7 +217,7 @@ class StreamRegistry:
         if name not in self._routed:
             stored = self._stored.tables.get(routed_id(name))
             is_whole = not stored or all(self._may_come(member, name) for member in stored.members)
-            self._routed[name] = RoutedTable(name, stored, self.selected_streams.full_refresh and is_whole)
+            self._routed[name] = RoutedTable(name, stored, self.selected_streams.refreshes(stream.id) and is_whole)
         routed, plan = self._routed[name], stream.plan
         if agreed := self._settings.streams.get(routed_id(name)):  # by a contract file
             own = plan.settings
@@ -225,13 +227,13 @@ class StreamRegistry:
         routed.admit(plan)
         before = routed.stored and as_seen_by(plan.id, routed.stored)
         loader = self._loader(stream, plan, before or Table(name, plan.id), before, anew, routed=routed)
-        if self.selected_streams.full_refresh and not routed.rebuild:
+        if self.selected_streams.refreshes(plan.id) and not routed.rebuild:
             stream.warn(f"{name} keeps its column types, as it holds other streams' rows too")
         return loader
 
     def _may_come(self, stream: str, name: str) -> bool:
         """Tell whether this run is sure to refresh the rows that the stream has in that table."""
-        if stream not in self.selected_streams.plans:
+        if stream not in self.selected_streams.plans or not self.selected_streams.refreshes(stream):
             return False
         home = routed_home(self._settings, stream, self._naming)
         return home == name or (home == BY_RECORD and not self._stored.tables[routed_id(name)].members[stream].fixed)
@@ -246,7 +248,11 @@ class StreamRegistry:
         refusal: str | None = None,
         routed: RoutedTable | None = None,
     ) -> TableLoader:
-        facts, agreed, full_refresh = self._stored.facts, self._settings.agreed, self.selected_streams.full_refresh
+        facts, agreed, full_refresh = (
+            self._stored.facts,
+            self._settings.agreed,
+            self.selected_streams.refreshes(plan.id),
+        )
         listed_as = routed_id(table.name) if routed else plan.id
         if agreed is None:
             is_branch = routed and stream.route.is_by_record
@@ -341,7 +347,8 @@ class TableNames:
             if table.unnesting:
                 self._streams |= dict.fromkeys(table.unnesting.tables.values(), f"{stream} ")
         homes = {stream: routed_home(settings, stream, naming) for stream in selected}
-        chosen = {chosen_table(settings, stream, naming) for stream in settings.streams if not is_routed_id(stream)}
+        named = [*settings.streams, *selected]
+        chosen = {chosen_table(settings, stream, naming) for stream in named if not is_routed_id(stream)}
         self._reserved = {name for name in chosen if name}
         new = [stream for stream in selected if homes[stream] is None and stream not in stored.tables]
         taken = {*self._reserved, *self._streams, *filter(None, homes.values())}

@@ -26,13 +26,14 @@ from tapgate.pipeline.bookmarks import dump_state, parse_state, refuse_partial_r
 from tapgate.pipeline.plan import RunPlan, SelectedStreams
 from tapgate.pipeline.run import Run
 from tapgate.pipeline.scopes import for_range
+from tapgate.pipeline.snapshots.shadows import notes_by_stream, take_up_snapshots
 from tapgate.pipeline.stored_files import StoredFileRows, facts_under
 from tapgate.pipeline.stream_registry import starts_anew
 from tapgate.pipeline.tap_start import TapStart
 from tapgate.schema.names import Naming
 from tapgate.singer.messages import bookmarks_of, without_bookmarks
 from tapgate.singer.selection import Selection
-from tapgate.sources.base import Reader, Request
+from tapgate.sources.base import Following, Reader, Request
 from tapgate.sources.singer import SplitTap
 from tapgate.transforms.logs import LogFilter
 from tapgate.transforms.schemas import check_routes, check_transforms
@@ -50,11 +51,14 @@ def sync_source(
     dry_run: bool = False,
     within: Range | None = None,
     on_load: Callable[[Load], None] | None = None,
+    following: Following | None = None,
 ) -> RunReport:
     """Load the source. With `on_load`, the caller holds its lock, and gets the loads of a dry run."""
     log_based = tuple(id for id, stream in selection.streams.items() if stream.replication == "log_based")
     check_transforms(selection, settings)
     check_routes(selection, settings, observer.warning)
+    if following and not following.with_other_streams:
+        streams = followed_streams(selection, settings, streams)
     selected_streams = _selected_streams(selection, settings, () if within else log_based, streams, full_refresh)
     if within:
         selected_streams = for_range(selected_streams, within, destination)
@@ -65,6 +69,8 @@ def sync_source(
         )
     with nullcontext() if on_load else source_lock(reader.work_folder, source, observer):
         stored = destination.read_source(source)
+        if not dry_run:
+            stored, selected_streams = take_up_snapshots(destination, source, stored, settings, selected_streams)
         state = parse_state(stored.state)
         if selected_streams.is_partial and bookmarks_of(state) is None:
             raise refuse_partial_run(source)
@@ -72,7 +78,11 @@ def sync_source(
         forgotten = {id for id in stored.facts.log_based if id not in selection.streams}
         forgotten.update(id for id in selected_streams.plans if starts_anew(stored, settings, id, destination.naming))
         state = _without(state, forgotten, selected_streams, source)
-        restarted = {id for id, plan in selected_streams.plans.items() if full_refresh or plan.settings.replaces}
+        restarted = {
+            id
+            for id, plan in selected_streams.plans.items()
+            if selected_streams.refreshes(id) or plan.settings.replaces
+        }
         first_state = _without(state, restarted, selected_streams, source)
         start = None
         if selection.kind == "tap":
@@ -98,10 +108,21 @@ def sync_source(
         request = replace(request, stored_files=partial(StoredFileRows, plan, stored))
         tables = {id: tables_of(stored, id) for id in selected_streams.plans}
         request = replace(request, tables=tables, full_refresh=full_refresh, wants=selected_streams.wants)
+        if not dry_run:
+            request = replace(request, snapshots=notes_by_stream(stored))
+        request = replace(request, following=following)
         if log_based:
             request = replace(request, incomplete=_incomplete(destination, source, stored, settings, log_based))
         with reader.read(request, LogFilter(settings, observer)) as reading:
             return run.execute(reading.events(), reading.acknowledge)
+
+
+def followed_streams(selection: Selection, settings: LoadSettings, asked: Collection[str] | None) -> list[str]:
+    """Give those of the streams that can be read as they change."""
+    ids = [id for id in selection.streams if (asked is None or id in asked) and not settings.of(id).replaces]
+    if selection.kind == "database":
+        return [id for id in ids if selection.streams[id].replication == "log_based"]
+    return ids if selection.kind == "kafka" else []
 
 
 def _active_version(stored: StoredSource, stream: str) -> int | None:
@@ -143,9 +164,12 @@ def _selected_streams(
     full_refresh: bool,
 ) -> SelectedStreams:
     ids = set(selection.streams if asked is None else asked)
+    refreshed = frozenset(ids if full_refresh else ())
     if ids.intersection(log_based):
-        if full_refresh and not ids.issuperset(log_based):
-            raise ConfigError(f"Log-based streams share one position, so refresh all of them: {', '.join(log_based)}.")
+        if full_refresh and selection.kind == "tap" and not ids.issuperset(log_based):
+            raise ConfigError(
+                f"A tap's log-based streams share one position, so refresh all of them: {', '.join(log_based)}."
+            )
         ids.update(log_based)
     plans = {
         id: StreamPlan(id, settings.of(id), stream.keys, stream.deselected, stream.replication)
@@ -154,7 +178,13 @@ def _selected_streams(
     }
     left_out = selection.catalog.streams.keys() - plans.keys()
     return SelectedStreams(
-        plans, selection.catalog.aliases(), left_out, tuple(selection.streams), full_refresh, selection
+        plans,
+        selection.catalog.aliases(),
+        left_out,
+        tuple(selection.streams),
+        full_refresh and refreshed == ids,
+        selection,
+        refreshed,
     )
 
 
@@ -174,8 +204,8 @@ def _without(state: Any, ids: Collection[str], selected_streams: SelectedStreams
     return None if affected else state
 
 
-def _lock(work_folder: Path, source: str) -> FileLock:
-    folder = work_folder / "locks"
+def _lock(work_folder: Path, source: str, kind: str = "") -> FileLock:
+    folder = work_folder / "locks" / kind
     folder.mkdir(parents=True, exist_ok=True)
     return FileLock(folder / f"{Naming(max_bytes=200).distinct(source, ())}.lock")
 
@@ -195,9 +225,24 @@ def source_lock(work_folder: Path, source: str, observer: Observer) -> Iterator[
         lock.release()
 
 
+@contextmanager
+def follower_lock(work_folder: Path, source: str) -> Iterator[None]:
+    """Mark the source as syncing, also between a follower's runs, where any that wait for its lock get their turn."""
+    try:
+        held = _lock(work_folder, source, "followers").acquire(timeout=1)
+    except Timeout:
+        raise ConfigError(f"Another process is following {source}. Stop that one first.") from None
+    with held:
+        yield
+
+
 def is_syncing(work_folder: Path, source: str) -> bool:
     try:
-        with _lock(work_folder, source).acquire(timeout=0.1):  # past another's look at it
+        # The timeout gets past another's look at them.
+        with (
+            _lock(work_folder, source).acquire(timeout=0.1),
+            _lock(work_folder, source, "followers").acquire(timeout=0.1),
+        ):
             return False
     except Timeout:
         return True
