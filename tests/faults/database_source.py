@@ -13,6 +13,7 @@ from faults.writer import COLUMNS, ROWS, TABLES, Writer
 LOG_WORKS = ("log", "follow")
 SNAPSHOT_WORKS = ("log_snapshot", "full_table", "incremental", "refresh")
 CHECKPOINT_ROWS = 100
+_MOST_REPEATS = 2 * CHECKPOINT_ROWS  # a commit waits for the split that passes the checkpoint
 _BACKLOG = 50  # transactions, which make about three checkpoints
 _REQUESTS = 60  # about as many as a run sends to its source
 
@@ -40,7 +41,8 @@ class DatabaseSource:
         self._hard_deletes, self._connections = rng.random() < 0.5, rng.choice([1, 4])
         self._old = {table: [] for table in TABLES}  # the versions at the last comparison with the source
         self._compared = self._prepared = 0  # the writer's moments: of that, and of the struck run's start
-        self._is_written = False
+        self._is_written = False  # while the struck run reads
+        self._finished = []  # the tables whose snapshot it has brought into sight
 
     def files(self):
         return {}
@@ -65,12 +67,13 @@ class DatabaseSource:
             self._trial.sync_and_compare()
         elif self._compared and self._work in ("log_snapshot", "incremental"):
             self._trial.command("state", "reset", "shop")
-        for _ in range(_BACKLOG if self._work == "log" else 10):
-            self.writer.write()
-        if self._copied:
-            self.writer.change_every_row()  # so that a part of the new table cannot pass for the old one
-        self._prepared = len(self.writer.moments) - 1
         self._is_written = not self._copied or self._trial.rng.random() < 0.6
+        if self._is_written or self._work != "refresh":  # whose log would add to the rows that `recover` counts
+            for _ in range(_BACKLOG if self._work == "log" else 10):
+                self.writer.write()
+            if self._copied:
+                self.writer.change_every_row()  # so that a part of the new table cannot pass for the old one
+        self._prepared = len(self.writer.moments) - 1
         if self._is_written:
             self.writer.start()
 
@@ -87,21 +90,23 @@ class DatabaseSource:
         self.writer.stop()
 
     def recover(self, struck):
-        """Go on with a snapshot that was broken off: cheaply if nothing has changed, or while the writer is busy."""
-        if not self._copied or not all(run.status for run in struck):
-            return self._trial.sync_and_compare()
-        if self._is_written:
-            if self._trial.rng.random() < 0.5:
-                self.writer.start()
-                self._trial.command(*self.words)
-                self.writer.stop()
-            return self._trial.sync_and_compare()
+        """Sync and compare. A snapshot must go on cheaply if nothing has changed, and rightly beside the writer."""
+        if self._copied and self._is_written and self._trial.rng.random() < 0.5:
+            self.writer.start()
+            self._trial.command("sync")
+            self.writer.stop()
         sent = self.proxy.rows
-        self._trial.command(*self.words)
-        resent, rows = self.proxy.rows - sent, sum(len(self.writer.moments[-1][table]) for table in self._copied)
-        repeated = struck[-1].rows + resent - rows
-        print("RESUME", self._trial.case, struck[-1].rows, resent, rows)
-        return self._trial.sync_and_compare()
+        self._trial.sync_and_compare()
+        if self._copied and not self._is_written and struck[-1].status:
+            self.check_repeats(struck[-1], resent=self.proxy.rows - sent)
+
+    def check_repeats(self, run, resent):
+        sizes = {table: len(self.writer.moments[-1][table]) for table in self._copied}
+        needed = sum(max(size - run.rows_of(table), 0) for table, size in sizes.items())
+        if self._work == "full_table":  # each sync reads a table that the last one has finished
+            needed += sum(sizes[table] for table in self._finished)
+        print("RESUME", self._trial.case, {t: run.rows_of(t) for t in sizes}, sizes, resent, needed, self._finished)
+        assert resent - needed <= _MOST_REPEATS, f"the snapshot has repeated {resent - needed} of its rows"
 
     def check(self, connection, has_succeeded):
         """Check what readers see right after a fault."""
@@ -109,9 +114,9 @@ class DatabaseSource:
         current = {table: _current(versions) for table, versions in stored.items()}
         followed = {table: rows for table, rows in current.items() if table not in self._copied}
         reached = moment_of(followed, moments, self._prepared if has_succeeded and not self._copied else self._compared)
-        for table in self._copied:
-            if has_succeeded or set(stored[table]) != set(self._old[table]):
-                check_whole(table, current[table], moments[self._prepared :])
+        self._finished = [table for table in self._copied if set(stored[table]) != set(self._old[table])]
+        for table in self._copied if has_succeeded else self._finished:
+            check_whole(table, current[table], moments[self._prepared :])
         self._check_histories(stored, reached)
 
     def compare(self, connection):

@@ -5,6 +5,7 @@ of the outcome).
 """
 
 import importlib
+import json
 import os
 import signal
 import sys
@@ -45,13 +46,13 @@ class Phases:
         self._seconds = dict(_FIRST_GUESSES)
         self._current = None
 
-    def enter(self, phase, rows=0):
+    def enter(self, phase, rows=()):
         now = time.monotonic()
         if self._current:
             self._seconds[self._current[0]] = now - self._current[1]
         self._current = phase, now
         self._entered[phase] += 1
-        os.write(self._journal, f"{phase} {rows}\n".encode())
+        os.write(self._journal, f"{json.dumps([phase, rows])}\n".encode())
         if self._stop_at and self._stop_at[:2] == [phase, self._entered[phase]]:
             self._stop_after(self._stop_at[2] * self._seconds[phase])
 
@@ -110,7 +111,7 @@ def _tell_of_checkpoints(destination_class, phases):
     commit = destination_class.commit
 
     def told(destination, load):
-        phases.enter("checkpoint", sum(rows.count for table in load.tables for rows in table.streams))
+        phases.enter("checkpoint", [(rows.id, rows.count) for table in load.tables for rows in table.streams])
         counts = commit(destination, load)
         phases.enter("reading")
         return counts

@@ -1,5 +1,6 @@
 """A sync that the campaign has started, and waiting for it."""
 
+import json
 import os
 import signal
 import time
@@ -41,14 +42,14 @@ class Run:
     def phase(self):
         return self._phases[-1][0]
 
-    @property
-    def rows(self):
-        """Count those that it has tried to commit."""
-        return sum(int(rows) for _, rows in self._phases)
+    def rows_of(self, stream):
+        """Count those that it has tried to commit, to the stream's table or to its shadow."""
+        return sum(count for _, rows in self._phases for id, count in rows if id.endswith(stream))
 
     @property
     def _phases(self):
-        return [("start", 0), *map(str.split, self._journal.read_text().splitlines() if self._journal.exists() else ())]
+        lines = self._journal.read_text().splitlines() if self._journal.exists() else ()
+        return [("start", ()), *map(json.loads, lines)]
 
     def signal(self, number):
         os.kill(self._pid, number)

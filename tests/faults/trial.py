@@ -17,7 +17,10 @@ from faults.tap_source import TapSource
 
 DESTINATIONS = {"duckdb": warehouses.DuckDB, "postgres": warehouses.Postgres, "files": warehouses.Files}
 _PHASES = ["start", *["reading", "checkpoint", "commit"] * 2]
-_LASTING = {".tapgate/catalogs/shop.cache", ".tapgate/catalogs/shop.assets", ".tapgate/locks/shop.lock"}
+_LASTING = {
+    f".tapgate/{name}"
+    for name in ("catalogs/shop.cache", "catalogs/shop.assets", "locks/shop.lock", "locks/followers/shop.lock")
+}
 _OWN = {"tapgate.yaml", "streams.json", "history.jsonl", "tap-pid", "tap-may-go-on", "dagster_home"}
 _OWN_TABLES = {f"_tapgate_{name}" for name in ("state", "tables", "loads", "bad_records", "notes")}
 
