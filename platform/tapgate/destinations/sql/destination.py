@@ -12,12 +12,12 @@ import pyarrow as pa
 from tapgate.core.bad_records import BAD_RECORDS_SCHEMA, BadRecordCount, BadRecordFilter
 from tapgate.core.capabilities import Capabilities
 from tapgate.core.errors import DestinationError, DestinationUnavailableError
-from tapgate.core.layout import layout_of
+from tapgate.core.layout import VALID_TO, layout_of
 from tapgate.core.load import SEQUENCE, Load, Rows, Tally, Written, new_load_id
 from tapgate.core.stored import StoredSource, Table
 from tapgate.destinations.address import Address
 from tapgate.destinations.base import Located, chosen_columns
-from tapgate.destinations.own_tables import bad_rows
+from tapgate.destinations.own_tables import bad_rows, trimming_to
 from tapgate.destinations.retry import retried
 from tapgate.destinations.sql import bad_records, own_tables, policies
 from tapgate.destinations.sql.commit import CommitAttempt, landed_shadows, shapes_of
@@ -25,6 +25,7 @@ from tapgate.destinations.sql.own_tables import BAD_RECORDS, LOADS, NOTES, STATE
 from tapgate.destinations.sql.session import STAGED, TARGET, SqlSession
 from tapgate.destinations.sql.statements import located_rows
 from tapgate.destinations.sql.widening import widened_columns
+from tapgate.destinations.versions import IS_CURRENT
 from tapgate.schema import types as t
 from tapgate.schema.arrow import arrow_schema
 from tapgate.schema.names import Naming
@@ -83,6 +84,17 @@ class SqlDestination(ABC):
         return self._using(read)
 
     def commit(self, load: Load) -> dict[str, Written]:
+        counts = self._commit(load)
+        if up_to := trimming_to(load, self.address.kept_loads):
+            try:
+                self._writing(
+                    load.source, new_load_id(), lambda session: own_tables.trim_loads(session, load.source, up_to)
+                )
+            except DestinationError as error:
+                self._warn_once(f"The load is stored, but old rows of {LOADS} could not be deleted. {error}")
+        return counts
+
+    def _commit(self, load: Load) -> dict[str, Written]:
         commit = CommitAttempt(load, self.capabilities.holds_rows)
         try:
             return self._using(commit.run, write=True)
@@ -123,13 +135,19 @@ class SqlDestination(ABC):
     def last_run(self, source: str, stream: str) -> list[Tally]:
         return self._reading(LOADS, lambda session: own_tables.last_run(session, source, stream))
 
-    def scan(self, name: str, columns: Sequence[str] | None = None, after: int | None = None) -> Rows:
+    def scan(
+        self, name: str, columns: Sequence[str] | None = None, after: int | None = None, current: bool = False
+    ) -> Rows:
         def read(session: SqlSession) -> Rows:
             live = checked_tables(session)
             entries = own_tables.entries(session, None)
-            fields = chosen_columns(name, _fields_of(name, entries), columns)
+            known = _fields_of(name, entries)
+            fields = chosen_columns(name, known, columns)
+            conditions = [] if after is None else [f"{SEQUENCE} > {after:d}"]
+            if current and any(field.name == VALID_TO for field in known):
+                conditions.append(IS_CURRENT)
             stored = landed_shadows(entries, live).get(name, name)
-            batches = session.read(stored, fields, "" if after is None else f"WHERE {SEQUENCE} > {after:d}")
+            batches = session.read(stored, fields, f"WHERE {' AND '.join(conditions)}" if conditions else "")
             return Rows.spooled(batches, arrow_schema(fields))
 
         return self._using(read)

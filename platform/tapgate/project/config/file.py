@@ -201,6 +201,9 @@ class DestinationOptions(Section):
     config: dict[str, Any] | None = Field(
         default=None, repr=False, description="The Singer target's own config. Default: empty."
     )
+    timeout_seconds: Seconds | None = Field(
+        default=None, description="Postgres: how long the server may be silent before a try is given up. Default: 300."
+    )
     format: Text | None = Field(
         default=None, description="Files: `parquet` or `avro`. Default: the dataset's, else `parquet`."
     )
@@ -242,12 +245,25 @@ class DestinationOptions(Section):
 
     @property
     def settings(self) -> dict[str, str]:
-        return {key: value for key, value in self if key != "url" and isinstance(value, str)}
+        return {key: str(value) for key, value in self if key != "url" and isinstance(value, str | float)}
 
 
 class WorkersOptions(Section):
     broker: Text = Field(repr=False, description="The `redis://` or `rediss://` URL of the broker.")
     storage: Text = Field(repr=False, description="The `postgresql://` URL of Dagster's storage.")
+
+
+class RetentionOptions(Section):
+    days: Count | Literal["unlimited"] = Field(30, description="How long Dagster keeps Tapgate's runs and ticks.")
+    megabytes: Count | Literal["unlimited"] = Field(
+        1000, description="About how much room those runs may take. Past it, the oldest go sooner."
+    )
+    loads: Count | Literal["unlimited"] = Field(
+        1000, description="How many of a source's latest commits `_tapgate_loads` keeps."
+    )
+
+    def limit(self, name: str) -> int | None:
+        return None if (given := getattr(self, name)) == "unlimited" else int(given)
 
 
 class ProjectOptions(Section):
@@ -258,6 +274,7 @@ class ProjectOptions(Section):
         Field(json_schema_extra=_NAMES | {"type": ["object", "null"]}, description="Sources by name.")
     )
     workers: WorkersOptions | None = Field(default=None, description="Sends runs to Celery workers.")
+    retention: RetentionOptions | None = Field(default=None, description="Bounds the record of past runs.")
 
     def destination_of(self, source: str) -> str:
         return self.sources[source].destination or next(iter(self.destinations))
