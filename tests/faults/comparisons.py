@@ -59,7 +59,7 @@ def check_history(table, stored, moments, earlier, hard_deletes, is_from_log):
         allowed = required if is_from_log else {*required, *(row for row in rows if row in states)}
         check_equal(what, rows, allowed)
         for version in versions:
-            assert version.valid_to is None or version.valid_from <= version.valid_to, f"{what}: one ends too early"
+            assert version.valid_to is None or version.valid_from < version.valid_to, f"{what}: one ends too early"
         for first, second in pairwise(versions):
             assert first.valid_to is not None and first.valid_to <= second.valid_from, f"{what} overlap"
             was_deleted = None in states[states.index(first.row) : states.index(second.row)]

@@ -20,6 +20,7 @@ _REQUESTS = 60  # about as many as a run sends to its source
 
 class DatabaseSource:
     tables = tuple(f"shop_{table}" for table in TABLES)
+    written_share = 0.6  # of the snapshots, during which the writer runs
 
     def __init__(self, trial):
         case, rng = trial.case, trial.rng
@@ -67,7 +68,7 @@ class DatabaseSource:
             self._trial.sync_and_compare()
         elif self._compared and self._work in ("log_snapshot", "incremental"):
             self._trial.command("state", "reset", "shop")
-        self._is_written = not self._copied or self._trial.rng.random() < 0.6
+        self._is_written = not self._copied or self._trial.rng.random() < self.written_share
         if self._is_written or self._work != "refresh":  # whose log would add to the rows that `recover` counts
             for _ in range(_BACKLOG if self._work == "log" else 10):
                 self.writer.write()

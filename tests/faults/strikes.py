@@ -17,6 +17,7 @@ from faults.runs import Missed, until
 from faults.trial import DESTINATIONS
 
 _REQUESTS = 150  # about as many as a run sends to a Postgres destination
+_SILENT_SECONDS = 2
 _ON_DATABASES = (*LOG_WORKS, *SNAPSHOT_WORKS)
 WORKS = ("tap", *_ON_DATABASES)
 _ENDING = tuple(work for work in WORKS if work != "follow")
@@ -67,7 +68,7 @@ def crash_the_source(trial):
 
 @_kind(5, _ON_DATABASES)
 def cut_the_source(trial):
-    run = _trapped_run(trial, cuts=True, stops_all=trial.rng.random() < 0.5)
+    run = _trapped_run(trial, cuts=True)
     trial.source.proxy.release()
     trial.finish(run, 0)
 
@@ -75,20 +76,28 @@ def cut_the_source(trial):
 @_kind(5, _ON_DATABASES)
 def silence_the_source(trial):
     """Keep the connections open and silent until the run has ended. New ones get through."""
-    trial.finish(_trapped_run(trial, patience=2, cuts=True, stops_all=trial.rng.random() < 0.5), 0, 1)
+    run = _trapped_run(trial, is_silent=True)
+    if trial.finish(run, 0, 1):  # it tries again only for as long as it has waited
+        assert trial.case.work != "follow", run.said
+        print("SILENT", trial.case, run.said[-700:])
 
 
-def _trapped_run(trial, patience=3600, **options):
+def _trapped_run(trial, is_silent=False, cuts=False):
     """Give a run that waits for its source."""
-    trap = trial.source.set_trap(**options)
-    run = trial.start(patience=patience)
+    run = None
+    options = {"patience": _SILENT_SECONDS} if is_silent else {}
+    if trial.case.work == "follow" and trial.rng.random() < 0.8:
+        run = trial.start(**options)
+        run.wait_for(lambda: run.phase == "reading", "it has committed")
+    trap = trial.source.set_trap(cuts=cuts or is_silent, stops_all=trial.rng.random() < 0.5)
+    run = run or trial.start(**options)
     run.wait_for(lambda: trap.has_sprung, "the connection is caught")
     time.sleep(trial.rng.uniform(0, 0.5))  # the run is working through what it has got
     trial.strike_when(run, lambda: not run.has_ended, "the run waits")
     return run
 
 
-@_kind(3, destinations=("postgres",))
+@_kind(2, destinations=("postgres",))
 def kill_the_destination(trial):
     run, server = trial.stopped_run(), trial.warehouse.server
     server.kill()
@@ -101,17 +110,24 @@ def kill_the_destination(trial):
         assert "Could not connect" in run.said and "trying again" not in run.said, run.said
 
 
-@_kind(3, destinations=("postgres",))
-def cut_the_destination(trial):
+@_kind(2, destinations=("postgres",))
+def cut_the_destination(trial, is_silent=False):
     rng, proxy = trial.rng, trial.warehouse.proxy
     text, nth = rng.choice([(b"", rng.randint(2, _REQUESTS)), (b"COMMIT\0", rng.randint(1, trial.source.commits))])
     proxy.trap = trap = Trap(nth, text=text, delivered=rng.random() < 0.5, cuts=True)
-    run = trial.start()
+    run = trial.start(patience=_SILENT_SECONDS) if is_silent else trial.start()
     try:
         trial.strike_when(run, lambda: trap.has_sprung, "the connection is caught")
+        if not is_silent:
+            proxy.release()
+        trial.finish(run, 0)
     finally:
         proxy.release()
-    trial.finish(run, 0)
+
+
+@_kind(2, destinations=("postgres",))
+def silence_the_destination(trial):
+    cut_the_destination(trial, is_silent=True)
 
 
 @_kind(1, _ENDING)

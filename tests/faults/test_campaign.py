@@ -16,6 +16,7 @@ _CASES = [
     Case("kill_the_run", destination="postgres"),
     Case("kill_the_destination", destination="postgres"),
     Case("cut_the_destination", destination="postgres"),
+    Case("silence_the_destination", destination="postgres"),
     Case("fill_the_temporary_disk", destination="files"),
     Case("fill_the_destinations_disk", destination="postgres"),
     Case("fill_the_destinations_disk"),

@@ -17,6 +17,7 @@ from faults.tap_source import TapSource
 
 DESTINATIONS = {"duckdb": warehouses.DuckDB, "postgres": warehouses.Postgres, "files": warehouses.Files}
 _PHASES = ["start", *["reading", "checkpoint", "commit"] * 2]
+_PATIENCE = 60  # seconds, of a run for what is not meant to go silent
 _LASTING = {
     *(".tapgate/catalogs/shop.cache", ".tapgate/catalogs/shop.assets", ".tapgate/dagster_home/dagster.yaml"),
     *(".tapgate/locks/shop.lock", ".tapgate/locks/followers/shop.lock"),
@@ -75,7 +76,7 @@ class Trial(ExitStack):
         self._projects[-1].mkdir()
         return self._projects[-1]
 
-    def start(self, project=None, words=None, trouble=None, patience=3600, **options):
+    def start(self, project=None, words=None, trouble=None, patience=_PATIENCE, **options):
         """Start the run that is to be struck, or else that command."""
         project, launcher = project or self.project, self.rig["launcher"]
         self._configure(project, patience)
@@ -143,8 +144,10 @@ class Trial(ExitStack):
             until(lambda place=place: not place.leftovers(), lambda place=place: f"these are gone: {place.leftovers()}")
 
     def _configure(self, project, patience):
-        source = self.source.settings(patience)
-        document = {"destinations": {"warehouse": {"url": "${URL}"}}, "sources": {"shop": source}}
+        source, destination = self.source.settings(patience), {"url": "${URL}"}
+        if self.case.kind == "silence_the_destination":
+            source, destination["timeout_seconds"] = self.source.settings(_PATIENCE), patience
+        document = {"destinations": {"warehouse": destination}, "sources": {"shop": source}}
         for name, text in {"tapgate.yaml": json.dumps(document), **self.source.files()}.items():
             draft = self.folder / name  # another run may be reading the project's
             draft.write_text(text)

@@ -108,10 +108,14 @@ class Writer:
                 self.execute(f"update shop.{table} set note = note where id = {id}")
             elif kind == "delete":
                 self.execute(f"delete from shop.{table} where id = {rows.pop(id)[0]}")
-            else:
-                row = (free if kind == "move" else id, tick, note, rows.pop(id)[3])
-                self.execute(f"update shop.{table} set id = %s, tick = %s, note = %s where id = {id}", row[:3])
-                rows[row[0]] = row
+            elif kind == "update":
+                self.execute(f"update shop.{table} set tick = {tick}, note = %s where id = {id}", [note])
+                rows[id] = (id, tick, note, rows[id][3])
+            else:  # with its body, which Postgres's log would otherwise lack for the new key
+                rows[free] = (free, tick, note, rows.pop(id)[3])
+                self.execute(
+                    f"update shop.{table} set id = %s, tick = %s, note = %s, body = %s where id = {id}", rows[free]
+                )
 
     def _insert(self, table, rows, tick, ids):
         new = [(id, tick, self._note(), self._body()) for id in ids]
