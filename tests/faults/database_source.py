@@ -13,7 +13,7 @@ from faults.writer import COLUMNS, ROWS, TABLES, Writer
 LOG_WORKS = ("log", "follow")
 SNAPSHOT_WORKS = ("log_snapshot", "full_table", "incremental", "refresh")
 CHECKPOINT_ROWS = 100
-_MOST_REPEATS = 2 * CHECKPOINT_ROWS  # a commit waits for the split that passes the checkpoint
+_MOST_REPEATS = 2.5 * CHECKPOINT_ROWS  # a commit waits for a split to end, and so small a checkpoint is about one
 _BACKLOG = 50  # transactions, which make about three checkpoints
 _REQUESTS = 60  # about as many as a run sends to its source
 
@@ -69,11 +69,10 @@ class DatabaseSource:
         elif self._compared and self._work in ("log_snapshot", "incremental"):
             self._trial.command("state", "reset", "shop")
         self._is_written = not self._copied or self._trial.rng.random() < self.written_share
-        if self._is_written or self._work != "refresh":  # whose log would add to the rows that `recover` counts
-            for _ in range(_BACKLOG if self._work == "log" else 10):
-                self.writer.write()
-            if self._copied:
-                self.writer.change_every_row()  # so that a part of the new table cannot pass for the old one
+        for _ in range(_BACKLOG if self._work == "log" else 10):
+            self.writer.write()
+        if self._copied:
+            self.writer.change_every_row()  # so that a part of the new table cannot pass for the old one
         self._prepared = len(self.writer.moments) - 1
         if self._is_written:
             self.writer.start()
@@ -96,18 +95,22 @@ class DatabaseSource:
             self.writer.start()
             self._trial.command("sync")
             self.writer.stop()
-        sent = self.proxy.rows
+        sent = self.proxy.queried_rows
         self._trial.sync_and_compare()
         if self._copied and not self._is_written and struck[-1].status:
-            self.check_repeats(struck[-1], resent=self.proxy.rows - sent)
+            self._check_repeats(struck[-1], resent=self.proxy.queried_rows - sent)
 
-    def check_repeats(self, run, resent):
-        sizes = {table: len(self.writer.moments[-1][table]) for table in self._copied}
-        needed = sum(max(size - run.rows_of(table), 0) for table, size in sizes.items())
-        if self._work == "full_table":  # each sync reads a table that the last one has finished
-            needed += sum(sizes[table] for table in self._finished)
-        print("RESUME", self._trial.case, {t: run.rows_of(t) for t in sizes}, sizes, resent, needed, self._finished)
-        assert resent - needed <= _MOST_REPEATS, f"the snapshot has repeated {resent - needed} of its rows"
+    def _check_repeats(self, run, resent):
+        """Allow the rows of the commit that was under way, if those are about a checkpoint's worth."""
+        unread = under_way = 0
+        for table in self._copied:
+            size = len(self.writer.moments[-1][table])
+            committed, tried = (min(rows, size) for rows in run.rows_of(table))
+            if self._work == "full_table" and table in self._finished:  # every sync reads it
+                committed = tried = 0
+            unread, under_way = unread + size - tried, under_way + tried - committed
+        print("RESUME", self._trial.case, resent, unread, under_way, self._finished)
+        assert resent - unread <= min(under_way, _MOST_REPEATS), f"the snapshot has repeated {resent - unread} rows"
 
     def check(self, connection, has_succeeded):
         """Check what readers see right after a fault."""

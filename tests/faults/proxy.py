@@ -1,13 +1,16 @@
 """A loopback proxy in front of one of the campaign's own servers, which cuts, silences or delays a connection."""
 
+import re
 import select
 import socket
 import threading
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, field
+from weakref import WeakSet
 
 ROW_MARK = b"<row>"  # each of a database's rows holds it, so rows can be counted without knowing the protocol
+_ASKS_FOR_LOG = re.compile(rb"^Q.{4}START_REPLICATION|^.\0\0\0[\x12\x1e]", re.DOTALL)  # Postgres, and MySQL
 _GOODBYES = (b"X\0\0\0\4", b"\1\0\0\0\1")  # no requests: nobody waits for their answers
 
 
@@ -46,7 +49,8 @@ class Trap:
 class Proxy:
     def __init__(self, server_port):
         self.trap = None
-        self.rows = 0  # that the server has sent
+        self.queried_rows = 0  # that the server has sent, other than from its log
+        self._log_readers = WeakSet()
         self._server_port = server_port
         self._connections = {}  # each open one, with the trap that has caught it
         self._lock = threading.Lock()
@@ -99,7 +103,10 @@ class Proxy:
     def _inspect(self, client, data, is_request):
         """Count the rows, and spring the trap if it is time. Give how much of the data comes before that."""
         with self._lock:
-            self.rows += 0 if is_request else data.count(ROW_MARK)
+            if is_request and _ASKS_FOR_LOG.search(data):
+                self._log_readers.add(client)
+            if not is_request and client not in self._log_readers:
+                self.queried_rows += data.count(ROW_MARK)
             trap = self.trap
             if not (data and trap) or trap.has_sprung or (place := trap.place_in(data, is_request)) is None:
                 return 0

@@ -43,8 +43,13 @@ class Run:
         return self._phases[-1][0]
 
     def rows_of(self, stream):
-        """Count those that it has tried to commit, to the stream's table or to its shadow."""
-        return sum(count for _, rows in self._phases for id, count in rows if id.endswith(stream))
+        """Count those that it has committed to the stream's table or its shadow, and those that it has tried to."""
+        committed = tried = 0
+        for phase, rows in self._phases:
+            tried += sum(count for id, count in rows if id.endswith(stream))
+            if phase == "reading":
+                committed = tried
+        return committed, tried
 
     @property
     def _phases(self):

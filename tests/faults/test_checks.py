@@ -144,7 +144,7 @@ def test_a_snapshot_that_starts_again(rig):
 
     with Trial(rig, Case("none", "mariadb", work="full_table"), seed=0) as trial:
         trial.source.written_share = 0
-        with pytest.raises(AssertionError, match=r"has repeated \d+ of its rows"):
+        with pytest.raises(AssertionError, match=r"has repeated \d+ rows"):
             trial.suffer(kill_and_lose_the_parts)
 
 
