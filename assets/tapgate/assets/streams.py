@@ -11,6 +11,7 @@ from typing import Any
 import dagster as dg
 from pydantic import Field
 
+from tapgate.assets.attempts import attempting
 from tapgate.assets.checks.streams import check_specs, redactor, run_verdicts, stored_verdicts
 from tapgate.assets.dagster_compat import in_bulk
 from tapgate.assets.keys import customized, routed_key, stream_keys, stream_specs
@@ -162,20 +163,18 @@ class _Step:
         checks: AbstractSet[dg.AssetCheckKey],
     ) -> Generator[Any, None, AbstractSet[dg.AssetCheckKey]]:
         """Returns the checks of streams that the run did not read."""
-        prune(self.context.instance, self.source.retention, self.context.log)
+        prune(self.context, self.source.retention)
         with self.run_outcome.watching(self.context) as observer, sharing_catalog(self.context.instance, self.source):
             contract = parse_run_contract([config.contract], "run config `contract`")
-            destination = self._destination(observer)
-            within = parse_range(config.range)
-            report = self.source.sync(
-                destination,
-                observer,
-                streams,
-                contract,
-                config.full_refresh,
-                within=within,
-                following=self.run_outcome.following,
-            )
+            within, following = parse_range(config.range), self.run_outcome.following
+            # A range makes no stream current, and none failing.
+            attempted = () if within else streams
+            with attempting(self.context, self.source, attempted, bool(following), config.full_refresh) as reports:
+                destination = self._destination(observer)
+                report = self.source.sync(
+                    destination, observer, streams, contract, config.full_refresh, within=within, following=following
+                )
+                reports += [] if within else [report]
         self.run_outcome.report, self.run_outcome.error = report, report.error
         keys = dict(self.keys) | stream_keys(self.source, [name for name in report.streams if name not in self.keys])
         yield from in_bulk(self.context, load_events(report, destination, keys, outputs))

@@ -253,6 +253,35 @@ def verify(targets: tuple[str, ...], repair: bool) -> None:
 
 
 @tapgate.command()
+@click.argument("source", required=False)
+def check(source: str | None) -> None:
+    """Try each connection, right and server setting.
+
+    Changes nothing, and prints the SQL for what is missing. Exits 1 when anything has failed.
+    """
+    with importing():
+        from tapgate.cli.check import check_sources
+
+    sys.exit(check_sources(source))
+
+
+@tapgate.command()
+@click.argument("source", required=False)
+@click.option(
+    "--format", "form", type=click.Choice(["table", "json"]), default="table", show_default=True, help="The output."
+)
+def status(source: str | None, form: str) -> None:
+    """Show whether each stream is current.
+
+    Changes nothing. Exits 1 when a stream is failing, paused or stale, or its destination cannot be read.
+    """
+    with importing():
+        from tapgate.cli.status import show_status
+
+    sys.exit(show_status(source, form))
+
+
+@tapgate.command()
 @click.option("--port", type=click.IntRange(1, 65535), default=3000, show_default=True, help="The port on 127.0.0.1.")
 def ui(port: int) -> None:
     """Serve Dagster's web UI and run the schedules and sensors."""

@@ -144,7 +144,7 @@ class Committer:
         state = self._mirror.prepare(storing, state if moves else self._books.committed)
         parts = parts_of(ready, range(self._first_sequence, next_sequence))
         bad = [*self._sealed_lines, *(staged for loader in ready for staged in self._bad_records(loader))]
-        facts = self._mirror.remembered(self._facts.for_commit(is_final, ready, parts))
+        facts = self._mirror.remembered(self._facts.for_commit(is_final, ready, parts, self.is_live))
         load = Load(
             plan.source,
             self._revision,

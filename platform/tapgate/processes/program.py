@@ -6,16 +6,18 @@ import os
 import shlex
 import shutil
 import sys
+import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import uv
 from filelock import FileLock
 
 from tapgate.core.errors import ConfigError, TapgateError
+from tapgate.core.findings import Finding, tried
 from tapgate.core.report import Observer
 from tapgate.processes.log import Redactor, StderrLog
 from tapgate.processes.private_folder import private_folder
@@ -74,6 +76,18 @@ class Program:
             with process:
                 yield process, private
 
+    @contextlib.contextmanager
+    def leaving_nothing(self) -> Iterator[Self]:
+        """Yield the program so that, if it has yet to be installed, it is installed into a temporary folder."""
+        if self.package is None or self._venv(self.package).is_ready():
+            yield self
+        else:
+            with tempfile.TemporaryDirectory(prefix="tapgate-") as folder:
+                yield replace(self, work_folder=Path(folder))
+
+    def check_command(self) -> Finding:
+        return tried(f"the {self.role}'s command", lambda: self._program(Observer()))[0]
+
     def usual_next_step(self, process: Process) -> str | None:
         """Return advice for a failure that taps and targets share."""
         if not process.started:
@@ -101,13 +115,16 @@ class Program:
             raise ConfigError(f"{role}.command is empty. Give the {role}'s command, such as `{role}-postgres`.")
         return words
 
+    def _venv(self, package: str) -> "Venv":
+        return Venv(package, self.python, self.folder.absolute(), self.work_folder, self.redact, self.role, self.error)
+
     def _program(self, observer: Observer) -> tuple[str, dict[str, str]]:
         """Return the file to run and its environment."""
         word, role = self._words[0], self.role
         folder = self.folder.absolute()
         in_project = shutil.which(folder / os.path.expanduser(word))  # noqa: PTH111 (no error for an unknown user)
         if self.package is not None:
-            venv = Venv(self.package, self.python, folder, self.work_folder, self.redact, role, self.error)
+            venv = self._venv(self.package)
             venv.ensure(observer)
             if program := shutil.which(venv.bin / word) or in_project:
                 return str(program), venv.environment()
@@ -162,12 +179,12 @@ class Venv:
         return sorted(path.name for path in self.bin.iterdir() if not path.name.startswith(ours))
 
     def ensure(self, observer: Observer) -> None:
-        if self._is_ready():
+        if self.is_ready():
             return
         try:
             self.folder.parent.mkdir(parents=True, exist_ok=True)
             with FileLock(self.folder.with_suffix(".lock")):
-                if not self._is_ready():
+                if not self.is_ready():
                     observer.info(f"Installing {self.redact(self.package)} into its own environment")
                     self._install()
         except OSError as error:
@@ -180,7 +197,7 @@ class Venv:
     def _marker(self) -> Path:
         return self.folder / "tapgate-installed"
 
-    def _is_ready(self) -> bool:
+    def is_ready(self) -> bool:
         # The interpreter is a link, which breaks when that Python is removed.
         return self._marker.exists() and (self.bin / "python").exists()
 

@@ -108,7 +108,7 @@ def select(
         with _about("streams", glob, "exclude"):
             for dotted in shared.exclude[len(settings.defaults.exclude) :]:
                 _check_found_somewhere(matching, dotted, f"No stream that `{glob}` matches")
-    missed = tuple(id for id in gone if _matches(id, wanted or ["*"]) and not _matches(id, unwanted))
+    missed = tuple(id for id in gone if is_selected_by(patterns, id))
     return Selection(catalog, streams, wanted, unwanted, gone=missed)
 
 
@@ -193,6 +193,12 @@ def _refuse_field_pattern(catalog: Catalog, chosen: Sequence[CatalogStream], pat
                 )
 
 
+def is_selected_by(patterns: Sequence[str] | None, id: str) -> bool:
+    """Tell whether `select` takes a stream, whatever its catalog says."""
+    wanted = [pattern for pattern in patterns or () if not pattern.startswith("!")] or ["*"]
+    return _matches(id, wanted) and not _matches(id, [p[1:] for p in patterns or () if p.startswith("!")])
+
+
 def _matches(id: str, patterns: Sequence[str]) -> bool:
     return any(glob_matches(pattern, id) for pattern in patterns)
 
@@ -223,6 +229,14 @@ def _selected(stream: CatalogStream, settings: LoadSettings) -> SelectedStream:
     return SelectedStream(
         stream.id, stream.name, stream.schema, keys, replication, replication_key, frozenset(deselected), unsuited
     )
+
+
+def replication_asked_of(stream: CatalogStream | None, settings: StreamSettings) -> Replication | None:
+    """Give a stream's method, whether or not its other settings fit, and even where the catalog lacks it."""
+    if stream and _why_unsuited(stream, settings, stream.keys if settings.keys is None else settings.keys):
+        settings = without_shared_replication(settings)
+    asked = settings.replication or ("incremental" if settings.replication_key else None)
+    return asked or (_catalog_replication(stream) if stream else None)
 
 
 def without_shared_replication(settings: StreamSettings) -> StreamSettings:

@@ -91,6 +91,11 @@ class Service:
         return self._dataset.location if self._dataset else self._login.location
 
     @property
+    def account(self) -> str | None:
+        """Give the address of the service account whose key is used, if one is."""
+        return self._login.account()
+
+    @property
     def has_collation(self) -> bool:
         return bool(self._dataset and self._dataset.to_api_repr().get("defaultCollation"))
 
@@ -177,6 +182,9 @@ class BigQueryLogin:
     def client(self) -> bigquery.Client:
         options = {"api_endpoint": self.endpoint} if self.endpoint else None
         return bigquery.Client(self.project, self._credentials(), client_options=options)
+
+    def account(self) -> str | None:
+        return getattr(self._credentials(), "service_account_email", None) if self._key else None
 
     def _credentials(self) -> Any:
         if self._key:

@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 from tapgate.core.bad_records import BAD_RECORDS_SCHEMA, BadRecordCount, BadRecordFilter
 from tapgate.core.capabilities import Capabilities
 from tapgate.core.errors import ConfigError, DestinationError
+from tapgate.core.findings import Finding, may_write
 from tapgate.core.load import SEQUENCE, Load, Rows, Tally, Written
 from tapgate.core.stored import StoredSource, Table, is_shadow_id
 from tapgate.core.user_input import with_home
@@ -132,6 +133,13 @@ class FileDestination:
     def count_rows(self, name: str) -> int:
         with self._locked() as folder:
             return reading.count_rows(folder, name)
+
+    def count_tables(self, names: Sequence[str]) -> dict[str, int]:
+        with self._locked() as folder:
+            return {name: reading.count_rows(folder, name) for name in names}
+
+    def check(self, source: str) -> Iterator[Finding]:
+        yield may_write(self._path)
 
     def count_earlier_rows(self, table: Table) -> int:
         with self._locked() as folder:

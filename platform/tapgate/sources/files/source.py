@@ -1,6 +1,7 @@
 """The `files` source: what the tap does, in this process."""
 
 import hashlib
+import os
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 
 from tapgate.core.errors import ConfigError
 from tapgate.core.events import Event, StreamFailed
+from tapgate.core.findings import Finding, unless_broken_off
 from tapgate.core.report import Observer
 from tapgate.core.scopes import Values
 from tapgate.core.user_input import with_home
@@ -20,6 +22,7 @@ from tapgate.sources.base import Request
 from tapgate.sources.files.catalog import catalog_of
 from tapgate.sources.files.config import FileStream, file_stream
 from tapgate.sources.files.job import StreamJob, chosen_columns, stored_columns
+from tapgate.sources.files.snapshot import matching_files
 from tapgate.sources.files.sync import earlier_marks, read_streams, unsynced_files
 
 
@@ -83,6 +86,24 @@ class FilesSource:
         finally:
             with suppress(ValueError):  # a commit failed while the other thread was reading on; it stops by itself
                 events.close()
+
+    def check(self, state: str | None) -> Iterator[Finding]:
+        """Try each stream's files. Discovery reads only a sample of them."""
+        for written in self.streams:
+            yield from unless_broken_off(f"the files of {written.name}", self._check_files(written))
+
+    def _check_files(self, written: WrittenStream) -> Iterator[Finding]:
+        stream = self._stream(written)
+        paths = matching_files(stream.path, stream.folder)
+        subject = f"the files of {written.name} ({len(paths):,})"
+        if closed := [path for path in paths if not os.access(stream.folder / path, os.R_OK)]:
+            yield Finding(
+                subject, "failed", f"This user may not read {len(closed):,}, such as {closed[0]}. Allow that."
+            )
+        elif not paths:
+            yield Finding(subject, "warning", f"{written.place}: no file matches `path` so far.")
+        else:
+            yield Finding(subject)
 
     def unsynced(self, stream: str, state: str | None, appends: bool = False) -> Values | None:
         """Give the files whose stored rows need not be what they hold now: the new, changed and deleted ones."""

@@ -366,14 +366,18 @@ class TopicLag(NamedTuple):
     oldest: float | None  # the timestamp of the oldest message that is next in its partition, in seconds
 
 
-def lag_of(cluster: Cluster, state: str | None, streams: Collection[str], with_age: bool) -> TopicLag:
-    """Measure the lag, or raise `SourceError` where a run would fail on lost offsets."""
+def unread_spans(cluster: Cluster, state: str | None, streams: Collection[str]) -> list[Span]:
+    """Give what a run would read, or raise `SourceError` where a run would fail on lost offsets."""
     positions = stored_positions(state, streams, cluster.config.source)
     failures = StreamFailures(cluster.config, Observer())
     spans = spans_from(cluster, positions, streams, failures)
     if failures.errors:
         raise next(iter(failures.errors.values()))
-    behind = [span for span in spans if span.next < span.end]
+    return [span for span in spans if span.next < span.end]
+
+
+def lag_of(cluster: Cluster, state: str | None, streams: Collection[str], with_age: bool) -> TopicLag:
+    behind = unread_spans(cluster, state, streams)
     count = sum(span.end - span.next for span in behind)
     return TopicLag(count, _oldest(cluster, behind) if count and with_age else None)
 

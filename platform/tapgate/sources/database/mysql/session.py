@@ -39,9 +39,12 @@ from tapgate.sources.database.mysql.tables import (
     checksum_of,
     kind_of,
     read_rows,
+    read_table_names,
     read_tables,
 )
 from tapgate.sources.database.mysql.waits import Patience
+
+_NO_SUCH_TABLE = (1049, 1146)
 
 
 @contextmanager
@@ -60,7 +63,9 @@ def connect(settings: DatabaseSettings, observer: Observer) -> Iterator[Database
             raise
         with MySqlConnection(replace(login, database="")) as outside:
             sql = grant_of_database(outside, login.database)
-        raise SourceError(f"{error} If that is the database, an administrator runs: {sql}") from None
+        refusal = SourceError(f"{error} If that is the database, an administrator runs: {sql}")
+        refusal.sql = (sql,)
+        raise refusal from None
     with connection:
         yield MySqlSession(connection, observer)
 
@@ -76,6 +81,16 @@ class MySqlSession:
 
     def tables(self, names: Collection[TableName] | None = None) -> list[SourceTable]:
         return read_tables(self._connection, names)
+
+    def table_names(self) -> list[TableName]:
+        return read_table_names(self._connection)
+
+    def is_dropped(self, name: TableName) -> bool:
+        try:
+            self._connection.rows(f"SHOW CREATE TABLE {quoted(*name)}")
+        except ServerError as error:
+            return error.code in _NO_SUCH_TABLE
+        return False
 
     def snapshot(self, tables: Collection[TableName]) -> None:
         begin_snapshot(self._connection, tables)
