@@ -20,7 +20,7 @@ _PHASES = ["start", *["reading", "checkpoint", "commit"] * 2]
 _PATIENCE = 60  # seconds, of a run for what is not meant to go silent
 _LASTING = {
     *(".tapgate/catalogs/shop.cache", ".tapgate/catalogs/shop.assets", ".tapgate/dagster_home/dagster.yaml"),
-    *(".tapgate/locks/shop.lock", ".tapgate/locks/followers/shop.lock"),
+    *(".tapgate/locks/shop.lock", ".tapgate/locks/shop.running", ".tapgate/locks/followers/shop.lock"),
 }
 _OWN = {"tapgate.yaml", "streams.json", "history.jsonl", "tap-pid", "tap-may-go-on", "dagster_home"}
 _OWN_TABLES = {f"_tapgate_{name}" for name in ("state", "tables", "loads", "bad_records", "notes")}
