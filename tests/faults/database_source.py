@@ -29,7 +29,9 @@ class DatabaseSource:
         self.database = kind(trial.rig[case.source], SECRET)
         trial.callback(until, self.database.clear, "the source is cleared")
         self.proxy = trial.enter_context(closing(Proxy(self.database.server.port)))
-        self.writer = Writer(self.database.connect, Random(rng.random()), deletes_rows=case.work != "incremental")
+        # Elsewhere a moved row's long value is looked up later, and is right only once the log has been read.
+        moves_bodies = not (self._has_history and case.work in LOG_WORKS)
+        self.writer = Writer(self.database.connect, Random(rng.random()), case.work != "incremental", moves_bodies)
         trial.callback(self.writer.close)
         self.env = {"SOURCE_URL": self.database.url(self.proxy.port)}
         self.commits = 3 if case.work in LOG_WORKS else 5
@@ -109,7 +111,6 @@ class DatabaseSource:
             if self._work == "full_table" and table in self._finished:  # every sync reads it
                 committed = tried = 0
             unread, under_way = unread + size - tried, under_way + tried - committed
-        print("RESUME", self._trial.case, resent, unread, under_way, self._finished)
         assert resent - unread <= min(under_way, _MOST_REPEATS), f"the snapshot has repeated {resent - unread} rows"
 
     def check(self, connection, has_succeeded):

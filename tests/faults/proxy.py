@@ -7,10 +7,11 @@ import threading
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, field
-from weakref import WeakSet
+from weakref import WeakKeyDictionary
 
 ROW_MARK = b"<row>"  # each of a database's rows holds it, so rows can be counted without knowing the protocol
-_ASKS_FOR_LOG = re.compile(rb"^Q.{4}START_REPLICATION|^.\0\0\0[\x12\x1e]", re.DOTALL)  # Postgres, and MySQL
+# Requests for Postgres's log and for a binlog. A binlog is read from its start only for the first event.
+_ASKS_FOR_LOG = re.compile(rb"Q.{4}START_REPLICATION|.\0\0\0\x12(?P<from_start>\x04\0\0\0)?", re.DOTALL)
 _GOODBYES = (b"X\0\0\0\4", b"\1\0\0\0\1")  # no requests: nobody waits for their answers
 
 
@@ -50,7 +51,7 @@ class Proxy:
     def __init__(self, server_port):
         self.trap = None
         self.queried_rows = 0  # that the server has sent, other than from its log
-        self._log_readers = WeakSet()
+        self._log_requests = WeakKeyDictionary()  # by connection
         self._server_port = server_port
         self._connections = {}  # each open one, with the trap that has caught it
         self._lock = threading.Lock()
@@ -103,10 +104,12 @@ class Proxy:
     def _inspect(self, client, data, is_request):
         """Count the rows, and spring the trap if it is time. Give how much of the data comes before that."""
         with self._lock:
-            if is_request and _ASKS_FOR_LOG.search(data):
-                self._log_readers.add(client)
-            if not is_request and client not in self._log_readers:
+            if is_request and (request := _ASKS_FOR_LOG.match(data)):
+                self._log_requests[client] = request
+            elif client not in self._log_requests:
                 self.queried_rows += data.count(ROW_MARK)
+            elif self._log_requests[client]["from_start"]:
+                return 0  # nobody waits for these rows, so a trap in them would be no fault
             trap = self.trap
             if not (data and trap) or trap.has_sprung or (place := trap.place_in(data, is_request)) is None:
                 return 0

@@ -17,9 +17,10 @@ _LOST = (psycopg.OperationalError, pymysql.OperationalError, pymysql.InterfaceEr
 
 
 class Writer:
-    def __init__(self, connect, rng, deletes_rows):
+    def __init__(self, connect, rng, deletes_rows, moves_bodies):
         self.moments = [{table: {} for table in TABLES}]  # after each commit: by table, the rows by id
         self._connect, self._rng = connect, rng
+        self._moves_bodies = moves_bodies  # or Postgres's log lacks a long one when the key changes
         self._kinds = ["insert", "update", "update", "touch", *["insert", "delete", "move"] * deletes_rows]
         self._connection = self._writing = None
         self._stopping = threading.Event()
@@ -111,10 +112,11 @@ class Writer:
             elif kind == "update":
                 self.execute(f"update shop.{table} set tick = {tick}, note = %s where id = {id}", [note])
                 rows[id] = (id, tick, note, rows[id][3])
-            else:  # with its body, which Postgres's log would otherwise lack for the new key
+            else:
                 rows[free] = (free, tick, note, rows.pop(id)[3])
+                body, values = (", body = %s", rows[free][2:]) if self._moves_bodies else ("", [note])
                 self.execute(
-                    f"update shop.{table} set id = %s, tick = %s, note = %s, body = %s where id = {id}", rows[free]
+                    f"update shop.{table} set id = {free}, tick = {tick}, note = %s{body} where id = {id}", values
                 )
 
     def _insert(self, table, rows, tick, ids):

@@ -23,6 +23,7 @@ class Server:
         self.port = free_port()
         self._folder = folder
         own = ["--no-defaults", f"--datadir={folder}/data", f"--user={getpass.getuser()}"]
+        own.append(f"--tmpdir={folder}")  # as it starts, a server deletes the temporary tables of others in its folder
         own.append(f"--lower-case-table-names={int(folds_names)}")
         self._command = [program, *own, *_LOG, *_LIGHT, "--bind-address=127.0.0.1", f"--port={self.port}", *options]
         self._command += [f"--socket={folder}/socket", f"--log-error={folder}/log", "--max-allowed-packet=64M"]
