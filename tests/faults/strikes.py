@@ -78,8 +78,7 @@ def silence_the_source(trial):
     """Keep the connections open and silent until the run has ended. New ones get through."""
     run = _trapped_run(trial, is_silent=True)
     if trial.finish(run, 0, 1):  # it tries again only for as long as it has waited
-        assert trial.case.work != "follow", run.said
-        print("SILENT", trial.case, run.said[-700:])
+        assert trial.case.work != "follow" and "timeout_seconds" in run.said, run.said
 
 
 def _trapped_run(trial, is_silent=False, cuts=False):
@@ -88,7 +87,7 @@ def _trapped_run(trial, is_silent=False, cuts=False):
     options = {"patience": _SILENT_SECONDS} if is_silent else {}
     if trial.case.work == "follow" and trial.rng.random() < 0.8:
         run = trial.start(**options)
-        run.wait_for(lambda: run.phase == "reading", "it has committed")
+        run.wait_for(lambda: run.phase != "start", "it commits")
     trap = trial.source.set_trap(cuts=cuts or is_silent, stops_all=trial.rng.random() < 0.5)
     run = run or trial.start(**options)
     run.wait_for(lambda: trap.has_sprung, "the connection is caught")
