@@ -172,6 +172,17 @@ def test_changes_that_went_unpublished_have_the_table_read_anew(db, replica, use
     assert_equal(db, replica)
 
 
+@only_newest
+def test_a_column_that_is_neither_granted_nor_listed_stays_on_the_server(db, replica, user):
+    db.execute(f"revoke select on t from {user}; grant select (id, v) on t to {user}")
+    db.execute("insert into t select n, 's', 'c' from generate_series(3, 3000) n")
+    make(db, "for table t (id, v)")
+    follow(replica, "t", checkpoint={"rows": 1000})
+    db.execute("update t set v = 'new' where id = 1")
+    assert replica.sync().streams["public-t"].read == 1
+    assert replica.live("public_t") == db.execute("select id, v from t order by 1").fetchall()
+
+
 def test_partitions_are_followed_with_select_on_their_table_alone(db, replica, user):
     db.execute(f"{PARTS}; grant select (id, v) on p to {user}")
     make(db, "for table p, t with (publish_via_partition_root)")

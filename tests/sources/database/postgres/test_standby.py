@@ -96,7 +96,8 @@ def test_a_conflict_with_recovery_is_worth_another_try_and_a_destroyed_slot_says
     follow(pair.replica, pair.standby, slot="dba")
     with closing(PgConnection.to(DatabaseSettings(pair.standby.url()), Told())) as link:
         link.rows("begin isolation level repeatable read; table t")
-        pair.write("delete from t; create table gone (); drop table gone")
+        pair.db.execute("create table gone ()")
+        pair.db.execute("delete from t; drop table gone")
         pair.db.execute("vacuum t, pg_class")
         pair.write("insert into t values (2)")  # a vacuum does not wait for its log to be written
         with pytest.raises(SourceUnavailableError, match="conflict with recovery"):

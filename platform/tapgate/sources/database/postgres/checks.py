@@ -109,7 +109,7 @@ def _replicating(connection: PgConnection) -> Iterator[Finding]:
 def _publishing(connection: PgConnection, log: PgLog, tables: dict[TableName, _Access]) -> Iterator[Finding]:
     names = [name for name, table in tables.items() if not table.is_view]
     coverage = Coverage(connection, log.publication, names)
-    faults = []
+    faults: list[Finding] = []
     for table in read_tables(connection, names, also_unreadable=True):
         faults += coverage.findings(table, table.keys, ())
         if lacking := coverage.unlisted(table):
