@@ -53,6 +53,9 @@ def read_project(file: Path) -> Project:
     for name, source in options.sources.items():
         if problem := options.misdirected(name):
             raise document.error(("sources", name, "destination"), problem)
+        if other := options.sharing_slot(name):
+            problem = f"is also the slot of `{other}`, and each would take the other's changes. Name one of its own."
+            raise document.error(("sources", name, "database", "slot"), problem)
         destination = options.destination_of(name)
         sources[name] = Source(name, file.parent, destination, stores[destination], source, document, retention)
     workers = Workers(file.parent, options.workers, document) if options.workers else None

@@ -282,6 +282,12 @@ class ProjectOptions(Section):
     def destination_of(self, source: str) -> str:
         return self.sources[source].destination or next(iter(self.destinations))
 
+    def sharing_slot(self, source: str) -> str | None:
+        """Name another source that reads the same replication slot."""
+        given = {name: options.database for name, options in self.sources.items()}
+        slots = {name: (database.url, database.slot) for name, database in given.items() if database and database.slot}
+        return next((name for name, slot in slots.items() if name != source and slot == slots.get(source)), None)
+
     def misdirected(self, source: str) -> str | None:
         """Say what is wrong with the source's `destination`, if anything."""
         given = self.sources[source].destination

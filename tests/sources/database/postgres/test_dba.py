@@ -1,5 +1,6 @@
 """A user with only REPLICATION and SELECT follows what the DBA made, and leaves it as it is."""
 
+import json
 import re
 import secrets
 from contextlib import closing
@@ -11,6 +12,7 @@ from support.databases.replica import Replica, Told
 from support.servers.postgres import PASSWORD
 from tapgate.core.errors import ConfigError, SourceError
 from tapgate.pipeline.sync import owner_of
+from tapgate.project.project import read_project
 from tapgate.sources.database.base import DatabaseSettings
 from tapgate.sources.database.postgres.connection import PgConnection
 from tapgate.sources.database.postgres.replication import Goal, stream_messages
@@ -259,6 +261,14 @@ def test_a_slot_has_one_reader(db, replica, user, slots, tmp_path_factory):
             next(stream_messages(link, "dba", PUBLICATION, start, Goal(2**62)))
     with pytest.raises(SourceError, match="each source needs a slot of its own"):
         follow(replica, "t")
+
+
+def test_two_sources_of_a_project_cannot_name_one_slot(tmp_path):
+    source = {"database": {"url": "${URL}", "slot": "dba"}}
+    document = {"destinations": {"w": {"url": "duckdb:///w.duckdb"}}, "sources": {"a": source, "b": source}}
+    (tmp_path / "tapgate.yaml").write_text(json.dumps(document))
+    with pytest.raises(ConfigError, match="is also the slot of `b`"):
+        read_project(tmp_path / "tapgate.yaml")
 
 
 @only_newest
