@@ -2,7 +2,6 @@
 
 import json
 
-import psycopg
 import pytest
 
 from tapgate.core.errors import SourceError
@@ -134,12 +133,10 @@ def test_a_truncated_partition_is_remembered_by_a_run_that_could_not_read_it(db,
     make(db, WITH_REST)
     replica.follow("t", keys=["id"])
     db.execute("truncate q")
-    with psycopg.connect(replica.url) as writer:
-        writer.execute("select pg_current_xact_id()")  # a snapshot waits for it
-        db.execute(f"alter database {db.info.dbname} set lock_timeout = '100ms'")
-        with pytest.raises(SourceError, match="lock timeout"):
-            replica.sync()
-    db.execute(f"alter database {db.info.dbname} reset lock_timeout")
+    db.execute("select pg_create_physical_replication_slot('s' || n) from generate_series(2, 10) n")  # none is left
+    with pytest.raises(SourceError, match="all replication slots are in use"):
+        replica.sync()
+    db.execute("select pg_drop_replication_slot('s2')")
     assert sync(replica) == 0
     assert_equal(db, replica)
 
