@@ -203,8 +203,6 @@ class WatchedConnection(psycopg.Connection[Any]):
         return second
 
     def _give_up(self, cause: str) -> None:
-        for connection in list(self._watch.connections):  # or each would take as long again
-            connection._unwanted = cause
         if self._process:  # it may hold a slot or locks, which the next try needs
             with suppress(psycopg.Error), closing(self._second_connection()) as second:
                 second.execute(f"SELECT pg_terminate_backend(pid) {_OURS}", self._process)
@@ -212,6 +210,8 @@ class WatchedConnection(psycopg.Connection[Any]):
 
     def _cut(self, cause: str) -> None:
         self.given_up = cause
+        for connection in list(self._watch.connections):  # or each would take as long again
+            connection._unwanted = cause
         with suppress(OSError), socket.socket(fileno=os.dup(self.pgconn.socket)) as line:
             line.shutdown(socket.SHUT_RDWR)
 
