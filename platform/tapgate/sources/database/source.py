@@ -88,8 +88,10 @@ class Database:
         with self._session(Observer()) as session:
             log = session.log(owner, list(marks.values()))
             log.lag()  # fails where the positions are lost
-            *file, end = log.order(log.end())
-            places = {id: log.order(mark) for id, mark in marks.items()}
+            now = log.end()
+            *file, end = log.order(now)
+            # After a failover, a binlog of the same number is another server's.
+            places = {id: log.order(at) for id, at in marks.items() if at.get("log_origin") == now.get("log_origin")}
         return {id: max(0, end - place[-1]) for id, place in places.items() if list(place[:-1]) == file}
 
     def check(
