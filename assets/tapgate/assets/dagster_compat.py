@@ -9,6 +9,8 @@ from typing import Any, Self
 
 import dagster as dg
 import sqlalchemy as sa
+from alembic.config import Config
+from alembic.script import ScriptDirectory
 from dagster._check import CheckError
 from dagster._core.definitions.asset_checks.asset_check_evaluation import AssetCheckEvaluationTargetMaterializationData
 from dagster._core.definitions.definitions_load_context import DefinitionsLoadContext, DefinitionsLoadType
@@ -38,6 +40,7 @@ __all__ = [
     "get_next_cron_tick",
     "in_bulk",
     "last_evaluation",
+    "share_migration_scripts",
     "sql_storages",
 ]
 
@@ -58,6 +61,22 @@ def sql_storages(instance: dg.DagsterInstance) -> tuple[SqlRunStorage, SqlEventL
     """Return the storages of runs and events, or None where they are no SQL databases, as in Dagster+."""
     runs, events = instance.run_storage, instance.event_log_storage
     return (runs, events) if isinstance(runs, SqlRunStorage) and isinstance(events, SqlEventLogStorage) else None
+
+
+@cache
+def share_migration_scripts() -> None:
+    """Have this process load Dagster's migration scripts once, and not for each SQLite file that it opens or makes."""
+    load, loaded = ScriptDirectory.from_config, dict[str, ScriptDirectory]()
+
+    def from_config(config: Config) -> ScriptDirectory:
+        location = config.get_main_option("script_location") or ""
+        if not location.startswith("dagster:"):
+            return load(config)
+        if location not in loaded:
+            loaded[location] = load(config)
+        return loaded[location]
+
+    ScriptDirectory.from_config = from_config  # type: ignore[method-assign]
 
 
 def in_bulk(context: dg.OpExecutionContext, events: Iterable[Any]) -> Iterator[Any]:

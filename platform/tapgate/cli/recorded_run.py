@@ -10,6 +10,7 @@ from typing import Any
 
 import dagster as dg
 
+from tapgate.assets.dagster_compat import share_migration_scripts
 from tapgate.assets.run_outcome import RunOutcome
 from tapgate.cli.dagster_home import NO_CAPTURE
 from tapgate.cli.terminal import watching
@@ -28,6 +29,7 @@ def open_instance(project: Project) -> Iterator[dg.DagsterInstance]:
     home = Path(variables.pop("DAGSTER_HOME"))
     os.environ.update(variables)  # those that its configuration names
     overrides = {"compute_logs": NO_CAPTURE}  # capturing would take over this terminal's output
+    share_migration_scripts()
     with dg.DagsterInstance.local_temp(str(home), overrides=overrides) as instance:
         yield instance
 

@@ -31,7 +31,8 @@ _DEFAULTS = {"connect_timeout": ("PGCONNECT_TIMEOUT", "10"), "application_name":
 _KEEP_ALIVE = {"keepalives_idle": "60", "keepalives_interval": "10", "keepalives_count": "6"}
 _SETTINGS = """
     SET DateStyle = 'ISO, YMD'; SET TimeZone = 'UTC'; SET IntervalStyle = 'iso_8601'; SET extra_float_digits = 3;
-    SET bytea_output = 'hex'; SET lc_monetary = 'C'; SET row_security = off; SET standard_conforming_strings = on
+    SET bytea_output = 'hex'; SET lc_monetary = 'C'; SET row_security = off; SET standard_conforming_strings = on;
+    SET jit = off
 """
 # A busy sender answers us within half of this. It hangs up on a reader that is slower, which then connects again.
 _SENDER_SECONDS = 60

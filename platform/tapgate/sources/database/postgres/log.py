@@ -57,7 +57,7 @@ from tapgate.sources.database.postgres.slot import (
     idle_slot_warnings,
     spelt,
 )
-from tapgate.sources.database.postgres.stamps import CatalogEntry, Comparison, Stamps
+from tapgate.sources.database.postgres.stamps import CatalogEntry, Comparison, Stamps, catalog_entries
 from tapgate.sources.database.postgres.tables import as_pg_table
 
 _REPLAYED = "SELECT pg_last_wal_replay_lsn() - '0/0' WHERE pg_last_wal_replay_lsn() = pg_last_wal_receive_lsn()"
@@ -155,12 +155,13 @@ class PgLog:
             self._observer.info(f"Creating the slot {self.slot.name}, which waits for open transactions to end.")
             self.slot.drop()
             self.slot.create(self._slot_wait())
-        return {follow.stream: {"slot": self._own_name, **self._compare(follow)} for follow in follows}
+        entries = zip(follows, catalog_entries(self._connection, follows, self.publication), strict=True)
+        return {follow.stream: {"slot": self._own_name, **self._compare(follow, now)} for follow, now in entries}
 
     def _slot_wait(self) -> str:
         return _STANDBY_WAIT if is_replica(self._connection) else _SLOT_WAIT
 
-    def _compare(self, follow: FollowedStream) -> LogPosition:
+    def _compare(self, follow: FollowedStream, now: CatalogEntry) -> LogPosition:
         """Give no entries where the stream can go on, and else some that its bookmark lacks."""
         if not follow.position:
             return {}
@@ -170,7 +171,6 @@ class PgLog:
                 f"{self._used('slot', follow.position)} had reached, so the table is read anew."
             )
             return self._origin
-        now = CatalogEntry(self._connection, follow, self.publication)
         if "stamps" in follow.position:
             before = Stamps.of(follow.position)
         else:
@@ -186,7 +186,7 @@ class PgLog:
         return bool(status and status.keeps(position["lsn"]) and not self.break_before(position, status))
 
     def stamps(self, follow: FollowedStream) -> LogPosition:
-        return CatalogEntry(self._connection, follow, self.publication).stamps.entries
+        return catalog_entries(self._connection, [follow], self.publication)[0].stamps.entries
 
     @cached_property
     def _lineage(self) -> Lineage:

@@ -5,9 +5,10 @@ gives the table a new file and writes the column's row. VACUUM FULL, CLUSTER and
 ALTER that leaves the values alone only the second.
 """
 
+import json
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -18,6 +19,14 @@ from tapgate.sources.database.postgres.partitions import condition_of, scopes_of
 from tapgate.sources.database.postgres.publication import Publication
 from tapgate.sources.database.postgres.tables import as_pg_table
 
+# Asks a question of each table in $1, whose selected columns are in $2. OFFSET keeps the plan that one table has.
+_OF_EACH = """
+    SELECT asked.number, answer.*
+    FROM (
+        SELECT number, table_oid, ARRAY(SELECT json_array_elements_text(names::json)) AS selected
+        FROM unnest($1::oid[], $2::text[]) WITH ORDINALITY given (table_oid, names, number) OFFSET 0
+    ) asked, LATERAL ({question} OFFSET 0) answer
+"""
 # The first column that a parent is partitioned by is named only where a destination compares its values alike.
 _TREE = """
     SELECT c.oid, c.relnatts, coalesce(i.inhparent, 0), coalesce(i.xmin::text::bigint, 0),
@@ -30,10 +39,10 @@ _TREE = """
         pg_get_expr(c.relpartbound, c.oid),
         CASE WHEN c.relkind <> 'p' THEN {published} END, {listed},
         c.relfilenode, c.reltoastrelid, attributes.*
-    FROM (SELECT $1::oid UNION SELECT relid FROM pg_partition_tree($1::oid)) tree (oid) JOIN pg_class c USING (oid)
-        LEFT JOIN pg_inherits i ON i.inhrelid = c.oid AND c.oid <> $1::oid, LATERAL (
+    FROM (SELECT asked.table_oid UNION SELECT relid FROM pg_partition_tree(asked.table_oid)) tree (oid)
+        JOIN pg_class c USING (oid) LEFT JOIN pg_inherits i ON i.inhrelid = c.oid AND c.oid <> asked.table_oid, LATERAL (
             SELECT array_agg(attname::text ORDER BY attnum) FILTER (WHERE NOT attisdropped),
-                array_agg(DISTINCT a.xmin::text::bigint) FILTER (WHERE attname = ANY($2::text[])),
+                array_agg(DISTINCT a.xmin::text::bigint) FILTER (WHERE attname = ANY(asked.selected)),
                 array_agg(DISTINCT a.xmin::text::bigint) FILTER (WHERE attisdropped)
             FROM pg_attribute a WHERE attrelid = c.oid AND attnum > 0
         ) attributes
@@ -47,7 +56,8 @@ _PARTITIONS = """
 # For each column, the types that it is made of: through domains, arrays, ranges and composite types.
 _USED = """
     WITH RECURSIVE used (name, type) AS (
-        SELECT attname::text, atttypid FROM pg_attribute WHERE attrelid = $1::oid AND attname = ANY($2::text[])
+        SELECT attname::text, atttypid FROM pg_attribute
+        WHERE attrelid = asked.table_oid AND attname = ANY(asked.selected)
         UNION SELECT name, part FROM used, LATERAL (
             SELECT refobjid FROM pg_depend
             WHERE classid = 'pg_type'::regclass AND objid = used.type AND refclassid = classid
@@ -66,6 +76,8 @@ _COMPOSITES = """
     FROM used JOIN pg_type t ON t.oid = used.type JOIN pg_attribute ON attrelid = typrelid
     WHERE attnum > 0 AND NOT attisdropped GROUP BY name
 """
+
+_Rows = list[Any]
 
 
 class _Relation(msgspec.Struct, omit_defaults=True):
@@ -133,19 +145,37 @@ class _Label(NamedTuple):
     pattern: str
 
 
+def catalog_entries(
+    connection: PgConnection, follows: Sequence[FollowedStream], publication: Publication
+) -> list["CatalogEntry"]:
+    """Read the entries of all those streams with three queries."""
+    oids = [as_pg_table(follow.table).oid for follow in follows]
+    selected = [json.dumps([column.name for column in follow.columns]) for follow in follows]
+
+    def ask(question: str, *more: str) -> list[_Rows]:
+        answers: list[_Rows] = [[] for _ in follows]
+        for number, *row in connection.rows(_OF_EACH.format(question=question), oids, selected, *more):
+            answers[number - 1].append(row)
+        return answers
+
+    if not follows:
+        return []
+    tree = _TREE.format(published=publication.stamp_sql, listed=publication.columns_sql)
+    answers = ask(_USED + _LABELS), ask(_USED + _COMPOSITES), ask(tree, publication.name)
+    return list(map(CatalogEntry, follows, *answers))
+
+
 class CatalogEntry:
     """What the catalog now says of a stream's table."""
 
-    def __init__(self, connection: PgConnection, follow: FollowedStream, publication: Publication) -> None:
-        table, selected = as_pg_table(follow.table), [column.name for column in follow.columns]
-        self.labels = [_Label(*row) for row in connection.rows(_USED + _LABELS, table.oid, selected)]
-        composites = dict(connection.rows(_USED + _COMPOSITES, table.oid, selected))
-        self.stamps = Stamps(table.oid, {}, [], {label.oid: label.stamp for label in self.labels}, composites)
+    def __init__(self, follow: FollowedStream, labels: _Rows, composites: _Rows, tree: _Rows) -> None:
+        table = as_pg_table(follow.table)
+        self.labels = [_Label(*row) for row in labels]
+        self.stamps = Stamps(table.oid, {}, [], {label.oid: label.stamp for label in self.labels}, dict(composites))
         self.columns: dict[int, list[str]] = {}  # by oid, the published ones in their order
         self.bounded_by: set[str] = set()
         has_unseen_column = False
-        tree = _TREE.format(published=publication.stamp_sql, listed=publication.columns_sql)
-        for row in connection.rows(tree, table.oid, selected, publication.name):
+        for row in tree:
             oid, width, parent, attached, column, bound, published, listed, file, toast, *attributes = row
             names, altered, dropped = (found or [] for found in attributes)
             self.columns[oid] = listed or names
