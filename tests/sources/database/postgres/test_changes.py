@@ -105,7 +105,7 @@ def test_large_rows_come_in_bounded_batches(db, replica, route):
             session.log("bounded", []),
             FollowedStream("t", table, table.columns, table.keys, None, whole_rows=False),
         )
-        log.open(is_resumed=False)
+        log.open([table.name], is_resumed=False)
         log.admit(stream)
         log.prepare([stream])
         stream = replace(stream, position={**log.end(), **log.stamps(stream)})
@@ -113,9 +113,9 @@ def test_large_rows_come_in_bounded_batches(db, replica, route):
         if route == "snapshot":
             batches = [ChangeBatch.of("t", rows) for rows in session.rows(table, table.columns, None)]
         else:
-            log.open(is_resumed=True)
+            log.open([table.name], is_resumed=True)
             log.prepare([stream])
-            events = log.changes([stream], log.end(), BatchLimits(CheckpointSettings(), 2))
+            events = log.changes([stream], log.end(), BatchLimits(CheckpointSettings(), 2), None)
             batches = [event for event in events if isinstance(event, ChangeBatch)]
     assert sum(batch.count for batch in batches) == 40
     assert max(batch.nbytes for batch in batches) <= BATCH_BYTES
