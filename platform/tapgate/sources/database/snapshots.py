@@ -22,7 +22,7 @@ from tapgate.sources.database.base import (
 )
 from tapgate.sources.database.context import Events, ReadContext
 from tapgate.sources.database.gaps import scopes_to_replace
-from tapgate.sources.database.increments import IncrementPlanner, of_range
+from tapgate.sources.database.increments import Increment, IncrementPlanner, of_range
 from tapgate.sources.database.read_ahead import Batches, Step, in_order
 from tapgate.sources.database.stream import (
     Bookmark,
@@ -76,12 +76,14 @@ class SnapshotReader:
         run.observer.expect({id: size.rows for id, size in sizes.items()})
         if helpers := splits.helpers(self._helpers_for(sizes)):
             run.observer.info(f"Reading the snapshot on up to {1 + len(helpers)} connections.")
-        with closing(in_order(self._steps(streams, sizes, start, entries), splits, helpers)) as steps:
-            for step, batches in steps:
-                if step.stream not in run.failed:
-                    with run.failing_alone(step.stream):
-                        yield from step.send(batches)
-        run.observer.expect(dict.fromkeys(run.failed.intersection(sizes), 0))
+        try:
+            with closing(in_order(self._steps(streams, sizes, start, entries), splits, helpers)) as steps:
+                for step, batches in steps:
+                    if step.stream not in run.failed:
+                        with run.failing_alone(step.stream):
+                            yield from step.send(batches)
+        finally:
+            run.observer.expect(dict.fromkeys(sizes, 0))
 
     def _sizes(self, ids: Collection[str]) -> dict[str, TableSize]:
         """Estimate the tables that will be read whole."""
@@ -145,9 +147,7 @@ class SnapshotReader:
             where, mark = None, {"replication": stream.selected.replication, "keys_repeat": True}
             increment = None
         if increment and where:
-            rows = increment.undoubled(self._rows(stream, where, before.get("version")))
-            yield Step(stream.id, lambda _: (yield from rows))
-            yield Step(stream.id, lambda _: self._finish(stream, mark, before.get("version")))
+            yield Step(stream.id, lambda _: self._increment(stream, increment, mark, before.get("version")))
             return
         size = size or self._run.session.splits.sizes([stream.table.name])[stream.table.name]
         copy = TableCopy(self._run, stream, size, self._pace, position, self._notes.get(stream.id, ()))
@@ -163,6 +163,10 @@ class SnapshotReader:
 
         yield from copy.steps(send)
         yield Step(stream.id, lambda _: self._finish(stream, mark, copy.version))
+
+    def _increment(self, stream: TableStream, increment: Increment, mark: Bookmark, version: int | None) -> Events:
+        yield from increment.undoubled(self._rows(stream, increment.where, version))
+        yield from self._finish(stream, mark, version)
 
     def _finish(self, stream: TableStream, mark: Bookmark, version: int | None) -> Events:
         if is_logged(mark):
