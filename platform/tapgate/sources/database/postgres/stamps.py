@@ -40,7 +40,8 @@ _TREE = """
         CASE WHEN c.relkind <> 'p' THEN {published} END, {listed},
         c.relfilenode, c.reltoastrelid, attributes.*
     FROM (SELECT asked.table_oid UNION SELECT relid FROM pg_partition_tree(asked.table_oid)) tree (oid)
-        JOIN pg_class c USING (oid) LEFT JOIN pg_inherits i ON i.inhrelid = c.oid AND c.oid <> asked.table_oid, LATERAL (
+        JOIN pg_class c USING (oid)
+        LEFT JOIN pg_inherits i ON i.inhrelid = c.oid AND c.oid <> asked.table_oid, LATERAL (
             SELECT array_agg(attname::text ORDER BY attnum) FILTER (WHERE NOT attisdropped),
                 array_agg(DISTINCT a.xmin::text::bigint) FILTER (WHERE attname = ANY(asked.selected)),
                 array_agg(DISTINCT a.xmin::text::bigint) FILTER (WHERE attisdropped)
