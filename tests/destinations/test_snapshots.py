@@ -191,3 +191,16 @@ def test_in_postgres_only_its_owner_sees_into_a_shadow_and_the_table_keeps_its_g
     source.tables["t"] = parts([3], [4])
     source.sync()
     assert run(f"set role {reader}; select id from v order by id") == [(3,), (4,)]
+
+
+@ONCE
+@pytest.mark.parametrize("write", ["merge", "history"])
+def test_rows_that_a_new_snapshot_lacks_go_as_it_shows_though_the_run_breaks_off(dataset, write):
+    source = source_of(dataset, [1, 2], write=write)
+    source.tables["u"], source.version = parts([1], [2]), 1
+    source.sync()
+    source.tables["t"], source.version = parts([1], [3], n=1), 2
+    live = "select id, n from t where _sdc_deleted_at is null" + " and _tapgate_valid_to is null" * (write == "history")
+    for dies_after in (3, None):  # first within `u`
+        source.sync(dies_after)
+        assert dataset.rows(f"{live} order by all") == [[1, 1], [3, 1]]

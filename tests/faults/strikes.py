@@ -174,7 +174,8 @@ def run_twice_from_two_projects(trial):
     until(lambda: second.has_ended or (other / ".tapgate" / "locks").exists(), "the second run begins to sync")
     losers = [run for run in (first, second) if run.end(0, 1)]
     assert len(losers) < 2
-    assert all("Another run changed the source's state" in " ".join(run.said.split()) for run in losers), losers[0].said
+    for run in losers:
+        assert re.search(r"Another\s+run\s+changed|If\s+another\s+run\s+of", run.said), run.said
 
 
 @_kind(1, ("tap",))

@@ -83,6 +83,8 @@ def _part(loader: TableLoader, sequences: range, moves: Moves | None) -> Part | 
         table = replace(table, settled=True, is_reset=False)
     if activation:
         table = replace(table, active_version=activation.version, pending=None)
+    elif not (is_left or is_done) and _shows_new_snapshot(loader):
+        activation = table.pending  # which stays pending, so the stream's good end does it once more
     if table.key_columns:
         write = loader.plan.settings.write
         history = write == "history" or (table.history and not swap)  # until the refresh that ends it has succeeded
@@ -112,6 +114,16 @@ def table_loads(parts: Iterable[Part], staging: Staging, plan: RunPlan) -> list[
     for part in parts:
         by_table[part.table.name].append(part)
     return [_table_load(its_parts, staging, plan) for its_parts in by_table.values()]
+
+
+def _shows_new_snapshot(loader: TableLoader) -> bool:
+    """Tell whether the old rows must go with this commit. Where bad records may yet keep them, the end decides."""
+    sealed = loader.sealed
+    if not (loader.stream.has_new_snapshot and loader.activates and loader.stored and loader.stored.loaded):
+        return False
+    if loader.stream.report.contract.max_bad:
+        return not (sealed.kept_aside or sealed.trimmed)
+    return not sealed.kept_aside or sealed.kept_aside < sealed.read
 
 
 def note_commit(parts: Iterable[Part], loads: Iterable[TableLoad]) -> None:

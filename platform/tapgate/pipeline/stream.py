@@ -75,6 +75,7 @@ class StreamLoader:
         self.branches: dict[str, TableLoader] = {}  # by table
         self.status = Status.READING
         self.is_in_snapshot = False  # until the checkpoint that follows its end
+        self.has_new_snapshot = False  # that is whole, and yet to commit
         self.error: TapgateError | None = None
         self.refusal: TapgateError | None = None  # why it must not load at all
         self.stopped_by: BadRecord | None = None  # under `freeze-and-raise`

@@ -69,7 +69,7 @@ class SnapshotRegistry:
         """Seal the stream's work, unless that is the beginning of a part."""
         if stream in self._ended:
             self._ended.remove(stream)
-            stream.is_in_snapshot = False
+            stream.is_in_snapshot, stream.has_new_snapshot = False, True
         if not (stream.is_in_snapshot and self._uncommitted(stream)):
             stream.seal()
 
@@ -101,6 +101,7 @@ class SnapshotRegistry:
         self._dropped = []
         self._found = {id: shadow for id, shadow in self._found.items() if shadow not in dropped}
         for stream in storing:
+            stream.has_new_snapshot = False
             if (snapshot := self._open.get(stream)) and snapshot.is_handed_over:
                 self._resumed[stream] += snapshot.resumed_rows
                 del self._open[stream]

@@ -223,9 +223,10 @@ class PgLog:
             return f"its bookmark is no position in the log of {label}"
         if status and status.confirmed > lsn and self._used("slot", position) == self.slot.name:
             return (
-                f"the slot {self.slot.name} is at {spelt(status.confirmed)}, ahead of the stored {spelt(lsn)}. It was "
-                "made anew, the destination or its state was put back, or something else reads it: each source needs "
-                "a slot of its own"
+                f"the slot {self.slot.name} is at {spelt(status.confirmed)}, ahead of the stored {spelt(lsn)}. If "
+                "another run of this source has committed meanwhile, just sync again. Otherwise the slot was made "
+                "anew, the destination or its state was put back, or something else reads it: each source needs a slot "
+                "of its own"
             )
         return None
 
