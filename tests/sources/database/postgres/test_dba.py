@@ -1,5 +1,6 @@
 """A user with only REPLICATION and SELECT follows what the DBA made, and leaves it as it is."""
 
+import json
 import re
 import secrets
 from contextlib import closing
@@ -11,6 +12,7 @@ from support.databases.replica import Replica, Told
 from support.servers.postgres import PASSWORD
 from tapgate.core.errors import ConfigError, SourceError
 from tapgate.pipeline.sync import owner_of
+from tapgate.project.project import read_project
 from tapgate.sources.database.base import DatabaseSettings
 from tapgate.sources.database.postgres.connection import PgConnection
 from tapgate.sources.database.postgres.replication import Goal, stream_messages
@@ -172,6 +174,17 @@ def test_changes_that_went_unpublished_have_the_table_read_anew(db, replica, use
     assert_equal(db, replica)
 
 
+@only_newest
+def test_a_column_that_is_neither_granted_nor_listed_stays_on_the_server(db, replica, user):
+    db.execute(f"revoke select on t from {user}; grant select (id, v) on t to {user}")
+    db.execute("insert into t select n, 's', 'c' from generate_series(3, 3000) n")
+    make(db, "for table t (id, v)")
+    follow(replica, "t", checkpoint={"rows": 1000})
+    db.execute("update t set v = 'new' where id = 1")
+    assert replica.sync().streams["public-t"].read == 1
+    assert replica.live("public_t") == db.execute("select id, v from t order by 1").fetchall()
+
+
 def test_partitions_are_followed_with_select_on_their_table_alone(db, replica, user):
     db.execute(f"{PARTS}; grant select (id, v) on p to {user}")
     make(db, "for table p, t with (publish_via_partition_root)")
@@ -248,6 +261,14 @@ def test_a_slot_has_one_reader(db, replica, user, slots, tmp_path_factory):
             next(stream_messages(link, "dba", PUBLICATION, start, Goal(2**62)))
     with pytest.raises(SourceError, match="each source needs a slot of its own"):
         follow(replica, "t")
+
+
+def test_two_sources_of_a_project_cannot_name_one_slot(tmp_path):
+    source = {"database": {"url": "${URL}", "slot": "dba"}}
+    document = {"destinations": {"w": {"url": "duckdb:///w.duckdb"}}, "sources": {"a": source, "b": source}}
+    (tmp_path / "tapgate.yaml").write_text(json.dumps(document))
+    with pytest.raises(ConfigError, match="is also the slot of `b`"):
+        read_project(tmp_path / "tapgate.yaml")
 
 
 @only_newest
