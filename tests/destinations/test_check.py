@@ -16,13 +16,15 @@ def failures(destination):
     return [finding for finding in destination.check("raw") if finding.status == "failed"]
 
 
-def test_a_check_changes_nothing_and_tables_are_counted_at_once(dataset):
+def test_a_check_changes_nothing_and_live_rows_are_counted_at_once(dataset):
     assert not failures(dataset.destination)
     stored = dataset.destination.read_source("raw")
     assert (stored.revision, stored.owners) == (0, {})
     dataset.load(ROWS)
     assert not failures(dataset.destination)
-    assert dataset.destination.count_tables(["u", "t"]) == {"t": 2, "u": 0}
+    dataset.load(f'{ROWS}\nRECORD t {{"id":2,"_sdc_deleted_at":"2025-01-01T00:00:00Z"}}')
+    tables = dataset.destination.read_source("raw").tables
+    assert dataset.destination.count_live_rows([tables["u"], tables["t"]]) == {"t": 1, "u": 0}
 
 
 @pytest.mark.parametrize("dataset", ["postgres"], indirect=True)

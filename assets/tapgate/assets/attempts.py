@@ -76,7 +76,7 @@ def attempting(
                 if failure:
                     record.history.fail(asked, Failure.of(failure))
                 for report in reports:
-                    _add_report(record.history, report, is_whole=streams is None, full_refresh=full_refresh)
+                    _add_report(record.history, report, asked, full_refresh)
 
 
 def record_failure(instance: dg.DagsterInstance, source: Source, error: TapgateError) -> None:
@@ -93,11 +93,11 @@ def record_verification(instance: dg.DagsterInstance, source: Source, verificati
                 record.history.verified[stream] = Verified(time.time(), differences)
 
 
-def _add_report(history: History, report: RunReport, is_whole: bool, full_refresh: bool) -> None:
+def _add_report(history: History, report: RunReport, asked: list[str] | None, full_refresh: bool) -> None:
     unfinished = {id: stream for id, stream in report.streams.items() if not stream.finished}
     for id in report.streams.keys() - unfinished.keys():
         history.failures.pop(id, None)
-        if full_refresh:
+        if full_refresh and (asked is None or id in asked):  # other log-based streams only go along
             history.verified.pop(id, None)
     for id, stream in unfinished.items():
         if error := stream.error or report.error:
@@ -105,7 +105,7 @@ def _add_report(history: History, report: RunReport, is_whole: bool, full_refres
     # The destination tells whether a contract is still failed.
     if report.error and not (unfinished or isinstance(report.error, ContractError)):
         history.of_no_stream = Failure.of(str(report.error))
-    elif is_whole:
+    elif asked is None:
         history.of_no_stream = None
 
 

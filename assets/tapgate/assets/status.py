@@ -218,19 +218,19 @@ def _spelt_bookmark(mark: object) -> str:
 
 
 def _add_rows(streams: list[StreamStatus], source: Source, held: _Held) -> None:
-    """Count the rows of each stream's tables, unless it shares one."""
+    """Count the live rows of each stream's tables, unless it shares one."""
     stored = held.stored
     shared = {table.name for table in stored.tables.values() if len(table.members) > 1}
-    tables = {status.stream: [table.name for table in tables_of(stored, status.stream or "")] for status in streams}
-    tables = {id: names for id, names in tables.items() if names and shared.isdisjoint(names)}
+    tables = {status.stream: tables_of(stored, status.stream or "") for status in streams}
+    tables = {id: own for id, own in tables.items() if own and shared.isdisjoint(table.name for table in own)}
     if not (tables and held.destination.capabilities.holds_rows):
         return
-    wanted = [name for names in tables.values() for name in names]
+    wanted = [table for own in tables.values() for table in own]
     subject = f"The destination {source.destination_name}"
-    counts = within(_DESTINATION_SECONDS, subject, lambda: held.destination.count_tables(wanted))
+    counts = within(_DESTINATION_SECONDS, subject, lambda: held.destination.count_live_rows(wanted))
     for status in streams:
         if status.stream in tables:
-            status.rows = sum(counts[name] for name in tables[status.stream])
+            status.rows = sum(counts[table.name] for table in tables[status.stream])
 
 
 def _add_lag(streams: list[StreamStatus], source: Source, held: _Held) -> None:

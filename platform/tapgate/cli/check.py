@@ -22,7 +22,9 @@ def check_sources(name: str | None) -> int:
         check = SourceCheck(source)
         destination = f"destination {source.destination_name}"
         found.setdefault(destination, []).extend(_show(f"{source.name}: {destination}", check.destination()))
-        found[f"source {source.name}"] = _show(f"{source.name}: source", check.source())
+        shown = _show(f"{source.name}: source", check.source())
+        found[f"primary server of the source {source.name}"] = [one for one in shown if one.is_for_primary]
+        found[f"source {source.name}"] = [one for one in shown if not one.is_for_primary]
         _show(f"{source.name}: settings", found.setdefault(source.name, [*check.settings(), *_schedules(source)]))
     counts = Counter(finding.status for findings in found.values() for finding in findings)
     warnings = counted(counts["warning"], "warning")

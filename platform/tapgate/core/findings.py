@@ -15,6 +15,7 @@ class Finding:
     status: Literal["ok", "warning", "failed"] = "ok"  # a sync works in spite of a warning
     message: str = ""  # the cause, and the next step where that is no SQL
     sql: tuple[str, ...] = ()  # whole statements that mend it, for an administrator to run as they are
+    is_for_primary: bool = False  # they must run there, and the URL names a standby
 
 
 def tried(subject: str, attempt: Callable[[], object]) -> list[Finding]:

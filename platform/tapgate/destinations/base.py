@@ -88,8 +88,8 @@ class Destination(Protocol):
 
     def count_rows(self, name: str) -> int: ...
 
-    def count_tables(self, names: Sequence[str]) -> dict[str, int]:
-        """Count the rows of many tables at once."""
+    def count_live_rows(self, tables: Sequence[Table]) -> dict[str, int]:
+        """Count the rows of many tables at once, without the deleted ones and earlier versions."""
         ...
 
     def check(self, source: str) -> Iterator[Finding]:

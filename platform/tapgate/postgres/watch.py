@@ -24,6 +24,8 @@ NOT_READY = "the database system is|too many (clients|connections)|connection sl
 _ASK_SECONDS = 10
 _GRACE_SECONDS = 3  # for the answer to a statement that nobody wants any more
 _MOST_QUIET_SECONDS = 600
+# Times the timeout, for a statement that sends nothing. The server shows a stopped process or a dead disk as work too.
+_WORK_FACTOR = 72
 # Whatever the server, the database or the user has set. Each version has some of these.
 _TIMEOUTS = "{lock_timeout,idle_in_transaction_session_timeout,idle_session_timeout,transaction_timeout}"
 _STARTED = "extract(epoch FROM pg_postmaster_start_time())::bigint"
@@ -79,6 +81,7 @@ class _Silence:
     seconds: float = 0
     asked_at: float = 0
     explained_at: float = 0
+    held_up_at: float = 0
     told_at: float = 0
     told: str = ""
     fatal_cause: str | None = None
@@ -154,6 +157,11 @@ class WatchedConnection(psycopg.Connection[Any]):
         began, watch = time.monotonic(), self._watch
         activity = self._activity()
         silence.asked_at = silence.seconds = silence.seconds + time.monotonic() - began
+        if activity.is_usual and silence.seconds - silence.held_up_at >= _WORK_FACTOR * watch.timeout_seconds:
+            silence.fatal_cause = f"{activity.cause}, or has stopped. If it is only slow, raise `timeout_seconds`"
+            return
+        if not activity.is_usual:
+            silence.held_up_at = silence.seconds
         if activity.will_answer:
             silence.explained_at = silence.seconds
         elif silence.seconds - silence.explained_at >= watch.timeout_seconds:

@@ -81,7 +81,9 @@ class SourceCheck:
     def _of_reader(self, reader: Reader) -> Iterator[Finding]:
         if isinstance(reader, Database):
             seconds = min(reader.settings.timeout_seconds, _SILENT_SECONDS)
-            yield from self._of_database(replace(reader, settings=replace(reader.settings, timeout_seconds=seconds)))
+            has_log = any(own.replication == "log_based" for own in self._source.options.settings().every)
+            settings = replace(reader.settings, timeout_seconds=seconds, checks_log=has_log)
+            yield from self._of_database(replace(reader, settings=settings))
         elif isinstance(reader, FilesSource | Kafka):
             findings = list(reader.check(self._stored.state))
             yield from findings

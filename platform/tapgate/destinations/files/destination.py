@@ -134,9 +134,9 @@ class FileDestination:
         with self._locked() as folder:
             return reading.count_rows(folder, name)
 
-    def count_tables(self, names: Sequence[str]) -> dict[str, int]:
+    def count_live_rows(self, tables: Sequence[Table]) -> dict[str, int]:
         with self._locked() as folder:
-            return {name: reading.count_rows(folder, name) for name in names}
+            return {table.name: reading.count_live_rows(folder, table.name) for table in tables}
 
     def check(self, source: str) -> Iterator[Finding]:
         yield may_write(self._path)

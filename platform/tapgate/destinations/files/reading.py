@@ -39,6 +39,10 @@ def count_rows(folder: Folder, name: str) -> int:
     return _rows(folder, *_definition(folder, name), [SEQUENCE_FIELD]).count
 
 
+def count_live_rows(folder: Folder, name: str) -> int:
+    return sum(batch[DELETED_AT].null_count for batch in scan(folder, name, [DELETED_AT], None, current=True).batches())
+
+
 def count_earlier_rows(folder: Folder, table: Table) -> int:
     """Of a change log, count each entry but the last of its key."""
     names = table.key_columns

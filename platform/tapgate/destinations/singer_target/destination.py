@@ -181,8 +181,8 @@ class SingerTarget:
     def keep_aside(self, load: Load) -> None:
         self._companion.keep_aside(load)
 
-    def count_tables(self, names: Sequence[str]) -> dict[str, int]:
-        return {name: self.count_rows(name) for name in names}
+    def count_live_rows(self, tables: Sequence[Table]) -> dict[str, int]:
+        return {table.name: self.count_rows(table.name) for table in tables}
 
     def check(self, source: str) -> Iterator[Finding]:
         with self._target.leaving_nothing() as target:

@@ -14,7 +14,7 @@ from tapgate.core.capabilities import Capabilities
 from tapgate.core.errors import DestinationError, DestinationUnavailableError
 from tapgate.core.findings import Finding
 from tapgate.core.layout import VALID_TO, layout_of
-from tapgate.core.load import SEQUENCE, Load, Rows, Tally, Written, new_load_id
+from tapgate.core.load import DELETED_AT, SEQUENCE, Load, Rows, Tally, Written, new_load_id
 from tapgate.core.stored import StoredSource, Table
 from tapgate.destinations.address import Address
 from tapgate.destinations.base import Located, chosen_columns
@@ -202,11 +202,17 @@ class SqlDestination(ABC):
     def count_rows(self, name: str) -> int:
         return self._using(lambda session: session.number(f"SELECT count(*) FROM {session.table(name)}"))
 
-    def count_tables(self, names: Sequence[str]) -> dict[str, int]:
+    def count_live_rows(self, tables: Sequence[Table]) -> dict[str, int]:
         def count(session: SqlSession) -> dict[str, int]:
-            queries = [f"SELECT {place}, count(*) FROM {session.table(name)}" for place, name in enumerate(names)]
+            queries = [
+                f"SELECT {place}, count(*) FROM {session.table(table.name)} WHERE {DELETED_AT} IS NULL"
+                + (f" AND {IS_CURRENT}" if table.history else "")
+                for place, table in enumerate(tables)
+            ]
             some = (queries[start : start + _COUNTS_A_QUERY] for start in range(0, len(queries), _COUNTS_A_QUERY))
-            return {names[place]: rows for part in some for place, rows in session.query(" UNION ALL ".join(part))}
+            return {
+                tables[place].name: rows for part in some for place, rows in session.query(" UNION ALL ".join(part))
+            }
 
         return self._using(count)
 

@@ -31,6 +31,7 @@ class DatabaseSettings:
     slot: str | None = None
     connections: int = 4  # that read a snapshot
     timeout_seconds: float = 300  # for which a server may be silent
+    checks_log: bool = False  # where no table can be seen, a refusal also tells what the log needs
 
 
 class TableName(NamedTuple):
@@ -250,6 +251,10 @@ class ChangeLog(Protocol):
 
     def release(self) -> str | None:
         """Give up all that the server keeps for us, and say what that was."""
+        ...
+
+    def bytes_after(self, position: LogPosition) -> int | None:
+        """Measure the log from there to its end, once `lag` has passed. Give None for another server's position."""
         ...
 
     def lag(self) -> int | None:

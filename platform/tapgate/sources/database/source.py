@@ -83,16 +83,12 @@ class Database:
             return session.log(owner, log_positions(state)).lag()
 
     def bytes_behind(self, owner: str, state: str | None) -> dict[str, int]:
-        """Measure the log after each log-based stream's position, where that is one subtraction."""
+        """Measure the log after each log-based stream's position, where that lies in this server's log."""
         marks = {id: mark for id, mark in read_bookmarks(state).items() if is_logged(mark)}
         with self._session(Observer()) as session:
             log = session.log(owner, list(marks.values()))
             log.lag()  # fails where the positions are lost
-            now = log.end()
-            *file, end = log.order(now)
-            # After a failover, a binlog of the same number is another server's.
-            places = {id: log.order(at) for id, at in marks.items() if at.get("log_origin") == now.get("log_origin")}
-        return {id: max(0, end - place[-1]) for id, place in places.items() if list(place[:-1]) == file}
+            return {id: size for id, mark in marks.items() if (size := log.bytes_after(mark)) is not None}
 
     def check(self, replication_of: ReplicationOf, owner: str, state: str | None) -> Iterator[Finding]:
         with self._session(Observer()) as session:

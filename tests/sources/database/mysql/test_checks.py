@@ -6,6 +6,8 @@ import pytest
 
 from support.databases.mysql import LOGGED, only_mariadb
 from support.servers.mariadb import PASSWORD
+from tapgate.assets.status import source_status
+from tapgate.project.check import SourceCheck
 from tapgate.sources.database.base import DatabaseSettings
 from tapgate.sources.database.mysql.session import connect
 
@@ -82,3 +84,20 @@ def test_what_no_sql_mends_is_named_too(shop):
     assert "system-versioned" in found["reading shop.versioned"].message
     assert "invalid table" in found["reading shop.broken"].message
     assert "--full-refresh" in found["the bookmarks"].message
+
+
+@only_mariadb
+@pytest.mark.usefixtures("odd")
+def test_a_user_without_any_right_gets_all_the_sql_at_once(shop):
+    shop.run("CREATE TABLE t (id int PRIMARY KEY)")
+    shop.configure({"replication": "log_based"})
+    shop.run(*(sql for finding in SourceCheck(shop.source).source() for sql in finding.sql))
+    assert {finding.status for finding in SourceCheck(shop.source).source()} == {"ok"}
+
+
+@only_mariadb
+def test_the_lag_spans_binlog_files(shop):
+    shop.follow()
+    for first in (10, 5000):
+        shop.run(f"INSERT INTO t SELECT seq, md5(seq) FROM seq_{first}_to_{first + 999}; FLUSH BINARY LOGS")
+    assert 70_000 < source_status(shop.source, None).streams[0].lag_bytes < 100_000

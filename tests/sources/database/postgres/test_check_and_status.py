@@ -1,7 +1,9 @@
 """`tapgate check` and `tapgate status` on a change log."""
 
+import json
 import secrets
 
+import duckdb
 import pytest
 
 from support.following import followed
@@ -51,3 +53,18 @@ def test_the_printed_sql_mends_all_that_a_sync_needs(db, replica, server, slots)
     assert not slots() and [path.name for path in replica.path.iterdir()] == ["tapgate.yaml"]
     replica.sync()
     assert replica.live("public_t") == replica.live("public_v") == [(1, "one")]
+
+
+def test_rows_are_the_current_ones_and_a_refresh_clears_only_its_own_verdict(db, replica):
+    db.execute("create table h (id int primary key, v text); insert into h values (1, 'a'), (2, 'b')")
+    replica.configure(replication="log_based", streams={"public-h": {"write": "history"}})
+    replica.sync()
+    db.execute("update h set v = 'c' where id = 1; delete from h where id = 2; insert into t values (2, 'two')")
+    replica.sync()
+    with duckdb.connect(replica.path / "warehouse.duckdb") as warehouse:
+        warehouse.execute("update db.public_h set v = 'damaged'; delete from db.public_t")
+    project = Folder(replica.path, starts_cold=False)
+    project.run("verify", exit=3)
+    project.run("sync", "db/public-t", "--full-refresh")
+    found = json.loads(project.run("status", "--format", "json", exit=1).stdout)
+    assert [(row["state"], row["rows"]) for row in found] == [("failing", 1), ("ok", 2)]

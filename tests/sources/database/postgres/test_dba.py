@@ -189,12 +189,49 @@ def test_partitions_are_followed_with_select_on_their_table_alone(db, replica, u
     db.execute(f"{PARTS}; grant select (id, v) on p to {user}")
     make(db, "for table p, t with (publish_via_partition_root)")
     with pytest.raises(ConfigError, match=r"(?s)hides which partition.*other streams are loaded") as error:
-        follow(replica, "p", "t")
+        follow(replica, "p", "t", write="append")
     run_sql(db, error)
-    replica.sync()
+    follow(replica, "p")
     db.execute("create table p3 partition of p default; insert into p values (21, 'c'), (2, 'd'); truncate p2")
     assert replica.sync().streams["public-p"].read < 4
     assert replica.told.warnings == []
+    assert_equal(db, replica, "p")
+
+
+@pytest.mark.parametrize("write", ["merge", "history"])
+def test_partitions_are_followed_via_their_root(db, replica, user, write):
+    db.execute(f"{PARTS}; insert into p select n, 'c' from generate_series(2, 9) n; grant select on p to {user}")
+    make(db, "for table p with (publish_via_partition_root)")
+    follow(replica, "p", write=write)
+    new = "create table p3 partition of p for values from (20) to (30); insert into p values (21, 'd'), (22, 'e')"
+    for sql, is_read_anew in [
+        ("update p set id = 12 where id = 1; delete from p where id = 11; update p set v = 'f' where id = 2", False),
+        (f"{new}; truncate p3; insert into p values (23, 'g')", False),
+        ("insert into p values (13, 'h'); truncate p2", False),
+        ("drop table p3", False),
+        ("create table p4 (v text, id int primary key); alter table p attach partition p4 default", False),
+        ("insert into p values (41, 'i'); update p set v = 'j' where id = 41", False),
+        (f"{new}; drop table p3", True),
+        ("truncate p; insert into p values (3, 'k')", True),
+    ]:
+        db.execute(sql)
+        read = replica.sync().streams["public-p"].read
+        assert (read < 8, bool(replica.told.warnings)) == (True, False) or is_read_anew, sql
+        current = "_tapgate_valid_to" if write == "history" else "_sdc_deleted_at"
+        stored = replica.rows(f"select id, v from db.public_p where {current} is null order by id")
+        assert stored == db.execute("table p order by id").fetchall(), sql
+
+
+@only_newest
+def test_the_row_filter_of_a_root_is_refused_and_its_column_list_is_followed(db, replica, user):
+    db.execute(f"{PARTS}; alter table p add secret text; grant select (id, v) on p to {user}")
+    make(db, "for table p (id, v) where (id > 1) with (publish_via_partition_root)")
+    with pytest.raises(ConfigError, match=r"row filter on public\.p,") as error:
+        follow(replica, "p")
+    run_sql(db, error)
+    replica.sync()
+    db.execute("update p set v = 'new' where id = 1")
+    assert replica.sync().streams["public-p"].read == 1
     assert_equal(db, replica, "p")
 
 

@@ -8,7 +8,7 @@ import psycopg
 import pytest
 
 from support.databases.replica import Replica, Told
-from support.harness import wait_until
+from support.harness import Folder, wait_until
 from support.servers.postgres import postgres_server
 from tapgate.core.errors import ConfigError, SourceError, SourceUnavailableError
 from tapgate.sources.database.base import DatabaseSettings
@@ -133,3 +133,15 @@ def test_a_bookmark_is_refused_by_a_server_that_lacks_its_commits(pair):
 def test_an_older_standby_is_refused_with_the_cause(pair):
     with pytest.raises(ConfigError, match="standby of Postgres 13, and only from 16 on"):
         follow(pair.replica, pair.standby)
+
+
+def test_the_check_says_which_sql_is_for_the_primary(pair):
+    pair.write("create table u (id int primary key)")
+    database = {"url": pair.standby.url(), "publication": "dba", "slot": "dba"}
+    pair.replica.configure(database=database, replication="log_based")
+    project = Folder(pair.replica.path, starts_cold=False)
+    _, first, second = project.run("check", exit=1).stdout.split("-- As an administrator, run this on the ")
+    assert first.startswith("primary server")
+    pair.write(first.partition("\n")[2])
+    while_logging_snapshots(pair, lambda: [pair.copy.execute(sql) for sql in second.splitlines()[1:]])
+    project.run("check")

@@ -71,6 +71,18 @@ def test_silence_ends_in_an_error(server, replica, is_whole_server):
             list(link.copy("select 1", 1, "a table", b""))
 
 
+@only_newest
+def test_a_process_that_stops_in_a_statement_is_not_waited_for_without_end(db, replica):
+    db.execute("create table t (id int); insert into t values (1)")
+    with link_to(replica.url, timeout_seconds=0.05) as link, ThreadPoolExecutor(1) as pool:
+        pid = link.value("select pg_backend_pid()")
+        working = pool.submit(link.rows, "select pg_sleep(3600) from t")
+        asleep = "select from pg_stat_activity where pid = %s and wait_event = 'PgSleep'"
+        wait_until(lambda: db.execute(asleep, [pid]).rowcount, "the statement runs")
+        with frozen(pid), pytest.raises(SourceUnavailableError, match="still at work on a statement, or has stopped"):
+            working.result()
+
+
 def test_an_idle_log_is_not_silent_and_a_stopped_sender_is(db, replica, slots):
     db.execute("create table t (id int primary key)")
     replica.follow("t")

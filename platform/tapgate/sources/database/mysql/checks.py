@@ -45,10 +45,7 @@ class ServerCheck:
         yield from self._tables(selected, readable, logged)
         if not logged:
             return
-        needs = [self._connection_limit(), *self._settings()]
-        if needs[0].status != "failed":  # trying the binlog takes a second connection
-            needs += self._replication_rights()
-        yield from needs
+        yield from (needs := self.needs_of_the_log())
         if self._variables["log_bin"] == "ON":
             yield self._retention()
             yield self._gtids()
@@ -57,6 +54,12 @@ class ServerCheck:
             yield _tried("the databases in the binlog", lambda: check_schemas(self._connection, schemas))
             if positions:
                 yield _tried("the bookmarks", lambda: self._check_positions(positions))
+
+    def needs_of_the_log(self) -> list[Finding]:
+        needs = [self._connection_limit(), *self._settings()]
+        if needs[0].status != "failed":  # trying the binlog takes a second connection
+            needs += self._replication_rights()
+        return needs
 
     def _tables(
         self, selected: Sequence[TableName], readable: dict[TableName, SourceTable], logged: set[TableName]

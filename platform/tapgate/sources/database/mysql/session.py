@@ -63,8 +63,11 @@ def connect(settings: DatabaseSettings, observer: Observer) -> Iterator[Database
             raise
         with MySqlConnection(replace(login, database="")) as outside:
             sql = grant_of_database(outside, login.database)
-        refusal = SourceError(f"{error} If that is the database, an administrator runs: {sql}")
-        refusal.sql = (sql,)
+            needs = ServerCheck(outside).needs_of_the_log() if settings.checks_log else []
+        lacking = [need for need in needs if need.status == "failed"]
+        others = "".join(f"\n{need.subject}: {need.message}" for need in lacking)
+        refusal = SourceError(f"{error} If that is the database, an administrator runs: {sql}{others}")
+        refusal.sql = (sql, *(statement for need in lacking for statement in need.sql))
         raise refusal from None
     with connection:
         yield MySqlSession(connection, observer)

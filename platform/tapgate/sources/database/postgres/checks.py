@@ -9,6 +9,7 @@ from tapgate.core.findings import Finding
 from tapgate.sources.database.base import LogPosition, ReplicationOf, TableName
 from tapgate.sources.database.postgres.connection import PgConnection
 from tapgate.sources.database.postgres.coverage import Coverage
+from tapgate.sources.database.postgres.late_commits import is_replica
 from tapgate.sources.database.postgres.log import PgLog
 from tapgate.sources.database.postgres.server import lineage_of, server_findings
 from tapgate.sources.database.postgres.slot import WAY_OUT
@@ -28,6 +29,7 @@ _REPLICATION = """
             ELSE 'GRANT rds_replication TO %I' END, rolname)
     FROM pg_roles WHERE rolname = session_user
 """
+_WRITING = ("GRANT", "CREATE", "ALTER ROLE", "ALTER TABLE", "ALTER PUBLICATION")  # which a standby refuses
 _SENDERS = "SELECT current_setting('max_wal_senders')::int, count(*) FROM pg_stat_replication"
 
 
@@ -56,6 +58,7 @@ def findings(
             if replication_of(table.name, bool(table.keys) and not table.is_view) != "log_based":
                 del logged[table.name]
     every = [Finding(f"the connection to {connection.label} as {user}"), *_reading(connection, user, selected)]
+    is_standby = is_replica(connection)
     if logged:
         every += server_findings(connection)
         every += (replicating := list(_replicating(connection)))
@@ -65,7 +68,11 @@ def findings(
     for finding in every:
         sql = tuple(statement for statement in finding.sql if statement not in given)
         given.update(sql)
-        yield replace(finding, message=finding.message and f"{finding.message.rstrip('.')}.", sql=sql)
+        message = finding.message and f"{finding.message.rstrip('.')}."
+        if is_standby and any("pg_create_logical" in statement for statement in sql):
+            message += " If the primary is idle, that waits until SELECT pg_log_standby_snapshot() runs there."
+        is_for_primary = is_standby and any(statement.startswith(_WRITING) for statement in sql)
+        yield replace(finding, message=message, sql=sql, is_for_primary=is_for_primary)
 
 
 def _reading(connection: PgConnection, user: str, tables: dict[TableName, _Access]) -> Iterator[Finding]:

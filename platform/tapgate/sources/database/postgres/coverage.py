@@ -32,7 +32,7 @@ _OBSTACLE = f"""
 """
 # Every partition of a table with a primary key gets one too, so such a table may be published as a whole.
 _ENTRIES = """
-    SELECT c.oid, {stamp} <> 0, {filter}, {columns},
+    SELECT c.oid, {stamp} <> 0, {filter}, {columns}, {entry},
         (SELECT relnamespace::regnamespace || '.' || quote_ident(relname) FROM pg_class root
          WHERE root.oid = pg_partition_root(c.oid) AND root.oid = ANY($2::oid[])
              AND EXISTS (SELECT FROM pg_index WHERE indrelid = root.oid AND indisprimary AND indimmediate))
@@ -61,6 +61,7 @@ class _Entry(NamedTuple):
     is_published: bool
     row_filter: str | None
     columns: list[str] | None
+    table: str | None  # that has those two
     root: str | None  # the partitioned table that may be published in its place
 
 
@@ -79,6 +80,7 @@ class Coverage:
             stamp=publication.stamp_sql,
             filter=publication.filter_sql,
             columns=publication.columns_sql,
+            entry=publication.entry_sql,
         )
         roots = [oid for (oid,) in connection.rows(_OIDS, [t.schema for t in tables], [t.name for t in tables])]
         rows = connection.rows(query, list(found), roots, publication.name)
@@ -111,14 +113,16 @@ class Coverage:
             statement += " WITH (publish_generated_columns = stored)"
         return Finding(self._subject, "failed", message, (*_identities(leaves), statement))
 
-    def findings(self, table: PgTable, keys: Sequence[str], columns: Collection[str]) -> Iterator[Finding]:
+    def findings(
+        self, table: PgTable, keys: Sequence[str], columns: Collection[str], appends: bool = False
+    ) -> Iterator[Finding]:
         """Give all that keeps those columns of the table from being followed by those keys."""
         if faults := list(_table_faults(table, keys, self._leaves[table.name])):
             yield from (Finding(f"following {table.name}", "failed", message, sql) for message, sql in faults)
             if not all(sql for _, sql in faults):
                 return
         if self._settings:
-            for message, sql in self._publication_faults(table, columns, self._settings):
+            for message, sql in self._publication_faults(table, columns, appends, self._settings):
                 yield Finding(self._subject, "failed", message, sql)
 
     def unlisted(self, table: PgTable) -> list[str]:
@@ -139,7 +143,7 @@ class Coverage:
         self._entries |= {leaf.oid: self._entries[leaf.oid]._replace(is_published=True) for leaf in leaves}
 
     def _publication_faults(
-        self, table: PgTable, columns: Collection[str], settings: _Settings
+        self, table: PgTable, columns: Collection[str], appends: bool, settings: _Settings
     ) -> Iterator[tuple[str, tuple[str, ...]]]:
         publication, leaves = f"the publication {self._publication.name}", self._leaves[table.name]
         unpublished = self._unpublished(table.name)
@@ -159,8 +163,11 @@ class Coverage:
                 f"{self._alter} SET (publish = 'insert, update, delete, truncate')",
             )
             yield f"{publication} leaves out inserts, updates or deletes. {_IF_SHARED}", sql
-        if settings.via_root and any(leaf.is_partition for leaf in leaves):
-            message = f"{publication} hides which partition of {table.name} has changed or was truncated. {_IF_SHARED}"
+        if settings.via_root and appends and any(leaf.is_partition for leaf in leaves):
+            message = (
+                f"{publication} hides which partition of {table.name} has changed, so `write: append` would store the "
+                f"rows of a new one twice. {_IF_SHARED}"
+            )
             yield message, (f"{self._alter} SET (publish_via_partition_root = false)",)
         if unpublished:
             sql = (f"{self._alter} ADD TABLE {self._listed(unpublished)}",)
@@ -168,18 +175,18 @@ class Coverage:
             in_identity = any(table.generated.intersection(leaf.identity or table.generated) for leaf in unpublished)
             if in_identity and not settings.takes_generated:
                 sql = (f"{self._alter} SET (publish_generated_columns = stored)", *sql)
-            yield f"{unpublished[0].name} is not in {publication}", sql
+            yield f"{unpublished[0].name} is not in {publication}. Add it, or leave it out with `select`", sql
         for leaf in leaves:
-            _, row_filter, listed, _ = self._entries[leaf.oid]
-            lacking = [name for name in columns if listed and name not in listed and name not in table.generated]
+            _, row_filter, listed, name, _ = self._entries[leaf.oid]
+            lacking = [one for one in columns if listed and one not in listed and one not in table.generated]
             if not (row_filter or lacking):
                 continue
             if lacking:
-                message = f"{publication} leaves out the column `{lacking[0]}` of {leaf.name}. `exclude` it, or add it"
+                message = f"{publication} leaves out the column `{lacking[0]}` of {name}. `exclude` it, or add it"
             else:
-                message = f"{publication} has a row filter on {leaf.name}, so some changes would not come. {_IF_SHARED}"
+                message = f"{publication} has a row filter on {name}, so some changes would not come. {_IF_SHARED}"
             names = f" ({', '.join(map(quoted, [*listed, *lacking]))})" if listed else ""
-            only = f"TABLE ONLY {leaf.sql_name}"
+            only = f"TABLE ONLY {name}"
             yield message, (f"{self._alter} DROP {only}", f"{self._alter} ADD {only}{names}")
 
     def _all_leaves(self) -> list[Leaf]:

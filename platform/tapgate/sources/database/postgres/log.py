@@ -144,7 +144,8 @@ class PgLog:
 
     def _findings(self, follow: FollowedStream) -> Iterable[Finding]:
         assert self._coverage
-        return self._coverage.findings(as_pg_table(follow.table), follow.keys, [c.name for c in follow.columns])
+        columns = [column.name for column in follow.columns]
+        return self._coverage.findings(as_pg_table(follow.table), follow.keys, columns, follow.appends)
 
     def _refuse(self, follow: FollowedStream, findings: Iterable[Finding]) -> None:
         if told := _told(findings):
@@ -339,6 +340,9 @@ class PgLog:
 
     def order(self, position: LogPosition) -> tuple[int, ...]:
         return (position["lsn"],)
+
+    def bytes_after(self, position: LogPosition) -> int | None:
+        return max(0, self._known_end(position["lsn"]) - int(position["lsn"]))
 
     def warn_of_stalled_stream(self, stream: str) -> None:
         self._observer.warning(

@@ -31,6 +31,7 @@ from tapgate.sources.database.postgres.tables import as_pg_table
 
 _UNCHANGED = -3  # in place of a size: a value that is stored out of line (TOAST), and that the update left alone
 _UNLOGGED = -4  # that of a generated column
+_NO_IDENTITY = "for a while its replica identity did not cover its keys"
 _TEXT, _NULL, _NEW, _INSERT, _DELETE = b"tnNID"
 
 
@@ -63,7 +64,7 @@ class PgoutputDecoder:
         self._runs: list[tuple[int, int, int]] = []  # for each run of those: its length, its commit and its time
 
     def events(self, runs: Iterable[list[bytes] | int]) -> Iterator[LogEvent]:
-        commit = committed_at = 0
+        commit = committed_at = described = 0
         for run in runs:
             if isinstance(run, int):
                 yield from self._decode_gathered()
@@ -74,6 +75,9 @@ class PgoutputDecoder:
             message = run[0][HEADER:]
             match message[:1]:
                 case b"I" | b"U" | b"D":
+                    if described and described != (parent := unpack_from("!I", message, 1)[0]):
+                        yield from self._meet_partition(described, parent)
+                    described = 0
                     self._messages += run
                     self._runs.append((len(run), commit, committed_at))
                     if self._limits.add(len(run), sum(map(len, run))):
@@ -91,11 +95,28 @@ class PgoutputDecoder:
                     (oid,), relation = unpack_from("!I", message, 1), _read_relation(message)
                     if self._relations.get(oid, relation) != relation:
                         yield from self._decode_gathered()
-                    self._relations[oid] = relation
+                    self._relations[oid], described = relation, oid
                 case b"T":
+                    described = 0
                     yield from self._decode_gathered()
                     yield from self._truncations(message, commit, committed_at)
         yield from self._decode_gathered()
+
+    def _meet_partition(self, oid: int, parent: int) -> Iterator[Rewrite | Stamped]:
+        """Judge a partition whose changes come as its parent's. The server describes it just before the first."""
+        for stream, table in list(self.following.items()):
+            if parent not in table.parents:
+                continue
+            if not self._relations[oid].identity.issuperset(table.follow.keys):
+                del self.following[stream]
+                yield Rewrite(stream, _NO_IDENTITY)
+            elif oid in table.logged:
+                continue
+            elif table.note_unsure_changes(oid):
+                yield Stamped(stream, table.before.entries)
+            else:
+                del self.following[stream]
+                yield Rewrite(stream, "a partition was written to and then detached or dropped")
 
     def _truncations(self, message: bytes, commit: int, time: int) -> Iterator[Truncation | Stamped]:
         oids = unpack_from(f"!{unpack_from('!I', message, 1)[0]}I", message, 6)
@@ -118,9 +139,9 @@ class PgoutputDecoder:
         oids = numbers_at(data, starts + 1, ">u4").astype(np.int64)
         commits, times, changed = commits.repeat(lengths), times.repeat(lengths), set(np.unique(oids).tolist())
         for stream, table in list(self.following.items()):
-            if changed.isdisjoint(table.logged):
+            if not (own := changed & (table.logged | table.parents)):
                 continue
-            rows = np.flatnonzero(np.isin(oids, list(table.logged)) & (commits >= self._starts[stream]))
+            rows = np.flatnonzero(np.isin(oids, list(own)) & (commits >= self._starts[stream]))
             try:
                 if len(rows):
                     images = self._images(table, data, starts[rows], oids[rows], times[rows], commits[rows])
@@ -155,8 +176,9 @@ class PgoutputDecoder:
         places = starts + 6
         for oid in np.unique(oids).tolist():
             relation, is_own = self._relations[oid], oids == oid
-            if not relation.identity.issuperset(follow.keys) and (kinds[is_own] != _INSERT).any():
-                raise _UnusableChangesError("for a while its replica identity did not cover its keys")
+            has_keys = oid in table.parents or relation.identity.issuperset(follow.keys)
+            if not has_keys and (kinds[is_own] != _INSERT).any():
+                raise _UnusableChangesError(_NO_IDENTITY)
             if not table.has_same_names(oid, relation.columns):
                 raise _UnusableChangesError("for a while its columns had other names")
             rows = np.flatnonzero(is_own & has_before)

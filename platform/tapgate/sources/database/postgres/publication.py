@@ -50,6 +50,13 @@ _LISTED = """
     (SELECT array_agg(attname ORDER BY attnum) FROM pg_attribute WHERE attrelid = prrelid AND attnum = ANY(prattrs))
 """
 _WITH_PARENTS = "ARRAY(SELECT c.oid UNION SELECT relid FROM pg_partition_ancestors(c.oid))"
+# Under publish_via_partition_root, the row filter and the column list are those of the topmost published table.
+_RULING_ENTRY = f"""
+    FROM pg_publication_rel r JOIN pg_publication p ON p.oid = prpubid
+    WHERE pubname = $3 AND (prrelid = c.oid OR pubviaroot AND prrelid = ANY({_WITH_PARENTS}))
+    ORDER BY (SELECT count(*) FROM pg_partition_ancestors(prrelid)) LIMIT 1
+"""
+_ENTRY_NAME = "(SELECT relnamespace::regnamespace || '.' || quote_ident(relname) FROM pg_class WHERE oid = prrelid)"
 # The row in pg_depend is written again when a table changes its schema.
 _BY_SCHEMA = f"""
     UNION ALL SELECT concat(s.oid, '.', d.xmin) FROM pg_publication_namespace s JOIN pg_depend d ON refobjid = pnnspid
@@ -60,7 +67,7 @@ _BY_SCHEMA = f"""
 # prevents only for one that is published by its own name. Only the second replaces the TOAST table.
 _GIVEN_STAMP = f"""
     SELECT 1 | 4503599627370495 & hashtextextended(concat_ws(' ', p.oid, p.xmin, routes, CASE
-        WHEN NOT pubtruncate THEN c.relfilenode
+        WHEN NOT pubtruncate OR pubviaroot AND c.relispartition THEN c.relfilenode
         WHEN NOT EXISTS (SELECT {_ENTRY}) THEN coalesce(nullif(c.reltoastrelid, 0), c.relfilenode) END), 0)
     FROM pg_publication p, LATERAL (SELECT string_agg(route, ' ' ORDER BY route) AS routes FROM (
         SELECT 'all' WHERE puballtables
@@ -138,9 +145,14 @@ class Publication:
         """Ask for a table's column list, which is null where all are published."""
         return self._of_entry(_LISTED, "text[]")
 
+    @property
+    def entry_sql(self) -> str:
+        """Ask for the table that has that filter and list."""
+        return self._of_entry(_ENTRY_NAME, "text")
+
     def _of_entry(self, expression: str, type_: str) -> str:
         has_them = self.is_given and self._connection.server_version >= FILTERS_FROM
-        return f"(SELECT {expression} {_ENTRY})::{type_}" if has_them else f"NULL::{type_}"
+        return f"(SELECT {expression} {_RULING_ENTRY})::{type_}" if has_them else f"NULL::{type_}"
 
     def exists(self) -> bool:
         return bool(self._connection.rows("SELECT 1 FROM pg_publication WHERE pubname = $1", self.name))

@@ -215,6 +215,8 @@ class Comparison:
         self._known = (follow.position or {}).get("columns", ())
         self._before_leaves, self._leaves = before.leaves, now.stamps.leaves
         self.logged = {oid for oid in self._leaves if self._is_logged(oid)}  # the log has all their changes
+        # Under publish_via_partition_root, the log gives a partition's changes as those of one of these.
+        self.parents = now.stamps.relations.keys() - self._leaves.keys()
         self.renamed = [label for label in now.labels if before.labels.get(label.oid, label.stamp) != label.stamp]
         # Such a label may have had another name while it was logged.
         self.with_new_labels = {label.column for label in now.labels if label.oid not in before.labels}
@@ -223,8 +225,11 @@ class Comparison:
         old, new = self._before_leaves.get(oid), self._leaves[oid]
         if old is None or not old.published or old.published != new.published:
             return False
+        return self._has_same_place(oid) and not new.may_differ_from(old)
+
+    def _has_same_place(self, oid: int) -> bool:
         paths = [[(step.parent, step.attached) for step in tree.path(oid)] for tree in (self.before, self.now.stamps)]
-        return paths[0] == paths[1] and not new.may_differ_from(old)
+        return paths[0] == paths[1]
 
     def cause_to_read_all(self) -> str | None:
         follow, before, now = self.follow, self.before, self.now.stamps
@@ -258,6 +263,21 @@ class Comparison:
         for oid in partitions:
             self.logged.remove(oid)
             self.before.relations[oid].published = 0
+
+    def note_unsure_changes(self, partition: int) -> bool:
+        """Have the rows within its bounds replaced, as the log may give only some of its changes.
+
+        Tell whether those bounds are sure to hold all that it gives.
+        """
+        if partition not in self._leaves:
+            return False
+        oid = partition
+        while oid not in self.before.relations:
+            new = self.now.stamps.relations[oid]
+            self.before.relations[oid] = msgspec.structs.replace(new, published=0 if oid == partition else None)
+            oid = new.parent
+        self._before_leaves = self.before.leaves
+        return self._has_same_place(partition)
 
     def cause_to_read_some(self) -> str | None:
         if self.renamed:

@@ -148,6 +148,9 @@ class Binlog:
     def release(self) -> None:
         """Do nothing, as there is nothing to give up."""
 
+    def bytes_after(self, position: LogPosition) -> int | None:
+        return self._log.bytes_after(position)
+
     def lag(self) -> None:
         if self._stored:
             self.end()

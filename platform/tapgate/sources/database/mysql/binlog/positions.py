@@ -86,6 +86,12 @@ class ServerLog:
         for loaded in (position, *(ahead for ahead, _ in _read_ahead(position))):
             self._check(loaded)
 
+    def bytes_after(self, position: LogPosition) -> int | None:
+        if not self._is_here(position):
+            return None
+        place = offset_of(position)
+        return max(0, sum(self._sizes[file] for file in self.files[self.files.index(place.file) :]) - place.offset)
+
     def start_of(self, position: LogPosition, tables: Collection[TableName]) -> Start:
         """Raise `UnreadableBinlogError` where the log cannot give all later changes of those tables, each once."""
         had = _gtids_of(position)
