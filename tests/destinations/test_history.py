@@ -13,9 +13,10 @@ from support.seeds import seeds
 from support.verifying import Mirror
 from support.warehouse import batch_of
 from tapgate.contracts.context import StreamPlan
+from tapgate.core.errors import ConfigError
 from tapgate.core.events import COMMITTED_AT, SEEN_AT, TIME_EXTRACTED, Checkpoint, Complete, StreamSchema
 from tapgate.core.scopes import Values, Version
-from tapgate.core.settings import StreamSettings
+from tapgate.core.settings import Kind, StreamSettings, Transform
 from tapgate.pipeline.plan import SelectedStreams
 from tapgate.pipeline.stored import read_stream, reset_state
 from tapgate.schema.arrow import TIMESTAMP
@@ -159,12 +160,12 @@ def test_a_refresh_closes_the_rows_that_did_not_come_and_keeps_the_rest(dataset,
     assert read_stream(dataset.destination, "raw", "t", ["a"]).sort_by("a").to_pydict() == {"a": ["x", "y"]}
 
 
-@once
-def test_a_refresh_keeps_the_values_of_a_column_whose_type_changed(dataset):
+def test_a_refresh_makes_text_of_an_integer_column_in_all_versions(dataset):
     numbers = StreamSchema("t", {"type": "object", "properties": TYPES | {"a": {"type": "integer"}}}, ("id",))
-    run(dataset, at(1, {"id": 1, "a": 7}), schema=numbers)
-    run(dataset, at(2, {"id": 1, "a": "seven"}), refresh=True)
-    assert versions(dataset, "a, a__v_string") == [[7, None, 1, 2], [None, "seven", 2, None]]
+    run(dataset, at(1, {"id": 1, "a": 7}, {"id": 2, "a": 8}), schema=numbers)
+    run(dataset, at(2, {"id": 1, "a": "seven"}))
+    run(dataset, at(3, {"id": 1, "a": "seven"}, {"id": 2, "a": "8"}, {"id": 3, "a": "09"}), refresh=True)
+    assert versions(dataset) == [[1, "7", 1, 2], [1, "seven", 2, None], [2, "8", 1, None], [3, "09", 3, None]]
 
 
 @once
@@ -174,7 +175,8 @@ def test_a_source_that_is_read_from_its_start_does_not_repeat_its_past(dataset, 
     run(dataset, at(1, *past))
     if not refresh:
         reset_state(dataset.destination, "raw")
-    run(dataset, at(2, *past, {"id": 1, "a": "z"}), refresh=refresh)
+    again = [at(2, past[0]), Checkpoint("{}"), at(2, past[1], {"id": 1, "a": "z"})]
+    run(dataset, *again, refresh=refresh, checkpoint={"rows": 1})
     run(dataset, at(3, {"id": 1, "a": "x"}, {"id": 1, "a": "z"}))
     assert "".join(a for _, a, *_ in versions(dataset)) == "xyzxz"
 
@@ -191,7 +193,10 @@ def test_a_completed_scope_and_a_truncation_close_only_their_rows(dataset):
     again = of_version(2, commit(4, rows[0], {"id": 4, "a": "z"}))
     last = of_version(3, commit(6, rows[0]))
     run(dataset, Complete("t", Version(2, 3 * SECOND)), again, Complete("t", Version(3, 5 * SECOND)), last)
-    assert versions(dataset) == [[1, "x", 1, None], [2, "x", 1, 2], [3, "y", 1, 3], [4, "z", 4, 5]]
+    assert versions(dataset) == [
+        *([1, "x", *times] for times in [(1, 3), (4, 5), (6, None)]),
+        *([2, "x", 1, 2], [3, "y", 1, 3], [4, "z", 4, 5]),
+    ]
 
 
 @once
@@ -293,12 +298,39 @@ def test_history_is_given_up_only_by_a_refresh_under_another_write(dataset):
     assert dataset.rows("select columns('^a$|valid') from t") == [["z"]]
 
 
+def test_a_refresh_clears_a_newly_masked_field_in_the_earlier_versions(dataset):
+    past = [at(1, {"id": 1, "a": "secret"}, {"id": 2, "a": "secret"}), at(2, {"id": 1, "a": "other", "b": "b"})]
+    run(dataset, *past)
+    mask = Transform("a", Kind.MASK_HIDDEN)
+    plans = {"t": StreamPlan("t", StreamSettings(write="history", transforms=(mask,), missing_fields="keep"))}
+    config = {"write": "history", "transforms": [{"field": "a", "type": "MASK-HIDDEN"}]}
+    events = [SCHEMA, at(3, {"id": 1, "a": "other", "b": "b"}, {"id": 2, "b": "partial"})]
+    with pytest.raises(ConfigError, match="--full-refresh"):
+        dataset.run(events, SelectedStreams(plans), **config)
+    assert not dataset.run(events, SelectedStreams(plans, full_refresh=True), **config).error
+    assert not dataset.run([SCHEMA], SelectedStreams(plans), **config).error
+    found = [row[:3] for row in versions(dataset, "id, a, b")]
+    assert found == [[1, None, None], [1, None, "b"], [1, "hidden", "b"], [2, None, None], [2, None, "partial"]]
+
+
 @once
-def test_a_new_mask_is_refused_while_an_earlier_version_has_the_clear_value(dataset):
-    run(dataset, at(1, {"id": 1, "a": "secret"}, {"id": 1, "a": None}))
-    masked = {"write": "history", "replication": "full_table", "transforms": [{"field": "a", "type": "MASK-HIDDEN"}]}
-    outcome = dataset.load('SCHEMA t ["id"] {"id":{"type":"integer"}}', streams={"t": masked})
-    assert outcome.exit == 2 and "a refresh keeps the earlier versions" in outcome.said
+def test_a_newly_masked_key_is_refused(dataset):
+    schema = 'SCHEMA t ["id"] {"id":{"type":"string"}}'
+    dataset.load(schema + '\nRECORD t {"id":"secret"}', write="history")
+    outcome = dataset.load(schema, write="history", transforms=[{"field": "id", "type": "HASH", "key": False}])
+    assert outcome.exit == 2 and "No refresh can clear" in outcome.said
+
+
+@once
+@pytest.mark.parametrize("stamps", [("", 1, 1), (',"_sdc_lsn":{}', 1, 2)], ids=["same extraction", "same place"])
+def test_records_that_are_sent_again_make_no_versions(dataset, stamps):
+    place, *seconds = stamps
+    schema = 'SCHEMA t ["id"] {"id":{"type":"integer"},"a":{"type":"string"},"_sdc_lsn":{"type":["integer","null"]}}'
+    for second, values in zip(seconds, ["xy", "xyx"], strict=True):
+        time = f'{{"time_extracted":"1970-01-01T00:00:0{second}Z"}}'
+        records = (f'\nRECORD t {{"id":1,"a":"{a}"{place.format(n)}}} {time}' for n, a in enumerate(values))
+        dataset.load(schema + "".join(records), write="history")
+    assert "".join(a for _, a, *_ in versions(dataset)) == "xyx"
 
 
 @once

@@ -396,3 +396,13 @@ def test_bigquery_takes_a_column_for_empty_only_with_sight_of_every_row(dataset)
     with Wire().tapped() as wire:
         wire.trap(r"POST .*DELETE FROM \S+ WHERE FALSE;.*DROP COLUMN", refused(403, "accessDenied", "Not all rows."))
         assert "FILTER USING (TRUE)" in dataset.load('RECORD t {"id":2,"n":"x"}').said
+
+
+@only("postgres")
+def test_a_history_with_a_column_policy_fails_alone(dataset, policies):
+    dataset.load(FIRST, write="history")
+    policies.on_column("t", "ssn")
+    other = 'SCHEMA u ["id"] {"id":{"type":"integer"}}\nRECORD u {"id":1}\n'
+    outcome = dataset.load(other + WIDER.replace("STATE 1", 'STATE {"bookmarks":{"t":1,"u":1}}'), write="history")
+    assert (outcome.exit, "pii on ssn" in outcome.said) == (1, True)
+    assert [dataset.backend.ids_in(dataset.destination, name) for name in "tu"] == [[1], [1]]

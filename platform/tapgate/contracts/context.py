@@ -56,6 +56,7 @@ class TableContext:
     refusal: str | None = None  # why the contract allows the stream no table
     tables_frozen: bool = False
     rebuild: bool = False
+    refreshes_history: bool = False  # which keeps its columns, but may make text of one
     starts_anew: bool = False  # the table that held its earlier rows is gone, or is no longer its table
     is_read_again: bool = False  # for that reason the tap has been given no bookmark
     is_routed: bool = False

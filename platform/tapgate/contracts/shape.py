@@ -25,7 +25,7 @@ from tapgate.schema.jsonschema.nodes import INFERRED, SchemaError, parse_schema
 from tapgate.schema.jsonschema.to_row import TypeChoices, declared_row
 from tapgate.schema.scalars import MISFIT, nearest, variant_for
 from tapgate.schema.values import Number, dump_json, parse_json
-from tapgate.schema.widening import innermost, widened
+from tapgate.schema.widening import innermost, is_made_text, widened
 
 _MOST_ALTERNATIVES = 100
 _WHOLE_NUMBERS = t.Numeric(t.MAX_PRECISION, 0)
@@ -254,6 +254,9 @@ class Shape:
             self.take_row(row)
 
     def _widened(self, path: t.FieldPath, column: t.Type, offered: t.Type, has_big_integer: bool = False) -> t.Type:
+        if self.context.refreshes_history and len(path) == 1 and is_made_text(column, offered):
+            return t.Text()
+
         def largest() -> Decimal:
             if isinstance(innermost(column), t.Integer) and (has_big_integer or path in self.with_big_integers):
                 return Decimal(t.INT64_MAX)
@@ -415,7 +418,7 @@ class Shape:
             raise SourceError(
                 f"Stream {stream!r}: its keys changed from {dump_json(table.keys)} to {dump_json(keys)}, but the table "
                 f"{table.name} holds rows stored by the old keys. Set `keys: {dump_json(table.keys)}` on {where} to "
-                "keep them, rebuild the table with `tapgate sync --full-refresh`, or name a new `table`."
+                f"keep them, {_or_rebuild(self.plan)}or name a new `table`."
             )
         self.table = replace(table, keys=keys, keys_required=not table.loaded)
         self.provisional -= {(key,) for key in keys}
@@ -497,6 +500,10 @@ def _most_alike(known: Sequence[str], schema: dict[str, Any]) -> str:
     return min(known, key=lambda text: len(names(parse_json(text)) ^ names(schema)))
 
 
+def _or_rebuild(plan: StreamPlan) -> str:
+    return "" if plan.settings.write == "history" else "rebuild the table with `tapgate sync --full-refresh`, "
+
+
 def _nested_as_set(table: Table, plan: StreamPlan) -> Table:
     stored, wanted = table.unnesting.mode if table.unnesting else "native", plan.settings.nesting
     if stored == wanted:
@@ -506,7 +513,7 @@ def _nested_as_set(table: Table, plan: StreamPlan) -> Table:
     if moves_lists or (has_structs and "native" in (stored, wanted)):
         raise ConfigError(
             f"Stream {plan.id!r}: the table {table.name} is stored with `nesting: {stored}`, and the setting is now "
-            f"`{wanted}`. Set it back, rebuild the table with `tapgate sync --full-refresh`, or name a new `table`."
+            f"`{wanted}`. Set it back, {_or_rebuild(plan)}or name a new `table`."
         )
     names = table.unnesting
     return replace(table, unnesting=None if wanted == "native" else Unnesting(wanted, names.columns if names else {}))

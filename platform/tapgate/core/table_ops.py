@@ -1,7 +1,7 @@
 """What a commit does to one table. The planner decides, and each destination only carries the operations out.
 
 They come in this order: `Evolve`, any `Swap`s, any `Promote`, one `Append`, `Merge` or `MergeHistory`, and then those
-that have a `RowFilter`. In a table with history, such a filter finds only current versions.
+that have a `RowFilter`. In a table with history, such a filter finds only current versions, unless it says otherwise.
 """
 
 from collections.abc import Mapping
@@ -60,6 +60,7 @@ class RowFilter:
     ids: tuple[str, ...] | None = None  # of bad records
     only_keys: KeptKeys | None = None
     except_keys: KeptKeys | None = None
+    all_versions: bool = False
 
 
 @dataclass(frozen=True)
@@ -116,6 +117,8 @@ class MergeHistory(Merge):
     uncompared: tuple[str, ...] = ()  # columns that describe the read, so that a change in them makes no version
     cleared: tuple[tuple[str, str], ...] = ()  # each a stream, and a column whose field it no longer has
     rereads: bool = False  # the source starts over, so a key's earlier records may come again
+    truncations: tuple[tuple[str, int, int], ...] = ()  # each a stream, the version that it began, and its time
+    hidden: tuple[tuple[str, str], ...] = ()  # each a stream, and a column whose stored values a new mask forbids
 
 
 @dataclass(frozen=True)

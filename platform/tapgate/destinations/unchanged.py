@@ -87,7 +87,7 @@ class RowComparison:
             same = np.all([self._same(a, b, home.type) for home, a, b in zip(homes, old, new, strict=True)], axis=0)
             has_moved = np.any([has_value(a) != has_value(b) for a, b in zip(old[1:], new[1:], strict=True)], axis=0)
             for row in np.flatnonzero(has_moved).tolist():  # from a variant to its column, which has been widened
-                same[row] = _number_in(old, row) == _number_in(new, row)
+                same[row] = _value_in(old, row) == _value_in(new, row)
             are_same[open_] = same
         return are_same
 
@@ -130,16 +130,18 @@ class RowComparison:
 
 
 def _homes_of_values(fields: Sequence[t.Field]) -> list[list[t.Field]]:
-    """Group each column of numbers with its variants of numbers. Any other field stands alone."""
-    numbers = {field.name for field in fields if isinstance(field.type, _NUMBERS)}
+    """Group each column of numbers with its variants of numbers, and one of text with its variant of text."""
+    kinds = [{field.name for field in fields if isinstance(field.type, kind)} for kind in (_NUMBERS, t.Text)]
     homes: dict[str, list[t.Field]] = {}
     for field in sorted(fields, key=lambda field: field.variant is not None):
         base = field.name.rpartition("__v_")[0] if field.variant else field.name
-        homes.setdefault(base if {base, field.name} <= numbers else field.name, []).append(field)
+        is_alike = any({base, field.name} <= names for names in kinds)
+        homes.setdefault(base if is_alike else field.name, []).append(field)
     return list(homes.values())
 
 
-def _number_in(columns: Sequence[pa.Array], row: int) -> str | None:
-    """Spell the exact number, which a variant has where its column holds it only roughly."""
+def _value_in(columns: Sequence[pa.Array], row: int) -> str | None:
+    """Spell the exact value, which a variant has where its column holds it only roughly."""
     values = (column[row].as_py() for column in reversed(columns))
-    return next((repr(canonical_json(Number(str(value)))) for value in values if value is not None), None)
+    value = next((value for value in values if value is not None), None)
+    return value if value is None or isinstance(value, str) else repr(canonical_json(Number(str(value))))

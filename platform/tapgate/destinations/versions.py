@@ -21,6 +21,7 @@ from tapgate.core.load import (
     SEEN_AT,
     SEQUENCE,
     STAGED_COLUMNS,
+    VERSION,
     Load,
     Rows,
     TableLoad,
@@ -36,10 +37,11 @@ from tapgate.schema.arrow import TIMESTAMP, Mask, arrow_schema, as_mask, conform
 IS_CURRENT = f"{VALID_TO} IS NULL"
 IS_LAST = f"({IS_CURRENT} OR {DELETED_AT} IS NOT NULL)"  # also of a key that was deleted, which may come again
 
-# Where a row comes from, in their order: a stored version, its copy without a dropped field, a row from before the
-# table kept history, and the load.
+# Where a row comes from, in their order: a stored version, one that no record brings (a copy without a dropped field,
+# or a TRUNCATE's delete), a row from before the table kept history, and the load.
 _STORED, _CLEARED, _ADOPTED, _NEW = range(4)
 _ORIGIN, _TIME, _KEY, _CORRECTS = "_tapgate_origin", "_tapgate_time", "_tapgate_key", "_tapgate_corrects"
+_LSN = "_sdc_lsn"  # a change's place in the log, as Postgres's taps give it
 _PARTITION_BYTES = 16 * 2**20
 _SPOOL_BYTES = 32 * 2**20
 
@@ -62,6 +64,7 @@ class Versions:
         self.current = 0  # how many of `rows` are
         self._part, self._op = part, part.history
         self._now = pa.scalar(load.time, TIMESTAMP)
+        self._run_sequence = load.run_sequence
         self._keys = part.table.key_columns
         self._working = arrow_schema((*changes.fields, *LOG_COLUMNS, CHANGE_FIELD))
         self._superseded = Counter[str]()
@@ -107,29 +110,37 @@ class Versions:
         return (self._entries(batch, _NEW, COMMITTED_AT, EXTRACTED_AT) for batch in changes.unreduced())
 
     def _adopted(self, changes: TableChanges) -> Iterator[pa.RecordBatch]:
-        for batch in changes.unreduced(stored=True):
+        for batch in map(self._without_hidden, changes.unreduced(stored=True)):
             yield self._entries(batch, _ADOPTED, EXTRACTED_AT)
             if self._part.before and not self._part.before.appended:  # a merged row and its delete are one row
                 deleted = batch.filter(batch[DELETED_AT].is_valid()).drop_columns([DELETED_AT, CHANGE])
                 yield self._entries(deleted, _ADOPTED, EXTRACTED_AT)
 
     def _from_stored(self, stored: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-        for batch in stored:
+        for batch in map(self._without_hidden, stored):
             yield self._entries(batch, _STORED, VALID_TO, VALID_FROM, EXTRACTED_AT)
             is_cleared = np.zeros(len(batch), bool)
-            for name, is_dropped in self._dropped(batch).items():
+            for name, is_dropped in self._rows_by_column(batch, self._op.cleared).items():
                 is_cleared |= is_dropped & has_value(batch[name])
-                batch = _with(batch, name, batch[name].take(pa.array(np.arange(len(batch)), mask=is_dropped)))
+                batch = _with_nulls(batch, name, is_dropped)
             if is_cleared.any():
                 yield self._entries(batch.filter(is_cleared & ~has_value(batch[VALID_TO])), _CLEARED)
 
-    def _dropped(self, rows: pa.RecordBatch) -> dict[str, Mask]:
-        """Mark, by column, the rows of the streams that no longer have its field."""
-        dropped: dict[str, Mask] = {}
-        for stream, name in self._op.cleared:
-            is_its = as_mask(pc.equal(rows[STREAM], stream)) if self._part.is_routed else np.ones(len(rows), bool)
-            dropped[name] = is_its | dropped.get(name, False)
-        return dropped
+    def _without_hidden(self, rows: pa.RecordBatch) -> pa.RecordBatch:
+        """Clear stored values before a new version can take them over."""
+        for name, is_hidden in self._rows_by_column(rows, self._op.hidden).items():
+            rows = _with_nulls(rows, name, is_hidden)
+        return rows
+
+    def _rows_by_column(self, rows: pa.RecordBatch, columns: Iterable[tuple[str, str]]) -> dict[str, Mask]:
+        """Mark for each column the rows of the streams that it is paired with."""
+        marked: dict[str, Mask] = {}
+        for stream, name in columns:
+            marked[name] = self._are_of(rows, stream) | marked.get(name, False)
+        return marked
+
+    def _are_of(self, rows: pa.RecordBatch, stream: str) -> Mask:
+        return as_mask(pc.equal(rows[STREAM], stream)) if self._part.is_routed else np.ones(len(rows), bool)
 
     def _partitions(self, entries: Callable[[], Iterator[pa.RecordBatch]]) -> Partitions:
         partitions = Partitions(sum(batch.nbytes for batch in entries()) // _PARTITION_BYTES + 1)
@@ -142,9 +153,8 @@ class Versions:
         rows = _in_order(rows.append_column(_KEY, pa.array(codes_of_keys(rows.select(self._keys).columns))))
         if not len(rows):
             return
-        rows = self._one_for_each_transaction(self._filled_in(rows))
-        if self._op.rereads:
-            rows = self._without_repeated_past(rows)
+        rows = self._one_for_each_transaction(self._with_truncations(self._filled_in(rows)))
+        rows = self._without_repeated_past(rows)
         if self._op.hard_deletes:
             rows = self._since_last_delete(rows)
         if len(rows):
@@ -156,7 +166,11 @@ class Versions:
         is_delete, places = _is_delete(rows) & ~_is_from(rows, _STORED), np.arange(len(rows))
         if not (has_value(rows[CHANGE]) & ~is_delete).any():
             return rows
-        width, is_first, dropped = len(self._part.table.row.fields), _is_first(rows), self._dropped(rows)
+        width, is_first, dropped = (
+            len(self._part.table.row.fields),
+            _is_first(rows),
+            self._rows_by_column(rows, self._op.cleared),
+        )
         masks = (
             pc.if_else(pc.equal(rows[CHANGE], REMOVE), None, rows[CHANGE]).fill_null("1" * width).dictionary_encode()
         )
@@ -174,6 +188,19 @@ class Versions:
             rows = _with(rows, name, rows[name].take(pa.array(latest, mask=is_delete[latest] | ~is_set[latest])))
         return rows
 
+    def _with_truncations(self, rows: pa.RecordBatch) -> pa.RecordBatch:
+        """Put a delete between a key's rows where a TRUNCATE lies. The keys that do not come again are closed later."""
+        for stream, version, time in self._op.truncations:
+            is_after, is_live = _numbers(rows[VERSION]) >= version, ~_is_delete(rows) & self._are_of(rows, stream)
+            is_back = is_live & is_after & ~_is_first(rows) & np.roll(is_live & ~is_after, 1)
+            deletes, at = rows.filter(is_back), pa.scalar(time, TIMESTAMP)
+            stamps = {DELETED_AT: at, COMMITTED_AT: at, _TIME: at, _ORIGIN: pa.scalar(_CLEARED, pa.int8())}
+            for name, value in stamps.items():
+                deletes = _with(deletes, name, pa.repeat(value, len(deletes)))
+            order = np.insert(np.arange(len(rows)), np.flatnonzero(is_back), len(rows) + np.arange(len(deletes)))
+            rows = pa.concat_batches([rows, deletes]).take(order)
+        return rows
+
     def _one_for_each_transaction(self, rows: pa.RecordBatch) -> pa.RecordBatch:
         """Keep a key's last change in each transaction.
 
@@ -187,15 +214,26 @@ class Versions:
         return self._without(rows, np.append(goes_on & ~is_first[1:], False))
 
     def _without_repeated_past(self, rows: pa.RecordBatch) -> pa.RecordBatch:
-        """Skip the records that lead up to a key's stored version, where a source is read again from its start."""
+        """Skip the records that lead up to a key's stored version, where the source sends them again."""
         is_new, places = _is_from(rows, _NEW), np.arange(len(rows))
         stored = np.maximum.accumulate(np.where(~is_new | _is_first(rows), places, 0))
         is_read_again = is_new & ~is_new[stored] & ~has_value(rows[COMMITTED_AT])
         later = np.flatnonzero(is_read_again & (places > stored + 1))
+        if not self._op.rereads:
+            later = later[self._are_resent(rows, stored[later], later)]
+        if not len(later):
+            return rows
         is_as_stored = np.zeros(len(rows), bool)
         is_as_stored[later] = self._are_same(rows, stored[later], later)
         last = group_max(_numbers(rows[_KEY]), np.where(is_as_stored, places, -1))
         return self._without(rows, is_read_again & (places < last))
+
+    def _are_resent(self, rows: pa.RecordBatch, stored: Numbers, new: Numbers) -> Mask:
+        """Tell which new rows have the extraction time, or the place in a log, of a row that an earlier run stored."""
+        marks = (rows[name] for name in (EXTRACTED_AT, _LSN) if name in rows.schema.names)
+        is_alike = np.any([as_mask(pc.equal(mark.take(stored), mark.take(new))) for mark in marks], axis=0)
+        are_resent: Mask = is_alike & (_numbers(rows[SEQUENCE])[stored] < self._run_sequence)
+        return are_resent
 
     def _since_last_delete(self, rows: pa.RecordBatch) -> pa.RecordBatch:
         is_stored, is_delete, places = _is_from(rows, _STORED), _is_delete(rows), np.arange(len(rows))
@@ -289,6 +327,10 @@ def _numbers(column: pa.Array) -> Numbers:
 
 def _with(rows: pa.RecordBatch, name: str, column: pa.Array) -> pa.RecordBatch:
     return rows.set_column(rows.schema.get_field_index(name), name, column)
+
+
+def _with_nulls(rows: pa.RecordBatch, name: str, is_null: Mask) -> pa.RecordBatch:
+    return _with(rows, name, rows[name].take(pa.array(np.arange(len(rows)), mask=is_null)))
 
 
 def _rows_of(spool: Spool, schema: pa.Schema) -> Rows:

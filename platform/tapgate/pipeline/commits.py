@@ -58,6 +58,7 @@ class Committer:
         self._staging = staging
         self._report = report
         self._facts = Facts(registry, history)
+        self._to_clear = history.to_clear
         self._saved_facts = stored.facts
         self._revision = history.stored.revision
         self._first_sequence = self._committed_sequence = stored.next_sequence
@@ -153,7 +154,7 @@ class Committer:
             next_sequence,
             self._run_id,
             self._first_sequence,
-            table_loads(parts.values(), self._staging, plan),
+            table_loads(parts.values(), self._staging, plan, self._to_clear),
             self._staging.rows(bad, STAGED_BAD_RECORDS),
             reports.tallies(ready, plan.redact),
             revised=self._mirror.superseded_records(plan.source, storing),

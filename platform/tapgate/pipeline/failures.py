@@ -28,13 +28,15 @@ def combined(errors: Sequence[TapgateError], note: str | None) -> TapgateError |
 
 
 @runtime_checkable
-class _Widening(Protocol):
+class _Refusing(Protocol):
     def check_widening(self, before: Table, after: Table) -> None: ...
 
+    def check_history(self, table: Table) -> None: ...
 
-def refused_widenings(plan: RunPlan, streams: Iterable[StreamLoader]) -> Iterator[tuple[StreamLoader, TapgateError]]:
-    """Yield the streams whose wider columns would have the destination refuse the commit of all."""
-    if plan.dry_run or not isinstance(plan.destination, _Widening):
+
+def refused_writes(plan: RunPlan, streams: Iterable[StreamLoader]) -> Iterator[tuple[StreamLoader, TapgateError]]:
+    """Yield the streams whose wider columns, or whose history, would have the destination refuse the commit of all."""
+    if plan.dry_run or not isinstance(plan.destination, _Refusing):
         return
     for stream in (stream for stream in streams if stream.status is Status.READING):
         try:
@@ -44,6 +46,9 @@ def refused_widenings(plan: RunPlan, streams: Iterable[StreamLoader]) -> Iterato
                     stored, table = loader.routed.stored, as_stored(table, {})
                 if stored and not loader.context.rebuild and stored.row != table.row:
                     plan.destination.check_widening(stored, table)
+                has_work = loader.sealed.read or loader.open.read or loader.sealed.dropped or stream.is_held
+                if stored and loader.keeps_history and has_work and not loader.has_committed:
+                    plan.destination.check_history(stored)
         except DestinationError as error:
             yield stream, DestinationError(f"Stream {stream.id!r}: {error}")
 

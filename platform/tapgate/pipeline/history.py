@@ -1,6 +1,7 @@
 """What the settings mean for a table with history, and when they cannot be followed."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from tapgate.core.capabilities import Capabilities
 from tapgate.core.errors import ConfigError
@@ -12,6 +13,12 @@ from tapgate.pipeline.table import TableLoader
 
 # A field that is SET from one of these differs each time that its row is sent.
 _OF_THE_READ = ("time_extracted", "version", "partition", "offset", "timestamp")
+
+
+class StoredColumnName(NamedTuple):
+    stream: str
+    table: str
+    column: str
 
 
 def merge_history(

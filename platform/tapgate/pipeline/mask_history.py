@@ -15,6 +15,7 @@ from tapgate.core.load import SEQUENCE, Load
 from tapgate.core.settings import Kind
 from tapgate.core.stored import HiddenFields, HidingRule, StoredSource, Table, streams_of, tables_of
 from tapgate.pipeline.hidden_fields import StoredColumn, all_tables_of, columns_of
+from tapgate.pipeline.history import StoredColumnName
 from tapgate.pipeline.plan import RunPlan
 from tapgate.pipeline.staging import Staging
 from tapgate.pipeline.stream_registry import starts_anew
@@ -94,6 +95,7 @@ def _without_details(stored: dict[str, Any], message: str) -> dict[str, Any]:
 class MaskHistory:
     def __init__(self, plan: RunPlan, stored: StoredSource) -> None:
         self.stored = stored
+        self.to_clear: list[StoredColumnName] = []  # in all versions of a history, by this run's refresh
         self._plan = plan
         self._awaiting_swap: dict[str, str] = {}  # by stream, what to say should this run not replace its rows
 
@@ -172,17 +174,21 @@ class MaskHistory:
         replaced = {table.name for table in self._replaced(stream)}
         checked, blocking = dict(known), {}
         for key, rule in rules.items():
-            found = {
-                (table.name, f"{column.table}.{column.field.name}")
+            found = [
+                (table, column)
                 for table in all_tables_of(stored, stream)
                 for column in self._with_clear_values(table, rule, known[key].clear_before)
-            }
+            ]
+            in_history = [(table, column) for table, column in found if self._keeps_history(stream)]
+            if stuck := [column for table, column in in_history if not _can_be_cleared(table, column, rule)]:
+                raise ConfigError(self._refusal(stream, {rule.field: stuck}, is_stuck=True))
             if not found:
                 checked[key] = HidingRule(known[key].how)
-            elif kept := [column for table, column in found if table not in replaced]:
+            elif kept := [column for table, column in found if table.name not in replaced]:
                 blocking[rule.field] = kept
             else:
                 self._awaiting_swap[stream] = self._refusal(stream, {rule.field: [column for _, column in found]})
+                self.to_clear += (StoredColumnName(stream, at.table, at.field.name) for _, at in in_history)
         if blocking:
             raise ConfigError(self._refusal(stream, blocking, is_left=bool(replaced) or self._is_left(stream)))
         return checked
@@ -203,8 +209,7 @@ class MaskHistory:
         restarts = (
             plan.selected_streams.refreshes(stream) or (own.settings if own else plan.settings.of(stream)).replaces
         )
-        is_kept = self._is_left(stream) or self._keeps_history(stream)
-        return tables_of(stored, stream) if restarts and not is_kept else []
+        return tables_of(stored, stream) if restarts and not self._is_left(stream) else []
 
     def _with_clear_values(self, table: Table, rule: FieldRule, before: int) -> Iterator[StoredColumn]:
         capabilities, fields = self._plan.destination.capabilities, rule.stored_fields
@@ -229,9 +234,15 @@ class MaskHistory:
                 f"column, add it again or sync with --full-refresh. {error}"
             ) from None
 
-    def _refusal(self, stream: str, columns_by_field: dict[str, list[str]], is_left: bool = False) -> str:
+    def _refusal(
+        self,
+        stream: str,
+        columns_by_field: dict[str, list[StoredColumn]],
+        is_left: bool = False,
+        is_stuck: bool = False,
+    ) -> str:
         plan, capabilities = self._plan, self._plan.destination.capabilities
-        columns = sorted({column for found in columns_by_field.values() for column in found})
+        columns = sorted({f"{at.table}.{at.field.name}" for found in columns_by_field.values() for at in found})
         listed = ", ".join(columns[:_MOST_LISTED]) + (" and more" if len(columns) > _MOST_LISTED else "")
         refresh = "Sync it with --full-refresh, which reads all its rows again."
         if not plan.selected_streams.plans:
@@ -241,8 +252,10 @@ class MaskHistory:
             step = f"Clear them where the target stored them. Then, with its earlier `select` and table: {refresh}"
         elif is_left:
             step = f"This run no longer loads there, so {by_hand}"
+        elif is_stuck or (self._keeps_history(stream) and not plan.selected_streams.plans):
+            step = f"No refresh can clear just those in the earlier versions of a history, so {by_hand}"
         elif self._keeps_history(stream):
-            step = f"Under `write: history` a refresh keeps the earlier versions, so {by_hand}"
+            step = f"{refresh} The history stays, with null there in all earlier versions."
         else:
             step = f"{refresh} If the source no longer has them all, {by_hand}"
         fields = ", ".join(f"`{field}`" for field in columns_by_field)
@@ -265,6 +278,12 @@ class MaskHistory:
         )
         self.stored = replace(stored, revision=stored.revision + 1)
         plan.warn(f"Bad records from which newly hidden values, or unreadable text, were removed: {kept.count:,}.")
+
+
+def _can_be_cleared(table: Table, column: StoredColumn, rule: FieldRule) -> bool:
+    """Tell whether null in all versions would cost a history nothing but the hidden values."""
+    is_plain = column.table == table.name and column.field.name not in table.key_columns
+    return is_plain and rule.stored_fields.covers(column.path)
 
 
 def _is_new(rule: FieldRule, key: str, memory: HiddenFields) -> bool:

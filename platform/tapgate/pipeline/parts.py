@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -17,8 +17,8 @@ from tapgate.core.load import OUR_COLUMNS, PRESENT, Rows, StreamRows, TableLoad,
 from tapgate.core.scopes import RowScope, WholeStream
 from tapgate.core.settings import StreamSettings
 from tapgate.core.stored import STREAM, Activation, Table, as_member, as_stored, with_shape_of
-from tapgate.core.table_ops import Appended, Partitioning
-from tapgate.pipeline.history import merge_history
+from tapgate.core.table_ops import Appended, MergeHistory, Partitioning
+from tapgate.pipeline.history import StoredColumnName, merge_history
 from tapgate.pipeline.moves import Moves
 from tapgate.pipeline.plan import RunPlan
 from tapgate.pipeline.planner import CompletedScope, StagedTable, WriteMode, table_load
@@ -80,7 +80,7 @@ def _part(loader: TableLoader, sequences: range, moves: Moves | None) -> Part | 
         swap = "rows"  # if there are none, the old table's bad records must still not come back into this one
     activation = table.pending if is_done and loader.activates else None
     if is_done:
-        table = replace(table, settled=True, is_reset=False)
+        table = replace(table, settled=True, is_reset=table.is_reset and not spoke)
     if activation:
         table = replace(table, active_version=activation.version, pending=None)
     elif not (is_left or is_done) and _shows_new_snapshot(loader):
@@ -109,11 +109,14 @@ def _part(loader: TableLoader, sequences: range, moves: Moves | None) -> Part | 
     return Part(loader, table, sealed, swap, activation, () if swap else scopes, moves)
 
 
-def table_loads(parts: Iterable[Part], staging: Staging, plan: RunPlan) -> list[TableLoad]:
+def table_loads(
+    parts: Iterable[Part], staging: Staging, plan: RunPlan, hidden: Collection[StoredColumnName] = ()
+) -> list[TableLoad]:
+    """`hidden` are the columns of histories that a refresh of their stream must clear."""
     by_table: dict[str, list[Part]] = defaultdict(list)
     for part in parts:
         by_table[part.table.name].append(part)
-    return [_table_load(its_parts, staging, plan) for its_parts in by_table.values()]
+    return [_table_load(its_parts, staging, plan, hidden) for its_parts in by_table.values()]
 
 
 def _shows_new_snapshot(loader: TableLoader) -> bool:
@@ -132,7 +135,9 @@ def note_commit(parts: Iterable[Part], loads: Iterable[TableLoad]) -> None:
         routed.stored, routed.keyed_from = stored[routed.name], None
 
 
-def _table_load(parts: Sequence[Part], staging: Staging, plan: RunPlan) -> TableLoad:
+def _table_load(
+    parts: Sequence[Part], staging: Staging, plan: RunPlan, hidden: Collection[StoredColumnName]
+) -> TableLoad:
     first, loader = parts[0], parts[0].loader
     routed, settings = loader.routed, loader.plan.settings
     table = _united(routed, parts) if routed else first.table
@@ -171,11 +176,24 @@ def _table_load(parts: Sequence[Part], staging: Staging, plan: RunPlan) -> Table
         appended=_appended(before, settings),
         rebuild=all(part.swap == "table" for part in parts),
         partitioning=partitioning(table, settings, loader.context.capabilities, loader.stream.warn),
-        history=merge_history(
-            table, before, [part.loader.plan.settings for part in parts], loader.context.capabilities
-        ),
+        history=_history(parts, table, before, hidden),
     )
     return table_load(table, before, staged, mode)
+
+
+def _history(
+    parts: Sequence[Part], table: Table, before: Table | None, hidden: Collection[StoredColumnName]
+) -> MergeHistory | None:
+    settings = [part.loader.plan.settings for part in parts]
+    if not (history := merge_history(table, before, settings, parts[0].loader.context.capabilities)):
+        return None
+    activations = [(part.loader.plan.id, part.activation or part.table.pending) for part in parts]
+    refreshed = {(part.loader.plan.id, table.name) for part in parts if part.swap}
+    return dataclasses.replace(
+        history,
+        truncations=tuple((id, *each) for id, pending in activations if pending for each in pending.truncations),
+        hidden=tuple((name.stream, name.column) for name in hidden if (name.stream, name.table) in refreshed),
+    )
 
 
 def _appended(stored: Table | None, settings: StreamSettings) -> Appended | None:

@@ -143,6 +143,9 @@ def _plan_versions(table: Table, staged: StagedTable, mode: WriteMode, history: 
                 ops += [*_truncations(where, soft), CloseWhere(where, soft, time)]
             case _:
                 ops.append(op)
+    for stream, name in history.hidden:
+        stored = RowFilter(stream if table.members else None, of_earlier_runs=True, all_versions=True)
+        ops.append(UpdateWhere({name: None}, stored))
     return [*ops, *superseding]
 
 

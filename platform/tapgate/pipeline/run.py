@@ -213,7 +213,7 @@ class Run:
         self._unsealed = {}
         if not self._is_commit_due(is_caught_up) or not self._check_moves(is_final=False):
             return
-        self._stop(failures.refused_widenings(self._plan, self._streams))
+        self._stop(failures.refused_writes(self._plan, self._streams))
         self._stop(self._mirror.before_commit())
         if self._books.why_shared(state, failures.failed(self._streams)):
             return
@@ -259,7 +259,7 @@ class Run:
         self._check_moves(is_final=not broke_off)
         objections, note = self._objections(), None
         errors: list[TapgateError] = [broke_off] if broke_off else self._fail_for_hidden_fields(objections)
-        self._stop(failures.refused_widenings(self._plan, self._streams))
+        self._stop(failures.refused_writes(self._plan, self._streams))
         self._stop(self._mirror.before_commit())
         if not (errors or self._books.why_shared(self._latest_state, failures.failed(self._streams))):
             self._stop(self._mirror.at_end(self._latest_state and self._latest_state.value))

@@ -102,7 +102,9 @@ class StreamLoader:
     @property
     def is_held(self) -> bool:
         """Tell whether its rows must show all at once, so that nothing of it commits yet."""
-        return self.restarts or self.plan.range is not None or self.is_in_snapshot
+        # A history tells a key's past from its new records only when it has all of them.
+        rereads = any(loader.stored and loader.stored.is_reset for loader in self.loaders)
+        return self.restarts or self.plan.range is not None or self.is_in_snapshot or rereads
 
     @property
     def appends_rows(self) -> bool:

@@ -281,6 +281,7 @@ class StreamRegistry:
             refusal,
             tables_frozen=is_frozen and tables_settled,
             rebuild=routed.rebuild if routed else self._rebuilds(plan),
+            refreshes_history=full_refresh and plan.settings.write == "history",
             starts_anew=anew,
             is_read_again=anew and plan.id in self.selected_streams.plans,
             is_routed=bool(routed and not refusal),

@@ -40,8 +40,15 @@ def innermost(type_: t.Type) -> t.Type:
     return innermost(type_.item) if isinstance(type_, t.List) else type_
 
 
+def is_made_text(before: t.Type, after: t.Type) -> bool:
+    """Tell whether integers become text, which every destination spells alike."""
+    return isinstance(before, t.Integer) and isinstance(after, t.Text)
+
+
 def is_widening(before: t.Type | None, after: t.Type | None) -> bool:
-    """Tell whether a column that is not rebuilt has changed from one type of numbers to another."""
+    """Tell whether a column that is not rebuilt has changed from one type of numbers to another, or to text."""
     if before is None or after is None or t.describe(before) == t.describe(after):
         return False
+    if is_made_text(before, after):
+        return True
     return isinstance(innermost(before), t.Integer | t.Numeric) and isinstance(innermost(after), t.Numeric | t.Double)

@@ -316,8 +316,9 @@ def required_fields(part: TableLoad) -> set[t.FieldPath]:
 
 
 def holding_null(part: TableLoad, paths: set[t.FieldPath]) -> set[t.FieldPath]:
-    """Find the paths that a variant, a trim, a partial row or a broken rule has left null in the load."""
-    found: set[t.FieldPath] = set()
+    """Find the paths that a variant, a trim, a partial row, a broken rule or a new mask has left null."""
+    hidden = {name for _, name in part.history.hidden} if part.history else ()
+    found = {path for path in paths if path[0] in hidden}
     if not paths:
         return found
     for batch in part.rows.batches():

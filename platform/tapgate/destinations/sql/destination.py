@@ -190,6 +190,15 @@ class SqlDestination(ABC):
         if plans and self.capabilities.holds_rows:
             self._using(check)
 
+    def check_history(self, table: Table) -> None:
+        """Likewise refuse a history whose stored rows may be read masked."""
+
+        def check(session: SqlSession) -> None:
+            for name in shapes_of(table).keys() & set(session.tables()):
+                policies.check_history(session, name)
+
+        self._using(check)
+
     def is_protected(self, table: Table) -> bool:
         """Tell whether a policy hides some of the table from readers who would see all of a shadow."""
 

@@ -101,7 +101,7 @@ class OpStatements:
     def _row_condition(self, name: str, where: RowFilter) -> str | None:
         """Return None where no row can match."""
         conditions = list(self._conditions(where, STREAM))
-        if self._part.table.history:
+        if self._part.table.history and not where.all_versions:
             conditions.append(f"{TARGET}.{IS_CURRENT}")
         if where.only_keys:
             if not (is_kept := self._has_kept_key(name, where.only_keys)):

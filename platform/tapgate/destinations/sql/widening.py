@@ -20,7 +20,7 @@ def take_back_variants(session: SqlSession, name: str, shape: TableShape, before
     pairs = [
         (column, type_, f"{column}__v_{kind}", t.VARIANT_TYPES[kind])
         for column, type_ in widened_columns(shape, before).items()
-        for kind in ("double", "integer", "decimal")
+        for kind in (("string",) if isinstance(type_, t.Text) else ("double", "integer", "decimal"))
         if f"{column}__v_{kind}" in names and (isinstance(type_, t.Numeric) or type_ == t.VARIANT_TYPES[kind])
     ]
     # A value that is read masked must not be written back.

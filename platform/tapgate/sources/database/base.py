@@ -135,6 +135,7 @@ class FollowedStream:
     appends: bool = False  # so reading rows anew would store them twice
     scope_columns: frozenset[str] = frozenset()  # those by which it may send `Complete`
     plain: frozenset[str] = frozenset()  # the columns that are stored as they are read, and so are not hidden
+    keeps_history: bool = False  # so each change needs the values that its row had then
     may_inherit: bool = False  # as in `INHERITS`
 
 

@@ -110,6 +110,7 @@ class RowImages:
     has_after: Mask
     times: np.ndarray  # as in `COMMITTED_AT`, in microseconds since 1970
     places: np.ndarray  # of their commits in the log, as by `place_of`
+    deleted_times: np.ndarray | None = None  # for `DELETED_AT`, where that is not the commit's time
     inherits: Mask | None = None  # the changes of a key whose absent cells are those of the row before
 
     def key_changes(self, keys: Iterable[str]) -> Mask:
@@ -167,7 +168,8 @@ class RowImages:
                 if not is_present.all():
                     present[name] = pa.array(is_present)
         if len(deletes):
-            columns[DELETED_AT] = pa.array(self.times[changes], TIMESTAMP, mask=~is_delete)
+            times = self.times if self.deleted_times is None else self.deleted_times
+            columns[DELETED_AT] = pa.array(times[changes], TIMESTAMP, mask=~is_delete)
             present[DELETED_AT] = pa.array(is_delete)
         meta = {COMMITTED_AT: pa.array(self.times[changes], TIMESTAMP), PLACE: pa.array(self.places[changes])}
         if self.inherits is not None:

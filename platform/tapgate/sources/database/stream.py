@@ -114,7 +114,8 @@ class TableStream:
         follow = FollowedStream(self.id, self.table, self.columns, self._selected_keys(), position, whole_rows)
         scope_columns = frozenset(column.name for column in self.columns if self.can_bound_scope(column))
         has_one_table = settings.nesting != "tables" and not any(rule.python for rule in settings.route)
-        follow = replace(follow, may_inherit=settings.write == "history" and has_one_table and not whole_rows)
+        history = settings.write == "history"
+        follow = replace(follow, keeps_history=history, may_inherit=history and has_one_table and not whole_rows)
         return replace(follow, appends=not self.merges, scope_columns=scope_columns, plain=self.plain)
 
     @cached_property

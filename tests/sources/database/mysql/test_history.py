@@ -19,6 +19,17 @@ def test_each_transaction_of_one_second_is_a_version_as_of_its_commit(shop):
     assert logged == [("x", 0, 1), ("y", 1, 2), ("y", 3, None)]
 
 
+def test_a_delete_is_marked_with_the_second_of_its_statement(shop):
+    shop.follow(deletes="soft")
+    (now,) = shop.run("SELECT UNIX_TIMESTAMP()")[0]
+    shop.run(
+        f"SET timestamp = {now + 200}; UPDATE t SET v = 'x' WHERE id = 1",
+        f"SET timestamp = {now + 100}; BEGIN; DELETE FROM t WHERE id = 1; SET timestamp = {now + 200}; COMMIT",
+    )
+    shop.sync()
+    assert shop.folder.rows("select epoch(_sdc_deleted_at) from shop.shop_t where id = 1") == [(now + 100,)]
+
+
 @only_mariadb
 def test_a_resumed_snapshot_has_no_versions_of_the_changes_that_its_later_parts_had(shop):
     shop.run("CREATE TABLE t (id int PRIMARY KEY, v char(1)); INSERT INTO t SELECT seq, 'a' FROM seq_1_to_2000")

@@ -63,3 +63,51 @@ def test_a_large_value_follows_its_row_through_keys_that_it_has_left_again(db, r
     found = replica.rows("select id, v[-1] from db.public_t order by _tapgate_valid_from")
     assert found == [(3, "x"), (2, "x"), (1, "x"), (1, "y"), (3, "y")][0 if deletes == "soft" else -1 :]
     assert not replica.told.warnings
+
+
+def test_a_key_that_comes_again_after_a_truncation_has_a_gap_unless_in_one_transaction(db, replica):
+    db.execute("create table t (id int primary key, v text); insert into t values (1, 'a')")
+    replica.follow("t", write="history")
+    db.execute("begin; truncate t; insert into t values (1, 'a'); commit")
+    db.execute("truncate t")
+    db.execute("insert into t values (1, 'a')")
+    replica.sync()
+    (_, _, _, gone), (_, _, back, end) = replica.rows(VERSIONS)
+    assert gone < back and end is None
+
+
+@pytest.mark.parametrize("settings", [{}, {"contract": {"types": "freeze-and-discard"}}, {"nesting": "tables"}])
+def test_large_values_are_as_of_each_change_where_whole_rows_are_needed(db, replica, settings):
+    db.execute("create table t (id int primary key, n int, v text); alter table t alter v set storage external")
+    db.execute("insert into t values (1, 0, repeat('x', 5000))")
+    replica.follow("t", write="history", **settings)
+    for change in ("n = 1", "v = repeat('y', 5000)", "n = 2", "id = 2", "v = repeat('z', 5000)", "id = 3"):
+        db.execute(f"update t set {change}")
+    replica.sync()
+    assert replica.rows("select string_agg(v[-1], '' order by _tapgate_valid_from) from db.public_t") == [("xxyyyzz",)]
+
+
+def test_generated_values_are_as_of_each_change(db, replica):
+    db.execute("""
+        create table t (
+            id int primary key, n int, body text, "Word" text collate "C", secret text,
+            half numeric(5, 1) generated always as (n / 2.0),
+            head text generated always as (left(body, 1)),
+            whole text generated always as (left(body, 1) || n),
+            loud text generated always as (upper("Word") || length(secret))
+        );
+        alter table t alter body set storage external;
+        insert into t values (1, 1, repeat('x', 5000), 'éa', 's')
+    """)
+    replica.follow("t", write="history", exclude=["secret"])
+    source = "select half, head, whole, loud from t"
+    had = db.execute(source).fetchall()
+    for changes in (["n = 2", "n = null", "n = 3, secret = 'ss'"], ["body = repeat('y', 5000)", "n = 4", "id = 2"]):
+        for change in changes:
+            db.execute(f"update t set {change}")
+            had += db.execute(source).fetchall()
+        if "id = 2" in changes:
+            db.execute("delete from t")
+        replica.sync()
+    assert replica.rows("select half, head, whole, loud from db.public_t order by _tapgate_valid_from") == had
+    assert not replica.told.warnings

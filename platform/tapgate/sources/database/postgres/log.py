@@ -309,8 +309,9 @@ class PgLog:
         yield Boundary({"lsn": max(end["lsn"], decoder.reached), **self._origin})
         for stream, count in decoder.not_found.items():
             self._observer.warning(
-                f"{stream}: {count:,} changes lack large or generated values, as their rows have since been deleted "
-                "or given another key. Those values are null or old until that later change is loaded."
+                f"{stream}: {count:,} changes lack large or generated values, as their rows have since been changed "
+                "or deleted. Those values are null or old until that later change is loaded, and stay so in a "
+                "history. REPLICA IDENTITY FULL puts large values in the log."
             )
 
     def _next_end(self, again: Again, decoder: PgoutputDecoder) -> int | None:

@@ -25,12 +25,11 @@ from tapgate.sources.database.base import (
 from tapgate.sources.database.changes import ABSENT, NULL, BatchLimits, Cells, RowImages, join_messages, numbers_at
 from tapgate.sources.database.postgres.connection import PgConnection, RefusedValueError
 from tapgate.sources.database.postgres.replication import HEADER, MICROSECONDS_TO_2000
-from tapgate.sources.database.postgres.rows import read_rows, read_texts, text_array, with_keys
+from tapgate.sources.database.postgres.rows import read_rows, text_array, with_keys
 from tapgate.sources.database.postgres.stamps import Comparison
 from tapgate.sources.database.postgres.tables import as_pg_table
+from tapgate.sources.database.postgres.unlogged import UNCHANGED, UNLOGGED, Formula, UnloggedValues, read_formulas
 
-_UNCHANGED = -3  # in place of a size: a value that is stored out of line (TOAST), and that the update left alone
-_UNLOGGED = -4  # that of a generated column
 _TEXT, _NULL, _NEW, _INSERT, _DELETE = b"tnNID"
 
 
@@ -46,8 +45,6 @@ class _UnusableChangesError(Exception):
 
 
 class PgoutputDecoder:
-    """What the log leaves out is read from the table as it is now. If that is too new, the log has the later change."""
-
     def __init__(self, comparisons: Sequence[Comparison], connection: PgConnection, limits: BatchLimits) -> None:
         # By stream, less those that have failed or are read anew.
         self.following = {comparison.follow.stream: comparison for comparison in comparisons}
@@ -58,6 +55,7 @@ class PgoutputDecoder:
         self._connection = connection
         self._last_decoded = 0  # the commit of that change, whose transaction may go on
         self._limits = limits
+        self._formulas: dict[str, dict[str, Formula]] = {}  # by stream and column
         self._relations: dict[int, _Relation] = {}
         self._messages: list[bytes] = []  # inserts, updates and deletes that are yet to be decoded
         self._runs: list[tuple[int, int, int]] = []  # for each run of those: its length, its commit and its time
@@ -151,7 +149,9 @@ class PgoutputDecoder:
         follow = table.follow
         kinds, count = numbers_at(data, starts, "u1"), len(starts)
         has_before, has_after = numbers_at(data, starts + 5, "u1") != _NEW, kinds != _DELETE
-        before, after = ({column.name: Cells.absent(count) for column in follow.columns} for _ in range(2))
+        inputs = (name for formula in self._formulas_of(follow).values() for name in formula.inputs)
+        names = [*(column.name for column in follow.columns), *inputs]
+        before, after = ({name: Cells.absent(count) for name in names} for _ in range(2))
         places = starts + 6
         for oid in np.unique(oids).tolist():
             relation, is_own = self._relations[oid], oids == oid
@@ -164,9 +164,9 @@ class PgoutputDecoder:
             rows = np.flatnonzero(is_own & has_after)
             _find_cells(data, places[rows], relation.columns, after, rows)
             for name in as_pg_table(follow.table).generated.intersection(after).difference(relation.columns):
-                after[name].sizes[rows] = _UNLOGGED
+                after[name].sizes[rows] = UNLOGGED
         for name, cells in after.items():
-            rows = np.flatnonzero((cells.sizes == _UNCHANGED) & (before[name].sizes >= 0))
+            rows = np.flatnonzero((cells.sizes == UNCHANGED) & (before[name].sizes >= 0))
             cells.put(rows, before[name].take(rows))
         return RowImages(data, before, after, has_before, has_after, times, commits)
 
@@ -190,22 +190,34 @@ class PgoutputDecoder:
             for rows in read_rows(self._connection, follow.table.name, follow.columns, [source]):
                 yield replace(ChangeBatch.of(follow.stream, rows), meta={COMMITTED_AT: pa.repeat(last_time, len(rows))})
 
+    def _formulas_of(self, follow: FollowedStream) -> dict[str, Formula]:
+        """Give those by which a history gets its generated values. Any other table needs only the latest."""
+        if follow.stream not in self._formulas:
+            self._formulas[follow.stream] = read_formulas(self._connection, follow) if follow.keeps_history else {}
+        return self._formulas[follow.stream]
+
     def _batch(self, follow: FollowedStream, images: RowImages) -> ChangeBatch:
-        lacking: dict[str, Mask] = {}
+        values = UnloggedValues(self._connection, follow, images)
+        lost = values.compute(self._formulas_of(follow))
         has_new_key = images.key_changes(follow.keys)
-        # A history must not get the values that the row has by now, if it still exists.
         if follow.may_inherit and _has_unique_keys(follow):
             images.inherits = has_new_key & (images.places >= _read_ahead_until(follow))
             has_new_key &= ~images.inherits
-        for name, (_, sizes) in images.after.items():
-            is_unchanged = sizes == _UNCHANGED
-            is_unknown = (sizes == _UNLOGGED) | (is_unchanged & has_new_key)
-            sizes[is_unchanged] = ABSENT  # the stored value stays, unless it is looked up and found
-            sizes[is_unknown] = NULL
-            if (is_lacking := is_unknown | (is_unchanged & follow.whole_rows)).any():
-                lacking[name] = is_lacking
-        if lacking:
-            self._fill_from_table(follow, images, lacking)
+        images.after = after = {column.name: images.after[column.name] for column in follow.columns}
+        is_needed = has_new_key | follow.whole_rows
+        lacking = {name: (sizes == UNCHANGED) & is_needed for name, (_, sizes) in after.items()}
+        if follow.keeps_history and _has_unique_keys(follow):
+            if large := _with_any(lacking):
+                lost |= values.fill_as_then(large)
+            lacking = {}
+        lacking = {name: (sizes == UNLOGGED) | lacking.get(name, False) for name, (_, sizes) in after.items()}
+        if lacking := _with_any(lacking):
+            lost |= values.fill_as_now(lacking)
+        if lost:
+            self.not_found[follow.stream] += len(lost)
+        for _, sizes in after.values():
+            sizes[(sizes == UNLOGGED) | ((sizes == UNCHANGED) & has_new_key)] = NULL
+            sizes[sizes == UNCHANGED] = ABSENT  # the stored value stays
         to_arrow = {column.name: column.to_arrow for column in follow.columns}
         return images.to_batch(
             follow.stream,
@@ -213,26 +225,9 @@ class PgoutputDecoder:
             lambda name, data, cells: to_arrow[name](cells.cut_from(data).view(pa.string())),
         )
 
-    def _fill_from_table(self, follow: FollowedStream, images: RowImages, lacking: Mapping[str, Mask]) -> None:
-        """Look up the values that the log leaves out, and put them behind the messages."""
-        rows = np.flatnonzero(np.any(list(lacking.values()), axis=0))
-        keys = [images.after[key].take(rows).cut_from(images.data) for key in follow.keys]
-        found, source = {}, with_keys(self._connection, follow, keys)
-        for texts in read_texts(self._connection, follow.table.name, [*follow.keys, *lacking], [source]):
-            for values in zip(*(column.view(pa.binary()).to_pylist() for column in texts), strict=True):
-                found[values[: len(keys)]] = values[len(keys) :]
-        parts, end = [images.data], len(images.data)
-        for row, *key in zip(rows.tolist(), *(key.to_pylist() for key in keys), strict=True):
-            if tuple(key) not in found:
-                self.not_found[follow.stream] += 1
-                continue
-            for (name, is_lacking), value in zip(lacking.items(), found[tuple(key)], strict=True):
-                if is_lacking[row]:
-                    cells = images.after[name]
-                    cells.starts[row], cells.sizes[row] = end, NULL if value is None else len(value)
-                    parts.append(value or b"")
-                    end += len(parts[-1])
-        images.data = b"".join(parts)
+
+def _with_any(masks: Mapping[str, Mask]) -> dict[str, Mask]:
+    return {name: mask for name, mask in masks.items() if mask.any()}
 
 
 def _has_unique_keys(follow: FollowedStream) -> bool:
@@ -266,7 +261,7 @@ def _find_cells(
         kinds, sizes = numbers_at(data, places, "u1"), numbers_at(data, places + 1, ">u4").astype(np.int64)
         is_text = kinds == _TEXT
         if name in found:
-            sizes = np.where(is_text, sizes, np.where(kinds == _NULL, NULL, _UNCHANGED))
+            sizes = np.where(is_text, sizes, np.where(kinds == _NULL, NULL, UNCHANGED))
             found[name].put(rows, Cells(places + 5, sizes))
         places += np.where(is_text, sizes + 5, 1)
     return places

@@ -33,17 +33,21 @@ def read_texts(
     """Give batches of the columns' values, as the server prints them."""
     if not names:
         raise ConfigError(f"Every column of {table} is excluded. Keep one, or deselect the stream.")
-    numbers = [str(number) for number in range(len(names))]
-    header = f"{','.join(numbers)}\n".encode()  # or Arrow would drop a byte order mark that starts the first value
     for source in sources:
-        query = f"SELECT {', '.join(map(quoted, names))} {source}"
-        with closing(connection.copy(query, _BATCH_BYTES, str(table), header)) as copy:
-            for rows in copy:
-                try:
-                    texts = _texts(rows, numbers)
-                except pa.ArrowInvalid:  # its message would quote the row
-                    raise SourceError(f"{table} has a row too large to read. `exclude` its largest column.") from None
-                yield texts
+        yield from read_printed(connection, table, len(names), f"SELECT {', '.join(map(quoted, names))} {source}")
+
+
+def read_printed(connection: PgConnection, table: TableName, width: int, query: str) -> Generator[list[pa.Array]]:
+    """Give batches of the query's `width` columns."""
+    numbers = [str(number) for number in range(width)]
+    header = f"{','.join(numbers)}\n".encode()  # or Arrow would drop a byte order mark that starts the first value
+    with closing(connection.copy(query, _BATCH_BYTES, str(table), header)) as copy:
+        for rows in copy:
+            try:
+                texts = _texts(rows, numbers)
+            except pa.ArrowInvalid:  # its message would quote the row
+                raise SourceError(f"{table} has a row too large to read. `exclude` its largest column.") from None
+            yield texts
 
 
 def with_keys(connection: PgConnection, follow: FollowedStream, keys: Sequence[pa.Array]) -> str:

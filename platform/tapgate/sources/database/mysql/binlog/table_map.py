@@ -45,6 +45,7 @@ class TableMap:
         data, starts, ends = join_messages(packets)
         types = numbers_at(data, starts + 5, "u1")
         times, places = np.array(commits or [(0, 0)] * len(packets), np.int64).T
+        written = numbers_at(data, starts + 1, "<u4").astype(np.int64) * 10**6  # the second of each statement
         is_update = np.isin(types, list(events.UPDATES))
         has_before, has_after = ~np.isin(types, list(events.INSERTS)), ~np.isin(types, list(events.DELETES))
         images = self._find_images(data, self._skip_headers(data, starts, types, is_update), ends)
@@ -60,7 +61,8 @@ class TableMap:
             self._step_over(data, images[rows], before)
             self._step_over(data, images[rows + is_update[event]], after)
             after = {name: after.get(name) or Cells.absent(len(rows)) for name in (*self._selected, *keys)}
-            yield RowImages(data, before, after, has_before[event], has_after[event], times[event], places[event])
+            of_events = (column[event] for column in (has_before, has_after, times, places, written))
+            yield RowImages(data, before, after, *of_events)
 
     def decode(self, name: str, data: bytes, cells: Cells) -> pa.Array:
         return self._formats[name].decode(data, cells, self._selected[name].to_arrow)
