@@ -117,6 +117,10 @@ class Request:
     following: Following | None = None
     wants: Callable[[str], bool] = bool  # whether the run loads the stream that a tap calls so
 
+    def is_held(self, stream: str) -> bool:
+        """Tell whether the stream commits only when the read ends, as a history does after a state reset."""
+        return self.settings.of(stream).replaces or any(table.is_reset for table in self.tables.get(stream, ()))
+
 
 class Reading(Protocol):
     def events(self) -> Iterator[Event | None]:

@@ -5,6 +5,7 @@ from support.warehouse import Warnings
 from tapgate.core.errors import SourceUnavailableError
 from tapgate.destinations import open_destination
 from tapgate.destinations.address import Address
+from tapgate.pipeline.stored import reset_state
 from tapgate.sources.base import Following
 
 
@@ -31,3 +32,17 @@ def test_small_files_are_joined_in_their_order(topics, cluster):
         assert topics.source().sync(destination, Warnings(), following=one_round).error is None
     assert destination.scan("clicks", ["n"]).to_table()["n"].to_pylist() == [*range(11)]
     assert len([*topics.folder.glob("lake/raw/clicks/*.parquet")]) == 2
+
+
+def test_a_history_repeats_no_versions_when_its_topic_is_followed_from_its_start(topics, cluster):
+    topics.kafka |= {"value_format": "json"}
+    topics.loading = {"write": "history", "keys": ["id"], "checkpoint": {"rows": 1}}
+    versions = "select v from users order by _tapgate_valid_from"
+    for value in "xyz":
+        cluster.send("users", {"id": 1, "v": value})
+        assert not topics.sync()
+    reset_state(topics.destination, "raw")
+    cluster.send("users", {"id": 1, "v": "w"})
+    with followed(topics.source()) as follower:
+        follower.until(lambda: "w" in topics.column(versions))
+    assert topics.column(versions) == list("xyzw")

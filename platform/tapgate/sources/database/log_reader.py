@@ -41,6 +41,9 @@ class LogReader:
             yield replace(stream.schema(), dropped=stream.dropped_since(self._run.marks[id]))
             self._run.marks[id] |= stream.outline()
             yield from self._activation(id)
+        self._unsettled.update(
+            id for id in streams if "rewritten" in self._run.marks[id] or self._run.request.is_held(id)
+        )
         self._unsettled.update(id for id in self._run.request.streams if id not in streams)
         again = self._again if self._following else None
         widest = max(len(stream.table.columns) for stream in streams.values())

@@ -146,7 +146,10 @@ class DatabaseReading:
         mark = self._run.marks.get(stream.id, {})
         if not is_logged(mark):
             return None
-        if cause := mark.get("rewritten") or stream.unlogged_change(mark, self._run.request):
+        cause = mark.get("rewritten") or stream.unlogged_change(mark, self._run.request)
+        if not cause and (cause := stream.filled_since(mark)) and stream.settings.write == "history":
+            mark["rewritten"] = cause  # but first the log is read, for the versions that only it has
+        elif cause:
             self._run.observer.warning(read_anew(stream.id, cause))
             return None
         return dict(mark)

@@ -113,9 +113,9 @@ class TableStream:
         )
         follow = FollowedStream(self.id, self.table, self.columns, self._selected_keys(), position, whole_rows)
         scope_columns = frozenset(column.name for column in self.columns if self.can_bound_scope(column))
-        has_one_table = settings.nesting != "tables" and not any(rule.python for rule in settings.route)
+        has_one_table = settings.nesting != "tables" and not any(rule.python or rule.fields for rule in settings.route)
         history = settings.write == "history"
-        follow = replace(follow, keeps_history=history, may_inherit=history and has_one_table and not whole_rows)
+        follow = replace(follow, keeps_history=history, may_inherit=history and has_one_table)
         return replace(follow, appends=not self.merges, scope_columns=scope_columns, plain=self.plain)
 
     @cached_property
@@ -151,8 +151,8 @@ class TableStream:
         stored = {field.source for table in request.tables.get(self.id, ()) for field in table.row.fields}
         for column in self.columns:
             if column.name not in known:
-                if column.is_filled or may_be_renamed:
-                    return f"its rows have values in the new column `{column.name}`"
+                if may_be_renamed:
+                    return _has_values(column)
                 if self.merges and self._stored_name(column.name) in stored:
                     return f"the new column `{column.name}` has the name of a dropped one"
             elif len({_plain_type(columns[column.name]) for columns in (known, now["columns"])}) > 1:
@@ -164,6 +164,11 @@ class TableStream:
             if table is None or is_transformed or table.unnesting or self.id in request.incomplete:
                 return f"its rows no longer have the column `{dropped[0]}`"
         return None
+
+    def filled_since(self, bookmark: Mapping[str, Any]) -> str | None:
+        """Say which new column has values that are not in the log, whose changes are right all the same."""
+        known = bookmark.get("columns", self.outline()["columns"])
+        return next((_has_values(new) for new in self.columns if new.is_filled and new.name not in known), None)
 
     def dropped_since(self, bookmark: Mapping[str, Any]) -> tuple[str, ...]:
         """Name the columns that must become null."""
@@ -184,6 +189,10 @@ class TableStream:
             if transform.field == name:
                 name = transform.new_field
         return name
+
+
+def _has_values(column: SourceColumn) -> str:
+    return f"its rows have values in the new column `{column.name}`"
 
 
 def _plain_type(outline: str) -> str:

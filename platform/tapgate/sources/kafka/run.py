@@ -251,7 +251,7 @@ class KafkaRun:
         """Tell whether nothing waits for the end of the run: a commit, or another try at the brokers."""
         settings, errors = self._request.settings, self._failures.errors
         reading = [id for id in self._request.streams if id not in errors]
-        is_held = any(settings.of(id).replaces for id in reading) or (settings.can_stop and self._batcher.count)
+        is_held = any(map(self._request.is_held, reading)) or (settings.can_stop and self._batcher.count)
         is_away = any(isinstance(error, SourceUnavailableError) for error in errors.values())
         return bool(reading) and not (is_held or is_away)
 

@@ -30,6 +30,15 @@ def test_a_delete_is_marked_with_the_second_of_its_statement(shop):
     assert shop.folder.rows("select epoch(_sdc_deleted_at) from shop.shop_t where id = 1") == [(now + 100,)]
 
 
+def test_the_changes_before_a_new_column_with_a_default_keep_their_versions(shop):
+    shop.follow(write="history")
+    shop.run("UPDATE t SET v = 'b' WHERE id = 1; ALTER TABLE t ADD n int DEFAULT 3; UPDATE t SET v = 'c' WHERE id = 1")
+    shop.sync()
+    found = shop.folder.rows("select v, n from shop.shop_t where id = 1 order by _tapgate_valid_from")
+    assert found == [("a", None), ("b", None), ("c", 3)]
+    assert shop.folder.rows("select distinct n from shop.shop_t where _tapgate_valid_to is null") == [(3,)]
+
+
 @only_mariadb
 def test_a_resumed_snapshot_has_no_versions_of_the_changes_that_its_later_parts_had(shop):
     shop.run("CREATE TABLE t (id int PRIMARY KEY, v char(1)); INSERT INTO t SELECT seq, 'a' FROM seq_1_to_2000")

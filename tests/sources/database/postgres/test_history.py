@@ -111,3 +111,26 @@ def test_generated_values_are_as_of_each_change(db, replica):
         replica.sync()
     assert replica.rows("select half, head, whole, loud from db.public_t order by _tapgate_valid_from") == had
     assert not replica.told.warnings
+
+
+def test_the_changes_before_a_new_column_with_a_default_keep_their_versions(db, replica):
+    db.execute("create table t (id int primary key, v text); insert into t values (1, 'a'), (2, 'a')")
+    replica.follow("t", write="history")
+    db.execute("update t set v = 'b' where id = 1")
+    db.execute("alter table t add n int default 3")
+    db.execute("update t set v = 'c' where id = 1")
+    replica.sync()
+    found = replica.rows("select id, v, n from db.public_t order by id, _tapgate_valid_from")
+    assert found == [(1, "a", None), (1, "b", None), (1, "c", 3), (2, "a", None), (2, "a", 3)]
+
+
+def test_a_large_value_follows_its_key_in_the_replay_over_a_resumed_snapshot(db, replica):
+    db.execute("create table t (id int primary key, v text); alter table t alter v set storage external")
+    db.execute("insert into t values (1, repeat('x', 5000)); insert into t select generate_series(2, 2000), 'a'")
+    replica.configure(streams={"public-t": {"replication": "log_based", "write": "history"}}, checkpoint={"rows": 1000})
+    break_off(replica.source, commits=1)
+    for change in ("id = 0", "id = -1", "v = repeat('y', 5000)"):
+        db.execute(f"update t set {change} where id < 2")
+    replica.sync()
+    found = replica.rows("select id, v[-1] from db.public_t where id < 2 order by _tapgate_valid_from")
+    assert found == [(1, "x"), (0, "x"), (-1, "x"), (-1, "y")]

@@ -199,13 +199,13 @@ class PgoutputDecoder:
     def _batch(self, follow: FollowedStream, images: RowImages) -> ChangeBatch:
         values = UnloggedValues(self._connection, follow, images)
         lost = values.compute(self._formulas_of(follow))
-        has_new_key = images.key_changes(follow.keys)
+        is_needed = has_new_key = images.key_changes(follow.keys)
         if follow.may_inherit and _has_unique_keys(follow):
-            images.inherits = has_new_key & (images.places >= _read_ahead_until(follow))
-            has_new_key &= ~images.inherits
+            # Under a replayed change, the old key's stored row may be a later one, so it is only the last resort.
+            is_needed = has_new_key & (images.places < _read_ahead_until(follow))
+            images.inherits, has_new_key = has_new_key, np.zeros_like(has_new_key)
         images.after = after = {column.name: images.after[column.name] for column in follow.columns}
-        is_needed = has_new_key | follow.whole_rows
-        lacking = {name: (sizes == UNCHANGED) & is_needed for name, (_, sizes) in after.items()}
+        lacking = {name: (sizes == UNCHANGED) & (is_needed | follow.whole_rows) for name, (_, sizes) in after.items()}
         if follow.keeps_history and _has_unique_keys(follow):
             if large := _with_any(lacking):
                 lost |= values.fill_as_then(large)
