@@ -1,6 +1,8 @@
-"""`_tapgate_loads` keeps a source's latest commits, and all that tells of a stream's last run."""
+"""`_tapgate_loads` keeps a followed source's latest commits, all others, and all that tells of a stream's last run."""
 
-from tapgate.core.load import Load, Tally
+from dataclasses import replace
+
+from tapgate.core.load import Load, Tally, new_load_id
 from tapgate.core.stored import SourceFacts
 from tapgate.project.project import read_project
 
@@ -8,19 +10,28 @@ from tapgate.project.project import read_project
 def test_old_loads_go_but_for_each_streams_last_run(dataset):
     destination = dataset.backend.open(dataset.folder, dataset.destination.dataset, dataset.told, kept_loads=2)
     dataset.load('SCHEMA t ["id"] {"id":{"type":"integer"}}\nRECORD t {"id":1}', source="other")
-    runs = [("a", "rare"), ("b", "rare"), ("b", "busy"), ("b", "rare"), *((run, "busy") for run in "cdef")]
+    runs = [
+        ("plain", "rare"),
+        ("plain", "busy"),
+        ("a", "rare"),
+        ("b", "rare"),
+        ("b", "busy"),
+        ("b", "rare"),
+        *((run, "busy") for run in "cdef"),
+    ]
     for revision, (run, stream) in enumerate(runs):
         load = Load("raw", revision, None, SourceFacts(), 1, run, tallies={stream: Tally(read=revision + 1)})
+        load = replace(load, is_live=run != "plain", id=new_load_id(run != "plain"))
         destination.commit(load)
     destination.commit(load)  # as after a lost answer
 
     loads = destination.scan("_tapgate_loads").to_table().to_pylist()
     assert sorted((row["source"], row["revision"]) for row in loads) == [
         ("other", 1),
-        *(("raw", n) for n in (2, 4, 6, 7, 8)),
+        *(("raw", n) for n in (1, 2, 4, 6, 8, 9, 10)),
     ]
-    assert [tally.read for tally in destination.last_run("raw", "rare")] == [2, 4]
-    assert [tally.read for tally in destination.last_run("raw", "busy")] == [8]
+    assert [tally.read for tally in destination.last_run("raw", "rare")] == [4, 6]
+    assert [tally.read for tally in destination.last_run("raw", "busy")] == [10]
     assert dataset.told.heard == []
 
 

@@ -28,6 +28,7 @@ PRESENT = "_tapgate_present"
 # Staging only, for a table with history. They are as in `ChangeBatch.meta`.
 COMMITTED_AT, SEEN_AT = "_tapgate_committed_at", "_tapgate_seen_at"
 INHERITS_FROM = "_tapgate_inherits_from"  # for `INHERITS`, the sequence number of that delete
+LIVE_SUFFIX = "-live"  # of the id of a followed source's load
 
 _SPOOLED_IN_MEMORY = 64 * 2**20  # bytes
 
@@ -47,9 +48,9 @@ def staged_schema(row: t.Struct, history: bool = False) -> pa.Schema:
     return arrow_schema((*row.fields, *STAGED_COLUMNS, *of_log)).append(pa.field(PRESENT, pa.string()))
 
 
-def new_load_id() -> str:
+def new_load_id(is_live: bool = False) -> str:
     """Make an id that sorts by time."""
-    return f"{datetime.now(UTC):%Y%m%dT%H%M%S%f}-{uuid4().hex[:8]}"
+    return f"{datetime.now(UTC):%Y%m%dT%H%M%S%f}-{uuid4().hex[:8]}{LIVE_SUFFIX if is_live else ''}"
 
 
 @dataclass(frozen=True)

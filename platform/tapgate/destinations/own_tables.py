@@ -101,9 +101,9 @@ def tallies_in(streams: str) -> dict[str, Tally]:
 
 
 def trimming_to(load: Load, kept_loads: int | None) -> int | None:
-    """Give the revision up to which loads are deleted after this one, or None if it is not their turn."""
+    """Give the revision up to which live loads are deleted after this one, or None if it is not their turn."""
     revision = load.revision + 1
-    if kept_loads and revision > kept_loads and not revision % min(kept_loads, _LOADS_BETWEEN_TRIMS):
+    if load.is_live and kept_loads and revision > kept_loads and not revision % min(kept_loads, _LOADS_BETWEEN_TRIMS):
         return revision - kept_loads
     return None
 

@@ -160,6 +160,7 @@ class Committer:
             revised=self._mirror.superseded_records(plan.source, storing),
             dropped=self.snapshots.unneeded(storing),
             is_live=self.is_live,
+            id=new_load_id(self.is_live),
         )
         counts = reports.rehearsed(load) if plan.dry_run else plan.destination.commit(load)
         if plan.on_load:

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tapgate.core.bad_records import BAD_RECORD_ROW
-from tapgate.core.load import Load, Tally
+from tapgate.core.load import LIVE_SUFFIX, Load, Tally
 from tapgate.destinations import own_tables
 from tapgate.destinations.files.encodings import read_file
 from tapgate.destinations.files.folder import Folder
@@ -92,7 +92,8 @@ def landed(folder: Folder, load: Load) -> dict[str, Tally] | None:
 
 def trim_loads(folder: Folder, source: str, up_to: int) -> None:
     is_its = pc.field("source") == source
-    old = LOADS.newest_first(folder, is_its & (pc.field("revision") <= up_to))
+    is_live = pc.ends_with(pc.field("load_id"), LIVE_SUFFIX)
+    old = LOADS.newest_first(folder, is_its & is_live & (pc.field("revision") <= up_to))
     if revisions := own_tables.needless((row["revision"], row["run_id"], row["streams"]) for row in old):
         stays = ~(is_its & pc.field("revision").isin(revisions))
         # Every file is written again, so that the rows keep their order.

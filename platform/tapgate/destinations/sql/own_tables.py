@@ -8,7 +8,7 @@ from typing import NamedTuple
 import msgspec
 
 from tapgate.core.bad_records import BAD_RECORD_ROW
-from tapgate.core.load import SEQUENCE, Load, Tally
+from tapgate.core.load import LIVE_SUFFIX, SEQUENCE, Load, Tally
 from tapgate.core.stored import FORMAT_VERSION, SourceFacts, StoredSource, Table, is_shadow_id
 from tapgate.destinations import own_tables
 from tapgate.destinations.base import OTHER_RUN, check_format
@@ -187,7 +187,8 @@ def landed(session: SqlSession, load: Load) -> dict[str, Tally] | None:
 
 
 def trim_loads(session: SqlSession, source: str, up_to: int) -> None:
-    old = f"{_of(session, LOADS, source)} AND revision <= {up_to:d} ORDER BY revision DESC"
+    live = f"{_of(session, LOADS, source)} AND load_id LIKE {session.bind(f'%{LIVE_SUFFIX}')}"
+    old = f"{live} AND revision <= {up_to:d} ORDER BY revision DESC"
     rows = session.query(f"SELECT revision, run_id, streams FROM {old} LIMIT {own_tables.TRIMMED_AT_ONCE}")
     if revisions := ", ".join(map(str, own_tables.needless(rows))):
         session.commit([f"DELETE FROM {_of(session, LOADS, source)} AND revision IN ({revisions})"])

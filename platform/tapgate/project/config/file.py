@@ -262,7 +262,7 @@ class RetentionOptions(Section):
         default=1000, description="About how much room those runs may take. Past it, the oldest go sooner."
     )
     loads: Count | Literal["unlimited"] = Field(
-        default=1000, description="How many of a source's latest commits `_tapgate_loads` keeps."
+        default=1000, description="How many of a source's latest commits under `--follow` stay in `_tapgate_loads`."
     )
 
     def limit(self, name: str) -> int | None:
