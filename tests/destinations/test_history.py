@@ -163,9 +163,12 @@ def test_a_refresh_closes_the_rows_that_did_not_come_and_keeps_the_rest(dataset,
 def test_a_refresh_makes_text_of_an_integer_column_in_all_versions(dataset):
     numbers = StreamSchema("t", {"type": "object", "properties": TYPES | {"a": {"type": "integer"}}}, ("id",))
     run(dataset, at(1, {"id": 1, "a": 7}, {"id": 2, "a": 8}), schema=numbers)
-    run(dataset, at(2, {"id": 1, "a": "seven"}))
-    run(dataset, at(3, {"id": 1, "a": "seven"}, {"id": 2, "a": "8"}, {"id": 3, "a": "09"}), refresh=True)
-    assert versions(dataset) == [[1, "7", 1, 2], [1, "seven", 2, None], [2, "8", 1, None], [3, "09", 3, None]]
+    run(dataset, at(2, {"id": 1, "a": "seven"}, {"id": 3, "a": "nine"}))
+    run(dataset, at(3, *({"id": id, "a": a} for id, a in enumerate(["seven", "8", "09"], 1))), refresh=True)
+    assert versions(dataset) == [
+        *([1, "7", 1, 2], [1, "seven", 2, None]),
+        *([2, "8", 1, None], [3, "nine", 2, 3], [3, "09", 3, None]),
+    ]
 
 
 @once
@@ -304,7 +307,10 @@ def test_a_refresh_clears_a_newly_masked_field_in_the_earlier_versions(dataset):
     mask = Transform("a", Kind.MASK_HIDDEN)
     plans = {"t": StreamPlan("t", StreamSettings(write="history", transforms=(mask,), missing_fields="keep"))}
     config = {"write": "history", "transforms": [{"field": "a", "type": "MASK-HIDDEN"}]}
-    events = [SCHEMA, at(3, {"id": 1, "a": "other", "b": "b"}, {"id": 2, "b": "partial"})]
+    events = [
+        SCHEMA,
+        at(3, {"id": 1, "a": "secret", "b": None}, {"id": 1, "a": "other", "b": "b"}, {"id": 2, "b": "partial"}),
+    ]
     with pytest.raises(ConfigError, match="--full-refresh"):
         dataset.run(events, SelectedStreams(plans), **config)
     assert not dataset.run(events, SelectedStreams(plans, full_refresh=True), **config).error

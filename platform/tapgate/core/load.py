@@ -40,7 +40,11 @@ STAGED_COLUMNS = (
     SEQUENCE_FIELD,
 )
 OUR_COLUMNS = (*STAGED_COLUMNS, t.Field(LOAD_ID, t.Text(), LOAD_ID))
-LOG_COLUMNS = t.named_fields(**{COMMITTED_AT: t.Timestamp(), SEEN_AT: t.Timestamp(), INHERITS_FROM: t.Integer()})
+LOG_COLUMNS = (
+    t.Field(COMMITTED_AT, t.Timestamp(), COMMITTED_AT),
+    t.Field(SEEN_AT, t.Timestamp(), SEEN_AT),
+    t.Field(INHERITS_FROM, t.Integer(), INHERITS_FROM),
+)
 
 
 def staged_schema(row: t.Struct, history: bool = False) -> pa.Schema:

@@ -127,7 +127,7 @@ class Versions:
                 yield self._entries(batch.filter(is_cleared & ~has_value(batch[VALID_TO])), _CLEARED)
 
     def _without_hidden(self, rows: pa.RecordBatch) -> pa.RecordBatch:
-        """Clear stored values before a new version can take them over."""
+        """Clear the newly hidden columns, whose stored values no version may take over or be told by."""
         for name, is_hidden in self._rows_by_column(rows, self._op.hidden).items():
             rows = _with_nulls(rows, name, is_hidden)
         return rows
@@ -224,7 +224,7 @@ class Versions:
         if not len(later):
             return rows
         is_as_stored = np.zeros(len(rows), bool)
-        is_as_stored[later] = self._are_same(rows, stored[later], later)
+        is_as_stored[later] = self._are_same(self._without_hidden(rows), stored[later], later)
         last = group_max(_numbers(rows[_KEY]), np.where(is_as_stored, places, -1))
         return self._without(rows, is_read_again & (places < last))
 

@@ -1,6 +1,6 @@
 """One table's part of a commit. A few columns tell which stored rows change, and only their files are written anew."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -118,7 +118,7 @@ class FileTableWriter:
             if retyped := [field for field in new.fields if _is_retyped(types.get(field.name, field.type), field.type)]:
                 rows = folder.rows(old.name, old.fields)
                 # DuckDB casts by value, as a warehouse does. Arrow refuses any cast that some value might not survive.
-                casts = ", ".join(f"{quote(f.name)}::{duckdb_type(f.type)} AS {quote(f.name)}" for f in retyped)
+                casts = ", ".join(_cast(field, types) for field in retyped)
                 rows = query(
                     f"SELECT * REPLACE ({casts}) FROM stored", stored=Rows.spooled(rows.batches(), rows.schema)
                 )
@@ -288,6 +288,14 @@ class FileTableWriter:
             brought=brought,
         )
         return Edits(edits)
+
+
+def _cast(field: t.Field, stored: Container[str]) -> str:
+    """Give a column its new type. One that becomes text takes back the values of its variant."""
+    name, variant = quote(field.name), f"{field.name}__v_string"
+    if isinstance(field.type, t.Text) and variant in stored:
+        return f"coalesce({name}::VARCHAR, {quote(variant)}) AS {name}, NULL::VARCHAR AS {quote(variant)}"
+    return f"{name}::{duckdb_type(field.type)} AS {name}"
 
 
 def _is_retyped(old: t.Type, new: t.Type) -> bool:

@@ -130,7 +130,8 @@ class UnloggedValues:
         images = self._images
         earlier, later = np.arange(len(images.times)), np.arange(len(images.times))
         new_keys = self._keys_of(images.after, earlier)
-        old_keys, latest = self._keys_of(images.before, earlier), {}
+        old_keys = self._keys_of(images.before, earlier)
+        latest: dict[tuple[bytes, ...], int] = {}
         for row, (old, new) in enumerate(zip(old_keys, new_keys, strict=True)):
             if (last := latest.pop(old if images.has_before[row] else new, None)) is not None:
                 earlier[row], later[last] = last, row

@@ -61,8 +61,9 @@ class TableMap:
             self._step_over(data, images[rows], before)
             self._step_over(data, images[rows + is_update[event]], after)
             after = {name: after.get(name) or Cells.absent(len(rows)) for name in (*self._selected, *keys)}
-            of_events = (column[event] for column in (has_before, has_after, times, places, written))
-            yield RowImages(data, before, after, *of_events)
+            yield RowImages(
+                data, before, after, has_before[event], has_after[event], times[event], places[event], written[event]
+            )
 
     def decode(self, name: str, data: bytes, cells: Cells) -> pa.Array:
         return self._formats[name].decode(data, cells, self._selected[name].to_arrow)
