@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 import duckdb
 
 from support.databases.replica import Told
+from support.databases.snapshots import Watcher
 from support.harness import wait_until
 from tapgate.sources.base import Following
 
@@ -41,3 +42,18 @@ def followed(source):
             yield follower
         finally:
             follower.following.stop.set()
+
+
+def changed_during_snapshot(source, change):
+    """Follow through one slow snapshot, at whose start the change is made. Give the streams of each commit."""
+    destination, commits = source.store.open(source.dataset), []
+    commit = destination.commit
+
+    def noted_commit(load):
+        commits.append([part.table.stream for part in load.tables if part.rows.count])
+        return commit(load)
+
+    destination.commit = noted_commit
+    watcher = Watcher(lambda: (change(), time.sleep(1)))
+    assert source.sync(destination, watcher, following=Following(until=0, pass_seconds=0)).error is None
+    return commits

@@ -20,14 +20,15 @@ from tapgate.assets.keys import stream_keys
 from tapgate.assets.run_outcome import RunOutcome
 from tapgate.assets.schedule import source_schedule
 from tapgate.cli.recorded_run import JobRequest, execute, open_instance
-from tapgate.cli.runs import catalog_to_sync, named_streams, source_catalog, warn_if_paused
+from tapgate.cli.runs import catalog_to_sync, named_streams, source_catalog
 from tapgate.cli.targets import streams_by_source
 from tapgate.cli.terminal import counted, one_line, say
-from tapgate.core.errors import ConfigError, ContractError, DestinationUnavailableError
+from tapgate.core.errors import ConfigError, ContractError, DestinationError, DestinationUnavailableError
 from tapgate.core.report import Observer, RunReport
-from tapgate.pipeline.passes import BackOff, can_follow_on, source_away
+from tapgate.pipeline.passes import BackOff, can_follow_on, has_failed, source_away
 from tapgate.pipeline.sync import followed_streams, follower_lock
 from tapgate.project.config.options import parse_run_contract
+from tapgate.project.drift_review import pause_reason
 from tapgate.project.project import Project, find_project
 from tapgate.project.source import Source
 from tapgate.project.store import WORK_FOLDER
@@ -37,6 +38,8 @@ _RUN_SECONDS = 60
 _MOST_FAILURES = 3  # runs in a row. A table that was locked or swapped just then fails only one
 # After a signal, how long a run has to end well: one that has caught up, and one that has not.
 _LIVE_GRACE_SECONDS, _GRACE_SECONDS = 8, 3
+_PAUSED_SECONDS = 5  # between two looks at a pause
+_LONGEST_REST_SECONDS = 3600
 _STREAMS_SHOWN = 5
 
 
@@ -63,7 +66,9 @@ class _Follower:
         self.outcome = RunOutcome()  # of the present run
         self._project, self._source, self._names, self._contract = project, source, names, contract
         self._destination = source.store.open(source.dataset)
-        self._others_at: datetime | None = datetime.now(UTC)  # when the streams without a log are next read
+        self._done: set[str] = set()  # as in `Following`
+        self._done_at = datetime.now(UTC)  # when that was last emptied
+        self._failed: dict[str, tuple[float, float]] = {}  # by stream, when it first failed and when it is tried again
         self._repeats = _Repeats()
 
     def follow(self) -> None:
@@ -97,17 +102,33 @@ class _Follower:
             raise ConfigError(
                 f"{source.where()}: none of these streams can be followed. {step}, or sync on a schedule."
             )
-        warn_if_paused(source)
         say(one_line(f"Following {counted(len(followed), 'stream')} of {source.name} -> {self._destination.label}"))
         if others := len(asked or selection.streams) - len(followed):
             when = "now, and by its `schedule`" if source.options.schedule else "only now, as it has no `schedule`"
             say(f"{counted(others, 'stream')} without a log: read {when}.")
 
+    def _wait_while_paused(self) -> None:
+        """Hold still for drift, as the schedule does whose place a follower takes."""
+        source = self._source
+        destination = source.store.open(source.dataset)
+        while (reason := pause_reason(destination, source.name)) and not self.stop.is_set():
+            if self._repeats.is_new(reason):
+                say(f"Warning: {one_line(reason)} The follower waits for that too.", sys.stderr)
+            self.stop.wait(_PAUSED_SECONDS)
+
     def _run(self) -> RunOutcome:
+        self.outcome = RunOutcome()
+        try:
+            self._wait_while_paused()
+        except DestinationError as error:
+            self.outcome.error = error
+        if self.outcome.error or self.stop.is_set():
+            return self.outcome
         source, now = self._source, datetime.now(UTC)
-        with_others = self._others_at is not None and self._others_at <= now
+        if source.options.schedule and get_next_cron_tick(source.options.schedule, self._done_at, "UTC") <= now:
+            self._done, self._done_at = set(), now
         apart = max(Following.pass_seconds, self._destination.capabilities.checkpoint_seconds)
-        following = Following(time.monotonic() + max(_RUN_SECONDS, apart), self.stop, apart, with_others)
+        following = Following(time.monotonic() + max(_RUN_SECONDS, apart), self.stop, apart, self._done)
 
         def job(outcome: RunOutcome) -> dg.JobDefinition:
             self._repeats.shown_by = outcome.observer
@@ -123,11 +144,20 @@ class _Follower:
             config = sync_run_config(source, self._contract, full_refresh=False)
             assets = [keys[stream] for stream in streams] or None
             outcome = execute(instance, JobRequest(f"Following {source.name}", job, config, assets))
-        if with_others and not following.with_other_streams:
-            cron = source.options.schedule
-            self._others_at = get_next_cron_tick(cron, now, "UTC") if cron else None
+        self._note_failures(outcome.report)
         gc.collect()
         return outcome
+
+    def _note_failures(self, report: RunReport | None) -> None:
+        """Try a failed stream without a log again ever more seldom, as each try may read all of it."""
+        now = time.monotonic()
+        for id, stream in report.streams.items() if report else ():
+            if has_failed(stream):
+                since, _ = self._failed.get(id, (now, now))
+                self._failed[id] = since, now + min(now - since, _LONGEST_REST_SECONDS)
+            elif stream.finished:
+                self._failed.pop(id, None)
+        self._done.difference_update(id for id, (_, due) in self._failed.items() if due <= now)
 
 
 class _Repeats(Observer):

@@ -1,5 +1,6 @@
 """Retries of what fails for a passing cause."""
 
+import math
 import random
 import time
 from collections.abc import Callable
@@ -25,4 +26,5 @@ def retried(attempt: Callable[[], T], address: Address, label: str) -> T:
             if pause is None:
                 raise type(error)(message) from None
         address.observer.warning(f"{label}: trying again in {pause:g} s after this error. {message}")
-        time.sleep(pause * random.uniform(1, 1.25))  # so that two runs in conflict do not meet again
+        for _ in range(math.ceil(pause)):  # a follower's thread can be cancelled only between two sleeps
+            time.sleep(min(pause, 1) * random.uniform(1, 1.25))  # so that two runs in conflict do not meet again

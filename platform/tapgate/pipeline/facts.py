@@ -40,8 +40,8 @@ class Facts:
         )
         if not any(plan.range for plan in selected.plans.values()):
             # A followed stream that has caught up is current at each commit.
-            good = (Status.DONE, Status.READING) if is_live else (Status.DONE,)
-            current = (stream.id for stream in landing if stream.status in good)
+            followed = {stream for stream in landing if is_live and stream.status is Status.READING and stream.spoke}
+            current = (stream.id for stream in landing if stream.status is Status.DONE or stream in followed)
             synced = facts.synced | dict.fromkeys(current, round(time.time(), 3))
             facts = replace(facts, unfinished=not is_final, synced=synced)
         if facts.settled or not parts or any(stream.status is not Status.DONE for stream in streams):

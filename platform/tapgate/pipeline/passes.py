@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from tapgate.core.errors import ContractError, SourceUnavailableError, TapgateError
-from tapgate.core.report import Observer, RunReport
+from tapgate.core.report import Observer, RunReport, StreamReport
 from tapgate.pipeline.failures import combined
 from tapgate.pipeline.reports import add_later_report
 from tapgate.sources.base import Following
@@ -44,9 +44,13 @@ class Passes:
         while True:
             began = time.monotonic()
             report = self._until_read(streams)
-            if not (following and self._has_begun and can_follow_on(report)):
+            if not following:
                 return report
-            following.with_other_streams = False
+            following.done.update(id for id, stream in report.streams.items() if stream.finished or has_failed(stream))
+            # Too many bad records fail this run, and a further pass would report only its own.
+            is_past_limit = any(stream.failure for stream in report.streams.values())
+            if is_past_limit or not (self._has_begun and can_follow_on(report)):
+                return report
             following.stuck = {id for id, stream in report.streams.items() if stream.error or not stream.table}
             if not following.goes_on_at(began + following.pass_seconds):
                 return report
@@ -101,6 +105,11 @@ def can_follow_on(report: RunReport) -> bool:
     streams = report.streams.values()
     is_stopped = any(isinstance(stream.error, ContractError) for stream in streams)
     return any(stream.finished for stream in streams) and not is_stopped
+
+
+def has_failed(stream: StreamReport) -> bool:
+    """Tell whether it has failed though its source was there."""
+    return stream.error is not None and not isinstance(stream.error, SourceUnavailableError)
 
 
 def source_away(report: RunReport | None, error: TapgateError | None) -> SourceUnavailableError | None:

@@ -90,6 +90,13 @@ class Run:
         self._commits.failures.conclude(report)
         return report
 
+    def is_taken(self) -> bool:
+        return self._buffer.is_empty
+
+    def has_failed(self, id: str) -> bool:
+        stream = self._registry.streams.get(id)
+        return stream is not None and stream.status is Status.FAILED
+
     @property
     def _streams(self) -> list[StreamLoader]:
         return list(self._registry.streams.values())
@@ -245,6 +252,8 @@ class Run:
         is_due = self._records - records_then >= every.rows or seconds >= every.seconds
         # A part ends by the source's clock. Were it just too early by this one, a kill would repeat two.
         is_due |= seconds >= every.seconds / 2 and any(stream.is_in_snapshot for stream in self._streams)
+        # The commits of a followed log start the counts anew, but not the part.
+        is_due |= self._commits.is_live and self._commits.snapshots.has_staged_parts
         if is_caught_up and self._has_news and seconds >= self._plan.destination.capabilities.rest_seconds:
             is_due |= self._buffer.is_empty or seconds >= _GATHERING_SECONDS
         is_allowed = seconds >= self._plan.destination.capabilities.checkpoint_seconds

@@ -57,8 +57,9 @@ def sync_source(
     log_based = tuple(id for id, stream in selection.streams.items() if stream.replication == "log_based")
     check_transforms(selection, settings)
     check_routes(selection, settings, observer.warning)
-    if following and not following.with_other_streams:
-        streams = followed_streams(selection, settings, streams)
+    if following:
+        resting = following.done.difference(followed_streams(selection, settings, None))
+        streams = [id for id in streams or selection.streams if id not in resting]
     selected_streams = _selected_streams(selection, settings, () if within else log_based, streams, full_refresh)
     if within:
         selected_streams = for_range(selected_streams, within, destination)
@@ -110,7 +111,7 @@ def sync_source(
         request = replace(request, tables=tables, full_refresh=full_refresh, wants=selected_streams.wants)
         if not dry_run:
             request = replace(request, snapshots=notes_by_stream(stored))
-        request = replace(request, following=following)
+        request = replace(request, following=following, has_failed=run.has_failed, is_taken=run.is_taken)
         if log_based:
             request = replace(request, incomplete=_incomplete(destination, source, stored, settings, log_based))
         with reader.read(request, LogFilter(settings, observer)) as reading:

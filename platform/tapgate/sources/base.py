@@ -76,7 +76,7 @@ class Following:
     until: float  # by `time.monotonic`
     stop: threading.Event = field(default_factory=threading.Event)
     pass_seconds: float = 1  # the least time from one read of the source to the next, as each commits
-    with_other_streams: bool = True  # those that have no log are read too, once
+    done: set[str] = field(default_factory=set)  # streams that were read or have failed. One without a log then rests
     stuck: Collection[str] = ()  # streams that the last run could not load, so that ending this one is no help to them
     is_live: bool = False  # the source has caught up, and so will soon obey `stop`
     _round_began: float = 0
@@ -116,6 +116,8 @@ class Request:
     snapshots: Mapping[str, Sequence[str]] = field(default_factory=dict)  # by stream, the notes of an unfinished one
     following: Following | None = None
     wants: Callable[[str], bool] = bool  # whether the run loads the stream that a tap calls so
+    has_failed: Callable[[str], bool] = lambda _: False  # the run has given the stream up, so its rows are of no use
+    is_taken: Callable[[], bool] = lambda: True  # no event that was sent waits for the run
 
 
 class Reading(Protocol):

@@ -50,6 +50,10 @@ class ReadContext:
         self.gaps: dict[str, Gap] = {}  # by stream
         self.unsent_failures: list[StreamFailed] = []
 
+    def share(self, other: "ReadContext") -> None:
+        """Keep the bookmarks and the failures together with another session of the run."""
+        self.marks, self.failed, self.unsent_failures = other.marks, other.failed, other.unsent_failures
+
     def fail(self, id: str, error: TapgateError) -> None:
         self.failed.add(id)
         self.unsent_failures.append(StreamFailed(id, error))

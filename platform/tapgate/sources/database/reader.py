@@ -1,12 +1,15 @@
 """One run: a snapshot for the streams that need one, and then the log for the others. Each stream fails alone."""
 
+import math
 import threading
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import AbstractContextManager, closing
+from dataclasses import replace
 
 from tapgate.core.errors import SourceError
-from tapgate.core.events import Event
+from tapgate.core.events import Event, StreamSchema
 from tapgate.core.report import Observer
-from tapgate.sources.base import Request
+from tapgate.sources.base import Following, Request
 from tapgate.sources.database.base import (
     DatabaseSession,
     DatabaseSettings,
@@ -23,12 +26,20 @@ from tapgate.sources.database.stream import (
     log_positions,
     read_bookmarks,
 )
+from tapgate.sources.database.turns import in_turns
 
 
 class DatabaseReading:
     def __init__(
-        self, session: DatabaseSession, settings: DatabaseSettings, request: Request, observer: Observer
+        self,
+        session: DatabaseSession,
+        settings: DatabaseSettings,
+        request: Request,
+        observer: Observer,
+        connect: Callable[[], AbstractContextManager[DatabaseSession]],
     ) -> None:
+        self._connect = connect
+        self._beside: DatabaseReading | None = None  # of the log, while this session is in a snapshot
         self._run = ReadContext(session, settings, request, observer)
         self._snapshots = SnapshotReader(self._run)
         self._acknowledged: str | None = None
@@ -54,7 +65,8 @@ class DatabaseReading:
 
     def close(self) -> None:
         while not self._in_use.acquire(timeout=0.2):  # the buffer's thread waits for the server
-            self._run.session.interrupt()
+            for reading in filter(None, (self, self._beside)):
+                reading._run.session.interrupt()
         try:
             self._events.close()
             self._warn_of_streams_left_behind()
@@ -98,7 +110,13 @@ class DatabaseReading:
         streams = self._run.streams(ids)
         going_on, entries = self._prepare([stream for id, stream in streams.items() if id in self._run.logged])
         self._snapshots.plan_increments(streams)
-        yield from self._snapshots.read([id for id in ids if id not in going_on], entries)
+        snapshot = self._snapshots.read([id for id in ids if id not in going_on], entries)
+        request = self._run.request
+        if going_on and request.following and not request.settings.can_stop:
+            snapshot = in_turns(snapshot, self._read_beside(list(going_on)), request.is_taken)
+        yield from snapshot
+        if self._beside:  # which has moved their positions. The follower's next pass goes on from there
+            going_on, self._beside = {}, None
         outdated = yield from self._catch_up()
         if going_on:
             reader = LogReader(self._run, self._run.request.following)
@@ -107,6 +125,32 @@ class DatabaseReading:
         self._run.gaps = {id: gap for id, gap in self._run.gaps.items() if id not in rewritten}
         yield from self._snapshots.read([*rewritten, *self._run.gaps], entries)
         self._has_ended = True
+
+    def _read_beside(self, ids: list[str]) -> Events:
+        """Follow those streams through a second session, as this one sees the catalog as of its snapshot."""
+        run, has_begun = self._run, False
+        try:
+            with self._connect() as session:
+                request = replace(run.request, streams=ids)
+                self._beside = DatabaseReading(session, run.settings, request, run.observer, self._connect)
+                self._beside._run.share(run)
+                with closing(self._beside._follow(ids)) as events:
+                    for event in events:
+                        has_begun |= not isinstance(event, StreamSchema)
+                        yield event
+        except SourceError as error:
+            if has_begun:
+                raise
+            run.observer.warning(f"The other streams' changes wait for the snapshot's end. {error}")
+
+    def _follow(self, ids: list[str]) -> Events:
+        self._run.log.watch(self._run.names(ids))
+        end = self._run.log.end()
+        streams = self._run.streams(ids)
+        going_on, _ = self._prepare(list(streams.values()))
+        if going_on:
+            reader = LogReader(self._run, Following(until=math.inf))
+            yield from reader.read({id: streams[id] for id in going_on}, going_on, end)
 
     def _catch_up(self) -> Generator[Event, None, list[str]]:
         """Replay the log over the snapshots that were resumed. Name those that must be read anew after all."""

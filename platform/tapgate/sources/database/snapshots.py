@@ -79,6 +79,8 @@ class SnapshotReader:
         try:
             with closing(in_order(self._steps(streams, sizes, start, entries), splits, helpers)) as steps:
                 for step, batches in steps:
+                    if run.request.has_failed(step.stream):
+                        run.failed.add(step.stream)
                     if step.stream not in run.failed:
                         with run.failing_alone(step.stream):
                             yield from step.send(batches)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 from tapgate.core.errors import ConfigError, SourceError
@@ -72,9 +72,10 @@ class Database:
 
     @contextmanager
     def read(self, request: Request, observer: Observer) -> Iterator[Reading]:
+        connect = partial(self._session, observer)
         with (
-            self._session(observer) as session,
-            closing(DatabaseReading(session, self.settings, request, observer)) as reading,
+            connect() as session,
+            closing(DatabaseReading(session, self.settings, request, observer, connect)) as reading,
         ):
             yield reading
 

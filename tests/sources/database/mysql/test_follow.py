@@ -1,7 +1,7 @@
 """`--follow` on the binlog."""
 
-from support.databases.mysql import Shop
-from support.following import followed
+from support.databases.mysql import LOGGED, Shop
+from support.following import changed_during_snapshot, followed
 from support.servers.mariadb import mariadb_server
 
 
@@ -25,6 +25,19 @@ def test_the_binlog_is_followed_through_a_rotation_a_new_column_and_a_truncation
             shop.run(change)
             follower.until(is_equal("id, v, n"))
     assert follower.report.error is None
+
+
+def test_changes_are_committed_while_another_table_is_copied(shop):
+    shop.follow()
+    shop.run("CREATE TABLE big (id int PRIMARY KEY, v int); INSERT INTO big VALUES (1, 1)")
+    shop.configure(t=LOGGED, big=LOGGED)
+
+    commits = changed_during_snapshot(shop.source, lambda: shop.run("INSERT INTO t VALUES (4, 'd')"))
+
+    assert commits.index(["shop-t"]) < commits.index(["shop-big"])
+    assert shop.sync() == 0
+    shop.assert_equal()
+    shop.assert_equal(table="big")
 
 
 def test_a_restarted_server_is_followed_from_the_last_commit(project):

@@ -2,6 +2,7 @@
 
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import dagster as dg
 import duckdb
@@ -9,7 +10,7 @@ import psycopg
 import pytest
 
 from support.databases.replica import Replica
-from support.following import followed
+from support.following import changed_during_snapshot, followed
 from support.harness import free_port, wait_until
 from support.servers.postgres import postgres_server
 from tapgate.core.errors import ContractError, SourceUnavailableError
@@ -101,8 +102,39 @@ def test_a_new_table_is_taken_up_by_the_next_run(db, replica):
     replica.configure(replication="log_based")
     replica.sync()
     db.execute("create table fresh (id int primary key); insert into fresh values (1)")
-    replica.sync(following=Following(until=0, pass_seconds=0, with_other_streams=False))
-    assert replica.live("public_fresh") == [(1,)]
+    db.execute("create table keyless as select 1 as id")
+    replica.sync(following=Following(until=0, pass_seconds=0, done={"public-items"}))
+    assert replica.live("public_fresh") == replica.live("public_keyless") == [(1,)]
+
+
+@one_build
+def test_changes_are_committed_while_another_table_is_copied(db, replica, items):
+    db.execute("create table big (id int primary key); insert into big select generate_series(1, 3000)")
+    streams = {"public-items": {"replication": "log_based", "write": "append"}}
+    replica.configure(select=["public-items"], streams=streams)
+    replica.sync(full_refresh=True)
+    replica.configure(select=["public-items", "public-big"], replication="log_based", streams=streams)
+
+    commits = changed_during_snapshot(replica.source, lambda: db.execute("insert into items values (3, 3)"))
+
+    assert commits.index(["public-items"]) < commits.index(["public-big"])
+    assert is_equal(db, replica)()
+    assert is_equal(db, replica, "big")()
+
+
+@one_build
+def test_too_many_bad_records_fail_the_run_though_it_could_go_on(db, replica, items):
+    replica.follow("items", contract={"columns": "freeze-and-discard", "max_bad": 0})
+    with followed(replica.source) as follower:
+        db.execute("alter table items add note text; insert into items values (3, 3, 'new')")
+        wait_until(lambda: _kept_aside(replica), "the record is kept aside")
+        db.execute("truncate items")
+        assert "past `max_bad" in str(follower.report.error)
+
+
+def _kept_aside(replica):
+    with suppress(duckdb.Error):
+        return replica.rows("select 1 from db._tapgate_bad_records")
 
 
 @one_build
@@ -197,6 +229,20 @@ def test_the_command_follows_until_a_signal_and_records_its_run(db, replica, ite
         assert [run.is_success for run in instance.get_runs()] == [True]
         event = instance.get_latest_materialization_event(dg.AssetKey(["db", "public_items"]))
         assert event.asset_materialization.metadata["read"].value == 1
+
+
+@one_build
+def test_the_command_loads_nothing_while_the_source_is_paused_for_drift(db, replica, items, project):
+    replica.follow("items", on_drift="pause")
+    project.run("discover", "db")
+    db.execute("alter table items add note text; insert into items values (3, 3, 'new')")
+    project.run("discover", "db")
+    with project.started("sync", "db", "--follow") as follower:
+        assert "db is paused" in follower.stderr.readline()
+        assert _rows_if_free(project) in (2, None)
+        project.run("discover", "db", "--accept")
+        wait_until(lambda: follower.poll() or _rows_if_free(project) == 3, "the change is loaded")
+        assert follower.poll() is None
 
 
 def _rows_if_free(project):

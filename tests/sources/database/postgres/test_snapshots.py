@@ -8,7 +8,7 @@ import pytest
 from support.databases.snapshots import Watcher, break_off, rows_sent, sync_watched
 from support.harness import wait_until
 from support.servers.postgres import PASSWORD
-from tapgate.core.errors import ConfigError
+from tapgate.core.errors import ConfigError, ContractError
 
 ROWS = 4000
 newest = pytest.mark.parametrize("build", ["postgres-18"])
@@ -190,3 +190,17 @@ def test_no_note_shows_a_masked_key(db, replica):
     assert "secret" not in repr(replica.destination.read_source("db"))
     assert rows_sent(replica.source) <= ROWS - 2 * 900
     assert replica.live("public_t", "v") == [(n,) for n in range(1, ROWS + 1)]
+
+
+@newest
+def test_the_rest_of_a_table_is_not_read_once_its_stream_has_failed(db, replica):
+    db.execute("create table t (id int primary key, v numeric, pad text); create table u as select 1 as id")
+    db.execute("insert into t select n, 'NaN', repeat('x', 20000) from generate_series(1, 10000) n")
+    replica.configure(checkpoint={"rows": 500}, streams={"public-t": {"contract": {"types": "freeze-and-raise"}}})
+    watcher = Watcher()
+
+    with pytest.raises(ContractError):
+        sync_watched(replica.source, watcher)
+
+    assert {"public-t": 10000} not in watcher.expected  # which is told at a table's end
+    assert replica.live("public_u") == [(1,)]
