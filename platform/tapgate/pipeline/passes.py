@@ -40,7 +40,7 @@ class Passes:
     _has_begun: bool = False  # the last pass
 
     def sync(self, streams: Collection[str] | None) -> RunReport:
-        following = self.following
+        following, told = self.following, set[str]()
         while True:
             began = time.monotonic()
             report = self._until_read(streams)
@@ -54,6 +54,10 @@ class Passes:
             following.stuck = {id for id, stream in report.streams.items() if stream.error or not stream.table}
             if not following.goes_on_at(began + following.pass_seconds):
                 return report
+            for stream in filter(has_failed, report.streams.values()):  # or its cause would show only at the run's end
+                if stream.stream not in told:
+                    told.add(stream.stream)
+                    self.observer.warning(str(stream.error))
 
     def _until_read(self, streams: Collection[str] | None) -> RunReport:
         stop = self.following.stop if self.following else threading.Event()

@@ -5,9 +5,10 @@ import threading
 import psycopg
 import pytest
 
+from support.databases.replica import Replica
 from support.databases.snapshots import Watcher, break_off, rows_sent, sync_watched
 from support.harness import wait_until
-from support.servers.postgres import PASSWORD
+from support.servers.postgres import PASSWORD, postgres_server
 from tapgate.core.errors import ConfigError, ContractError
 
 ROWS = 4000
@@ -204,3 +205,23 @@ def test_the_rest_of_a_table_is_not_read_once_its_stream_has_failed(db, replica)
 
     assert {"public-t": 10000} not in watcher.expected  # which is told at a table's end
     assert replica.live("public_u") == [(1,)]
+
+
+@newest
+def test_a_standby_is_read_on_several_connections_and_resumed(build, tmp_path):
+    with postgres_server(build=build) as primary:
+        with psycopg.connect(primary.url(), autocommit=True) as db:
+            fill(db)
+        with (
+            postgres_server(build=build, primary=primary) as standby,
+            psycopg.connect(standby.url(), autocommit=True) as db,
+        ):
+            replica = Replica(tmp_path, standby.url())
+            configure(replica, "t", rows=900)
+            break_off(replica.source, commits=1)
+            watcher = Watcher(look=lambda: connections(db))
+
+            assert sync_watched(replica.source, watcher)["public-t"] <= ROWS - 900
+
+            assert max(watcher.seen) >= 4
+            assert_equal(db, replica)
