@@ -43,7 +43,6 @@ class DatabaseReading:
         self._run = ReadContext(session, settings, request, observer)
         self._snapshots = SnapshotReader(self._run)
         self._acknowledged: str | None = None
-        self._has_ended = False
         self._in_use = threading.Lock()
         self._events = self._snapshots.read_range(request.range) if request.range else self._read_streams()
 
@@ -96,8 +95,7 @@ class DatabaseReading:
     def _warn_of_streams_left_behind(self) -> None:
         for id, mark in read_bookmarks(self._acknowledged or self._run.request.stored_state).items():
             if id in self._run.logged and id in self._run.request.streams and is_logged(mark):
-                was_refused = self._has_ended and self._acknowledged is not None and mark != self._run.marks.get(id)
-                if id in self._run.failed or was_refused:
+                if id in self._run.failed or self._run.request.has_failed(id):
                     self._run.log.warn_of_stalled_stream(id)
 
     def _read_streams(self) -> Events:
@@ -124,7 +122,6 @@ class DatabaseReading:
         rewritten = outdated + [id for id in self._run.remaining(going_on) if self._position(streams[id]) is None]
         self._run.gaps = {id: gap for id, gap in self._run.gaps.items() if id not in rewritten}
         yield from self._snapshots.read([*rewritten, *self._run.gaps], entries)
-        self._has_ended = True
 
     def _read_beside(self, ids: list[str]) -> Events:
         """Follow those streams through a second session, as this one sees the catalog as of its snapshot."""
