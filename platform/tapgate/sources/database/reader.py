@@ -94,9 +94,9 @@ class DatabaseReading:
 
     def _warn_of_streams_left_behind(self) -> None:
         for id, mark in read_bookmarks(self._acknowledged or self._run.request.stored_state).items():
-            if id in self._run.logged and id in self._run.request.streams and is_logged(mark):
-                if id in self._run.failed or self._run.request.has_failed(id):
-                    self._run.log.warn_of_stalled_stream(id)
+            has_failed = id in self._run.failed or self._run.request.has_failed(id)
+            if has_failed and id in self._run.logged and is_logged(mark):
+                self._run.log.warn_of_stalled_stream(id)
 
     def _read_streams(self) -> Events:
         self._run.log.protect_server()
