@@ -119,6 +119,10 @@ class Request:
     has_failed: Callable[[str], bool] = lambda _: False  # the run has given the stream up, so its rows are of no use
     is_taken: Callable[[], bool] = lambda: True  # no event that was sent waits for the run
 
+    def is_held(self, stream: str) -> bool:
+        """Tell whether the stream commits only when the read ends, as a history does after a state reset."""
+        return self.settings.of(stream).replaces or any(table.is_reset for table in self.tables.get(stream, ()))
+
 
 class Reading(Protocol):
     def events(self) -> Iterator[Event | None]:
