@@ -110,7 +110,8 @@ class DatabaseReading:
         self._snapshots.plan_increments(streams)
         snapshot = self._snapshots.read([id for id in ids if id not in going_on], entries)
         request = self._run.request
-        if going_on and request.following and not request.settings.can_stop:
+        is_settled = not any("rewritten" in self._run.marks[id] for id in going_on)  # or only this pass reads its log
+        if going_on and is_settled and request.following and not request.settings.can_stop:
             snapshot = in_turns(snapshot, self._read_beside(list(going_on)), request.is_taken)
         yield from snapshot
         if self._beside:  # which has moved their positions. The follower's next pass goes on from there
