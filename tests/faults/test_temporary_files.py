@@ -7,7 +7,7 @@ import pytest
 
 from faults.disk import CannotMount, small_disk
 from tapgate.formats.text import UnreadableFile
-from tapgate.project.source import replace_file
+from tapgate.project.catalog_cache import replace_file
 from tapgate.sources.files import snapshot, sync
 
 

@@ -7,7 +7,8 @@ import dagster as dg
 
 from tapgate.core.errors import ConfigError
 from tapgate.destinations import kind_of
-from tapgate.project.source import CATALOG_ASSET, Source
+from tapgate.project.catalog_cache import CATALOG_ASSET
+from tapgate.project.source import Source
 from tapgate.resources.reports import DATASET, SOURCE, STREAM, markdown_text
 from tapgate.schema.names import Naming
 

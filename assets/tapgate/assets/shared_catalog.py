@@ -7,7 +7,8 @@ from contextlib import contextmanager, suppress
 import dagster as dg
 
 from tapgate.assets.dagster_compat import SyncInMemoryRunLauncher
-from tapgate.project.source import Source, replace_file
+from tapgate.project.catalog_cache import replace_file
+from tapgate.project.source import Source
 from tapgate.singer.catalog import Catalog
 
 

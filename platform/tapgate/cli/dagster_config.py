@@ -6,9 +6,9 @@ from typing import Any
 import yaml
 
 from tapgate.core.errors import ConfigError
+from tapgate.project.catalog_cache import replace_file
 from tapgate.project.config.document import read_document
 from tapgate.project.retention import DAGSTER_HOME
-from tapgate.project.source import replace_file
 from tapgate.project.store import WORK_FOLDER
 
 STORAGE_KEYS = ("storage", "run_storage", "event_log_storage", "schedule_storage")

@@ -13,7 +13,7 @@ from tapgate.core.bad_records import BAD_RECORDS_SCHEMA, BadRecordFilter
 from tapgate.destinations import open_destination
 from tapgate.destinations.address import Address
 from tapgate.destinations.scratch import duckdb_type, quote
-from tapgate.destinations.sql.commit import shapes_of
+from tapgate.destinations.sql.shaper import shapes_of
 
 SESSION_WRITES = ("create_dataset", "create_table", "alter_table", "drop_table", "copy_over", "stage", "commit")
 BACKENDS = sorted(file.stem.removeprefix("backend_") for file in Path(__file__).parent.glob("backend_*.py"))

@@ -11,7 +11,7 @@ import pyarrow as pa
 from support.destinations.backend import Backend
 from tapgate.destinations.files.folder import Folder
 from tapgate.destinations.scratch import listed, quote
-from tapgate.destinations.sql.commit import shapes_of
+from tapgate.destinations.sql.shaper import shapes_of
 from tapgate.schema.arrow import arrow_schema, conform
 from tapgate.schema.avro.to_avro import original_name
 

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from support.destinations.backend import Backend
 from tapgate.destinations.json_columns import value_from_json
-from tapgate.destinations.sql.commit import shapes_of
+from tapgate.destinations.sql.shaper import shapes_of
 from tapgate.project.config.file import ProgramOptions
 from tapgate.project.store import Store, TargetSetup
 from tapgate.schema import types as t

@@ -21,9 +21,10 @@ from tapgate.destinations.base import Located, chosen_columns
 from tapgate.destinations.own_tables import bad_rows, trimming_to
 from tapgate.destinations.retry import retried
 from tapgate.destinations.sql import bad_records, own_tables, policies
-from tapgate.destinations.sql.commit import CommitAttempt, landed_shadows, shapes_of
+from tapgate.destinations.sql.commit import CommitAttempt
 from tapgate.destinations.sql.own_tables import BAD_RECORDS, LOADS, NOTES, STATE, TABLES, Entry, checked_tables
 from tapgate.destinations.sql.session import STAGED, TARGET, SqlSession
+from tapgate.destinations.sql.shaper import landed_shadows, shapes_of
 from tapgate.destinations.sql.statements import located_rows
 from tapgate.destinations.sql.widening import widened_columns
 from tapgate.destinations.versions import IS_CURRENT

@@ -26,7 +26,8 @@ from tapgate.sources.database.base import (
 )
 from tapgate.sources.database.mysql.binlog.log import Binlog
 from tapgate.sources.database.mysql.checks import NO_RIGHT_IN_DATABASE, ServerCheck, grant_of_database
-from tapgate.sources.database.mysql.connection import MySqlConnection, ServerError, login_of, quoted
+from tapgate.sources.database.mysql.connection import MySqlConnection, ServerError, quoted
+from tapgate.sources.database.mysql.login import login_of
 from tapgate.sources.database.mysql.snapshot import begin_snapshot
 from tapgate.sources.database.mysql.splits import MySqlSplits
 from tapgate.sources.database.mysql.tables import (

@@ -9,7 +9,8 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from tapgate.sources.database.changes import RUN_BYTES
-from tapgate.sources.database.mysql.connection import MySqlConnection, MySqlLogin, PacketReader
+from tapgate.sources.database.mysql.connection import MySqlConnection, PacketReader
+from tapgate.sources.database.mysql.login import MySqlLogin
 
 QUERY, ROTATE, FORMAT, XID, LOAD_QUERY, TABLE_MAP, INCIDENT, XA_PREPARE = 2, 4, 15, 16, 18, 19, 26, 38
 ROW_RUN = -1  # ours: the row events between two events of other types

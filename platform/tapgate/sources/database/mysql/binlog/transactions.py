@@ -10,7 +10,7 @@ from tapgate.sources.database.mysql.binlog import events as e
 from tapgate.sources.database.mysql.binlog.events import BinlogEvent, BinlogOffset, UnreadableBinlogError
 from tapgate.sources.database.mysql.binlog.gtids import Gtid, gtid_of
 from tapgate.sources.database.mysql.binlog.statements import QUERIES, query_of
-from tapgate.sources.database.mysql.connection import MySqlLogin
+from tapgate.sources.database.mysql.login import MySqlLogin
 
 HELD_BYTES = 32 << 20  # a larger transaction is read twice: a file of ours would hold values before their masks
 _EVENT_OVERHEAD = 250
