@@ -157,7 +157,8 @@ class SqlTableWriter:
             yield from merger.steps()
             self.written.subtract(merger.overwritten)
         elif count:
-            yield insert_of(self._name, part.layout.columns, changes.inserts(), load.id, keeps_order=not part.merge)
+            keeps_order = not (part.merge or part.table.snapshot)
+            yield insert_of(self._name, part.layout.columns, changes.inserts(), load.id, keeps_order)
         if load.is_live and session.counts_inserts:
             return
         # Replayed and stored rows keep their old numbers. For the rest, the bound saves a scan.
