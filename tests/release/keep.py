@@ -6,8 +6,9 @@ import sys
 import tempfile
 from pathlib import Path
 
-from release.shop import kept_folder, set_up
+from release.shop import begin_history_and_snapshot, kept_folder, set_up
 from support.harness import REPOSITORY, Folder
+from support.warehouse import Warehouse
 from tapgate.core.stored import FORMAT_VERSION
 
 
@@ -33,6 +34,11 @@ def main():
         kept.mkdir(exist_ok=True)
         (kept / "warehouse.duckdb.gz").write_bytes(gzip.compress(content, mtime=0))
         shutil.copy(contract, kept)
+
+        warehouse = Warehouse(project.path / "since_format_2")
+        begin_history_and_snapshot(warehouse)
+        assert temporary.encode() not in warehouse.path.read_bytes()
+        (kept / "history.duckdb.gz").write_bytes(gzip.compress(warehouse.path.read_bytes(), mtime=0))
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """The project whose warehouse is kept in `data/duckdb_format_<N>`. Its first days must stay as they are."""
 
+from support.snapshots import PartedSource
 from support.warehouse import DATA
 
 INTEGER, TEXT = {"type": ["integer", "null"]}, {"type": ["string", "null"]}
@@ -65,3 +66,20 @@ def set_up(project, days):
     project.write("prices.csv", "".join(PRICES[:days]))
     records = {name: [record for day in DAYS[:days] for record in day.get(name, ())] for name in PROPERTIES}
     project.script({name: {"properties": each, "records": records[name]} for name, each in PROPERTIES.items()})
+
+
+def plans(plan, day):
+    record = f'RECORD plans {{"id":1,"plan":"{plan}"}} {{"time_extracted":"2025-01-0{day}T00:00:00Z"}}'
+    return f'SCHEMA plans ["id"] {{"id":{{"type":"integer"}},"plan":{{"type":"string"}}}}\n{record}'
+
+
+def parted_source(warehouse):
+    source = PartedSource(warehouse)
+    source.tables["t"] = [[{"id": 1, "n": 1}], [{"id": 2, "n": 2}]]
+    return source
+
+
+def begin_history_and_snapshot(warehouse):
+    for day, plan in enumerate(["free", "team"], 1):
+        warehouse.load(plans(plan, day), source="plans", write="history")
+    parted_source(warehouse).sync(dies_after=1)

@@ -8,7 +8,7 @@ from decimal import Decimal
 
 import pytest
 
-from release.shop import kept_folder, set_up
+from release.shop import kept_folder, parted_source, plans, set_up
 from tapgate.core.bad_records import BadRecordFilter
 from tapgate.core.report import Observer
 from tapgate.core.stored import FORMAT_VERSION
@@ -98,3 +98,15 @@ def test_a_file_that_has_grown_is_read_from_its_bookmark(opened):
     source, sheets = opened("sheets")
     assert not source.sync(sheets, Observer()).error
     assert rows(sheets, "prices", "sku price") == [("a", 1.5), ("b", 2.5), ("c", 3.5)]
+
+
+@pytest.mark.parametrize("version", range(2, FORMAT_VERSION + 1))
+def test_a_history_goes_on_and_an_unfinished_snapshot_is_finished(warehouse, version):
+    warehouse.path.write_bytes(gzip.decompress((kept_folder(version) / "history.duckdb.gz").read_bytes()))
+    assert warehouse.load(plans("pro", 3), source="plans", write="history").exit == 0
+    versions = "select plan, day(_tapgate_valid_from), day(_tapgate_valid_to) from plans order by 2"
+    assert warehouse.rows(versions) == [["free", 1, 2], ["team", 2, 3], ["pro", 3, None]]
+    assert len(warehouse.destination.read_source("raw").shadows) == 1
+    parted_source(warehouse).sync()
+    assert warehouse.rows("select id, n from t order by id") == [[1, 1], [2, 2]]
+    assert not warehouse.destination.read_source("raw").shadows

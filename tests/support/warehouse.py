@@ -132,6 +132,9 @@ class Warehouse:
         assert all(stream.balanced for stream in report.streams.values())
         return report
 
+    def forget_copy(self):
+        """Queries read the file itself."""
+
     def database(self):
         return attached(str(self.path), "(READ_ONLY)")
 
