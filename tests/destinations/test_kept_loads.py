@@ -2,6 +2,9 @@
 
 from dataclasses import replace
 
+import pytest
+
+from tapgate.core.errors import ConfigError
 from tapgate.core.load import Load, Tally, new_load_id
 from tapgate.core.stored import SourceFacts
 from tapgate.project.project import read_project
@@ -39,3 +42,6 @@ def test_a_project_keeps_a_thousand_unless_it_says_otherwise(project):
     for setting, kept in [("", 1000), ("retention: {loads: 5}", 5), ("retention: {loads: unlimited}", None)]:
         project.write("tapgate.yaml", f"destinations: {{w: {{url: 'duckdb:///w.duckdb'}}}}\nsources:\n{setting}")
         assert read_project(project.file).stores["w"].open("raw").address.kept_loads == kept
+    project.write("tapgate.yaml", project.file.read_text().replace("unlimited", "all"))
+    with pytest.raises(ConfigError, match=r"retention\.loads: must be a whole number from 1, or unlimited"):
+        read_project(project.file)

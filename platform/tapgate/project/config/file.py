@@ -254,14 +254,21 @@ class WorkersOptions(Section):
     storage: Text = Field(repr=False, description="The `postgresql://` URL of Dagster's storage.")
 
 
+def _count_or_unlimited(given: Any) -> Any:
+    if given != "unlimited" and not (type(given) is int and given > 0):
+        raise ValueError("must be a whole number from 1, or unlimited")
+    return given
+
+
+_Limit = Annotated[Count | Literal["unlimited"], BeforeValidator(_count_or_unlimited)]
+
+
 class RetentionOptions(Section):
-    days: Count | Literal["unlimited"] = Field(
-        default=30, description="How long Dagster keeps Tapgate's runs and ticks."
-    )
-    megabytes: Count | Literal["unlimited"] = Field(
+    days: _Limit = Field(default=30, description="How long Dagster keeps Tapgate's runs and ticks.")
+    megabytes: _Limit = Field(
         default=1000, description="About how much room those runs may take. Past it, the oldest go sooner."
     )
-    loads: Count | Literal["unlimited"] = Field(
+    loads: _Limit = Field(
         default=1000, description="How many of a source's latest commits under `--follow` stay in `_tapgate_loads`."
     )
 
