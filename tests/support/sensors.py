@@ -37,7 +37,9 @@ class Daemon:
 
     def schedule(self):
         schedule = self.definitions().resolve_schedule_def("shop_schedule")
-        return schedule.evaluate_tick(dg.build_schedule_context(self.instance))
+        # Left to the garbage collector, it would make a closed instance Dagster's current one in some later test.
+        with dg.build_schedule_context(self.instance) as context:
+            return schedule.evaluate_tick(context)
 
     def run(self, job, config=None, **options):
         job = self.definitions().resolve_job_def(job)
