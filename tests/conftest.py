@@ -68,3 +68,10 @@ def _install(compare):
     with FileLock(f"{sys.prefix}/release.lock"):
         if not compare.is_installed():
             compare.install_release()
+
+
+@pytest.fixture(autouse=True)
+def no_current_instance():
+    """Dagster remembers the last instance that was entered, which an earlier test may have left to be collected."""
+    if module := sys.modules.get("dagster._core.storage.defs_state.base"):
+        module._current_storage.set(None)

@@ -83,7 +83,9 @@ class WatchedSocket(io.RawIOBase):
                 heard = asked
             elif asked - heard >= patience.limit:
                 patience.hurry()  # or each of the other connections would wait as long again
-                raise TimeoutError(f"it has sent nothing for {asked - began:.0f} s, and {activity.text}")
+                raise TimeoutError(
+                    f"it has sent nothing for {asked - began:.0f} s, past `timeout_seconds`, and {activity.text}"
+                )
             if asked >= notice_at:
                 notice_at = asked + _NOTICE_SECONDS
                 tell = patience.observer.warning if activity.is_held_up else patience.observer.info
