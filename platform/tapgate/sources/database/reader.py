@@ -39,7 +39,7 @@ class DatabaseReading:
         connect: Callable[[], AbstractContextManager[DatabaseSession]],
     ) -> None:
         self._connect = connect
-        self._beside: DatabaseReading | None = None  # of the log, while this session is in a snapshot
+        self._beside: DatabaseReading | None = None  # of the log, while this connection is in a snapshot
         self._run = ReadContext(session, settings, request, observer)
         self._snapshots = SnapshotReader(self._run)
         self._acknowledged: str | None = None
